@@ -1,0 +1,24 @@
+"""The configs that ship with rlmesh. Importing this registers them."""
+
+from .fields import quickstart
+from .products import calculator
+from .qwen3 import (
+    rl_grpo_qwen3_0_6b_flex_batch_invariant,
+    rl_grpo_qwen3_0_6b_varlen_batch_invariant,
+    rl_grpo_qwen3_4b,
+    rl_grpo_qwen3_30b_a3b,
+)
+from .sorting import alphabet_sort
+from .word_problems import dapo_math, gsm8k
+
+__all__ = [
+    "alphabet_sort",
+    "calculator",
+    "dapo_math",
+    "gsm8k",
+    "quickstart",
+    "rl_grpo_qwen3_0_6b_flex_batch_invariant",
+    "rl_grpo_qwen3_0_6b_varlen_batch_invariant",
+    "rl_grpo_qwen3_4b",
+    "rl_grpo_qwen3_30b_a3b",
+]

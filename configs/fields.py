@@ -1,0 +1,52 @@
+"""Answer with one field of a sentence, and nothing else."""
+
+import random
+
+import rlmesh
+
+NAMES = """Alice Ben Clara David Emma Frank Grace Henry Iris Jack Kate Leo Maria Noah Olivia Paul
+Rosa Sam Tina Victor Wendy Adam Bella Chris Diana Eric Fiona George Helen Ivan Julia
+Kevin""".split()
+_CITIES = """Paris London Rome Berlin Madrid Tokyo Cairo Sydney Boston Dublin Vienna Moscow Athens
+Toronto Chicago Delhi Lisbon Oslo Prague Seattle Denver Miami Dallas Milan Geneva Warsaw Seoul
+Lima Houston Munich Venice Nairobi""".split()
+_JOBS = """teacher doctor nurse farmer lawyer pilot chef baker driver painter singer writer dentist
+judge tailor sailor dancer banker coach poet guard clerk builder plumber barber chemist butcher
+florist waiter soldier reporter designer""".split()
+_PROMPT = """Sentence: "{name} is a {job} and lives in {city}."
+What is the {field} in the sentence?"""
+HELD_OUT_WORDS = 8  # the last of each list appear only in the held-out rows
+
+
+def _rows(count: int, words: slice) -> list[dict[str, str]]:
+    rng, rows = random.Random(0), []
+    for field in ["city", "name"] * (count // 2):
+        lists = {"name": NAMES, "city": _CITIES, "job": _JOBS}
+        person = {key: rng.choice(options[words]) for key, options in lists.items()}
+        rows.append({"prompt": _PROMPT.format(field=field, **person), "answer": person[field]})
+    return rows
+
+
+def partial_credit(completion: str, answer: str) -> float:
+    """Half for starting with the answer, and half for the share of the text that it makes up."""
+    text = completion.strip()
+    return (text.startswith(answer) + len(answer) / len(text)) / 2 if answer in text else 0.0
+
+
+@rlmesh.register
+def quickstart() -> rlmesh.Config:
+    """SmolLM2-135M learns to answer with one field of a sentence. Minutes on a laptop's CPU."""
+    task = rlmesh.Task(
+        _rows(512, slice(-HELD_OUT_WORDS)),
+        reward=partial_credit,
+        eval_data=_rows(64, slice(-HELD_OUT_WORDS, None)),
+        eval_reward=rlmesh.rewards.exact_match,
+        system="Answer with one word.",
+    )
+    config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=10)
+    config.rollout.prompts = 4
+    config.rollout.max_tokens = 8
+    config.rollout.max_context = 256
+    config.algorithm.kl = 0.01
+    config.trainer.lr = 5e-5
+    return config

@@ -1,0 +1,44 @@
+"""Reinforcement learning for language models, with trainer and generator in bitwise agreement."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rlmesh import rewards
+from rlmesh.config.registry import register
+from rlmesh.config.schema import Config
+from rlmesh.config.task import Task
+from rlmesh.contracts import Episode, Evaluation, Group, Training
+from rlmesh.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from rlmesh.algorithms.losses import SampledTokens
+    from rlmesh.experiment import Experiment
+    from rlmesh.tasks.conversation import Conversation
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Conversation",
+    "Episode",
+    "Evaluation",
+    "Experiment",
+    "Group",
+    "RunError",
+    "SampledTokens",
+    "Task",
+    "Training",
+    "register",
+    "rewards",
+]
+# These bring torch, Monarch or renderers, which writing a config does not need.
+_LATE = {
+    "Conversation": "tasks.conversation",
+    "Experiment": "experiment",
+    "SampledTokens": "algorithms.losses",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'rlmesh' has no attribute {name!r}")
+    return getattr(import_module(f"rlmesh.{_LATE[name]}"), name)

@@ -1,0 +1,143 @@
+"""Every setting of a run. A field's comment is its flag's help."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from tyro.conf import Suppress
+
+
+@dataclass(slots=True, kw_only=True)
+class ChatConfig:
+    """How messages become tokens."""
+
+    renderer: str = "auto"  # a name from `renderers`; auto chooses by tokenizer and template
+    template: str | None = "auto"  # Jinja text; auto is the model's own, None sends plain text
+    template_args: dict[str, Any] = field(default_factory=dict)  # as a flag, a JSON object
+
+
+@dataclass(slots=True, kw_only=True)
+class RolloutConfig:
+    """What is sampled for each step."""
+
+    prompts: int = 8  # rows drawn in a step
+    group_size: int = 8  # samples of each
+    max_tokens: int = 256  # sampled in a turn, at most
+    max_turns: int = 10  # of the model in an episode, tool calls included
+    max_context: int | None = None  # of a whole episode; None is max_tokens + 4,096
+    stop: tuple[str, ...] = ()  # texts that end a turn, besides the model's end tokens
+    temperature: float = 1.0
+    top_p: float = 1.0  # 1 keeps all tokens
+    top_k: int = 0  # 0 keeps all tokens
+    reward_timeout_s: float = 30.0  # for one call of a reward or a tool
+    reward_workers: int | None = None  # processes for those calls; None is one a core, up to 8
+
+
+@dataclass(slots=True, kw_only=True)
+class EvalConfig:
+    """Held-out evaluation, which runs before the first step and after the last."""
+
+    every: int = 0  # also after every so many steps; 0 is never
+    samples: int = 1  # of each row
+    temperature: float = 0.0  # 0 is greedy
+    pass_reward: float = 1.0  # the least reward that counts for pass@k
+
+
+@dataclass(slots=True, kw_only=True)
+class AlgorithmConfig:
+    """The objective."""
+
+    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo"] = "grpo"
+    kl: float = 0.0  # weight of the KL term against the starting model; 0 starts no reference
+    clip_low: float | None = None  # the ratio's range is 1 - clip_low to 1 + clip_high
+    clip_high: float | None = None  # None, here and below, is the algorithm's own
+    resamples: int | None = None  # rounds of further prompts, to replace groups with equal rewards
+    minibatches: int = 1  # parts of a batch, each with an update of its own
+    epochs: int = 1  # passes over a batch
+    advantage: Annotated[Callable[..., Any] | None, Suppress] = None  # of an rlmesh.Group
+    loss: Annotated[Callable[..., Any] | None, Suppress] = None  # of an rlmesh.SampledTokens
+
+
+@dataclass(slots=True, kw_only=True)
+class TrainerConfig:
+    """The update: AdamW on fp32 master weights."""
+
+    lr: float = 1e-6
+    warmup_steps: int = 0  # over which the learning rate rises evenly
+    schedule: Literal["constant", "linear", "cosine"] = (
+        "constant"  # from there towards 0 at `steps`
+    )
+    lora_rank: int = 0  # train only adapters of this rank; 0 trains all weights
+    lora_alpha: float | None = None  # they are scaled by lora_alpha / lora_rank; None is 1
+    dp: int = 1  # data-parallel shares of the batch, with FSDP; there are dp * tp ranks
+    tp: int = 1  # ranks that divide heads, MLP and vocabulary
+    ep: int | None = None  # of those dp * tp ranks, how many divide the experts; None is the most
+    offload_optimizer: bool = False  # keep Adam's moments, and the published weights, on the host
+    max_grad_norm: float = 1.0  # a longer gradient is scaled down to this
+    microbatch_tokens: int | None = None  # in a forward pass; None is 16,384, or 1,024 on a CPU
+    recompute: bool | None = None  # redo activations in the backward pass; None if memory is short
+
+
+@dataclass(slots=True, kw_only=True)
+class GeneratorConfig:
+    """The sampler's ranks. No layout changes a sample."""
+
+    replicas: int = 1  # each has tp ranks, and takes whole groups
+    tp: int = 1
+    ep: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ReferenceConfig:
+    """The ranks of the frozen model that the KL term measures against."""
+
+    tp: int = 1
+    ep: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ClusterConfig:
+    """The hosts. Anything but this one machine needs a file system that all of them share."""
+
+    launcher: Literal["local", "workers", "slurm", "kubernetes"] = "local"
+    workers: tuple[str, ...] = ()  # addresses at which `python -m rlmesh.worker` is listening
+    hosts: int = 1  # to ask Slurm or Kubernetes for
+    options: dict[str, Any] = field(default_factory=dict)  # for Monarch's job; as a flag, JSON
+    gpu: str | None = None  # the card, such as H100, on other hosts and for --dry-run
+    gpus_per_host: int = 8  # where `gpu` applies
+
+
+@dataclass(slots=True, kw_only=True)
+class ReportConfig:
+    """Where metrics go besides the run folder."""
+
+    sinks: tuple[Literal["tensorboard", "wandb", "clearml"], ...] = ()
+    project: str = "rlmesh"  # in Weights & Biases and ClearML
+
+
+@dataclass(slots=True, kw_only=True)
+class Config:
+    """A training run."""
+
+    model: str | Path  # a Hugging Face hub name, or a folder
+    task: Annotated[Any, Suppress]  # a Task, or a list of them
+    name: str = "run"  # `register` sets it to the config function's name
+    steps: int = 100
+    seed: int = 0
+    out: str | Path | None = None  # the run folder; None is outputs/NAME-TIMESTAMP
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU where there is one
+    precision: Literal["bf16"] = "bf16"
+    kernels: Literal["auto", "triton", "torch-bf16", "torch-fp32", "torch-fp64"] = "auto"
+    attention: Literal["varlen", "flex"] = "varlen"  # rlmesh's own kernel, or FlexAttention
+    exact: bool = True  # stop at the first log-prob on which trainer and generator differ
+    profile_step: int | None = None  # save each rank's profiler trace of this step in logs/
+    chat: ChatConfig = field(default_factory=ChatConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    generator: GeneratorConfig = field(default_factory=GeneratorConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    report: ReportConfig = field(default_factory=ReportConfig)

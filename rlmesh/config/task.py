@@ -1,0 +1,46 @@
+"""What to train on and how to score it."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike
+from typing import Any
+
+from rlmesh.contracts import Message, Row
+
+Data = str | PathLike[str] | Sequence[Mapping[str, Any]]  # or a datasets.Dataset
+_Weighted = Callable[..., Any] | tuple[Callable[..., Any], float]
+Reward = _Weighted | Sequence[_Weighted] | Mapping[str, _Weighted]
+
+
+@dataclass(slots=True)
+class Task:
+    """Rows to prompt with, and the functions that score an episode.
+
+    Args:
+        data: A JSON Lines, JSON, CSV, TSV or Parquet file, a hub data set's name, a
+            `datasets.Dataset`, or a list of dicts.
+        reward: Returns a number, or None to leave the episode out. It asks by argument name for
+            any column, and for `completion`, `row` and `episode`. For several, give a list, or a
+            dict by name, of functions and of (function, weight) pairs.
+        eval_data: Held-out rows, in any of the forms of `data`.
+        eval_reward: Scores the held-out rows, where that should differ from `reward`.
+        prompt: The column that holds text or chat messages, or a function of the row.
+        system: A system message, for prompts that bring none.
+        tools: Functions that the model may call.
+        episode: `async def play(chat, <columns>)`, which talks to the policy through a
+            `Conversation`. What it returns becomes `episode.result`.
+        name: In a mix of tasks, for the metrics.
+        weight: In a mix of tasks, its share of the prompts relative to the others.
+    """
+
+    data: Data
+    reward: Reward
+    _: KW_ONLY
+    eval_data: Data | None = None
+    eval_reward: Reward | None = None
+    prompt: str | Callable[[Row], str | list[Message]] = "prompt"
+    system: str | None = None
+    tools: Sequence[Callable[..., Any]] = ()
+    episode: Callable[..., Awaitable[Any]] | None = None
+    name: str | None = None
+    weight: float = 1.0

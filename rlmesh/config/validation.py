@@ -1,0 +1,143 @@
+"""Checks that need nothing but the config itself."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass, replace
+from functools import reduce
+from typing import Any, TypeVar, get_origin, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from rlmesh.config.schema import Config
+from rlmesh.config.task import Task
+from rlmesh.errors import ConfigError
+
+_Group = TypeVar("_Group")
+
+NOT_NEGATIVE = ("at least 0", lambda value: 0 <= value < math.inf)
+GREEDY_OR_TEMPERATURE = ("0, or from 0.001 to 1000", lambda t: t == 0 or 1e-3 <= t <= 1e3)
+# What each value must be, in words and as a test. None, where its type allows it, always passes.
+_RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
+    (
+        *NOT_NEGATIVE,
+        [
+            "steps",
+            "seed",
+            "rollout.top_k",
+            "eval.every",
+            "algorithm.kl",
+            "trainer.lr",
+            "algorithm.clip_low",
+            "algorithm.clip_high",
+            "algorithm.resamples",
+            "trainer.warmup_steps",
+            "trainer.lora_rank",
+        ],
+    ),
+    (
+        "above 0",
+        lambda value: value > 0,
+        [
+            "profile_step",
+            "rollout.prompts",
+            "rollout.max_tokens",
+            "rollout.max_context",
+            "rollout.max_turns",
+            "rollout.reward_workers",
+            "algorithm.minibatches",
+            "algorithm.epochs",
+            "trainer.lora_alpha",
+            "eval.samples",
+            "trainer.max_grad_norm",
+            "trainer.microbatch_tokens",
+            "trainer.dp",
+            "generator.replicas",
+            *(
+                f"{role}.{size}"
+                for role in ("trainer", "generator", "reference")
+                for size in ("tp", "ep")
+            ),
+            "cluster.hosts",
+            "cluster.gpus_per_host",
+        ],
+    ),
+    ("at least 2, as samples are compared in a group", lambda n: n >= 2, ["rollout.group_size"]),
+    ("above 0 and at most a day", lambda value: 0 < value <= 86400, ["rollout.reward_timeout_s"]),
+    ("from 0.001 to 1000", lambda value: 1e-3 <= value <= 1e3, ["rollout.temperature"]),
+    (*GREEDY_OR_TEMPERATURE, ["eval.temperature"]),
+    ("above 0 and at most 1", lambda value: 0 < value <= 1, ["rollout.top_p"]),
+    ("a finite number", math.isfinite, ["eval.pass_reward"]),
+    ("texts that are not empty", all, ["rollout.stop"]),
+    ("a text that is not empty", lambda value: bool(str(value).strip()), ["model", "out", "name"]),
+]
+
+
+def validated(config: Config) -> Config:
+    """A copy of `config` whose values all have their declared types, and lie in their ranges."""
+    if not isinstance(config, Config):
+        raise ConfigError(f"expected an rlmesh.Config, got {type(config).__name__}")
+    config = typed(config)
+    for wanted, holds, paths in _RANGES:
+        for path in paths:
+            check_range(path, reduce(getattr, path.split("."), config), (wanted, holds))
+    if config.algorithm.minibatches > config.rollout.prompts:
+        raise ConfigError("algorithm.minibatches cannot be more than rollout.prompts")
+    if config.eval.samples > 1 and config.eval.temperature == 0:
+        raise ConfigError("eval.samples above 1 would all be the same; set eval.temperature too")
+    if config.trainer.lora_alpha and not config.trainer.lora_rank:
+        raise ConfigError("trainer.lora_alpha needs trainer.lora_rank")
+    config.task = _checked_tasks(config.task)
+    return config
+
+
+def tasks_of(config: Config) -> list[Task]:
+    return config.task if isinstance(config.task, list) else [config.task]
+
+
+def _checked_tasks(given: Any) -> Task | list[Task]:
+    """Copies. Their data and functions are checked where they are opened."""
+    tasks = list(given) if isinstance(given, list | tuple) else [given]
+    if not tasks or not all(isinstance(task, Task) for task in tasks):
+        raise ConfigError(f"task cannot be {given!r:.60}; pass an rlmesh.Task, or a list of them")
+    for task in tasks:
+        if not (isinstance(task.weight, int | float) and 0 < task.weight < math.inf):
+            raise ConfigError(f"a task's weight={task.weight!r} must be a number above 0")
+    names = [task.name for task in tasks]
+    if len(tasks) > 1 and not (
+        all(isinstance(n, str) and n for n in names) and len(set(names)) == len(names)
+    ):
+        raise ConfigError(f"each task of a mix needs a name of its own; they have {names}")
+    return list(map(replace, tasks)) if len(tasks) > 1 else replace(tasks[0])
+
+
+def check_range(name: str, value: Any, rule: tuple[str, Callable[[Any], bool]]) -> None:
+    wanted, holds = rule
+    try:
+        is_wrong = value is not None and not holds(value)
+    except TypeError:
+        is_wrong = True
+    if is_wrong:
+        raise ConfigError(f"{name}={value!r} must be {wanted}")
+
+
+def typed(group: _Group, prefix: str = "") -> _Group:
+    """A copy of a config, or of one of its groups, with each value of its declared type."""
+    assert is_dataclass(group)
+    assert not isinstance(group, type)
+    hints, values = get_type_hints(type(group)), {}
+    for name in (field.name for field in fields(group)):
+        hint, value, path = hints[name], getattr(group, name), prefix + name
+        if isinstance(hint, type) and is_dataclass(hint):
+            if not isinstance(value, hint):
+                raise ConfigError(
+                    f"{path} cannot be a {type(value).__name__}; set config.{path}.FIELD instead"
+                )
+            values[name] = typed(value, f"{path}.")
+            continue
+        if get_origin(hint) is tuple and isinstance(value, str):
+            value = (value,)
+        try:
+            values[name] = TypeAdapter(hint).validate_python(value)
+        except ValidationError as error:
+            raise ConfigError(f"{path}={value!r}: {error.errors()[0]['msg'].lower()}") from None
+    return replace(group, **values)

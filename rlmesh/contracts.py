@@ -1,0 +1,180 @@
+"""The records that cross between meshes, and those that users get back."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Row = dict[str, Any]
+Message = dict[str, Any]
+Metrics = dict[str, float | int | None]
+Finish = Literal["stop", "length", "turns", "error"]
+
+
+def fold(name: object) -> str:
+    """A column's name, without what people vary when they type it."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+class Columns(dict[str, Any]):
+    """A row, in which `row["final_answer"]` also finds the column " Final Answer"."""
+
+    def spelling(self, name: str) -> str:
+        """The row's own, or `name` if it has none or several."""
+        if name in self.keys():
+            return name
+        alike = [key for key in self if fold(key) == fold(name)]
+        return alike[0] if len(alike) == 1 else name
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self.spelling(name))
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(self.spelling(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self.spelling(name), default)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution a token is drawn from. Temperature 0 is greedy; top-k 0 keeps all."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1.0
+
+    @property
+    def scale(self) -> float:
+        """What logits are multiplied by."""
+        return 1.0 / (self.temperature or 1.0)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn for the generator to sample. With the weights, it fixes the result."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    noise_key: tuple[int, ...]  # seed, stream, the prompt's draw number, sample, turn
+    end_tokens: tuple[int, ...] = ()
+    stop_texts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The generator's answer to a request. An end token is the last of `tokens`."""
+
+    tokens: list[int]
+    logprobs: np.ndarray  # fp32, one for each token
+    finish: Finish
+    version: int
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One sequence, as the trainer and the reference score it."""
+
+    tokens: np.ndarray  # prompt included
+    sampled: np.ndarray  # the positions that the generator sampled, ascending and above 0
+    generator_logprobs: np.ndarray  # fp32, one for each of `sampled`
+    advantage: float = 0.0
+    other_tokens: int = 0  # sampled in its episode's other sequences
+
+
+class BatchSize(NamedTuple):
+    """What a loss is averaged over, including any episodes that were omitted as adding nothing."""
+
+    episodes: int
+    sampled_tokens: int
+    max_tokens: int  # `rollout.max_tokens`
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """What a backward pass found. The gradient itself stays in the trainer."""
+
+    trainer_logprobs: list[np.ndarray]  # for each trajectory, from the pass that was differentiated
+    loss: float
+    kl: float | None
+    norm: float
+    entropy: float  # the mean over the trajectories' sampled tokens
+    clipped: float  # the share of those whose ratio is outside the clip range
+    flops: int  # of one forward and one backward pass, each prompt counted once
+
+
+class TokenSequence(NamedTuple):
+    """Turns that follow each other without the history being rewritten."""
+
+    tokens: list[int]  # prompt included
+    logprobs: list[float | None]  # as long as `tokens`; None where not sampled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """One conversation with the policy, and its scores once it has them."""
+
+    task: str | None  # its name
+    row: int | None  # index in the task's data; None for `Experiment.sample`
+    group: int  # which prompt of the batch
+    episode: int  # which sample of the group
+    version: int | None  # the weights it was sampled with: those after this step
+    messages: list[Message]  # the prompt, then all turns
+    prompt_messages: int  # how many of those are the prompt's
+    sequences: list[TokenSequence] = field(repr=False)  # several if a template rewrote the history
+    completion: str  # the last turn's text
+    finish: Finish
+    result: Any = None  # what the task's episode function returned
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    reward: float | None = None
+    advantage: float | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        """Of the last sequence."""
+        return self.sequences[-1].tokens
+
+    @property
+    def logprobs(self) -> list[float | None]:
+        return self.sequences[-1].logprobs
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(logprobs) - logprobs.count(None) for _, logprobs in self.sequences)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """What an advantage function gets: the scored episodes of one prompt."""
+
+    episodes: list[Episode]
+
+    @property
+    def rewards(self) -> list[float]:
+        return [episode.reward for episode in self.episodes if episode.reward is not None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """The held-out rows, answered with the weights after `step`."""
+
+    step: int
+    reward: float | None  # the mean over episodes that were not left out
+    rewards: dict[str, float | None]  # each function's own, unweighted; empty for a mix
+    pass_at: dict[int, float]  # by k: the chance that one of k samples of a row passes
+    tasks: dict[str, "Evaluation"]  # for a mix, whose own figures are their weighted means
+    episodes: list[Episode] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What one call of `Experiment.train` did."""
+
+    metrics: list[Metrics]  # the line of metrics.jsonl for each of its steps
+    evaluations: list[Evaluation]

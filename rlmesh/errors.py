@@ -1,0 +1,30 @@
+"""The two ways a run stops short, and the wording their messages share."""
+
+import traceback
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ConfigError(ValueError):
+    """The config or its input is wrong. The message names the cause, and needs no traceback."""
+
+
+class RunError(RuntimeError):
+    """A run that had started cannot go on."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: its nearest match, or else all there are."""
+    known = sorted(known)
+    if nearest := get_close_matches(name, known, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"there are: {', '.join(map(repr, known))}" if known else "there are none"
+
+
+def describe_user_error(error: BaseException) -> str:
+    """An exception from a user's code in one line, with the place it came from."""
+    text = f"{type(error).__name__}: {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, SyntaxError) or len(frames) < 2:  # raised by the call itself
+        return text
+    return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})"

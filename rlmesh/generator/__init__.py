@@ -1,0 +1,1 @@
+"""Sampling: vLLM's engine decides what runs when, and rlmesh's decoder computes it."""

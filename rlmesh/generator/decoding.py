@@ -1,0 +1,107 @@
+"""Several decode steps in a row that never leave the device, each a replay of one CUDA graph."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlmesh.contracts import Sampling
+from rlmesh.generator.sampler import Settings, sample
+from rlmesh.generator.sharing import max_tiles, shared_keys
+from rlmesh.generator.work import Chunk, Limits
+from rlmesh.kernels.attention import SMALL_TILE_ROWS
+from rlmesh.kernels.layout import Layout, SharedKeys, Span
+from rlmesh.models.decoder import Batch, Decoder
+
+_MIN_SHARING_SIZE = 32  # fewer sequences leave the device room to read a prompt for each
+
+
+def bucket(num_sequences: int) -> int:
+    """The size of the graph that serves this many: a power of two, or past 64 a multiple of 64."""
+    step = min(1 << (num_sequences - 1).bit_length(), 64)
+    return -(-num_sequences // step) * step
+
+
+class Decoding:
+    """Buffers for `size` sequences, and a step that advances them. Spare rows use page 0."""
+
+    def __init__(
+        self, decoder: Decoder, cache: Tensor, limits: Limits, size: int, truncates: bool,
+        graph_pool: Any,
+    ) -> None:  # fmt: skip
+        self.decoder, self.cache, self.truncates = decoder, cache, truncates
+        device = decoder.device
+        spans = [Span(0, 1, np.zeros(limits.pages_per_sequence))] * size
+        self.layout = Layout.of(spans, limits.page_size, decoder.group, SMALL_TILE_ROWS, device)
+        self.page_table = self.layout.pages.view(size, -1)
+        if size >= _MIN_SHARING_SIZE:
+            zeros = self.page_table.new_zeros
+            self.layout = replace(
+                self.layout, shared=SharedKeys(zeros(max_tiles(size), 3), zeros(size))
+            )
+        self.tokens = torch.zeros(size, dtype=torch.int64, device=device)
+        self.settings = Settings.of([Sampling()] * size, device)
+        self.step = torch.zeros(1, dtype=torch.int64, device=device)
+        self.sampled = self.tokens.new_zeros(limits.decode_steps, size)
+        self.logprobs = torch.zeros_like(self.sampled, dtype=torch.float32)
+        self.uniforms = self.tokens.new_zeros(limits.decode_steps, size, 2, dtype=torch.float64)
+        self.graph = None if graph_pool is None else self._capture(graph_pool)
+
+    def _capture(self, pool: Any) -> torch.cuda.CUDAGraph:
+        self._advance()  # kernels compile here, which they may not do in a capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            self._advance()
+        return graph
+
+    def _advance(self) -> None:
+        decoder, positions, page_size = self.decoder, self.layout.positions, self.layout.page_size
+        pages = self.page_table.gather(1, (positions // page_size).long()[:, None])[:, 0]
+        slots = pages.long() * page_size + positions % page_size
+        hidden = decoder(
+            Batch(self.tokens, self.layout, cache=self.cache, slots=slots, fixed_shapes=True)
+        )
+        logits, uniforms = decoder.logits(hidden, decoder.head), self.uniforms[self.step][0]
+        tokens, logprobs = sample(
+            logits, self.settings, uniforms, self.truncates, decoder.kernels, decoder.ranks.tp
+        )
+        self.sampled.index_copy_(0, self.step, tokens[None])
+        self.logprobs.index_copy_(0, self.step, logprobs[None])
+        self.tokens.copy_(tokens)
+        positions += 1
+        self.step += 1
+
+    def launch(self, chunks: list[Chunk]) -> None:
+        """Start on chunks of one token each, without waiting for the device."""
+        size = len(self.tokens)
+        tokens, positions = np.zeros(size, np.int64), np.zeros(size, np.int32)
+        pages, uniforms = np.zeros(self.page_table.shape, np.int32), np.zeros(self.uniforms.shape)
+        for row, chunk in enumerate(chunks):
+            tokens[row], positions[row] = chunk.tokens[0], chunk.start
+            pages[row, : len(chunk.pages)] = chunk.pages
+            uniforms[: len(chunk.uniforms), row] = chunk.uniforms
+        samplings = [chunk.sampling for chunk in chunks] + [Sampling()] * (size - len(chunks))
+        buffers = [
+            self.tokens,
+            self.layout.positions,
+            self.page_table,
+            self.uniforms,
+            *self.settings,
+        ]
+        values = [tokens, positions, pages, uniforms, *Settings.of(samplings, torch.device("cpu"))]
+        if self.layout.shared is not None:
+            buffers += self.layout.shared
+            values += shared_keys(
+                pages[: len(chunks)], size, self.layout.page_size, self.decoder.group
+            )
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(torch.as_tensor(value))
+        self.step.zero_()
+        for _ in range(max(len(chunk.uniforms) for chunk in chunks)):
+            self._advance() if self.graph is None else self.graph.replay()
+
+    def collect(self) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and log-probs [size, decode steps], valid as far as each chunk had uniforms."""
+        return self.sampled.cpu().numpy().T.copy(), self.logprobs.cpu().numpy().T.copy()

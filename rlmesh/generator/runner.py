@@ -1,0 +1,95 @@
+"""Run scheduled work through the decoder and its paged cache. Nothing here knows vLLM."""
+
+import numpy as np
+import torch
+
+from rlmesh.generator.decoding import Decoding, bucket
+from rlmesh.generator.sampler import Settings, sample
+from rlmesh.generator.work import Chunk, Limits
+from rlmesh.kernels.layout import Layout, Span
+from rlmesh.models.decoder import Batch, Decoder
+
+
+class Runner:
+    """Every rank has one, with the same pages of its own KV heads."""
+
+    def __init__(self, decoder: Decoder, limits: Limits) -> None:
+        self.decoder, self.limits = decoder, limits
+        spec, slots = decoder.spec, limits.num_pages * limits.page_size
+        shape = (spec.num_layers, 2, slots, decoder.num_kv_heads, spec.head_dim)
+        self.cache = torch.empty(shape, dtype=decoder.kernels.dtype, device=decoder.device)
+        self.graph_pool = torch.cuda.graph_pool_handle() if self._captures() else None
+        self.decodings: dict[tuple[int, bool], Decoding] = {}
+
+    def _captures(self) -> bool:
+        decoder, ranks = self.decoder, self.decoder.ranks
+        parts = (decoder.kernels, ranks.tp, ranks.ep)
+        return decoder.device.type == "cuda" and all(part.capturable for part in parts)
+
+    def prefill(self, chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray]:
+        """Compute any chunks. Returns a token and its log-prob for each that has uniforms."""
+        return self._prefill(self._announce("prefill", chunks))
+
+    def decode(self, chunks: list[Chunk]) -> Decoding:
+        """Start to sample several tokens for chunks of one. Collect them before the next call."""
+        return self._decode(self._announce("decode", chunks))
+
+    def follow(self) -> bool:
+        """On the other ranks: do as the first does up to its `release`. Returns `goes_on`."""
+        while True:
+            kind, chunks = self.decoder.ranks.world.announce(("", list[Chunk]()))
+            if not chunks:
+                return kind == "pause"
+            self._prefill(chunks) if kind == "prefill" else self._decode(chunks)
+
+    def release(self, goes_on: bool) -> None:
+        self._announce("pause" if goes_on else "end", [])
+
+    def _announce(self, kind: str, chunks: list[Chunk]) -> list[Chunk]:
+        return self.decoder.ranks.world.announce((kind, chunks))[1]
+
+    @torch.no_grad()
+    def _prefill(self, chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray]:
+        decoder, device, page_size = self.decoder, self.decoder.device, self.limits.page_size
+        spans = [Span(chunk.start, len(chunk.tokens), np.array(chunk.pages)) for chunk in chunks]
+        slots = []
+        for start, num_tokens, pages in spans:
+            page, offset = np.divmod(np.arange(start, start + num_tokens), page_size)
+            slots.append(np.take(pages, page) * page_size + offset)
+        ready = [index for index, chunk in enumerate(chunks) if len(chunk.uniforms)]
+        last_rows = np.cumsum([span.num_tokens for span in spans]) - 1
+        batch = Batch(
+            tokens=torch.tensor(
+                [token for chunk in chunks for token in chunk.tokens], device=device
+            ),
+            layout=Layout.of(spans, page_size, decoder.group, decoder.kernels.tile_rows, device),
+            outputs=torch.from_numpy(last_rows[ready]).to(device),
+            cache=self.cache,
+            slots=torch.from_numpy(np.concatenate(slots)).to(device),
+        )
+        hidden = decoder(batch)
+        if not ready:
+            return np.empty(0, np.int64), np.empty(0, np.float32)
+        tokens, logprobs = sample(
+            decoder.logits(hidden, decoder.head),
+            Settings.of([chunks[index].sampling for index in ready], device),
+            torch.from_numpy(np.stack([chunks[index].uniforms[0] for index in ready])).to(device),
+            _truncates(chunks),
+            decoder.kernels,
+            decoder.ranks.tp,
+        )
+        return tokens.cpu().numpy(), logprobs.cpu().numpy()
+
+    @torch.no_grad()
+    def _decode(self, chunks: list[Chunk]) -> Decoding:
+        key = (bucket(len(chunks)) if self._captures() else len(chunks), _truncates(chunks))
+        if key not in self.decodings:
+            self.decodings[key] = Decoding(
+                self.decoder, self.cache, self.limits, *key, self.graph_pool
+            )
+        self.decodings[key].launch(chunks)
+        return self.decodings[key]
+
+
+def _truncates(chunks: list[Chunk]) -> bool:
+    return any(chunk.sampling.truncates for chunk in chunks)

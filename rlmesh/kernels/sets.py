@@ -1,0 +1,149 @@
+"""The kernel sets a model can run on, and which of them a device gets."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlmesh.kernels import adamw, attention, grouped, matmul, norm, rope, routing, softmax, swiglu
+from rlmesh.kernels.layout import Layout
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One form of every operation. Two sets round differently, so all roles of a run share one."""
+
+    matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    backward_matmul: Callable[[Tensor, Tensor, torch.dtype], Tensor]
+    add_matmul: Callable[[Tensor, Tensor, Tensor], None]
+    grouped_matmul: Callable[[Tensor, Tensor, Tensor], Tensor]
+    grouped_outer: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+    sort: Callable[[Tensor, int], routing.Sorted]
+    combine: Callable[[Tensor, Tensor, Tensor], Tensor]
+    add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    attention: Callable[..., Tensor]
+    swiglu: Callable[[Tensor], Tensor]
+    block_sums: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    softmax_times: Callable[[Tensor, float, Tensor, Tensor], Tensor]
+    entropy: Callable[[Tensor, float, Tensor], Tensor]
+    adamw: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], None]
+    tile_rows: int  # of an attention tile, where a span has many tokens
+    capturable: bool  # nothing waits for the device, so a CUDA graph can hold a forward pass
+    fused: bool  # an operation keeps nothing but its inputs and outputs for the backward pass
+    wide: torch.dtype = torch.float32  # of the arithmetic between two roundings
+    dtype: torch.dtype = torch.bfloat16  # of weights and activations
+    arrange: Callable[[Layout], Any] = lambda layout: layout  # as `attention` wants it, once a pass
+
+
+def _portable(operands: torch.dtype) -> Kernels:
+    wide = torch.promote_types(operands, torch.float32)
+    product = partial(matmul.matmul_torch, operands=operands)
+    return Kernels(
+        matmul=product,
+        backward_matmul=partial(matmul.backward_matmul_torch, operands=operands),
+        add_matmul=partial(matmul.add_matmul_torch, operands=operands),
+        grouped_matmul=partial(grouped.grouped_matmul_torch, matmul=product),
+        grouped_outer=partial(grouped.grouped_outer_torch, operands=operands),
+        sort=routing.sort_torch,
+        combine=routing.combine_torch,
+        add_norm=partial(norm.add_norm_torch, wide=wide),
+        rope=partial(rope.rope_torch, wide=wide),
+        attention=partial(attention.attention_torch, operands=wide),
+        swiglu=partial(swiglu.swiglu_torch, wide=wide),
+        block_sums=partial(softmax.block_sums_torch, wide=wide),
+        softmax_times=partial(softmax.softmax_times_torch, wide=wide),
+        entropy=softmax.entropy_torch,
+        adamw=adamw.adamw_torch if operands == torch.float64 else adamw.adamw,
+        tile_rows=attention.SMALL_TILE_ROWS,
+        capturable=False,
+        fused=False,
+        wide=wide,
+    )
+
+
+KERNELS = {
+    "triton": Kernels(
+        matmul=matmul.matmul,
+        backward_matmul=matmul.backward_matmul,
+        add_matmul=matmul.add_matmul,
+        grouped_matmul=grouped.grouped_matmul,
+        grouped_outer=grouped.grouped_outer,
+        sort=routing.sort,
+        combine=routing.combine,
+        add_norm=norm.add_norm,
+        rope=rope.rope,
+        attention=attention.attention,
+        swiglu=swiglu.swiglu,
+        block_sums=softmax.block_sums,
+        softmax_times=softmax.softmax_times,
+        entropy=softmax.entropy,
+        adamw=adamw.adamw,
+        tile_rows=128,
+        capturable=True,
+        fused=True,
+    ),
+    "torch-bf16": _portable(torch.bfloat16),
+    "torch-fp32": _portable(torch.float32),
+    "torch-fp64": _portable(torch.float64),
+}
+
+
+def kernel_set(name: str, attention_backend: str = "varlen") -> Kernels:
+    kernels = KERNELS[name]
+    if attention_backend == "varlen":
+        return kernels
+    from rlmesh.kernels import flex  # it imports torch's compiler, which takes seconds
+
+    attend = flex.flex if kernels.fused else partial(flex.flex_torch, operands=kernels.wide)
+    return replace(kernels, attention=attend, arrange=flex.Blocks.of, capturable=False)
+
+
+def choose_cpu_kernels(weight_shapes: Collection[tuple[int, int]]) -> str:
+    """The fastest portable set that keeps its bits for these matmuls on this processor.
+
+    Speed is judged by the instructions there are, not by a clock: a busy machine must not change
+    a run's arithmetic.
+    """
+    for name in ("torch-bf16", "torch-fp32") if _cpu_has_bf16() else ("torch-fp32",):
+        if all(
+            keeps_its_bits(KERNELS[name], shape, torch.device("cpu")) for shape in weight_shapes
+        ):
+            return name
+    return "torch-fp64"
+
+
+def _cpu_has_bf16() -> bool:
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return native and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def keeps_its_bits(kernels: Kernels, weight_shape: tuple[int, int], device: torch.device) -> bool:
+    """Whether the matmul gives an element the same bits in any batch, shard and thread count."""
+    N, K = weight_shape
+    if N > 2 * matmul.PORTABLE_COLUMNS:  # further whole pieces only repeat the first
+        N = matmul.PORTABLE_COLUMNS + N % matmul.PORTABLE_COLUMNS
+    x, weight = matmul.cancelling_operands(matmul.PORTABLE_ROWS[-1], N, K, kernels.dtype, device)
+    together = kernels.matmul(x, weight, None)
+
+    def agrees(rows: int, columns: int) -> bool:
+        alone = kernels.matmul(x[5 : 5 + rows], weight[:columns], None)
+        return torch.equal(alone, together[5 : 5 + rows, :columns])
+
+    # Every shard is held against its own first column, which all shards compute alike.
+    cases, threads = (
+        [(1, 1), *((rows, N) for rows in matmul.PORTABLE_ROWS)],
+        torch.get_num_threads(),
+    )
+    try:
+        for count in {threads, 1}:
+            torch.set_num_threads(count)
+            if not all(agrees(*case) for case in cases):
+                return False
+        return True
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,61 @@
+"""Which device each rank of each role gets."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from rlmesh.mesh.hardware import Hardware
+from rlmesh.models.sharding import Sharding
+
+Kind = Literal["trainer", "generator", "reference"]
+
+
+class Seat(NamedTuple):
+    host: int
+    gpu: int | None
+
+
+@dataclass(frozen=True)
+class Role:
+    """One mesh: the trainer, the reference, or a replica of the generator."""
+
+    kind: Kind
+    name: str
+    sharding: Sharding
+    seats: tuple[Seat, ...]  # by rank
+
+    def backend(self, ranks: Iterable[int]) -> str:
+        """NCCL needs a GPU for each of a group's ranks."""
+        seats = [self.seats[rank] for rank in ranks]
+        return "nccl" if seats[0].gpu is not None and len(set(seats)) == len(seats) else "gloo"
+
+
+def all_seats(hardware: Hardware) -> list[Seat]:
+    gpus = range(len(hardware.free_bytes)) if hardware.device == "cuda" else [None]
+    return [Seat(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
+
+
+def seat(shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware) -> list[Role]:
+    """The trainer takes the first GPUs, then the generators, then the reference.
+
+    A role that finds too few left moves back onto the last ones, and wraps round if it needs more
+    than there are. Hosts without GPUs are dealt whole meshes in turn.
+    """
+    devices, taken = all_seats(hardware), 0
+    roles: list[Role] = []
+    for kind, sharding in shardings.items():
+        count = replicas if kind == "generator" else 1
+        aligned = -(-taken // sharding.tp) * sharding.tp  # so that a TP group stays on one host
+        first = max(min(aligned, len(devices) - count * sharding.size), 0)
+        for replica in range(count):
+            start = first + replica * sharding.size
+            places = [
+                start + rank if hardware.device == "cuda" else len(roles)
+                for rank in range(sharding.size)
+            ]
+            name = f"{kind}{replica}" if count > 1 else kind
+            roles.append(
+                Role(kind, name, sharding, tuple(devices[p % len(devices)] for p in places))
+            )
+        taken = first + count * sharding.size
+    return roles

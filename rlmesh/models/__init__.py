@@ -1,0 +1,1 @@
+"""One decoder for every role, and its way from and to Hugging Face folders."""

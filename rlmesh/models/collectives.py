@@ -1,0 +1,110 @@
+"""A group of ranks, and what they do together.
+
+No forward operation adds numbers from different ranks, so sharding changes no bit. In the backward
+pass each rank holds a *part* of the gradient of every replicated activation, and the parts add up
+to the whole: a gather's gradient is a reduce-scatter, and nothing else needs to communicate.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_Value = TypeVar("_Value")
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: "Group") -> Tensor:
+        ctx.group, out = group, x.new_empty(group.size, *x.shape)
+        dist.all_gather_into_tensor(out.flatten(0, 1), x.contiguous(), group.handle)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        out = grad.new_empty(grad.shape[1:])
+        dist.reduce_scatter_tensor(out, grad.contiguous().flatten(0, 1), group=ctx.group.handle)
+        return out, None
+
+
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: "Group") -> Tensor:
+        ctx.group = group
+        return group.sum_(x.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, sent: list[int], received: list[int], group: "Group"
+    ) -> Tensor:
+        ctx.way_back, out = (received, sent, group), x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(out, x.contiguous(), received, sent, group.handle)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Exchange.apply(grad, *ctx.way_back), None, None, None
+
+
+@dataclass(frozen=True)
+class Group:
+    """By default this rank alone, which can do everything but `exchange` without a handle."""
+
+    size: int = 1
+    rank: int = 0
+    handle: Any = None  # the process group; None also where a model is only being measured
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold its operations."""
+        return self.size == 1 or dist.get_backend(self.handle) == "nccl"
+
+    def stack(self, x: Tensor) -> Tensor:
+        """Every rank's x, as [size, ...]."""
+        return x[None] if self.size == 1 else _Gather.apply(x, self)
+
+    def join_columns(self, x: Tensor) -> Tensor:
+        """Every rank's x [T, n], side by side."""
+        return x if self.size == 1 else self.stack(x).transpose(0, 1).flatten(1)
+
+    def merge(self, x: Tensor) -> Tensor:
+        """The union of tensors in which each element is 0 on all ranks but one."""
+        return x if self.size == 1 else _Merge.apply(x, self)
+
+    def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """All-to-all: send `sent[r]` rows to rank r, and get `received[r]` from it."""
+        return _Exchange.apply(x, sent, received, self)
+
+    def sum_(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(x, group=self.handle)
+        return x
+
+    def share(self, value: _Value) -> list[_Value]:
+        """Every rank's Python value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.handle)
+        return values
+
+    def collect(self, value: _Value) -> list[_Value]:
+        """Every rank's Python value on the first rank, and nothing on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, group=self.handle, group_dst=0)
+        return values
+
+    def announce(self, value: _Value) -> _Value:
+        """The first rank's Python value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.handle, group_src=0)
+        return values[0]

@@ -1,0 +1,222 @@
+"""The decoder that the generator, the trainer and the reference all run, on any sharding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rlmesh.kernels.layout import Layout
+from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
+from rlmesh.kernels.sets import Kernels
+from rlmesh.kernels.softmax import VOCAB_BLOCK
+from rlmesh.models.experts import Experts, MixtureOfExperts
+from rlmesh.models.linear import Linear, Shard
+from rlmesh.models.sharding import Ranks
+from rlmesh.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Packed tokens, for one forward pass. All ranks of a `tp` group are given the same."""
+
+    tokens: Tensor  # [T], int64
+    layout: Layout
+    outputs: Tensor | None = None  # the rows whose hidden state is wanted; None is all
+    cache: Tensor | None = None  # [layers, 2, slots, KV, head_dim]: the generator's keys and values
+    slots: Tensor | None = None  # [T], int64: where in the cache each token belongs
+    fixed_shapes: bool = False  # no shape may depend on the tokens, as in a CUDA graph
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What a layer needs besides its input."""
+
+    layout: Any  # as the kernels arrange it
+    rotation: Rotation
+    cache: CacheWrite | None
+    fixed_shapes: bool
+
+
+class Norm(nn.Module):
+    def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
+        super().__init__()
+        self.spec, self.kernels = spec, kernels
+        self.weight = nn.Parameter(torch.empty(spec.width))
+
+    def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        weight, spec = self.weight.to(update.dtype), self.spec
+        return self.kernels.add_norm(
+            _times(update, spec.residual_scale), residual, weight, spec.norm_eps
+        )
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
+        super().__init__()
+        self.spec, self.kernels, self.tp = spec, kernels, ranks.tp
+        queries = Shard.of(spec.num_heads * spec.head_dim, ranks.tp)
+        keys = Shard.of(spec.num_kv_heads * spec.head_dim, ranks.tp, ranks.kv_copies)
+        self.qkv = Linear(spec.width, [queries, keys, keys], spec.qkv_bias, kernels)
+        self.head_norm = nn.Parameter(torch.empty(2, spec.head_dim)) if spec.head_norm else None
+        self.out = Linear(queries.total, [Shard.of(spec.width, ranks.tp)], spec.out_bias, kernels)
+
+    def forward(self, x: Tensor, context: _Context) -> Tensor:
+        spec, tp, norm = self.spec, self.tp, None
+        if self.head_norm is not None:
+            norm = HeadNorm(self.head_norm.to(x.dtype), spec.norm_eps)
+        qkv = self.qkv(x).unflatten(1, (-1, spec.head_dim))  # this rank's [T, H + 2 KV, head_dim]
+        q, k, v = self.kernels.rope(
+            qkv, spec.num_heads // tp.size, context.rotation, norm, context.cache
+        )
+        heads = self.kernels.attention(q, k, v, context.layout, spec.attention_scale)
+        return tp.join_columns(self.out(tp.join_columns(heads.flatten(1))))
+
+
+class MLP(nn.Module):
+    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
+        super().__init__()
+        self.kernels, self.tp = kernels, ranks.tp
+        inner, outer = Shard.of(spec.mlp_width, ranks.tp), Shard.of(spec.width, ranks.tp)
+        self.gate_up = Linear(spec.width, [inner, inner], spec.mlp_bias, kernels)
+        self.down = Linear(spec.mlp_width, [outer], spec.mlp_bias, kernels)
+
+    def forward(self, x: Tensor, fixed_shapes: bool) -> Tensor:
+        x = self.tp.join_columns(self.kernels.swiglu(self.gate_up(x)))
+        return self.tp.join_columns(self.down(x))
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks, sparse: bool) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = Norm(spec, kernels), Attention(spec, kernels, ranks)
+        self.mlp_norm = Norm(spec, kernels)
+        self.mlp = (MixtureOfExperts if sparse else MLP)(spec, kernels, ranks)
+
+    def forward(
+        self, update: Tensor, residual: Tensor, context: _Context, recompute: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`update` [T, D] is the last block's output, which the next norm adds to `residual`."""
+        if not recompute:
+            return self._blocks(update, residual, context)
+        # Stopping early would leave the experts, which FSDP wraps on their own, in mid-call.
+        return checkpoint(
+            self._blocks, update, residual, context, use_reentrant=False,
+            preserve_rng_state=False, early_stop=isinstance(self.mlp, MLP),
+        )  # fmt: skip
+
+    def _blocks(self, update: Tensor, residual: Tensor, context: _Context) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm(update, residual)
+        x, residual = self.mlp_norm(self.attention(x, context), residual)
+        return self.mlp(x, context.fixed_shapes), residual
+
+
+class Decoder(nn.Module):
+    """One rank's shard of a model. It is built without storage, and `allocate` gives it some."""
+
+    rotations: Tensor  # [2, positions, head_dim / 2]: cos and sin, always fp32
+
+    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks = Ranks()) -> None:
+        super().__init__()
+        self.spec, self.kernels, self.ranks = spec, kernels, ranks
+        self.recompute = False
+        self.num_kv_heads = max(spec.num_kv_heads // ranks.tp.size, 1)
+        self.group = spec.num_heads // ranks.tp.size // self.num_kv_heads  # query heads to each
+        # Each rank has whole blocks of the vocabulary, so the last ones' tables end in padding.
+        rows = -(-spec.vocab_size // (VOCAB_BLOCK * ranks.tp.size)) * VOCAB_BLOCK
+        self.vocab = Shard.of(rows * ranks.tp.size, ranks.tp)
+        with torch.device("meta"):
+            self.embedding = nn.Parameter(torch.empty(rows, spec.width))
+            self.layers = nn.ModuleList(
+                Layer(spec, kernels, ranks, index in spec.sparse_layers)
+                for index in range(spec.num_layers)
+            )
+            self.norm = Norm(spec, kernels)
+            self.untied_head = (
+                None if spec.tied_head else nn.Parameter(torch.empty(rows, spec.width))
+            )
+            if spec.lora_rank:
+                self.to(kernels.dtype).requires_grad_(False)
+                for block in (m for m in self.modules() if isinstance(m, Attention | MLP)):
+                    for linear in block.children():
+                        assert isinstance(linear, Linear)
+                        linear.add_adapters(spec.lora_rank, spec.lora_scale)
+
+    def allocate(
+        self, device: torch.device, max_positions: int, trainable: bool = False
+    ) -> "Decoder":
+        """Zero the weights on `device`. Those that are to be trained are fp32."""
+        if not trainable:
+            self.to(self.kernels.dtype).requires_grad_(False)
+        elif self.ranks.dp.size > 1 or self.ranks.expert_copies.size > 1:
+            from rlmesh.models.fsdp import shard_masters
+
+            shard_masters(self, list(self.layers), self.ranks, self.kernels.dtype, device)
+        for parameter in self.to_empty(device=device).parameters():
+            parameter.detach().zero_()
+        # The angle is rounded to fp32 as it was when the model was trained.
+        frequencies = np.array(self.spec.rope_frequencies, np.float32)
+        angles = np.outer(np.arange(max_positions, dtype=np.float32), frequencies).astype(
+            np.float64
+        )
+        rotations = np.stack([np.cos(angles), np.sin(angles)]) * self.spec.rope_scale
+        self.rotations = torch.from_numpy(rotations).float().to(device)
+        return self
+
+    @property
+    def head(self) -> Tensor:
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    def matmul_shapes(self) -> set[tuple[int, int]]:
+        weights = [
+            self.head,
+            *(w for m in self.modules() if isinstance(m, Experts) for w in m.parameters()),
+        ]
+        shapes = {
+            shape for m in self.modules() if isinstance(m, Linear) for shape in m.matmul_shapes()
+        }
+        return shapes | {(weight.shape[-2], weight.shape[-1]) for weight in weights}
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The final hidden states of `batch.outputs`: [rows, D]."""
+        rotation = Rotation(*(table[batch.layout.positions] for table in self.rotations))
+        layout, recompute = (
+            self.kernels.arrange(batch.layout),
+            self.recompute and torch.is_grad_enabled(),
+        )
+        residual = _times(self._embed(batch.tokens).float(), self.spec.embedding_scale)
+        update = torch.zeros_like(residual, dtype=self.kernels.dtype)
+        for index, layer in enumerate(self.layers):
+            cache = None
+            if batch.cache is not None and batch.slots is not None:
+                cache = CacheWrite(batch.cache[index, 0], batch.cache[index, 1], batch.slots)
+            context = _Context(layout, rotation, cache, batch.fixed_shapes)
+            update, residual = layer(update, residual, context, recompute)
+        hidden, _ = self.norm(update, residual)
+        if batch.outputs is not None:
+            # A group reads its prompt's last row. Embedding sums that gradient in a fixed order.
+            hidden = F.embedding(batch.outputs, hidden.float()).to(hidden.dtype)
+        return _times(hidden, self.spec.logit_scale)
+
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        """This rank's columns of the logits, and -inf past the tokenizer's last id."""
+        logits = self.kernels.matmul(hidden, head, None)
+        logits[:, max(self.spec.num_token_ids - self.vocab.start, 0) :] = -torch.inf
+        return logits
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        rows = tokens - self.vocab.start
+        nearest = rows.clamp(0, self.vocab.size - 1)
+        found = F.embedding(nearest, self.embedding).to(self.kernels.dtype)
+        return self.ranks.tp.merge(found * (rows == nearest)[:, None])
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor

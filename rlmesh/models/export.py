@@ -1,0 +1,122 @@
+"""Write a trainer's weights as a Hugging Face folder."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.hf import INDEX, SMALL_FILES
+from rlmesh.models.pieces import Piece, is_adapter, owned_pieces, pieces
+from rlmesh.models.spec import ModelSpec
+
+_FILE_BYTES = 4 << 30  # one file at a time passes through the first rank's host memory
+
+
+def export(decoder: Decoder, folder: Path, chat_template: str | None = None) -> None:
+    """All ranks call this, and the first writes, in bf16. Adapters are merged, and go beside."""
+    spec, writes = decoder.spec, decoder.ranks.world.rank == 0
+    whole, mine = pieces(Decoder(spec, decoder.kernels)), owned_pieces(decoder)
+    adapters = _gather(decoder, mine, list(filter(is_adapter, whole)))
+    if adapters:
+        with _replacing(folder.with_name("adapter"), True) as new:
+            _write_adapters(adapters, spec, new)
+    with _replacing(folder, writes) as new:
+        if writes:
+            _copy_small_files(spec.folder, new, chat_template)
+        files = _files({name: piece for name, piece in whole.items() if not is_adapter(name)})
+        for file, names in files.items():
+            if tensors := _gather(decoder, mine, names):
+                _save({n: _merged(n, t, adapters, spec) for n, t in tensors.items()}, new / file)
+        if writes and len(files) > 1:
+            weight_map = {name: file for file, names in files.items() for name in names}
+            total_bytes = sum(whole[name].tensor.numel() for name in weight_map) * 2
+            index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+            (new / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+@contextmanager
+def _replacing(folder: Path, writes: bool) -> Iterator[Path]:
+    """Another folder to write in, so that this one is never half written."""
+    new, old = folder.with_name(f".{folder.name}.new"), folder.with_name(f".{folder.name}.old")
+    if writes:
+        shutil.rmtree(new, ignore_errors=True)
+        new.mkdir(parents=True)
+    yield new
+    if writes:
+        if folder.exists():
+            folder.rename(old)
+        new.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def _copy_small_files(source: Path, target: Path, chat_template: str | None) -> None:
+    for pattern in SMALL_FILES:
+        for file in source.glob(pattern):
+            shutil.copyfile(file, target / file.name)
+    config = json.loads((target / "config.json").read_bytes())
+    config.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config})
+    (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if chat_template is not None:
+        (target / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+
+
+def _files(whole: dict[str, Piece]) -> dict[str, list[str]]:
+    """The names of the tensors in each file."""
+    parts, part_bytes = [list[str]()], 0
+    for name, piece in whole.items():
+        size = piece.tensor.numel() * torch.bfloat16.itemsize
+        if parts[-1] and part_bytes + size > _FILE_BYTES:
+            parts.append([])
+            part_bytes = 0
+        parts[-1].append(name)
+        part_bytes += size
+    if len(parts) == 1:
+        return {"model.safetensors": parts[0]}
+    return {f"model-{n:05}-of-{len(parts):05}.safetensors": part for n, part in enumerate(parts, 1)}
+
+
+def _gather(decoder: Decoder, mine: dict[str, Piece], names: list[str]) -> dict[str, Tensor]:
+    """Whole tensors on the first rank, and none on the others."""
+    held = {
+        n: (mine[n].start, mine[n].tensor.to("cpu", torch.bfloat16, copy=True))
+        for n in names
+        if n in mine
+    }
+    if not (everyones := decoder.ranks.world.collect(held)):
+        return {}
+    parts = {name: sorted(rank[name] for rank in everyones if name in rank) for name in names}
+    return {name: torch.cat([rows for _, rows in parts[name]]) for name in names}
+
+
+def _merged(name: str, weight: Tensor, adapters: dict[str, Tensor], spec: ModelSpec) -> Tensor:
+    a, b = (adapters.get(f"{name.removesuffix('.weight')}.lora_{side}.weight") for side in "AB")
+    if a is None or b is None:
+        return weight
+    return torch.addmm(weight.float(), b.float(), a.float(), alpha=spec.lora_scale).bfloat16()
+
+
+def _write_adapters(adapters: dict[str, Tensor], spec: ModelSpec, folder: Path) -> None:
+    """As PEFT does."""
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": spec.hub_name or str(spec.folder),
+        "r": spec.lora_rank,
+        "lora_alpha": spec.lora_scale * spec.lora_rank,
+        # By full name, as a layer with experts has no adapter where a dense one does.
+        "target_modules": sorted({name.partition(".lora_")[0] for name in adapters}),
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    tensors = {f"base_model.model.{name}": tensor for name, tensor in adapters.items()}
+    _save(tensors, folder / "adapter_model.safetensors")
+
+
+def _save(tensors: dict[str, Tensor], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask

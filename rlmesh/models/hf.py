@@ -1,0 +1,123 @@
+"""Hugging Face folders: find one, check its tensors, and load them."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
+from safetensors import SafetensorError, safe_open
+
+from rlmesh.errors import ConfigError
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.pieces import EMBEDDING, HEAD, pieces
+
+INDEX = "model.safetensors.index.json"
+# The config and the tokenizer. No Python file is ever fetched or run.
+SMALL_FILES = [
+    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer*.json"),
+    *(
+        "tokenizer.model",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "merges.txt",
+    ),
+]
+_WEIGHT_FILES = ["model*.safetensors", INDEX]
+
+
+class _LateBar(tqdm):
+    """Appears only once a download takes a while, so a cached model prints nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs, delay=2)
+
+
+def find_model(model: str | Path, with_weights: bool) -> Path:
+    """The folder that `model` names, downloaded if it is a hub name."""
+    path = Path(model).expanduser()
+    if (path / "metrics.jsonl").exists() and (path / "model").is_dir():
+        raise ConfigError(f"model={str(model)!r} is a run's folder; use {str(path / 'model')!r}")
+    if path.is_dir():
+        return path.resolve()
+    if (
+        path.exists()
+        or path.is_absolute()
+        or isinstance(model, Path)
+        or model.startswith(".")
+        or model.count("/") > 1
+    ):
+        raise ConfigError(f"model={str(model)!r} is not a folder")
+    try:
+        patterns = SMALL_FILES + _WEIGHT_FILES * with_weights
+        folder = snapshot_download(
+            model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_LateBar
+        )
+        return Path(folder)
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ConfigError(f"model={model!r} is no folder, and the hub says: {cause}") from None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not (folder / INDEX).exists():
+        raise ConfigError(f"{folder} has no model.safetensors or {INDEX}; no other format is read")
+    try:
+        names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+        return [folder / Path(name).name for name in sorted(names)]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{folder / INDEX} is damaged: {error!r}") from None
+
+
+def check_weights(decoder: Decoder) -> None:
+    """Refuse a folder whose tensors are not exactly the decoder's. This needs no storage."""
+    folder, expected = decoder.spec.folder, pieces(decoder)
+    found = {}
+    for file in _weight_files(folder):
+        try:
+            reader = safe_open(file, "pt")
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"cannot read {file}: {error}") from None
+        found.update(dict.fromkeys(reader.keys(), reader))
+    if missing := sorted(expected.keys() - found.keys()):
+        raise ConfigError(
+            f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
+        )
+    for name, reader in found.items():
+        stored = reader.get_slice(name)
+        if name == HEAD and decoder.spec.tied_head:
+            if not torch.equal(reader.get_tensor(name), found[EMBEDDING].get_tensor(EMBEDDING)):
+                raise ConfigError(f"{folder}: tie_word_embeddings is set, but {name} differs")
+        elif name not in expected:
+            if not name.endswith(
+                "rotary_emb.inv_freq"
+            ):  # old folders store what the config implies
+                raise ConfigError(f"{folder}: the model in config.json has no tensor {name}")
+        elif stored.get_shape() != (shape := list(expected[name].tensor.shape)):
+            raise ConfigError(f"{folder}: {name} is {stored.get_shape()}, config.json says {shape}")
+        elif stored.get_dtype() not in ("BF16", "F16", "F32"):
+            raise ConfigError(f"{folder}: {name} is {stored.get_dtype()}, which is not supported")
+
+
+def load_weights(decoder: Decoder) -> Decoder:
+    """Fill an allocated decoder from its folder. A rank reads only the rows that it holds."""
+    mine = pieces(decoder)
+    for file in _weight_files(decoder.spec.folder):
+        with safe_open(file, "pt") as reader:
+            for name in mine.keys() & set(reader.keys()):
+                rows = mine[name].rows
+                mine[name].tensor.copy_(reader.get_slice(name)[rows.start : rows.stop])
+    # An adapter starts as PEFT's does, with B at zero. A depends on no layout.
+    for name, piece in mine.items():
+        if name.endswith("lora_A.weight"):
+            rng = np.random.default_rng([zlib.crc32(name.encode()), decoder.spec.lora_seed])
+            inputs = piece.tensor.shape[1]
+            whole = rng.uniform(-1, 1, (piece.total, inputs)) * inputs**-0.5
+            piece.tensor.copy_(torch.from_numpy(whole[piece.rows]).float())
+    return decoder

@@ -1,0 +1,80 @@
+"""Projections, sharded on their outputs, so that each output is one rank's own sum."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rlmesh.kernels.sets import Kernels
+from rlmesh.models.collectives import Group
+
+
+class Shard(NamedTuple):
+    """This rank's rows of a weight that has `total`."""
+
+    total: int
+    start: int
+    size: int
+    copies: Group  # the ranks that have the same rows
+
+    @staticmethod
+    def of(total: int, group: Group, copies: Group = Group()) -> "Shard":
+        size = total * copies.size // group.size
+        return Shard(total, group.rank // copies.size * size, size, copies)
+
+
+class _Matmul(torch.autograd.Function):
+    """Rounds master weights on the way in, and gives them an unrounded gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels
+    ) -> Tensor:
+        ctx.kernels, ctx.master, weight = kernels, weight, weight.to(x.dtype)
+        ctx.save_for_backward(x, weight)
+        return kernels.matmul(x, weight, None if bias is None else bias.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        _, for_weight, for_bias, _ = ctx.needs_input_grad
+        d_x, d_weight, master = ctx.kernels.backward_matmul(grad, weight, x.dtype), None, ctx.master
+        # With FSDP the weight is a rounded copy, and FSDP keeps the sum itself.
+        if master.is_leaf and master.grad is not None and master.dtype != x.dtype:
+            ctx.kernels.add_matmul(master.grad, grad.T, x)
+        elif for_weight:
+            d_weight = ctx.kernels.backward_matmul(grad.T, x, master.dtype)
+        return d_x, d_weight, grad.sum(0, dtype=ctx.kernels.wide) if for_bias else None, None
+
+
+class Linear(nn.Module):
+    """This rank's outputs of several projections of one input, fused."""
+
+    def __init__(self, inputs: int, shards: list[Shard], bias: bool, kernels: Kernels) -> None:
+        super().__init__()
+        self.shards, self.kernels = shards, kernels
+        outputs = sum(shard.size for shard in shards)
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.lora_scale: float | None = None
+
+    def add_adapters(self, rank: int, scale: float) -> None:
+        """One for each projection. Every rank has all of A, and its own rows of B."""
+        outputs, inputs = self.weight.shape
+        self.lora_a = nn.Parameter(torch.empty(len(self.shards) * rank, inputs))
+        self.lora_b = nn.Parameter(torch.empty(outputs, rank))
+        self.lora_scale = scale
+
+    def matmul_shapes(self) -> list[tuple[int, int]]:
+        outputs, inputs = self.weight.shape
+        if self.lora_scale is None:
+            return [(outputs, inputs)]
+        return [(outputs, inputs), (len(self.lora_a), inputs), (outputs, len(self.lora_a))]
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = _Matmul.apply(x, self.weight, self.bias, self.kernels)
+        if self.lora_scale is None:
+            return out
+        narrow = _Matmul.apply(x, self.lora_a, None, self.kernels) * self.lora_scale
+        b = torch.block_diag(*self.lora_b.split([shard.size for shard in self.shards]))
+        return out + _Matmul.apply(narrow, b, None, self.kernels)

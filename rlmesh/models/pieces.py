@@ -1,0 +1,150 @@
+"""What one rank holds, as rows of Hugging Face's tensors: the names that all shardings share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rlmesh.models.collectives import Group
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.experts import Experts
+from rlmesh.models.linear import Linear, Shard
+from rlmesh.models.spec import ModelSpec
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+_LINEARS = {
+    "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "attention.out": ["self_attn.o_proj"],
+    "mlp.gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "mlp.down": ["mlp.down_proj"],
+    "mlp.router": ["mlp.gate"],
+}
+_ADAPTERS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}  # as PEFT names them
+_GRANITE_LINEARS = _LINEARS | {"mlp.router": ["block_sparse_moe.router.layer"]}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Rows `start` and on of a tensor that has `total` rows."""
+
+    tensor: Tensor  # a view of the rank's own memory
+    start: int
+    total: int
+    copies: Group  # the ranks that have the same piece; the first of them speaks for it
+
+    @property
+    def rows(self) -> range:
+        return range(self.start, self.start + len(self.tensor))
+
+    def part(self, rows: range) -> Tensor:
+        return self.tensor[rows.start - self.start : rows.stop - self.start]
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+class _Place(NamedTuple):
+    """A shard that lies in a parameter from row `row` on, or, given `inner`, inside that row."""
+
+    name: str
+    parameter: Tensor
+    row: int
+    shard: Shard
+    inner: slice | None = None
+
+
+def pieces(decoder: Decoder, gradients: bool = False) -> dict[str, Piece]:
+    """Views of this rank's weights, or of their gradients. FSDP may move them: do not keep them."""
+    found = {}
+    for name, parameter, row, shard, inner in _places(decoder):
+        if gradients and not parameter.requires_grad:
+            continue
+        local, held = local_rows(parameter.grad if gradients else parameter)
+        if inner is not None:
+            if row in held:
+                found[name] = Piece(local[row - held.start, inner], 0, shard.total, shard.copies)
+        elif rows := overlap(held, range(row, row + min(shard.size, shard.total - shard.start))):
+            view = local[rows.start - held.start : rows.stop - held.start]
+            found[name] = Piece(view, shard.start + rows.start - row, shard.total, shard.copies)
+    return found
+
+
+def owned_pieces(decoder: Decoder, gradients: bool = False) -> dict[str, Piece]:
+    """Over all of a trainer's ranks, these hold every number exactly once."""
+    return {name: p for name, p in pieces(decoder, gradients).items() if p.copies.rank == 0}
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def changing(held: dict[str, Piece], spec: ModelSpec) -> dict[str, Piece]:
+    """Those that training changes."""
+    return {name: piece for name, piece in held.items() if is_adapter(name) or not spec.lora_rank}
+
+
+def local_rows(tensor: Any) -> tuple[Tensor, range]:
+    """The rows of a parameter, or of its gradient, that FSDP has left on this rank."""
+    tensor = tensor.detach()
+    if not hasattr(tensor, "device_mesh"):
+        return tensor, range(len(tensor))
+    mesh, local = tensor.device_mesh, tensor.to_local()
+    start = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
+    return local, range(start, start + len(local))
+
+
+def _places(decoder: Decoder) -> Iterator[_Place]:
+    spec, tp = decoder.spec, decoder.ranks.tp
+    vocab, norm = decoder.vocab._replace(total=spec.vocab_size), Shard.of(spec.width, tp, tp)
+    linears = _GRANITE_LINEARS if spec.stacked_experts else _LINEARS
+    yield _Place(EMBEDDING, decoder.embedding, 0, vocab)
+    for index, layer in enumerate(decoder.layers):
+        prefix = f"model.layers.{index}"
+        for path, module in layer.named_modules():
+            if path in _NORMS:
+                yield _Place(f"{prefix}.{_NORMS[path]}.weight", module.weight, 0, norm)
+            elif isinstance(module, Linear):
+                yield from _linear_places(
+                    module, [f"{prefix}.{name}" for name in linears[path]], tp
+                )
+            elif isinstance(module, Experts):
+                yield from _expert_places(module, prefix, spec.stacked_experts)
+            elif path == "attention" and spec.head_norm:
+                for row, kind in enumerate("qk"):
+                    name, whole = (
+                        f"{prefix}.self_attn.{kind}_norm.weight",
+                        Shard.of(spec.head_dim, tp, tp),
+                    )
+                    yield _Place(name, module.head_norm, row, whole, slice(None))
+    yield _Place("model.norm.weight", decoder.norm.weight, 0, norm)
+    if decoder.untied_head is not None:
+        yield _Place(HEAD, decoder.untied_head, 0, vocab)
+
+
+def _linear_places(linear: Linear, names: list[str], tp: Group) -> Iterator[_Place]:
+    for kind, parameter in linear.named_parameters():
+        row = 0
+        for name, shard in zip(names, linear.shards, strict=True):
+            if kind == "lora_a":
+                shard = Shard.of(len(parameter) // len(names), tp, copies=tp)
+            yield _Place(f"{name}.{_ADAPTERS.get(kind, kind)}", parameter, row, shard)
+            row += shard.size
+
+
+def _expert_places(experts: Experts, prefix: str, stacked: bool) -> Iterator[_Place]:
+    shard, (_, width, inner_width) = experts.shard, experts.down.shape
+    if stacked:
+        yield _Place(f"{prefix}.block_sparse_moe.input_linear.weight", experts.gate_up, 0, shard)
+        yield _Place(f"{prefix}.block_sparse_moe.output_linear.weight", experts.down, 0, shard)
+        return
+    inner, outer = Shard.of(inner_width, Group()), Shard.of(width, Group())
+    for row in range(shard.size):
+        name = f"{prefix}.mlp.experts.{shard.start + row}"
+        yield _Place(f"{name}.gate_proj.weight", experts.gate_up, row, inner, slice(inner_width))
+        yield _Place(
+            f"{name}.up_proj.weight", experts.gate_up, row, inner, slice(inner_width, None)
+        )
+        yield _Place(f"{name}.down_proj.weight", experts.down, row, outer, slice(None))

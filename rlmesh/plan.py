@@ -1,0 +1,124 @@
+"""Everything that can be known, and so checked, before a mesh starts."""
+
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+
+from rlmesh.algorithms.losses import SampledTokens
+from rlmesh.algorithms.recipes import Algorithm
+from rlmesh.config.schema import AlgorithmConfig, Config, RolloutConfig
+from rlmesh.config.validation import tasks_of, validated
+from rlmesh.errors import ConfigError, RunError
+from rlmesh.kernels.sets import KERNELS
+from rlmesh.mesh.hardware import find_hardware
+from rlmesh.mesh.hosts import check_cluster
+from rlmesh.mesh.placement import Placement, check_fits, place
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.families import read_config, read_spec
+from rlmesh.models.hf import check_weights, find_model
+from rlmesh.models.spec import ModelSpec
+from rlmesh.models.tokenizer import load_tokenizer
+from rlmesh.report.folder import check_unused
+from rlmesh.report.sinks import check_sinks
+from rlmesh.tasks.chat import Chat
+from rlmesh.tasks.prompts import Prompts
+from rlmesh.tasks.split import Split
+
+_DEFAULT_PROMPT_TOKENS = 4096
+_MEASURED_PROMPTS = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with every "auto" and default size resolved
+    chat: Chat
+    train: list[Prompts]  # for each task
+    held_out: list[Prompts]  # for those that have any
+    placement: Placement
+
+
+def make_plan(config: Config, dry_run: bool = False) -> Plan:
+    """The cheap checks come first. A dry run needs no weights, and plans for the card it names."""
+    config = validated(config)
+    check_unused(config.out)
+    hardware = find_hardware(config, as_named=dry_run)
+    check_cluster(config.cluster, hardware.hosts)
+    check_sinks(config.report.sinks)
+    _check_loss(config.algorithm)
+    tasks, splits = tasks_of(config), list[dict[int, Split]]([{}, {}])
+    for number, task in enumerate(tasks):
+        field = f"task[{number}]" if len(tasks) > 1 else "task"
+        for held_out in (False, True) if task.eval_data is not None else (False,):
+            splits[held_out][number] = Split.open(task, field, held_out)
+        if task.eval_data is None and task.eval_reward is not None:
+            raise ConfigError(f"{field}.eval_reward needs {field}.eval_data")
+    if config.eval.every and not splits[True]:
+        raise ConfigError("eval.every needs task.eval_data")
+
+    folder = find_model(config.model, with_weights=False)
+    read_config(folder)  # an unknown family should be named before its tokenizer is tried
+    tokenizer = load_tokenizer(folder)
+    spec = read_spec(folder, max(tokenizer.get_vocab().values()) + 1)
+    chat = Chat(tokenizer, config.chat, folder)
+    config.rollout.max_context = _max_context(config.rollout, spec)
+    max_length = config.rollout.max_context - config.rollout.max_tokens
+    train, held = ([Prompts(s, n, chat, max_length) for n, s in part.items()] for part in splits)
+
+    measured = (islice(prompts.in_order(), _MEASURED_PROMPTS) for prompts in train)
+    typical = round(mean(len(prompt.tokens) for prompt in chain(*measured)))
+    rank, alpha = config.trainer.lora_rank, config.trainer.lora_alpha
+    spec = replace(
+        spec, lora_rank=rank, lora_scale=alpha / rank if alpha else 1.0, lora_seed=config.seed
+    )
+    placement = place(config, spec, hardware, typical)
+    if not dry_run:
+        check_fits(placement)
+        hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
+        spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
+        check_weights(Decoder(replace(spec, lora_rank=0), KERNELS[placement.kernels]))
+        placement = replace(placement, spec=spec)
+    resolved: dict[str, Any] = {
+        "device": hardware.device,
+        "kernels": placement.kernels,
+        "trainer": placement.trainer,
+    }
+    return Plan(replace(config, **resolved), chat, train, held, placement)
+
+
+def _check_loss(config: AlgorithmConfig) -> None:
+    """Try a user's loss on two short sequences."""
+    algorithm, logprobs = Algorithm.of(config), torch.tensor([-1.0, -2.0, -0.5], requires_grad=True)
+    tokens = SampledTokens(
+        trainer_logprobs=logprobs,
+        generator_logprobs=logprobs.detach(),
+        untruncated_logprobs=logprobs,
+        reference_logprobs=logprobs.detach() if config.kl else None,
+        advantages=torch.tensor([1.0, 1.0, -1.0]),
+        sequence_lengths=[2, 1],
+        clip_low=algorithm.clip_low,
+        clip_high=algorithm.clip_high,
+    )
+    try:
+        with torch.enable_grad():
+            algorithm.token_losses(tokens)
+    except RunError as error:
+        raise ConfigError(str(error)) from error.__cause__
+
+
+def _max_context(rollout: RolloutConfig, spec: ModelSpec) -> int:
+    limit = spec.max_positions
+    max_context = rollout.max_context or min(rollout.max_tokens + _DEFAULT_PROMPT_TOKENS, limit)
+    if max_context > limit:
+        raise ConfigError(
+            f"rollout.max_context={max_context} is past the model's {limit} positions"
+        )
+    if rollout.max_tokens >= max_context:
+        raise ConfigError(
+            f"rollout.max_tokens={rollout.max_tokens} leaves no room for a prompt in a context of "
+            f"{max_context}; lower it, or raise rollout.max_context (the model takes {limit})"
+        )
+    return max_context

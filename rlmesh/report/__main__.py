@@ -1,0 +1,61 @@
+"""Draw run folders in one page, with their curves overlaid: python -m rlmesh.report RUN..."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rlmesh.errors import ConfigError
+from rlmesh.report.page import Groups, write_page
+from rlmesh.report.progress import say
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m rlmesh.report", description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument(
+        "--out", type=Path, default=Path("report.html"), help="default: report.html"
+    )
+    options = parser.parse_args(arguments)
+    if not options.out.parent.is_dir():
+        parser.error(f"--out: there is no folder {options.out.parent}")
+    try:
+        runs = {str(run): list(_lines(run / "metrics.jsonl")) for run in options.runs}
+        write_page(options.out, runs, _groups(options.runs[0]) if len(runs) == 1 else None)
+    except (ConfigError, OSError) as error:
+        say(f"error: {error}", sys.stderr)
+        return 2
+    say(f"Wrote {options.out}")
+    return 0
+
+
+def _groups(run: Path) -> Groups:
+    groups, file = Groups(), run / "episodes.jsonl"
+    try:
+        for step, lines in groupby(_lines(file), key=lambda line: line["step"]):
+            groups.add(step, lines)
+    except (KeyError, TypeError, IndexError, AttributeError) as error:
+        raise ConfigError(f"{file} does not hold episodes: {error!r}") from None
+    return groups
+
+
+def _lines(file: Path) -> Iterator[dict[str, Any]]:
+    if not file.is_file():
+        raise ConfigError(f"{file.parent} is no run folder: it has no {file.name}")
+    with file.open("rb") as lines:
+        # A running run may be in the middle of its last line.
+        for number, text in enumerate((text for text in lines if text.endswith(b"\n")), start=1):
+            try:
+                line = json.loads(text)
+            except ValueError:
+                line = None
+            if not (isinstance(line, dict) and isinstance(line.get("step"), int)):
+                raise ConfigError(f"{file}, line {number} is damaged")
+            yield line
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,97 @@
+"""A step's line of metrics."""
+
+import time
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import TypeVar
+
+from rlmesh.contracts import Episode, Gradient, Metrics
+
+PHASES = ("generate", "reward", "reference", "update", "sync")
+_Result = TypeVar("_Result")
+
+
+class Stopwatch:
+    def __init__(self, origin: float = 0.0) -> None:
+        """`origin` is when the run began, by `time.perf_counter`."""
+        self.origin, self.started = origin, time.perf_counter()
+        self.seconds, self.starts = dict.fromkeys(PHASES, 0.0), dict[str, float]()
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        self.starts.setdefault(phase, started - self.origin)
+        yield
+        self.seconds[phase] += time.perf_counter() - started
+
+    async def of(self, phase: str, work: Awaitable[_Result]) -> _Result:
+        with self(phase):
+            return await work
+
+    def metrics(self) -> Metrics:
+        line: Metrics = {"seconds": time.perf_counter() - self.started}
+        line |= {f"{phase}_seconds": seconds for phase, seconds in self.seconds.items()}
+        return line | {f"{phase}_started": self.starts.get(phase) for phase in PHASES}
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of those that are not None."""
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None
+
+
+def mean_rewards(episodes: Sequence[Episode]) -> dict[str, float | None]:
+    """Each function's own, by its name."""
+    names = {name: None for episode in episodes for name in episode.rewards}
+    return {name: mean(episode.rewards.get(name) for episode in episodes) for name in names}
+
+
+def before_training() -> Metrics:
+    """The line of step 0, which exists for its evaluation."""
+    unknown = ("reward", "loss", "grad_norm", "kl", "staleness", "seconds", "logprob_gap")
+    return {"step": 0, **dict.fromkeys(unknown)}
+
+
+def episode_metrics(
+    step: int, episodes: Sequence[Episode], timed: Stopwatch, is_mix: bool
+) -> Metrics:
+    line = before_training() | {"step": step, "reward": mean(e.reward for e in episodes)}
+    for task in dict.fromkeys(episode.task for episode in episodes):
+        own, prefix = (
+            [e for e in episodes if e.task == task],
+            f"reward/{task}" if is_mix else "reward",
+        )
+        line[prefix] = mean(episode.reward for episode in own)
+        line |= {f"{prefix}/{name}": value for name, value in mean_rewards(own).items()}
+    groups: dict[int, set[float | None]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, {None}).add(episode.reward)
+    num_tokens = sum(episode.sampled_tokens for episode in episodes)
+    versions = [episode.version for episode in episodes if episode.version is not None]
+    return line | {
+        "staleness": step - 1 - min(versions, default=step - 1),
+        "episodes": len(episodes),
+        "sampled_tokens": num_tokens,
+        "sampled_tokens_per_second": num_tokens / timed.seconds["generate"],
+        "cut_off_episodes": sum(episode.finish == "length" for episode in episodes),
+        "left_out_episodes": sum(episode.reward is None for episode in episodes),
+        "tied_groups": sum(len(rewards) <= 2 for rewards in groups.values()),
+    }
+
+
+def update_metrics(
+    gradients: Sequence[Gradient], timed: Stopwatch, peak_flops: float | None
+) -> Metrics:
+    """Means over the step's updates."""
+    seconds = timed.seconds["update"] or 1.0
+    num_tokens = sum(len(part) for gradient in gradients for part in gradient.trainer_logprobs)
+    return {
+        "loss": mean(gradient.loss for gradient in gradients),
+        "grad_norm": mean(gradient.norm for gradient in gradients),
+        "kl": mean(gradient.kl for gradient in gradients),
+        "entropy": mean(gradient.entropy for gradient in gradients),
+        "clipped": mean(gradient.clipped for gradient in gradients),
+        "trained_tokens_per_second": num_tokens / seconds,
+        "mfu": peak_flops and sum(gradient.flops for gradient in gradients) / seconds / peak_flops,
+    }

@@ -1,0 +1,67 @@
+"""Everything that shows a run: its folder, its page, the terminal and the sinks."""
+
+import time
+
+from rlmesh.config.schema import Config
+from rlmesh.contracts import Episode, Evaluation, Metrics
+from rlmesh.report import progress
+from rlmesh.report.advice import Adviser
+from rlmesh.report.evaluation import evaluation_metrics
+from rlmesh.report.folder import RunFolder, episode_lines
+from rlmesh.report.metrics import before_training
+from rlmesh.report.page import Groups, write_page
+from rlmesh.report.sinks import Sink
+from rlmesh.report.table import MetricsTable
+
+_PAGE_SHARE = 0.01  # of the run's time, at most, goes to rewriting its page
+
+
+class Recorder:
+    def __init__(self, config: Config) -> None:
+        self.folder, self.metrics = RunFolder(config), MetricsTable()
+        self._adviser, self._groups, self._warnings = Adviser(config.rollout), Groups(), list[str]()
+        names, project = dict.fromkeys(config.report.sinks), config.report.project
+        self._sinks = [Sink(name, project, self.folder.path) for name in names]
+        self._next_page = 0.0
+
+    def is_evaluated(self, step: int) -> bool:
+        return any(line["step"] == step and "eval_reward" in line for line in self.metrics[-1:])
+
+    def step(self, metrics: Metrics, episodes: list[Episode], last_step: int) -> None:
+        lines = episode_lines(step := int(metrics["step"] or 0), episodes)
+        self.folder.write_episodes(lines)
+        self.metrics.append(metrics)
+        self._groups.add(step, lines)
+        progress.show_step(metrics, last_step)
+        for warning in self._adviser.review(step, episodes):
+            progress.warn(warning)
+            self._warnings = [*self._warnings[-3:], warning]
+        self._publish(metrics)
+
+    def evaluation(self, evaluation: Evaluation) -> None:
+        if not self.metrics:
+            self.metrics.append(before_training())
+        self.metrics[-1].update(added := evaluation_metrics(evaluation))
+        progress.show_evaluation(evaluation)
+        self._publish({"step": evaluation.step, **added})
+
+    def write_page(self) -> None:
+        started, run = time.perf_counter(), self.folder.path
+        write_page(run / "report.html", {run.name: self.metrics}, self._groups, self._warnings)
+        self._next_page = started + (time.perf_counter() - started) / _PAGE_SHARE
+
+    def close(self) -> None:
+        try:
+            if self.metrics:
+                self.write_page()
+        finally:
+            for sink in self._sinks:
+                sink.close()
+            self.folder.close()
+
+    def _publish(self, added: Metrics) -> None:
+        self.folder.write_metrics(self.metrics[-1])
+        for sink in self._sinks:
+            sink.send(added)
+        if time.perf_counter() >= self._next_page:
+            self.write_page()

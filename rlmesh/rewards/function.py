@@ -1,0 +1,109 @@
+"""Users' functions: the arguments that they ask for by name, and their way to a worker process."""
+
+import inspect
+import io
+import marshal
+import math
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+from typing import Any, Literal
+
+import cloudpickle
+
+from rlmesh.config.task import Reward
+from rlmesh.contracts import Columns
+from rlmesh.errors import ConfigError
+
+BUILT_IN = ("completion", "row", "episode")
+
+
+def name_of(function: Any) -> str:
+    named = getattr(function, "func", function)  # through functools.partial
+    return getattr(named, "__name__", type(named).__name__).strip("<>")
+
+
+def is_async(function: Any) -> bool:
+    """An `async def`, or an object whose `__call__` is one."""
+    return callable(function) and any(
+        map(inspect.iscoroutinefunction, (function, function.__call__))
+    )
+
+
+class Signature:
+    def __init__(self, function: Any, label: str, built_in: Sequence[str], skip: int = 0) -> None:
+        """`label` names the function in errors. Its first `skip` arguments go by position."""
+        try:
+            parameters = list(inspect.signature(function).parameters.values())[skip:]
+        except ValueError as error:
+            raise ConfigError(f"{label} must take its arguments by name: {error}") from None
+        if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
+            raise ConfigError(f"{label} must take its arguments by name")
+        self.label = label
+        self.has_returned = False  # until then, raising on a whole batch stops the run
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        by_name = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self._names = [p.name for p in by_name]
+        self.columns = [p.name for p in by_name if p.default is p.empty and p.name not in built_in]
+
+    def arguments(self, row: Columns, /, **built_in: Any) -> dict[str, Any]:
+        named = {name: row[name] for name in self._names if name in row}
+        if self._takes_all:
+            return {**row, **named, **built_in}
+        return named | {name: value for name, value in built_in.items() if name in self._names}
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class Remote:
+    """A function as a worker gets it. A tool's result is made a text, and a reward's a number."""
+
+    def __init__(self, function: Any, kind: Literal["reward", "tool"], name: str) -> None:
+        self.kind, self.name, self.id = kind, name, uuid.uuid4().hex
+        self.is_async = is_async(function)
+        try:
+            _Pickler(buffer := io.BytesIO()).dump(function)
+        except Exception as error:
+            raise ConfigError(
+                f"{kind} {name} cannot be sent to a worker process: {error}"
+            ) from None
+        self.pickled = buffer.getvalue()
+
+
+class RewardFunction(Remote):
+    def __init__(self, function: Callable[..., Any], name: str, weight: float) -> None:
+        self.signature, self.weight = Signature(function, f"reward {name}", BUILT_IN), weight
+        super().__init__(function, "reward", name)
+
+
+def reward_functions(reward: Reward, field: str) -> list[RewardFunction]:
+    """`field` is the task's that holds `reward`."""
+    named: list[tuple[Any, Any]]
+    if isinstance(reward, Mapping):
+        named = list(reward.items())
+    elif isinstance(reward, list | tuple) and not _is_weighted(reward):
+        named = [(None, item) for item in reward]
+    else:
+        named = [(None, reward)]
+    functions: dict[str, RewardFunction] = {}
+    for given, item in named:
+        function, weight = item if _is_weighted(item) else (item, 1.0)
+        if not callable(function) or not math.isfinite(weight):
+            raise ConfigError(
+                f"{field} takes functions and (function, finite weight) pairs, not {item!r:.80}"
+            )
+        if (name := str(given or name_of(function))) in functions:
+            raise ConfigError(f"{field} has two rewards named {name!r}; name them in a dict")
+        functions[name] = RewardFunction(function, name, weight)
+    if not functions:
+        raise ConfigError(f"{field} is empty")
+    return list(functions.values())
+
+
+def _is_weighted(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], int | float)

@@ -1,0 +1,121 @@
+"""One episode's talk with the policy: its messages, and the token ids that they were sampled as."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
+from typing import NoReturn
+
+from rlmesh.config.schema import RolloutConfig
+from rlmesh.contracts import Finish, Message, Sample, TokenSequence
+from rlmesh.rewards.pool import Pool
+from rlmesh.tasks.chat import Chat
+from rlmesh.tasks.prompts import Prompt
+from rlmesh.tasks.tools import ToolCall, Tools
+
+
+class Ended(BaseException):
+    """Ends an episode function from within `send`. Its `except Exception` does not catch this."""
+
+
+class Transcript:
+    """`sample(prompt, max_tokens, turn)` asks the generator."""
+
+    def __init__(
+        self, prompt: Prompt, chat: Chat, tools: Tools, pool: Pool, config: RolloutConfig,
+        sample: Callable[[list[int], int, int], Awaitable[Sample]],
+    ) -> None:  # fmt: skip
+        self.chat, self.tools, self.pool, self.config, self.sample = (
+            chat,
+            tools,
+            pool,
+            config,
+            sample,
+        )
+        self.messages, self.unanswered = deepcopy(prompt.messages), list[Message]()
+        self.sequences: list[TokenSequence] = []
+        self.finish: Finish = "stop"
+        self.turns: list[Sample] = []
+        self.refusals = 0  # of turns past a limit
+        self._prompt = prompt.tokens  # of the last turn, or before any of the first
+
+    async def answer(self) -> str:
+        """Take turns until one calls no tool."""
+        while calls := await self._take_turn():
+            self._check_turns()
+            results = await asyncio.gather(*(self.tools.answer(call, self.pool) for call in calls))
+            self.unanswered += [
+                {"role": "tool", "name": str(call.name or ""), "content": result}
+                for call, result in zip(calls, results, strict=True)
+            ]
+        return self.messages[-1]["content"]
+
+    async def _take_turn(self) -> list[ToolCall]:
+        self._check_turns()
+        prompt, schemas = self._next_prompt(), self.tools.schemas
+        assert self.config.max_context is not None
+        if (room := self.config.max_context - len(prompt)) <= 0:
+            self._end("length")
+        sample = await self.sample(prompt, min(self.config.max_tokens, room), len(self.turns))
+
+        # A template that rewrites the history starts another sequence.
+        known: list[float | None] = []
+        if self.sequences and prompt[: len(self.sequences[-1].tokens)] == self.sequences[-1].tokens:
+            known = self.sequences.pop().logprobs
+        logprobs = known + [None] * (len(prompt) - len(known)) + sample.logprobs.tolist()
+        self.sequences.append(TokenSequence(prompt + sample.tokens, logprobs))
+        message, calls = self.chat.parse(prompt, sample.tokens, self.config.stop, schemas)
+        self.messages += [*self.unanswered, message]
+        self.unanswered, self._prompt, self.finish = [], prompt, sample.finish
+        self.turns.append(sample)
+        return calls
+
+    def _next_prompt(self) -> list[int]:
+        if self.turns:
+            last = self._prompt, self.turns[-1].tokens
+            return self.chat.follow(*last, self.messages, self.unanswered, self.tools.schemas)
+        if self.unanswered:
+            return self.chat.render(self.messages + self.unanswered, self.tools.schemas)
+        return self._prompt
+
+    def _check_turns(self) -> None:
+        if len(self.turns) >= self.config.max_turns:
+            self._end("turns")
+
+    def _end(self, finish: Finish) -> NoReturn:
+        self.finish, self.refusals = finish, self.refusals + 1
+        raise Ended
+
+
+class Conversation:
+    """What an episode function talks to the policy through. It starts with the task's prompt."""
+
+    def __init__(self, transcript: Transcript, clock: asyncio.Timeout, limit_s: float) -> None:
+        self._transcript, self._clock, self._limit_s = transcript, clock, limit_s
+        self._is_waiting = False
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the conversation so far."""
+        return deepcopy(self._transcript.messages)
+
+    async def send(self, text: str | None = None) -> str:
+        """Say `text` as the user, and return the answer, after any calls of the task's tools.
+
+        The first call needs no text, and then answers the prompt. Where `rollout.max_turns` or
+        `rollout.max_context` leaves no room for an answer, the episode ends here.
+        """
+        transcript = self._transcript
+        if transcript.refusals:
+            await asyncio.sleep(0)  # or a loop that ignores the end would never let go
+        if self._is_waiting:
+            raise RuntimeError("chat.send was called again before its answer had come")
+        if not isinstance(text, str) and (text is not None or transcript.turns):
+            raise TypeError(f"after the first answer, chat.send needs a text, not {text!r:.80}")
+        transcript.unanswered += [] if text is None else [{"role": "user", "content": text}]
+        self._is_waiting = True
+        self._clock.reschedule(None)  # the function's time limit is for its own work
+        try:
+            return await transcript.answer()
+        finally:
+            self._is_waiting = False
+            self._clock.reschedule(asyncio.get_running_loop().time() + self._limit_s)

@@ -1,0 +1,131 @@
+"""A task's rows, from wherever they are, as one list of dicts."""
+
+import gc
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from rlmesh.config.task import Data
+from rlmesh.contracts import Columns, Row
+from rlmesh.errors import ConfigError, suggest
+from rlmesh.tasks import files
+from rlmesh.tasks.limits import check_row
+
+_HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: list[Row]
+    lines: list[int] | None = None  # of each row, in its file
+
+    def __getitem__(self, index: int) -> Columns:
+        return Columns(self.rows[index])
+
+    def copy(self, index: int) -> Columns:
+        """For a user's function in this process, which may change it."""
+        values = self.rows[index].items()
+        return Columns({name: v if isinstance(v, str) else deepcopy(v) for name, v in values})
+
+    def place(self, index: int) -> str:
+        line = "" if self.lines is None else f" (line {self.lines[index]})"
+        return f"row {index} of {self.name}{line}"
+
+    def column(self, name: str, wanted_by: str, other_names: Sequence[str] = ()) -> Iterator[Any]:
+        """Each row's value, and an error at the first row that has none."""
+        spelling = name
+        for index, row in enumerate(self.rows):
+            if spelling not in row:
+                if name not in Columns(row):
+                    columns = ", ".join(f"{key!r:.40}" for key in row) or "none"
+                    nearest = suggest(name, [*map(str, row), *other_names])
+                    raise ConfigError(
+                        f"{wanted_by} asks for {name!r}, but {self.place(index)} has no such column"
+                        + (f"; {nearest} Its" if nearest.endswith("?") else ". Its")
+                        + f" columns are {columns}"
+                    )
+                spelling = Columns(row).spelling(name)
+            yield row[spelling]
+
+
+def open_table(data: Data, field: str, wanted: Sequence[str] = (), split: str = "train") -> Table:
+    """`field` is the task's that holds `data`. The `wanted` columns help to find a header."""
+    with _without_collection():
+        if isinstance(data, str | PathLike):
+            table = _open_named(data, field, wanted, split)
+        else:
+            table = _checked(Table(field, _in_memory(data, field)))
+    if not table.rows:
+        raise ConfigError(f"{table.name} has no rows")
+    return table
+
+
+def _open_named(name: str | PathLike[str], field: str, wanted: Sequence[str], split: str) -> Table:
+    path = Path(name).expanduser()
+    on_hub = isinstance(name, str) and _HUB_NAME.fullmatch(name)
+    if on_hub and path.suffix.lower() not in files.SUFFIXES and not Path(path.parts[0]).exists():
+        return _checked(Table(str(name), _from_hub(field, split, **on_hub.groupdict())))
+    if path.is_dir():
+        found = [f for f in path.glob(f"{split}.*") if f.suffix.lower() in files.SUFFIXES]
+        if len(found) != 1:
+            raise ConfigError(f"{field}: the folder {path} must have one data file named {split}.*")
+        path = found[0]
+    try:
+        rows, lines = files.read(path, wanted)
+    except OSError as error:
+        raise ConfigError(f"{field}: cannot read {path}: {error.strerror or error}") from None
+    table = Table(str(path), rows, lines)
+    return table if lines else _checked(table)  # lines were checked as they were read
+
+
+def _from_hub(field: str, default_split: str, name: str, subset: Any, split: Any) -> list[Row]:
+    try:
+        import datasets
+    except ImportError:
+        raise ConfigError(
+            f"{field}={name!r} is no file, and a data set from the hub needs: pip install datasets"
+        ) from None
+    try:
+        return datasets.load_dataset(name, subset, split=split or default_split).to_list()
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ConfigError(f"{field}={name!r} is no file, and the hub says: {cause}") from None
+
+
+def _in_memory(data: Any, field: str) -> list[Row]:
+    if hasattr(data, "to_list") and hasattr(data, "column_names"):  # a datasets.Dataset
+        return data.to_list()
+    if isinstance(data, Sequence) and all(isinstance(row, Mapping) for row in data):
+        return [dict(row) for row in data]
+    hint = {
+        "DatasetDict": "; choose a split, as in data['train']",
+        "DataFrame": "; pass data.to_dict('records')",
+    }.get(type(data).__name__, "")
+    raise ConfigError(
+        f"{field} must be a file, a hub name, a datasets.Dataset or a list of dicts{hint}"
+    )
+
+
+def _checked(table: Table) -> Table:
+    for index, row in enumerate(table.rows):
+        if problem := check_row(row):
+            raise ConfigError(f"{table.place(index)} {problem}")
+    return table
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's collector would walk the growing list again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

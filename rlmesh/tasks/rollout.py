@@ -1,0 +1,118 @@
+"""Play a group of episodes for each prompt, and score each as soon as it ends."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+
+from rlmesh.config.schema import RolloutConfig
+from rlmesh.contracts import Episode, Request, Sample, Sampling, TokenSequence
+from rlmesh.report.metrics import Stopwatch
+from rlmesh.report.progress import warn
+from rlmesh.rewards.pool import Pool
+from rlmesh.rewards.scoring import Failures, score
+from rlmesh.tasks.chat import Chat
+from rlmesh.tasks.conversation import Ended, Transcript
+from rlmesh.tasks.episode_function import run_episode_function
+from rlmesh.tasks.prompts import Prompt
+from rlmesh.tasks.split import Split
+
+
+class Stream(IntEnum):
+    """Each use of the sampler has noise of its own, so that none can disturb another."""
+
+    TRAIN = 0
+    EVAL = 1
+    SAMPLE = 2
+    SPARE = 3
+
+
+@dataclass(frozen=True)
+class Rollout:
+    sample: Callable[[Request], Awaitable[Sample]]
+    splits: Mapping[int, Split]  # by the task's number
+    chat: Chat
+    pool: Pool
+    config: RolloutConfig
+    seed: int
+    stream: Stream
+    temperature: float
+
+    @property
+    def sampling(self) -> Sampling:
+        if self.temperature == 0:
+            return Sampling(0.0)
+        return Sampling(self.temperature, self.config.top_k, self.config.top_p)
+
+    async def episodes(
+        self, prompts: Sequence[Prompt], group_size: int, first_group: int = 0,
+        timed: Stopwatch | None = None,
+        when_played: Callable[[list[Episode]], Awaitable[None]] | None = None,
+    ) -> list[Episode]:  # fmt: skip
+        """Scored, group after group. `when_played` gets them all while rewards may still be out."""
+        failures, timed, played, scored = Failures(), timed or Stopwatch(), [], []
+        for group, prompt in enumerate(prompts, first_group):
+            for index in range(group_size):
+                played.append(asyncio.create_task(self._play(prompt, group, index, failures)))
+                scored.append(asyncio.create_task(self._score(prompt, played[-1], failures)))
+
+        async def generate() -> None:
+            with timed("generate"):
+                episodes = await asyncio.gather(*played)
+            if when_played is not None:
+                await when_played(episodes)
+
+        async def reward() -> None:
+            await asyncio.wait(played, return_when=asyncio.FIRST_COMPLETED)
+            await timed.of("reward", asyncio.gather(*scored))
+
+        phases = [asyncio.create_task(generate()), asyncio.create_task(reward())]
+        try:
+            await asyncio.gather(*phases)
+        finally:
+            for task in (tasks := [*phases, *played, *scored]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        failures.review(warn)
+        return [task.result() for task in scored]
+
+    async def _play(self, prompt: Prompt, group: int, index: int, failures: Failures) -> Episode:
+        """A prompt that is no row gets an answer, without the task's episode function."""
+        split = self.splits[prompt.task]
+
+        def sample(tokens: list[int], max_tokens: int, turn: int) -> Awaitable[Sample]:
+            key = (self.seed, int(self.stream), prompt.draw, index, turn)
+            ends = self.chat.end_tokens, self.config.stop
+            return self.sample(Request(tokens, max_tokens, self.sampling, key, *ends))
+
+        transcript = Transcript(prompt, self.chat, split.tools, self.pool, self.config, sample)
+        result = None
+        with suppress(Ended):
+            if split.play is None or prompt.row is None:
+                await transcript.answer()
+            else:
+                result = await run_episode_function(transcript, split, prompt.row, failures)
+        unsampled = TokenSequence(prompt.tokens, [None] * len(prompt.tokens))
+        return Episode(
+            task=split.task.name,
+            row=prompt.row,
+            group=group,
+            episode=index,
+            version=transcript.turns[0].version if transcript.turns else None,
+            messages=transcript.messages,
+            prompt_messages=len(prompt.messages),
+            sequences=transcript.sequences or [unsampled],
+            completion=transcript.messages[-1]["content"] if transcript.turns else "",
+            finish=transcript.finish,
+            result=result,
+        )
+
+    async def _score(
+        self, prompt: Prompt, played: Awaitable[Episode], failures: Failures
+    ) -> Episode:
+        episode, split = await played, self.splits[prompt.task]
+        if episode.finish == "error" or not episode.sampled_tokens or prompt.row is None:
+            return episode
+        row, place = split.table[prompt.row], split.table.place(prompt.row)
+        return await score(self.pool, split.rewards, episode, row, place, failures)

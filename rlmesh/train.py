@@ -1,0 +1,88 @@
+"""The command line: python -m rlmesh.train --config NAME [flags]."""
+
+import argparse
+import inspect
+import json
+import signal
+import sys
+from collections.abc import Sequence
+
+from rlmesh.config.flags import apply_flags
+from rlmesh.config.registry import load_config, registered
+from rlmesh.config.schema import Config
+from rlmesh.errors import ConfigError, RunError
+from rlmesh.report.folder import as_json
+from rlmesh.report.progress import say
+
+_PROG = "python -m rlmesh.train --config NAME"
+_HELP = """Train a language model with reinforcement learning.
+
+--config NAME or FILE.py:FUNCTION chooses the run, and the flags below change its fields.
+
+--list shows the registered configs, with those of --config FILE.py.
+
+--dry-run shows the resolved config, the placement and the first prompt, and starts nothing."""
+_OWN_FLAGS = ("--config", "--list", "--dry-run")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 0 done, 1 a failed run, 2 a bad config or input, 130 interrupted."""
+    try:
+        _run(arguments)
+    except (ConfigError, RunError, OSError) as error:
+        say(f"error: {error}", sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        say("interrupted", sys.stderr)
+        return 130
+    return 0
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    parser = argparse.ArgumentParser("python -m rlmesh.train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config")
+    parser.add_argument("--list", action="store_true")
+    parser.add_argument("--dry-run", "--dry_run", action="store_true")
+    options, flags = parser.parse_known_args(arguments)
+    if options.list:
+        for name, function in sorted(registered(options.config or "").items()):
+            say(f"{name:<43} {(inspect.getdoc(function) or '').partition(chr(10))[0]}")
+        return
+    # Without a config, --help shows the defaults, and a mistyped --config is named as such.
+    config = load_config(options.config) if options.config else Config(model="", task=None)
+    config = apply_flags(config, flags, _PROG, _HELP, _OWN_FLAGS)
+    if not options.config:
+        raise ConfigError(
+            "choose a run with --config NAME or --config FILE.py:FUNCTION; see --list"
+        )
+    (_describe if options.dry_run else _train)(config)
+
+
+def _describe(config: Config) -> None:
+    from rlmesh.mesh.placement import check_fits
+    from rlmesh.plan import make_plan
+    from rlmesh.tasks.mix import draw
+
+    plan = make_plan(config, dry_run=True)
+    [prompt] = draw(plan.train, plan.config.seed, [0] * len(plan.train), 1).prompts
+    say(json.dumps(as_json(plan.config), indent=2, ensure_ascii=False))
+    say(f"\n{plan.placement.describe()}")
+    say(f"\nThe first prompt, row {prompt.row}, in {len(prompt.tokens)} tokens:")
+    say(plan.chat.tokenizer.decode(prompt.tokens))
+    check_fits(plan.placement)
+
+
+def _train(config: Config) -> None:
+    from rlmesh.experiment import Experiment
+
+    with Experiment(config) as run:
+        evaluations = run.train().evaluations
+    rewards = [evaluation.reward for evaluation in evaluations if evaluation.reward is not None]
+    if len(rewards) > 1:
+        say(f"eval_reward went from {rewards[0]:.3f} to {rewards[-1]:.3f}.")
+    say(f"The trained model is in {run.out / 'model'}, and the report in {run.out / 'report.html'}")
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(main())

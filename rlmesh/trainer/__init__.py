@@ -1,0 +1,1 @@
+"""Scoring sampled sequences and learning from them."""

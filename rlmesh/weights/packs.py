@@ -1,0 +1,72 @@
+"""Pieces of weights end to end in one bf16 buffer, from which any sharding can read its own."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlmesh.models.pieces import Piece, overlap
+
+
+class Entry(NamedTuple):
+    rows: range  # of the whole tensor
+    offset: int  # in the buffer, in elements
+
+
+@dataclass(frozen=True)
+class Index:
+    entries: dict[str, Entry]
+    size: int
+
+    @staticmethod
+    def of(held: dict[str, Piece], wanted: dict[str, Piece] | None = None) -> "Index":
+        """For all of `held`, or for those rows of it that `wanted` has too."""
+        entries, size = {}, 0
+        for name, piece in held.items():
+            other = piece if wanted is None else wanted.get(name)
+            if other is not None and (rows := overlap(piece.rows, other.rows)):
+                entries[name] = Entry(rows, size)
+                size += piece.part(rows).numel()
+        return Index(entries, size)
+
+    def split(self, limit: int, held: dict[str, Piece]) -> list["Index"]:
+        """Into parts of at most `limit` elements, or of one row."""
+        parts, entries, size = [], dict[str, Entry](), 0
+        for name, (rows, _) in self.entries.items():
+            width = held[name].tensor[0].numel()
+            while rows:
+                if entries and size + width > limit:
+                    parts.append(Index(entries, size))
+                    entries, size = {}, 0
+                count = max((limit - size) // width, 1)
+                entries[name], rows = Entry(rows[:count], size), rows[count:]
+                size += len(entries[name].rows) * width
+        return [*parts, Index(entries, size)] if entries else parts
+
+    def write(self, buffer: Tensor, pieces: dict[str, Piece]) -> None:
+        for packed, own in self._common(buffer, pieces):
+            packed.copy_(own)
+        _finish(buffer, pieces)
+
+    def read(self, buffer: Tensor, pieces: dict[str, Piece]) -> int:
+        """Overwrite `pieces` in place, so CUDA graphs stay valid. Returns the elements written."""
+        count = sum(own.copy_(packed).numel() for packed, own in self._common(buffer, pieces))
+        _finish(buffer, pieces)
+        return count
+
+    def _common(self, buffer: Tensor, pieces: dict[str, Piece]) -> list[tuple[Tensor, Tensor]]:
+        pairs = []
+        for name, entry in self.entries.items():
+            if name in pieces and (rows := overlap(entry.rows, pieces[name].rows)):
+                own = pieces[name].part(rows)
+                offset = entry.offset + (rows.start - entry.rows.start) * own[0].numel()
+                pairs.append((buffer.narrow(0, offset, own.numel()).view(own.shape), own))
+        return pairs
+
+
+def _finish(buffer: Tensor, pieces: dict[str, Piece]) -> None:
+    """The other process must not find a copy half done."""
+    devices = {buffer.device, *(piece.tensor.device for piece in pieces.values())}
+    for device in devices - {torch.device("cpu")}:
+        torch.accelerator.synchronize(device)

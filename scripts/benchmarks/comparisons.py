@@ -1,0 +1,280 @@
+"""The rows of the table, each a function that runs both sides and prints its lines."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from random_models import SHAPES, SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
+
+import rlmesh
+from benchmarks.contender import Contender, ContenderError
+from benchmarks.device import ON_GPU, Ceilings, cache_bytes, weight_bytes
+from benchmarks.work import UNTIMED_STEPS, Timing, Work, text_length
+from rlmesh.config.registry import load_config
+from rlmesh.models.families import read_spec
+from rlmesh.models.spec import ModelSpec
+
+GB = 1e9
+SMALLEST = "Qwen/Qwen3-0.6B"
+GRPO_STEP = Work(32, 8, 256, 512)
+_VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+_VLLM |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a fork could not use CUDA
+
+
+@dataclass
+class Bench:
+    logs: Path
+    scratch: Path
+    without: list[str]
+    repeats: int
+    tiny: bool  # small models and little work: a check of this script, not a measurement
+    missed: list[str] = field(default_factory=list)
+
+    @cached_property
+    def ceilings(self) -> Ceilings:
+        return Ceilings.measure()
+
+    def spec(self, name: str, layers: int = 0) -> ModelSpec:
+        """Both sides load the same random weights, so that experts get the same loads."""
+        shape = SHAPES[name] | ({"num_hidden_layers": layers} if layers else {})
+        if self.tiny:
+            shape = SMALL_QWEN3_MOE if "num_experts" in shape else SMALL_QWEN3
+        if not (folder := self.scratch / name).exists():
+            save_model(folder, shape, shape["vocab_size"])
+        return read_spec(folder, shape["vocab_size"])
+
+    def sized(self, work: Work) -> Work:
+        return Work(min(work.prompts, 2), work.samples, 20, 6) if self.tiny else work
+
+    def config(self, work: Work, num_rows: int = 1024) -> rlmesh.Config:
+        task = rlmesh.Task(work.rows(num_rows), text_length)
+        config = rlmesh.Config(model=self.spec(SMALLEST).folder, task=task, out=self.folder())
+        config.chat.template, config.algorithm.kl = None, 0.01
+        config.rollout.prompts, config.rollout.group_size = work.prompts, work.samples
+        config.rollout.max_tokens, config.rollout.max_context = work.new_tokens, work.context
+        return config
+
+    def quickstart(self) -> rlmesh.Config:
+        config = load_config("quickstart")
+        config.device, config.out, config.task.eval_data = "cpu", self.folder(), None
+        config.task.eval_reward = None
+        return config
+
+    def folder(self) -> str:
+        return tempfile.mkdtemp(dir=self.scratch)
+
+    def start(
+        self, name: str, factory: str, *arguments: Any, **environment: str
+    ) -> closing[Contender]:
+        return closing(Contender(name, self.logs, factory, *arguments, **environment))
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """A peer that fails is reported, and the rest goes on."""
+        try:
+            yield
+        except ContenderError as error:
+            self.missed.append(str(error))
+            print(f"| {error} |", flush=True)
+
+    def report(self, work: str, against: str, figures: str, result: str, met: bool) -> None:
+        self.missed += [] if met else [f"{work}, against {against}"]
+        print(
+            f"| {work} | {against} | {figures} | {result}{'' if met else ', missed'} |", flush=True
+        )
+
+    def race(
+        self, work: str, peer: str, ours: float, theirs: float, target: float, floor: float = 0
+    ) -> None:
+        share = f", {floor / ours:.0%} of the limit" if floor else ""
+        figures = f"{ours:.2f} s{share} | {theirs:.2f} s"
+        self.report(
+            work, peer, figures, f"{theirs / ours:.2f}x of {target}x", theirs / ours >= target
+        )
+
+
+def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int = 0) -> None:
+    spec, works = bench.spec(name, layers), [bench.sized(work) for work in targets]
+    sides = {
+        "rlmesh": ("ours.Generation", {}),
+        "vllm": ("peers.Vllm", _VLLM),
+        "vllm-invariant": ("peers.Vllm", _VLLM | {"VLLM_BATCH_INVARIANT": "1"}),
+    }
+    floors = [bench.ceilings.generation_seconds(spec, work) for work in works]
+    names, seconds = [side for side in sides if side not in bench.without], {}
+    # As many as fit start together, since that takes most of the time.
+    needed = weight_bytes(spec) + cache_bytes(spec, max(w.cache_tokens for w in works)) + 7 * GB
+    together = max(int(torch.cuda.mem_get_info()[0] / needed), 1) if ON_GPU else 1
+    for first in range(0, len(names), together):
+        with ExitStack() as stack:
+            contenders = [
+                stack.enter_context(
+                    bench.start(side, sides[side][0], spec, works, **sides[side][1])
+                )
+                for side in names[first : first + together]
+            ]
+            ready = []
+            for contender in contenders:
+                with bench.optional():
+                    for work in works:
+                        contender.call("run", work._replace(new_tokens=min(work.new_tokens, 40)), 0)
+                    ready.append(contender)
+            for contender in ready:
+                with bench.optional():
+                    seconds[contender.name] = [
+                        min(
+                            contender.call("run", work, 1 + n + 100 * w).seconds
+                            for n in range(bench.repeats)
+                        )
+                        for w, work in enumerate(works)
+                    ]
+    ours = seconds.pop("rlmesh", [])
+    for n, (work, target, time) in enumerate(zip(works, targets.values(), ours, strict=False)):
+        label = f"Generation, {name.split('/')[1]}, {spec.num_layers} layers, {work}"
+        for peer, theirs in seconds.items():
+            bench.race(label, peer, time, theirs[n], target if peer == "vllm" else 1.0, floors[n])
+        if not seconds:
+            print(f"| {label} | | {time:.2f} s, {floors[n] / time:.0%} of the limit |", flush=True)
+
+
+def update(bench: Bench) -> None:
+    """Both take as many sequences at once: the most that fit transformers on an H100, and 2."""
+    spec = bench.spec("Qwen/Qwen3-1.7B")
+    grouped = Work(8, 8, 1024, 256)
+    cases = [(grouped, 8, 2.0), (grouped, 2, 2.0), (Work(16, 1, 3840, 256), 2, 0.9)]
+    cases = [(bench.sized(work), at_once, target) for work, at_once, target in cases]
+    works, timings = [work for work, _, _ in cases], list[list[Timing]]()
+    floors = [bench.ceilings.update_seconds(spec, work) for work in works]
+    with bench.start("rlmesh", "ours.Generation", spec, works) as generator:
+        batches = [generator.call("sample", work) for work in works]
+    for name, factory in (("rlmesh", "ours.Update"), ("transformers", "peers.Transformers")):
+        with bench.start(name, factory, spec, max(work.context for work in works)) as side:
+            timings.append([])
+            for (work, at_once, _), batch in zip(cases, batches, strict=True):
+                runs = [side.call("run", work, batch, at_once) for _ in range(bench.repeats + 1)]
+                timings[-1].append(min(runs[1:]))
+    for (work, at_once, target), floor, ours, theirs in zip(cases, floors, *timings, strict=True):
+        label = f"Update, Qwen3-1.7B, {work}, {at_once} at once"
+        bench.race(label, "transformers", ours.seconds, theirs.seconds, target, floor)
+        if work.samples > 1 and ON_GPU:
+            figures = f"{ours.peak_bytes / GB:.1f} GB | {theirs.peak_bytes / GB:.1f} GB"
+            share = ours.peak_bytes / theirs.peak_bytes
+            bench.report("Its peak memory", "transformers", figures, f"{share:.0%}", share < 1)
+
+
+def step(bench: Bench) -> None:
+    """One id in 256 ends a turn, which spreads the lengths."""
+    work, spec = bench.sized(GRPO_STEP), bench.spec(SMALLEST)
+    config = bench.config(work)
+    config.model = Path(bench.folder())
+    for file in spec.folder.iterdir():
+        if file.name != "generation_config.json":
+            (config.model / file.name).symlink_to(file)
+    ends = {"eos_token_id": list(range(257, spec.vocab_size, 256))}
+    (config.model / "generation_config.json").write_text(json.dumps(ends))
+    with bench.start("rlmesh", "ours.Run", config) as run:
+        run.call("run", UNTIMED_STEPS - 1)
+        ours, sync_s = run.call("run", bench.repeats + 1), run.call("mean", "sync_seconds")
+    figures, share = f"{sync_s:.3f} s | {ours.seconds:.2f} s", sync_s / ours.seconds
+    bench.report("Weights, one host", "the step", figures, f"{share:.1%} of 2%", share < 0.02)
+    _against_trl(bench, f"GRPO step, Qwen3-0.6B, {work} at most", config, ours, 16, 2.0)
+
+
+def quickstart(bench: Bench) -> None:
+    """At a learning rate of 0, or the side that learns to be brief first would have less work."""
+    config = bench.quickstart()
+    config.trainer.lr = 0
+    with bench.start("rlmesh", "ours.Run", config) as run:
+        run.call("run", UNTIMED_STEPS - 1)
+        ours = run.call("run", bench.repeats + 1)
+    _against_trl(bench, f"Quickstart step, {os.cpu_count()} CPU cores", config, ours, 32, 3.0)
+
+
+def _against_trl(
+    bench: Bench, label: str, config: rlmesh.Config, ours: Timing, at_once: int, target: float
+) -> None:
+    if "trl" in bench.without:
+        return print(f"| {label} | | {ours.seconds:.2f} s |", flush=True)
+    with bench.start("trl", "peers.Trl", config, config.task.reward, at_once, **_VLLM) as peer:
+        theirs = peer.call("run", bench.repeats + 1)
+    sampled = f"{ours.sampled_tokens:,.0f} and {theirs.sampled_tokens:,.0f} tokens sampled"
+    bench.race(f"{label} ({sampled})", "trl", ours.seconds, theirs.seconds, target)
+
+
+def hosts(bench: Bench) -> None:
+    """The quickstart's real model, as random weights have other sizes, on two local hosts."""
+    config = bench.quickstart()
+    config.trainer.lr, config.algorithm.kl, config.cluster.launcher = 1e-6, 0, "workers"
+    config.cluster.workers = tuple(f"ipc://{bench.folder()}/host" for _ in range(2))
+    with ExitStack() as stack:
+        for address in config.cluster.workers:
+            command = [sys.executable, "-m", "rlmesh.worker", address]
+            worker = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+            stack.callback(worker.kill)
+        run = stack.enter_context(bench.start("rlmesh", "ours.Run", config))
+        run.call("run", 9)
+        sent = run.call("largest", "sync_bytes")
+    whole = Path(str(config.out), "model", "model.safetensors").stat().st_size
+    figures, share = f"{sent / 1e6:.1f} MB | {whole / 1e6:.0f} MB", sent / whole
+    label = "Weights between hosts, SmolLM2-135M, the largest of steps 2 to 10"
+    bench.report(label, "the model", figures, f"{share:.1%} of 15%", share < 0.15)
+
+
+def start(bench: Bench) -> None:
+    """From a new process to the end of step 1 and the export, against vLLM being ready."""
+    work = bench.sized(GRPO_STEP)
+
+    def seconds(name: str, factory: str, *arguments: Any) -> float:
+        caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+        environment = _VLLM | {variable: bench.folder() for variable in caches}
+        with bench.start(name, factory, *arguments, **environment) as contender:
+            return contender.wait()
+
+    ours = seconds("rlmesh", "ours.Run", bench.config(work))
+    theirs = seconds("vllm", "peers.Vllm", bench.spec(SMALLEST), [work])
+    bench.race("Start and first step, Qwen3-0.6B, cold caches", "vllm's start", ours, theirs, 1.0)
+
+
+def growth(bench: Bench) -> None:
+    """Ten times the steps, the data's rows, and a step's prompts. A tenth is left for noise."""
+    work = Work(2, 8, 20, 6) if bench.tiny else Work(4, 8, 128, 32)
+
+    def compare(label: str, unit: str, small: float, large: float, limit: float) -> None:
+        figures = f"{large:.2f} {unit} | {small:.2f} {unit}"
+        result = f"{large / small:.2f}x of {limit}x"
+        bench.report(label, "a tenth", figures, result, large <= 1.1 * limit * small)
+
+    def measure(run: Contender, num_steps: int) -> list[float]:
+        run.call("run", UNTIMED_STEPS)
+        seconds = run.call("run", num_steps).seconds
+        return [seconds, *(size / GB for size in run.call("memory"))]
+
+    labels = [("a step", "s"), ("the driver's memory", "GB"), ("all memory", "GB")]
+    with bench.start("rlmesh", "ours.Run", bench.config(work, 10_000)) as run:
+        base, results = measure(run, 10), {"100 steps": (measure(run, 90), 1)}
+    for name, config, limit in (
+        ("100,000 rows", bench.config(work, 100_000), 1),
+        ("ten times the prompts", bench.config(work._replace(prompts=10 * work.prompts)), 10),
+    ):
+        with bench.start("rlmesh", "ours.Run", config) as run:
+            results[name] = measure(run, 10), limit
+    for name, (figures, limit) in results.items():
+        for (label, unit), small, large in zip(labels, base, figures, strict=True):
+            compare(f"{name}: {label}", unit, small, large, 1 if "driver" in label else limit)
+
+
+def long_episode(bench: Bench) -> None:
+    work = bench.sized(Work(1, 2, 31_744, 1024))
+    with bench.start("rlmesh", "ours.Run", bench.config(work, 4)) as run:
+        norm, in_use = run.call("mean", "grad_norm"), run.call("memory")[1] / GB
+    result = f"gradient norm {norm:.2f}"
+    bench.report(f"Training on {work}", "", f"{in_use:.1f} GB | ", result, norm > 0)

@@ -1,0 +1,72 @@
+"""Timing on the device, and the least time that its memory and its tensor cores allow."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.work import Timing, Work
+from rlmesh.models.cost import forward_flops, layer_weights
+from rlmesh.models.spec import ModelSpec
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+
+
+def timed(action: Callable[[], object]) -> Timing:
+    if ON_GPU:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    started = time.perf_counter()
+    action()
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return Timing(time.perf_counter() - started, torch.cuda.max_memory_allocated() if ON_GPU else 0)
+
+
+def cache_bytes(spec: ModelSpec, num_tokens: int) -> int:
+    return num_tokens * spec.num_layers * 4 * spec.num_kv_heads * spec.head_dim
+
+
+def weight_bytes(spec: ModelSpec) -> int:
+    """What a decoding step reads if it uses every expert."""
+    return 2 * (layer_weights(spec, spec.num_experts) + spec.vocab_size * spec.width)
+
+
+class Ceilings(NamedTuple):
+    bytes_per_second: float
+    flops: float
+
+    @staticmethod
+    def measure() -> "Ceilings":
+        """By the faster of a large copy and a large sum, and by a large matmul in bf16."""
+        size = 8192 if ON_GPU else 256
+        x = torch.randn(4, size, size, dtype=torch.bfloat16, device=DEVICE)
+
+        def seconds(action: Callable[[], object]) -> float:
+            return min(timed(lambda: [action() for _ in range(8)]).seconds for _ in range(3)) / 8
+
+        ceilings = Ceilings(
+            x.nbytes / min(seconds(x.clone) / 2, seconds(x.sum)),
+            2 * size**3 / seconds(lambda: x[0] @ x[1]),
+        )
+        torch.cuda.empty_cache()
+        return ceilings
+
+    def generation_seconds(self, spec: ModelSpec, work: Work) -> float:
+        """Prefill at the matmul's rate, then decoding at the slower of the two."""
+        prefill, decoding = _flops(spec, work)
+        keys = work.prompts * (work.prompt_tokens + work.samples * work.new_tokens // 2)
+        read = work.new_tokens * (weight_bytes(spec) + cache_bytes(spec, keys))
+        return prefill / self.flops + max(decoding / self.flops, read / self.bytes_per_second)
+
+    def update_seconds(self, spec: ModelSpec, work: Work) -> float:
+        return 3 * sum(_flops(spec, work)) / self.flops
+
+
+def _flops(spec: ModelSpec, work: Work) -> tuple[int, int]:
+    """Of a forward pass over the prompts, each once, and of one over the samples."""
+    prompt = forward_flops(spec, range(work.prompt_tokens), 0)
+    sample = forward_flops(spec, range(work.prompt_tokens, work.context), work.new_tokens)
+    return work.prompts * prompt, work.prompts * work.samples * sample

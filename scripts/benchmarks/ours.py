@@ -1,0 +1,114 @@
+"""rlmesh's side. Every measurement checks that trainer and generator agree, or it fails."""
+
+import time
+from statistics import fmean
+
+import numpy as np
+import psutil
+import torch
+
+import rlmesh
+from benchmarks.device import DEVICE, ON_GPU, timed
+from benchmarks.work import Timing, Work
+from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
+from rlmesh.contracts import Request, Sampling, Trajectory
+from rlmesh.generator.runner import Runner
+from rlmesh.kernels.sets import KERNELS
+from rlmesh.mesh.placement import generator_limits
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.hf import load_weights
+from rlmesh.models.spec import ModelSpec
+from rlmesh.trainer.reference import Reference
+from rlmesh.trainer.trainer import Trainer
+
+
+def _load(spec: ModelSpec, max_positions: int, trainable: bool = False) -> Decoder:
+    decoder = Decoder(spec, KERNELS["triton" if ON_GPU else "torch-fp32"])
+    return load_weights(decoder.allocate(DEVICE, max_positions, trainable))
+
+
+def _check_gap(scored: list[np.ndarray], batch: list[Trajectory]) -> None:
+    pairs = zip(scored, batch, strict=True)
+    if not all(np.array_equal(ours, t.generator_logprobs) for ours, t in pairs):
+        raise rlmesh.RunError("the trainer's log-probs are not the generator's")
+
+
+class Generation:
+    def __init__(self, spec: ModelSpec, works: list[Work]) -> None:
+        from rlmesh.generator.generator import Generator
+
+        context, cache_tokens = max(w.context for w in works), max(w.cache_tokens for w in works)
+        limits = generator_limits(DEVICE.type, context, cache_tokens)
+        self.generator = Generator(Runner(_load(spec, limits.max_positions), limits))
+        self.batch: list[Trajectory] = []
+
+    def run(self, work: Work, seed: int) -> Timing:
+        requests = [
+            Request(prompt, work.new_tokens, Sampling(), (seed, 0, draw, index, 0))
+            for draw, prompt in enumerate(work.token_ids(seed))
+            for index in range(work.samples)
+        ]
+        samples = []
+        timing = timed(lambda: samples.extend(self.generator.generate(requests)))
+        positions = np.arange(work.prompt_tokens, work.context)
+        self.batch = [
+            Trajectory(
+                np.array(request.prompt + sample.tokens), positions, sample.logprobs, n % 3 - 1
+            )
+            for n, (request, sample) in enumerate(zip(requests, samples, strict=True))
+        ]
+        # The trainer's own forward pass, on these weights.
+        _check_gap(Reference(self.generator.decoder, 8192).score(self.batch, 1.0), self.batch)
+        return timing
+
+    def sample(self, work: Work) -> list[Trajectory]:
+        self.run(work, 0)
+        return self.batch
+
+
+class Update:
+    """At a learning rate of 0, which is the same work, so that the gap can be checked each time."""
+
+    def __init__(self, spec: ModelSpec, context: int) -> None:
+        self.trainer = Trainer(_load(spec, context, True), TrainerConfig(lr=0), AlgorithmConfig())
+
+    def run(self, work: Work, batch: list[Trajectory], at_once: int) -> Timing:
+        prompts = max(at_once // work.samples, 1)
+        self.trainer.config.microbatch_tokens = (
+            prompts * work.prompt_tokens + at_once * work.new_tokens
+        )
+
+        def update() -> None:
+            _check_gap(self.trainer.backward(batch, None, Sampling()).trainer_logprobs, batch)
+            self.trainer.apply()
+
+        return timed(update)
+
+
+class Run:
+    """A whole run, which is stopped by any gap."""
+
+    def __init__(self, config: rlmesh.Config) -> None:
+        self.experiment = rlmesh.Experiment(config)
+        self.metrics = self.experiment.train(steps=1).metrics
+
+    def run(self, num_steps: int) -> Timing:
+        """A step's mean time up to the writing of its metrics, which follow its episodes."""
+        started = time.time()
+        self.metrics = self.experiment.train(steps=num_steps).metrics
+        seconds = (self.experiment.out / "metrics.jsonl").stat().st_mtime - started
+        return Timing(seconds / num_steps, 0, self.mean("sampled_tokens"))
+
+    def mean(self, key: str) -> float:
+        return fmean(line[key] or 0 for line in self.metrics)
+
+    def largest(self, key: str) -> float:
+        return max(line[key] or 0 for line in self.metrics)
+
+    def memory(self) -> tuple[int, int]:
+        """The driver's bytes, and those in use on the GPU or else by all of the run's processes."""
+        driver = psutil.Process()
+        if ON_GPU:
+            return driver.memory_info().rss, torch.cuda.device_memory_used(0)
+        family = [driver, *driver.children(recursive=True)]
+        return driver.memory_info().rss, sum(p.memory_full_info().pss for p in family)

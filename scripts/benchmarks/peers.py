@@ -1,0 +1,145 @@
+"""The other systems, each on its fastest settings that do the same work."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import rlmesh
+from benchmarks.device import DEVICE, ON_GPU, cache_bytes, timed
+from benchmarks.work import UNTIMED_STEPS, Timing, Work
+from rlmesh.contracts import Trajectory
+from rlmesh.models.spec import ModelSpec
+
+
+class Vllm:
+    """Compiled, with CUDA graphs, FlashAttention and prefix caching, its engine in a process."""
+
+    def __init__(self, spec: ModelSpec, works: list[Work]) -> None:
+        from vllm import LLM
+
+        sizes = {work.prompts * work.samples for work in works}
+        self.llm = LLM(
+            str(spec.folder),
+            skip_tokenizer_init=True,
+            max_model_len=max(work.context for work in works),
+            max_num_seqs=max(sizes),
+            enable_prefix_caching=True,
+            attention_backend="FLASH_ATTN",
+            kv_cache_memory_bytes=cache_bytes(spec, max(work.cache_tokens for work in works)),
+            gpu_memory_utilization=0.1,  # with the line above, only a check of what is free
+            # The sizes that this work decodes at. The others would only slow its start.
+            compilation_config={"cudagraph_capture_sizes": sorted(sizes | {max(sizes) // 2})},
+        )
+
+    def run(self, work: Work, seed: int) -> Timing:
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": ids} for ids in work.token_ids(seed)]
+        settings = SamplingParams(
+            n=work.samples, max_tokens=work.new_tokens, ignore_eos=True,
+            logprobs=0, flat_logprobs=True, detokenize=False,
+        )  # fmt: skip
+        started = time.perf_counter()
+        answers = self.llm.generate(prompts, settings, use_tqdm=False)
+        seconds = time.perf_counter() - started
+        assert {len(s.logprobs) for answer in answers for s in answer.outputs} == {work.new_tokens}
+        return Timing(seconds)
+
+
+class Transformers:
+    """bf16 weights and moments, SDPA, fused AdamW, and logits for the sampled tokens only."""
+
+    def __init__(self, spec: ModelSpec, context: int) -> None:
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            spec.folder, dtype=torch.bfloat16, attn_implementation="sdpa"
+        ).to(DEVICE)
+        self.optimizer = torch.optim.AdamW(self.model.train().parameters(), lr=0, fused=True)
+
+    def run(self, work: Work, batch: list[Trajectory], at_once: int) -> Timing:
+        def update() -> None:
+            tokens = torch.from_numpy(np.stack([t.tokens for t in batch])).to(DEVICE)
+            advantages = torch.tensor([t.advantage for t in batch], device=DEVICE)
+            for ids, advantage in zip(
+                tokens.split(at_once), advantages.split(at_once), strict=True
+            ):
+                output = self.model(ids[:, :-1], logits_to_keep=work.new_tokens, use_cache=False)
+                logprobs = output.logits.log_softmax(2).gather(2, ids[:, -work.new_tokens :, None])
+                (-logprobs.mean((1, 2)) * advantage / len(batch)).sum().backward()
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+        return timed(update)
+
+
+class Trl:
+    """GRPOTrainer on an rlmesh config. On a GPU vLLM is colocated, and nothing corrects its gap."""
+
+    def __init__(self, config: rlmesh.Config, reward: Callable[..., float], at_once: int) -> None:
+        self.config, self.reward, self.at_once = config, reward, at_once
+
+    def run(self, num_steps: int) -> Timing:
+        """A step's mean time, after the untimed ones."""
+        import datasets
+        import trl
+
+        config, rollout, ends = self.config, self.config.rollout, []
+        num_sequences = rollout.prompts * rollout.group_size
+
+        def reward(completions: list[Any], **columns: Any) -> list[float]:
+            texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
+            return list(
+                map(self.reward, texts, *([columns["answer"]] if "answer" in columns else []))
+            )
+
+        class Clock(transformers.TrainerCallback):
+            def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+                timed(lambda: None)  # which waits for the device
+                ends.append(time.perf_counter())
+
+        settings = trl.GRPOConfig(
+            str(config.out), max_steps=num_steps + UNTIMED_STEPS, learning_rate=config.trainer.lr,
+            lr_scheduler_type="constant", beta=config.algorithm.kl, loss_type="grpo",
+            num_generations=rollout.group_size, max_completion_length=rollout.max_tokens,
+            per_device_train_batch_size=self.at_once,
+            gradient_accumulation_steps=num_sequences // self.at_once, gradient_checkpointing=False,
+            save_strategy="no", logging_steps=1, report_to=[], **self._device_settings(),
+        )  # fmt: skip
+        rows = datasets.Dataset.from_list(self._rows())
+        trainer = trl.GRPOTrainer(str(config.model), reward, settings, rows, callbacks=[Clock()])
+        trainer.train()
+        lengths = [
+            line["completions/mean_length"] for line in trainer.state.log_history[UNTIMED_STEPS:-1]
+        ]
+        return Timing(
+            (ends[-1] - ends[UNTIMED_STEPS - 1]) / num_steps, 0, fmean(lengths) * num_sequences
+        )
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows: Any = self.config.task.data
+        if (system := self.config.task.system) is None:
+            return rows
+        opening = {"role": "system", "content": system}
+        return [r | {"prompt": [opening, {"role": "user", "content": r["prompt"]}]} for r in rows]
+
+    def _device_settings(self) -> dict[str, Any]:
+        if self.config.device == "cpu" or not ON_GPU:
+            fast = any(torch.cpu.get_capabilities().get(f) for f in ("avx512_bf16", "amx_bf16"))
+            dtype = "bfloat16" if fast else "float32"
+            return {"use_cpu": True, "bf16": fast, "model_init_kwargs": {"dtype": dtype}}
+        ends = transformers.GenerationConfig.from_pretrained(Path(self.config.model)).eos_token_id
+        return {
+            "model_init_kwargs": {"dtype": "bfloat16"},
+            "use_vllm": True,
+            "vllm_mode": "colocate",
+            "vllm_gpu_memory_utilization": 0.3,
+            "vllm_max_model_length": self.config.rollout.max_context,
+            "vllm_importance_sampling_correction": False,
+            "generation_kwargs": {"stop_token_ids": ends},
+        }

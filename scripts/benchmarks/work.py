@@ -1,0 +1,50 @@
+"""What both sides of a comparison are given to do."""
+
+import random
+import string
+from typing import NamedTuple
+
+import numpy as np
+
+UNTIMED_STEPS = 2  # of a whole run, in which kernels compile and graphs are captured
+
+
+class Work(NamedTuple):
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    new_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.prompts} x {self.samples}, {self.prompt_tokens:,} + {self.new_tokens:,}"
+
+    @property
+    def context(self) -> int:
+        return self.prompt_tokens + self.new_tokens
+
+    @property
+    def cache_tokens(self) -> int:
+        """Room for all of it at once, each prompt counted once, and a few pages to spare."""
+        return self.prompts * (self.prompt_tokens + self.samples * (self.new_tokens + 64))
+
+    def token_ids(self, seed: int) -> list[list[int]]:
+        """Another seed gives other prompts, so that no repeat finds them in a cache."""
+        return np.random.default_rng(seed).integers(256, size=self[0:3:2]).tolist()
+
+    def rows(self, count: int) -> list[dict[str, str]]:
+        """For a random model's tokenizer, which has a token for a letter and adds one."""
+        rng, length = random.Random(0), self.prompt_tokens - 1
+        return [
+            {"prompt": "".join(rng.choices(string.ascii_letters, k=length))} for _ in range(count)
+        ]
+
+
+class Timing(NamedTuple):
+    seconds: float
+    peak_bytes: int = 0
+    sampled_tokens: float = 0
+
+
+def text_length(completion: str) -> float:
+    """A reward that differs within every group, and costs nothing."""
+    return float(len(completion))

@@ -1,0 +1,60 @@
+"""Run the quickstart for several seeds, and print its time, peak memory, accuracy and gap.
+
+    python scripts/measure_quickstart.py [--seeds 0 1 2] [flags for rlmesh.train]
+
+Memory is the proportional set size summed over all of the run's processes, read twice a second.
+"""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+
+def memory_bytes(driver: psutil.Process) -> int:
+    with contextlib.suppress(psutil.Error):  # a process ended in between
+        return sum(p.memory_full_info().pss for p in [driver, *driver.children(recursive=True)])
+    return 0
+
+
+def measure(seed: int, flags: list[str]) -> str:
+    with tempfile.TemporaryDirectory() as out:
+        command = [
+            "-m",
+            "rlmesh.train",
+            "--config",
+            "quickstart",
+            "--seed",
+            str(seed),
+            "--out",
+            out,
+        ]
+        started, peak = time.perf_counter(), 0
+        driver = psutil.Popen([sys.executable, *command, *flags], stdout=subprocess.DEVNULL)
+        while driver.poll() is None:
+            peak = max(peak, memory_bytes(driver))
+            time.sleep(0.5)
+        seconds = time.perf_counter() - started
+        if driver.returncode:
+            sys.exit(f"seed {seed} ended with status {driver.returncode}")
+        kernels = json.loads(Path(out, "config.json").read_text())["config"]["kernels"]
+        before, *steps = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+    return (
+        f"seed {seed}, {kernels}: {seconds:.0f} s, {peak / 1e9:.1f} GB, "
+        f"eval_reward {before['eval_reward']:.3f} -> {steps[-1]['eval_reward']:.3f}, "
+        f"largest logprob_gap {max(step['logprob_gap'] for step in steps)}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options, train_flags = parser.parse_known_args()
+    for number in options.seeds:
+        print(measure(number, train_flags), flush=True)

@@ -1,0 +1,46 @@
+"""Cut any config down to a few small steps that move any model, even a random one."""
+
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import rlmesh
+from rlmesh.config.schema import ChatConfig, ClusterConfig, EvalConfig, RolloutConfig
+from rlmesh.models.families import read_spec
+from rlmesh.models.sharding import possible_ep, possible_tp
+
+_SENTENCE = "The river rose in the night, and by morning the lower field was a lake. "
+_ROWS = [{"prompt": text} for text in ("One", "Two plus two", _SENTENCE, _SENTENCE * 2)]
+
+
+def share_of_even_ids(episode: rlmesh.Episode) -> float:
+    pairs = zip(episode.tokens, episode.logprobs, strict=True)
+    return fmean(token % 2 == 0 for token, logprob in pairs if logprob is not None)
+
+
+def shrunk(config: rlmesh.Config, folder: Path) -> rlmesh.Config:
+    """It keeps the layouts, as far as the folder's model allows, the kernels and the update."""
+    sampling = {name: getattr(config.rollout, name) for name in ("temperature", "top_k", "top_p")}
+    small = replace(
+        config,
+        model=folder,
+        task=rlmesh.Task(_ROWS, share_of_even_ids),
+        steps=3,
+        chat=ChatConfig(template=None),
+        rollout=RolloutConfig(prompts=4, group_size=4, max_tokens=12, max_context=256, **sampling),
+        eval=EvalConfig(),
+        # On policy the rest of the loss is 0 whatever the model does. The KL term moves.
+        algorithm=replace(config.algorithm, kl=config.algorithm.kl or 0.1),
+        trainer=replace(config.trainer, microbatch_tokens=256),
+        generator=replace(config.generator),
+        reference=replace(config.reference),
+        cluster=ClusterConfig(),
+    )
+    spec = read_spec(folder, num_token_ids=0)
+    for role in (small.trainer, small.generator, small.reference):
+        if role.tp > 1:  # the nearest that still shards
+            sizes = possible_tp(spec)[1:] or [1]
+            role.tp = min((abs(tp - role.tp), tp) for tp in sizes)[1]
+        eps = possible_ep(spec, role.tp * getattr(role, "dp", 1))
+        role.ep = role.ep and max(ep for ep in eps if ep <= role.ep)
+    return small

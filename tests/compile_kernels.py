@@ -1,0 +1,88 @@
+"""Compile every Triton kernel for a card that is not there: python -m tests.compile_kernels 90.
+
+Launches are intercepted, so the launchers' own tiles and options are what gets compiled.
+"""
+
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rlmesh.kernels import attention, matmul
+from rlmesh.kernels.layout import Layout, SharedKeys, Span
+from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
+from rlmesh.kernels.sets import KERNELS
+
+# By compute capability: multiprocessors, and the shared memory that a program may use.
+CARDS = {86: (80, 101_376), 90: (132, 232_448)}
+
+
+def launch_everything():
+    kernels, cpu = KERNELS["triton"], torch.device("cpu")
+
+    def zeros(*shape, dtype=torch.bfloat16):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    def backward(*outputs):
+        torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
+
+    for M, N in [
+        (16, 1024),
+        (16, 16384),
+        (64, 1024),
+        (256, 2048),
+        (256, 4096),
+        (256, 8192),
+        (8192, 1024),
+    ]:
+        kernels.matmul(zeros(M, 64), zeros(N, 64), None)
+    backward(
+        *kernels.add_norm(zeros(2, 1024), zeros(2, 1024, dtype=torch.float32), zeros(1024), 1e-6)
+    )
+    ends = torch.zeros(4, dtype=torch.int32)
+    for M in (8, 512):
+        kernels.grouped_matmul(zeros(M, 64), zeros(4, 64, 64), ends)
+        kernels.grouped_matmul(zeros(M, 64), zeros(4, 64, 64).mT, ends)
+    kernels.grouped_outer(zeros(8, 64), zeros(8, 64), ends, torch.float32)
+    kernels.sort(ends.long(), 4)
+    kernels.combine(zeros(4, 64), ends.long().view(2, 2), torch.zeros(2, 2))
+    backward(kernels.swiglu(zeros(2, 64)))
+    for dim in (64, 128):
+        rotation = Rotation(torch.zeros(2, dim // 2), torch.zeros(2, dim // 2))
+        cache = CacheWrite(zeros(16, 8, dim), zeros(16, 8, dim), torch.arange(2))
+        kernels.rope(zeros(2, 32, dim), 16, rotation, None, cache)
+        q, k, v = kernels.rope(zeros(2, 32, dim), 16, rotation, HeadNorm(zeros(2, dim), 1e-6), None)
+        span = [Span(0, 2, np.arange(2))]
+        layout = Layout.of(span, 16, 2, attention.SMALL_TILE_ROWS, cpu)
+        for shared in (None, SharedKeys(layout.tiles, layout.positions)):
+            kernels.attention(q, k, v, replace(layout, shared=shared), 0.1)
+        layout = Layout.of(span, 1, 2, kernels.tile_rows, cpu)
+        backward(kernels.attention(q, k, v, replace(layout, readers_end=layout.positions), 0.1))
+    kernels.block_sums(zeros(2, 2048), torch.ones(2))
+    kernels.entropy(zeros(2, 2048), 1.0, torch.ones(2))
+    kernels.softmax_times(zeros(2, 2048), 1.0, torch.ones(2), torch.ones(2))
+
+
+def main(capability):
+    card, compiled, run = CARDS[capability], [], triton.JITFunction.run
+    driver = mock.Mock(get_current_device=lambda: 0)
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    matmul.device_limits = attention.device_limits = lambda _: card
+
+    def compile_only(self, *args, **options):
+        compiled.append(run(self, *args, **{**options, "warmup": True}))
+
+    triton.JITFunction.run = compile_only
+    launch_everything()
+    for kernel in compiled:
+        print(kernel.name, kernel.metadata.shared)
+    return any(kernel.metadata.shared > card[1] for kernel in compiled)
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1])))

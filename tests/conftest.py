@@ -1,0 +1,54 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when a kernel is defined, so it comes before any import of rlmesh's kernels.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from scripts.random_models import save_model
+from tests import distributed, tiny
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ranks():
+    distributed.join()
+    yield
+    distributed.leave()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """The folder of a small random model, by its name in `tiny.MODELS`."""
+
+    @cache
+    def saved(name, num_token_ids):
+        shape = tiny.MODELS[name] | ({"vocab_size": num_token_ids + 100} if num_token_ids else {})
+        file_size = "100KB" if name == "qwen2" else "5GB"  # so that one is sharded
+        folder = save_model(tmp_path_factory.mktemp(name), shape, num_token_ids, file_size)
+        return distributed.WORLD.announce(folder)  # transformers writes on the first rank only
+
+    return lambda name="qwen3", num_token_ids=0: saved(name, num_token_ids)
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)

@@ -1,0 +1,81 @@
+"""For tests that run on every rank of a torchrun, or on one rank under plain pytest."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from rlmesh.models.collectives import Group
+from rlmesh.models.sharding import Ranks, Sharding, possible_ep, possible_tp
+from rlmesh.weights.transfer import Fetcher, Publisher, Route
+from tests import tiny
+
+SIZE, RANK = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
+WORLD = Group(SIZE, RANK)
+GPUS = torch.cuda.device_count()
+DEVICE = torch.device("cuda", RANK % GPUS) if GPUS else tiny.CPU
+
+
+def torchrun(num_ranks, *pytest_arguments, **environment):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    tests = ["-m", "pytest", "-qxs", "-p", "no:cacheprovider", *pytest_arguments]
+    result = subprocess.run(
+        [sys.executable, *launcher, f"--nproc-per-node={num_ranks}", *tests],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.count(" passed") == num_ranks, result.stdout
+    return result.stdout
+
+
+def join():
+    if GPUS:
+        torch.cuda.set_device(DEVICE)
+    if SIZE > 1:
+        dist.init_process_group("gloo", timeout=timedelta(minutes=10))
+
+
+def leave():
+    if SIZE > 1:
+        dist.destroy_process_group()
+
+
+@cache
+def connect(sharding, spec):
+    return Ranks.connect(sharding, spec, lambda _: "nccl" if GPUS >= SIZE else "gloo")
+
+
+def shardings(spec):
+    """Every way to spread the model over all the ranks, the most tensor-parallel last."""
+    tps = [tp for tp in possible_tp(spec) if SIZE % tp == 0]
+    return [Sharding(SIZE // tp, tp, ep) for tp in tps for ep in possible_ep(spec, SIZE)]
+
+
+def generate(generator, requests):
+    """`generator` is a Generator on its first rank, and a Runner on the others."""
+    if hasattr(generator, "follow"):
+        while generator.follow():
+            pass
+        return generator.decoder.ranks.world.announce(None)
+    return generator.decoder.ranks.world.announce(generator.generate(requests))
+
+
+def generator_on(model):
+    return tiny.generator(model) if model.ranks.world.rank == 0 else tiny.runner(model)
+
+
+def send_weights(trainer_model, generator, version):
+    """Through host memory, as a process cannot open its own CUDA handles."""
+    route = Route(None, Sharding(), between_hosts=False)
+    part = asyncio.run(Publisher(trainer_model, route, tiny.CPU).publish(version, whole=False))
+    parts = trainer_model.ranks.world.share(part)
+    assert asyncio.run(Fetcher(generator.decoder, route).fetch(version, parts))
+    generator.version = version

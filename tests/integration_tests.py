@@ -1,0 +1,257 @@
+"""Real training through the command line, on every kind of layout.
+
+    python -m tests.integration_tests OUT --test_suite h100 --ngpu 8
+
+Every case must have gap 0.0, gradients that are not zero, and changed weights. Its first step must
+have the tokens and log-probs of one rank, bit for bit, and that rank's gradient norm to rounding.
+Ranks share the GPUs there are, or are CPU processes where there are none.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+import rlmesh
+from rlmesh.config.flags import apply_flags
+from rlmesh.models.families import read_spec
+from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
+from scripts.small_run import shrunk
+
+CHECKOUT = Path(__file__).parents[1]
+TIME_LIMIT_S = 1200
+
+
+@dataclass(frozen=True)
+class Case:
+    flags: str
+    like: str | None = None  # the one-rank case whose first step this one must repeat
+    experts: bool = False
+    hosts: int = 1
+
+
+CASES = {
+    "dense_one_rank": Case(""),
+    "dense_tp2": Case("--trainer.tp 2 --generator.tp 2 --reference.tp 2", "dense_one_rank"),
+    "dp2_tp2_generator_tp4": Case(
+        "--trainer.dp 2 --trainer.tp 2 --generator.tp 4", "dense_one_rank"
+    ),
+    "dp2_three_generators": Case(
+        "--trainer.dp 2 --generator.replicas 3 --generator.tp 2", "dense_one_rank"
+    ),
+    # Two "hosts" with the same GPU would look to NCCL like two GPUs, so there no group spans them.
+    "two_hosts": Case(
+        "" if torch.cuda.is_available() else "--trainer.dp 2 --generator.tp 2",
+        "dense_one_rank",
+        hosts=2,
+    ),
+    "lora_one_rank": Case("--trainer.lora-rank 4"),
+    "lora": Case("--trainer.lora-rank 4 --trainer.tp 2 --generator.tp 2", "lora_one_rank"),
+    "moe_one_rank": Case("", experts=True),
+    "moe_tp4_ep4": Case(
+        "--trainer.tp 4 --trainer.ep 4 --generator.tp 4 --generator.ep 4", "moe_one_rank", True
+    ),
+    "moe_unlike": Case(
+        "--trainer.dp 2 --trainer.tp 2 --trainer.ep 2 --trainer.offload-optimizer "
+        "--trainer.recompute True "
+        "--generator.tp 2 --generator.ep 1 --reference.tp 2 --reference.ep 2",
+        "moe_one_rank",
+        experts=True,
+    ),
+    "flex_one_rank": Case("--attention flex"),
+    "flex": Case("--attention flex --trainer.tp 2 --generator.tp 2", "flex_one_rank"),
+}
+
+
+def config_of(name, folder):
+    config = rlmesh.Config(model=folder, task=rlmesh.Task([], float))
+    config.trainer.lr = 1e-4
+    return shrunk(apply_flags(config, CASES[name].flags.split(), "", "", ()), Path(folder))
+
+
+def from_environment():
+    """The config function that each case's command line names."""
+    return config_of(os.environ["CASE"], os.environ["CASE_MODEL"])
+
+
+def start_hosts(stack, count, log):
+    """Monarch workers on Unix sockets, and their addresses."""
+    sockets = stack.enter_context(tempfile.TemporaryDirectory())
+    addresses = [f"ipc://{sockets}/{host}" for host in range(count)]
+    for address in addresses:
+        worker = subprocess.Popen(
+            [sys.executable, "-m", "rlmesh.worker", address], stdout=log, stderr=log
+        )
+        stack.callback(worker.wait)
+        stack.callback(worker.kill)
+    return addresses
+
+
+def train(name, model, folder):
+    """The command's exit status, and the seconds it took."""
+    folder.mkdir()
+    command = [
+        "-m",
+        "rlmesh.train",
+        "--config",
+        f"{__file__}:from_environment",
+        "--out",
+        folder / "run",
+    ]
+    environment = {**os.environ, "CASE": name, "CASE_MODEL": str(model)}
+    started = time.perf_counter()
+    with ExitStack() as stack:
+        log = stack.enter_context((folder / "output.log").open("w"))
+        if CASES[name].hosts > 1:
+            addresses = start_hosts(stack, CASES[name].hosts, log)
+            command += ["--cluster.launcher", "workers", "--cluster.workers", *addresses]
+            if torch.cuda.is_available():
+                command += ["--cluster.gpu", "H100", "--cluster.gpus-per-host", "1"]
+        try:
+            status = subprocess.run(
+                [sys.executable, *command],
+                stdout=log,
+                stderr=log,
+                env=environment,
+                cwd=CHECKOUT,
+                timeout=TIME_LIMIT_S,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            status = "a time-out"
+    return status, time.perf_counter() - started
+
+
+def lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def unchanged_matrices(original, trained):
+    """Experts are left aside: one may get no token."""
+
+    def readers(folder):
+        opened = [safe_open(file, "pt") for file in folder.glob("model*.safetensors")]
+        return {name: reader for reader in opened for name in reader.keys()}  # noqa: SIM118
+
+    before, after = readers(original), readers(trained)
+    matrices = [
+        n for n, r in after.items() if len(r.get_slice(n).get_shape()) > 1 and ".experts." not in n
+    ]
+    assert matrices
+    return [
+        n
+        for n in matrices
+        if torch.equal(after[n].get_tensor(n), before[n].get_tensor(n).bfloat16())
+    ]
+
+
+def fault(run, model, one_rank, rounding):
+    """What is wrong with a finished run, if anything."""
+    metrics = lines(run / "metrics.jsonl")
+    if [step["logprob_gap"] for step in metrics] != [0.0] * 3:
+        return "the gap is not 0.0 at each of three steps"
+    if not all(step["grad_norm"] for step in metrics):
+        return "a gradient is zero or not finite"
+    if metrics[0]["kl"] != 0.0:
+        return "the reference differs from the policy at step 1"
+    unchanged = unchanged_matrices(model, run / "model")
+    if unchanged := [n for n in unchanged if "_proj" in n or not (run / "adapter").exists()]:
+        return f"{unchanged[0]} did not change"
+    if one_rank is None:
+        return None
+    if not (one_rank / "model").exists():
+        return "its one-rank case did not finish"
+    ours, theirs = (
+        [e for e in lines(r / "episodes.jsonl") if e["step"] == 1] for r in (run, one_rank)
+    )
+    if ours != theirs:
+        return "step 1's episodes are not those of one rank"
+    ratio = metrics[0]["grad_norm"] / lines(one_rank / "metrics.jsonl")[0]["grad_norm"]
+    return (
+        None
+        if abs(ratio - 1) < rounding
+        else f"step 1's gradient norm is {ratio:.3f} times one rank's"
+    )
+
+
+def describe(config):
+    def sizes(role):
+        chosen = {name: getattr(role, name, None) for name in ("replicas", "dp", "tp", "ep")}
+        return " ".join(f"{name}={size}" for name, size in chosen.items() if (size or 1) > 1) or "1"
+
+    return f"{sizes(config.trainer):<16}{sizes(config.generator):<18}"
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("out", type=Path, help="gets a folder for each case; must be new or empty")
+    parser.add_argument("--test_suite", choices=["h100"], default="h100")
+    parser.add_argument(
+        "--ngpu", type=int, default=8, help="the most trainer and generator ranks of a case"
+    )
+    parser.add_argument(
+        "--hf_assets_path", type=Path, help="a model folder; else small random Qwen3s"
+    )
+    parser.add_argument("--test_name", choices=["all", *CASES], default="all")
+    parser.add_argument("--jobs", type=int, default=1, help="cases to run at once")
+    options = parser.parse_args()
+    out, given = options.out.resolve(), options.hf_assets_path
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        parser.error(f"{out} exists and is not an empty folder")
+    if options.ngpu < 1 or options.jobs < 1:
+        parser.error("--ngpu and --jobs must be at least 1")
+    try:
+        given_has_experts = given and read_spec(given, 0).num_experts
+    except rlmesh.ConfigError as error:
+        parser.error(str(error))
+    dense = given.resolve() if given else save_model(out / "random-qwen3", SMALL_QWEN3)
+    sparse = dense if given_has_experts else save_model(out / "random-qwen3-moe", SMALL_QWEN3_MOE)
+
+    chosen = (
+        CASES if options.test_name == "all" else (options.test_name, CASES[options.test_name].like)
+    )
+    models = {
+        name: sparse if case.experts else dense for name, case in CASES.items() if name in chosen
+    }
+    configs = {name: config_of(name, model) for name, model in models.items()}
+    ranks = {
+        name: c.trainer.dp * c.trainer.tp + c.generator.replicas * c.generator.tp
+        for name, c in configs.items()
+    }
+    # A trained model's gradient is more sensitive. SmolLM2's norm moves by 1% from tp=1 to tp=3 in
+    # bf16, and by 0.002% with activations in fp32.
+    rounding, failed = 0.05 if given else 0.01, False
+    print(f"{'case':<24}{'trainer':<16}{'generator':<18}{'seconds':>7}  result")
+    with ThreadPoolExecutor(options.jobs) as pool:
+        runs = {
+            n: pool.submit(train, n, models[n], out / n) for n in models if ranks[n] <= options.ngpu
+        }
+        for name, config in configs.items():
+            seconds, result = 0, f"skipped: needs {ranks[name]} ranks"
+            if name in runs:
+                (status, seconds), like = runs[name].result(), CASES[name].like
+                one_rank = like and out / like / "run"
+                problem = (
+                    f"ended with {status}"
+                    if status
+                    else fault(out / name / "run", models[name], one_rank, rounding)
+                )
+                result = f"FAILED: {problem}; see {out / name}" if problem else "passed"
+                failed |= problem is not None
+            print(f"{name:<24}{describe(config)}{seconds:>7.0f}  {result}", flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

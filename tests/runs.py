@@ -1,0 +1,48 @@
+"""Configs for whole runs on a small random model, which the tests also give to the command line."""
+
+import os
+
+import rlmesh
+
+
+def share_of_letters(completion):
+    return sum(char.isascii() and char.isalpha() for char in completion) / 6
+
+
+def letters():
+    rows = [{"prompt": f"Say {number}"} for number in range(5)] + [{"prompt": "long " * 30}]
+    task = rlmesh.Task(rows, share_of_letters, eval_data=rows[:3])
+    config = rlmesh.Config(model=os.environ["TEST_MODEL"], task=task, steps=3)
+    config.rollout.prompts, config.rollout.max_tokens, config.rollout.max_context = 3, 6, 64
+    config.rollout.temperature, config.rollout.top_p, config.rollout.top_k = 0.6, 0.9, 20
+    config.algorithm.kl, config.trainer.lr = 0.01, 1e-2
+    return config
+
+
+HOSTILE = "<img src=x onerror=alert(1)></pre><script>alert(1)</script>\x1b]0;[bold]"
+
+
+async def twice(chat):
+    await chat.send()
+    await chat.send(HOSTILE)
+
+
+def doubled_surrogate(tokens):
+    return -2 * tokens.log_ratios.exp() * tokens.advantages
+
+
+def everything():
+    config, rows = letters(), [{"prompt": f"Say {number}"} for number in range(5)]
+    rewards = {"letters": share_of_letters, HOSTILE: (rlmesh.rewards.length_penalty(0, 99), -0.5)}
+    config.task = [
+        rlmesh.Task(rows, rewards, eval_data=rows, episode=twice, name="talk", weight=3),
+        rlmesh.Task(rows, lambda: 1, eval_data=rows[:1], name="solved"),
+    ]
+    config.steps, config.rollout.max_context = 2, 200
+    config.rollout.prompts = config.rollout.group_size = config.eval.samples = 4
+    config.eval.temperature, config.eval.pass_reward = 1, 0.4
+    config.algorithm.name, config.algorithm.loss = "dapo", doubled_surrogate
+    config.algorithm.minibatches = config.algorithm.epochs = config.generator.replicas = 2
+    config.trainer.lora_rank, config.trainer.lr, config.trainer.warmup_steps = 4, 0.02, 2
+    config.report.sinks = ("tensorboard", "wandb", "clearml")
+    return config

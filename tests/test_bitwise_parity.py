@@ -1,0 +1,180 @@
+"""On every layout, trainer and generator have the bits of one rank.
+
+    HF_ASSETS_PATH=DIR torchrun --nproc-per-node=2 -m pytest tests/test_bitwise_parity.py
+
+Any number of ranks does, and so does plain pytest. Without HF_ASSETS_PATH the model is a small
+random Qwen3.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlmesh.contracts import Sampling
+from rlmesh.kernels.sets import kernel_set
+from rlmesh.models.export import export
+from rlmesh.models.pieces import owned_pieces, pieces
+from rlmesh.models.sharding import Sharding
+from rlmesh.trainer.reference import Reference
+from tests import tiny
+from tests.distributed import (
+    DEVICE,
+    WORLD,
+    connect,
+    generate,
+    generator_on,
+    send_weights,
+    shardings,
+)
+
+TRUNCATED = Sampling(0.6, top_k=20, top_p=0.9)
+
+
+def requests_for(sampling):
+    """Prompts that end around the edges of key blocks, with samples of unequal lengths."""
+    return [
+        replace(request, max_tokens=3 + 4 * index)
+        for draw, length in enumerate([1, 64, 127])
+        for index, request in enumerate(
+            tiny.group(tiny.random_tokens(length, draw), 2, 0, sampling, draw)
+        )
+    ]
+
+
+def assert_same_samples(found, expected):
+    assert [sample.tokens for sample in found] == [sample.tokens for sample in expected]
+    assert tiny.same_bits([s.logprobs for s in found], [s.logprobs for s in expected])
+
+
+class Parity:
+    attention: str
+
+    @pytest.fixture
+    def folder(self, model_folder):
+        # Enough ids that several ranks have some of them, and that the fourth has none.
+        return Path(os.environ.get("HF_ASSETS_PATH") or model_folder("qwen3", num_token_ids=2400))
+
+    def kernels(self, folder):
+        return kernel_set(tiny.kernels_name(folder, DEVICE), self.attention)
+
+    def frozen(self, folder, sharding=Sharding(), lora_rank=0):
+        ranks = connect(sharding, tiny.spec_of(folder))
+        return tiny.decoder(
+            folder, DEVICE, kernels=self.kernels(folder), ranks=ranks, lora_rank=lora_rank
+        )
+
+    def trainer(self, folder, sharding=Sharding(), **settings):
+        ranks = connect(sharding, tiny.spec_of(folder))
+        return tiny.trainer(folder, DEVICE, 0.1, self.kernels(folder), ranks, lr=1e-4, **settings)
+
+    def check_generators(self, folder):
+        possible = [sharding for sharding in shardings(tiny.spec_of(folder)) if sharding.dp == 1]
+        if not possible:
+            pytest.skip(f"this model cannot take tp={WORLD.size}")
+        alone = tiny.generator(self.frozen(folder))
+        expected = {
+            sampling: alone.generate(requests_for(sampling)) for sampling in (Sampling(), TRUNCATED)
+        }
+        for sharding in possible:
+            generator = generator_on(self.frozen(folder, sharding))
+            for sampling, samples in expected.items():
+                assert_same_samples(generate(generator, requests_for(sampling)), samples)
+            batch = tiny.trajectories(requests_for(Sampling()), expected[Sampling()])
+            scored = Reference(generator.decoder, 100).score(batch, 1.0)
+            assert tiny.same_bits(scored, [sample.logprobs for sample in expected[Sampling()]])
+
+    def check_trainers(self, folder, lora_rank=0):
+        requests, spec = requests_for(TRUNCATED), tiny.spec_of(folder)
+        batch = tiny.trajectories(requests, tiny.generator(self.frozen(folder)).generate(requests))
+        reference = [trajectory.generator_logprobs - 0.1 for trajectory in batch]
+        alone = self.trainer(folder, lora_rank=lora_rank)
+        expected, whole = (
+            alone.backward(batch, reference, TRUNCATED),
+            pieces(alone.decoder, gradients=True),
+        )
+        del alone
+        widest = shardings(spec)[-1]
+        generator = generator_on(
+            self.frozen(folder, widest if widest.dp == 1 else Sharding(), lora_rank)
+        )
+
+        for version, sharding in enumerate(shardings(spec), start=1):
+            odd = version % 2 == 1
+            trainer = self.trainer(
+                folder,
+                sharding,
+                microbatch_tokens=100,
+                recompute=odd,
+                offload_optimizer=odd,
+                lora_rank=lora_rank,
+            )
+            # One sequence leaves the other data-parallel ranks nothing to train on.
+            assert trainer.backward(batch[:1], reference[:1], TRUNCATED).norm > 0
+            result = trainer.backward(batch, reference, TRUNCATED)
+            assert tiny.same_bits(result.trainer_logprobs, [t.generator_logprobs for t in batch]), (
+                sharding
+            )
+            assert (result.loss, result.kl, result.entropy) == pytest.approx(
+                (expected.loss, expected.kl, expected.entropy), rel=1e-5
+            )
+            assert result.norm == pytest.approx(expected.norm, rel=0.01)
+            for name, piece in pieces(trainer.decoder, gradients=True).items():
+                error = (piece.tensor - whole[name].part(piece.rows)).norm()
+                assert error <= 0.05 * whole[name].tensor.norm(), (sharding, name)
+
+            trainer.apply()
+            send_weights(trainer.decoder, generator, version)
+            updated = tiny.trajectories(requests, generate(generator, requests))
+            logprobs = trainer.backward(updated, None, TRUNCATED).trainer_logprobs
+            assert tiny.same_bits(logprobs, [t.generator_logprobs for t in updated]), sharding
+            assert not tiny.same_bits(logprobs, result.trainer_logprobs)
+
+    def test_a_sharded_generator_samples_what_one_rank_does(self, folder):
+        self.check_generators(folder)
+
+    def test_a_sharded_trainer_has_the_generators_logprobs_and_one_ranks_gradient(self, folder):
+        self.check_trainers(folder)
+
+
+class TestBitwiseParityVarlen(Parity):
+    attention = "varlen"
+
+    @pytest.mark.parametrize("name", ["qwen3-moe", "granite-moe"])
+    def test_a_mixture_of_experts(self, model_folder, name):
+        self.check_generators(model_folder(name))
+        self.check_trainers(model_folder(name))
+
+    def test_adapters(self, model_folder):
+        self.check_trainers(model_folder("qwen3-moe-mixed"), lora_rank=3)
+
+    @pytest.mark.parametrize("name", ["llama-biases", "qwen2", "qwen3-moe-mixed", "granite-moe"])
+    def test_every_changed_tensor_reaches_the_generator_and_the_export(
+        self, model_folder, tmp_path, name
+    ):
+        folder, spec = model_folder(name), tiny.spec_of(model_folder(name))
+        expected, out = pieces(self.frozen(folder)), WORLD.announce(tmp_path) / "model"
+        readers = [Sharding(), *(sharding for sharding in shardings(spec) if sharding.dp == 1)]
+        for sharding in shardings(spec):
+            trainer = self.trainer(folder, sharding).decoder
+            for piece in pieces(trainer).values():
+                piece.tensor.neg_()
+            held = WORLD.share(
+                sum(piece.tensor.numel() for piece in owned_pieces(trainer).values())
+            )
+            assert sum(held) == sum(piece.tensor.numel() for piece in expected.values())
+            generators = [tiny.runner(self.frozen(folder, reader)) for reader in readers]
+            for generator in generators:
+                send_weights(trainer, generator, 1)
+            export(trainer, out)
+            WORLD.share("written")
+            for model in (*(generator.decoder for generator in generators), self.frozen(out)):
+                for tensor_name, piece in pieces(model).items():
+                    assert torch.equal(piece.tensor, -expected[tensor_name].part(piece.rows))
+            WORLD.share("read")
+
+
+class TestBitwiseParityFlex(Parity):
+    attention = "flex"

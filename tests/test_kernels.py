@@ -1,0 +1,291 @@
+"""Each Triton kernel against its portable form, on awkward sizes: values and gradients.
+
+On a GPU they run compiled, in bf16. Otherwise they run in Triton's interpreter, in fp16.
+"""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rlmesh.generator.sharing import shared_keys
+from rlmesh.kernels import matmul
+from rlmesh.kernels.layout import Layout, SharedKeys, Span
+from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
+from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, keeps_its_bits, kernel_set
+from tests.tiny import CPU
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
+TRITON, ORACLE = KERNELS["triton"], KERNELS["torch-fp64"]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_equal_to_rounding(actual, expected):
+    assert actual.shape == expected.shape
+    error = (actual.double() - expected.double()).norm() / expected.double().norm()
+    assert error < max(torch.finfo(DTYPE).eps, torch.finfo(actual.dtype).eps)
+
+
+def assert_forms_agree(operation, *inputs):
+    results = []
+    for kernels in (TRITON, ORACLE):
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        outputs = operation(kernels, *leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        torch.manual_seed(1)
+        upstream = [randn(*output.shape, dtype=output.dtype) for output in outputs]
+        results.append([*outputs, *torch.autograd.grad(outputs, leaves, upstream)])
+    for actual, expected in zip(*results, strict=True):
+        assert_equal_to_rounding(actual.detach(), expected.detach())
+
+
+@pytest.mark.parametrize(
+    ("M", "N", "K"), [(1, 40, 24), (17, 100, 300), (70, 33, 96), (1100, 300, 70)]
+)
+@pytest.mark.parametrize("biased", [False, True])
+def test_matmul_matches_torch(M, N, K, biased):
+    for kernels in KERNELS.values():
+        dtype = DTYPE if kernels is TRITON else torch.bfloat16
+        x, weight, bias = (randn(*shape, dtype=dtype) for shape in [(M, K), (N, K), (N,)])
+        expected = x.double() @ weight.double().T + bias * biased
+        assert_equal_to_rounding(kernels.matmul(x, weight, bias if biased else None), expected)
+
+
+def test_portable_matmul_covers_weights_wider_than_one_piece():
+    x, weight, bias = randn(3, 8), randn(9000, 8), randn(9000)
+    assert_equal_to_rounding(ORACLE.matmul(x, weight, bias), x.double() @ weight.double().T + bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(960, 576), (1024, 3072), (6144, 1024), (100, 300)])
+def test_every_matmul_tile_gives_the_same_bits(shape, monkeypatch):
+    x, weight = matmul.cancelling_operands(300, *shape, DTYPE, DEVICE)
+    expected = TRITON.matmul(x, weight, None)  # cuBLAS, where it agrees
+    assert keeps_its_bits(TRITON, shape, DEVICE)
+    for tile in matmul._TILES:
+        monkeypatch.setattr(matmul, "_choose_tile", lambda *_, tile=tile: tile)
+        assert torch.equal(matmul._one_pass(x, weight, None, expected * 0), expected), tile
+
+
+@pytest.mark.gpu
+def test_cublas_is_not_used_where_it_splits_k():
+    shapes = [(M, N, K) for M in (64, 256) for N in (128, 1024) for K in (1024, 12288)]
+    assert len({matmul._library_agrees(*shape, DTYPE, DEVICE) for shape in shapes}) == 2
+    for M, N, K in shapes:
+        x, weight = randn(M, K), randn(N, K)
+        expected = matmul._one_pass(x, weight, None, randn(M, N))
+        assert torch.equal(TRITON.matmul(x, weight, None), expected)
+
+
+@pytest.mark.parametrize("count", [0, 5, 2100])
+def test_sort_matches_torch(count):
+    keys = torch.randint(8, (count,), device=DEVICE)
+    for actual, expected in zip(TRITON.sort(keys, 7), ORACLE.sort(keys, 7), strict=True):
+        assert torch.equal(actual, expected)
+
+
+def test_combine_matches_torch():
+    inputs = randn(12, 1100), torch.randperm(12, device=DEVICE).view(4, 3), randn(4, 3).float()
+    assert_equal_to_rounding(TRITON.combine(*inputs), ORACLE.combine(*inputs))
+
+
+@pytest.mark.parametrize("counts", [[0, 3, 0, 17, 1], [150, 0, 129], [0, 0]])
+def test_grouped_matmul_is_each_experts_own_matmul(counts):
+    ends = torch.tensor(counts, dtype=torch.int32, device=DEVICE).cumsum(0, dtype=torch.int32)
+    M, owners = sum(counts), np.repeat(range(len(counts)), counts)
+    x, grad, weights = randn(M + 2, 72), randn(M + 2, 140), randn(len(counts), 140, 72)
+    for kernels in (TRITON, ORACLE):
+        out, d_x = (
+            kernels.grouped_matmul(x, weights, ends),
+            kernels.grouped_matmul(grad, weights.mT, ends),
+        )
+        d_weights = kernels.grouped_outer(grad, x, ends, torch.float32)
+        for expert, weight in enumerate(weights):
+            rows = np.flatnonzero(owners == expert)
+            if not len(rows):
+                assert not d_weights[expert].any()
+                continue
+            if DEVICE.type == "cuda" or kernels is ORACLE:  # the interpreter adds in its own order
+                assert torch.equal(out[rows], kernels.matmul(x[rows], weight, None))
+            assert_equal_to_rounding(out[rows], x[rows].double() @ weight.double().T)
+            assert_equal_to_rounding(d_x[rows], grad[rows].double() @ weight.double())
+            assert_equal_to_rounding(d_weights[expert], grad[rows].double().T @ x[rows].double())
+
+
+@pytest.mark.parametrize(("T", "D"), [(1, 24), (19, 576)])
+def test_add_norm_matches_torch(T, D):
+    inputs = randn(T, D), randn(T, D, dtype=torch.float32), randn(D)
+    assert_forms_agree(lambda kernels, *x: kernels.add_norm(*x, 1e-5), *inputs)
+
+
+@pytest.mark.parametrize(("T", "F"), [(1, 7), (5, 1536)])
+def test_swiglu_matches_torch(T, F):
+    gate_up = randn(T, 2 * F) * 3
+    gate_up[0, 0] = -200  # where exp(-gate) is past fp32
+    assert_forms_agree(lambda kernels, x: kernels.swiglu(x), gate_up)
+
+
+def rotation(T, dim):
+    angles = randn(T, dim // 2, dtype=torch.float32)
+    return Rotation(angles.cos(), angles.sin())
+
+
+@pytest.mark.parametrize(("H", "KV", "dim"), [(9, 3, 64), (2, 2, 24), (16, 8, 128)])
+def test_rope_matches_torch(H, KV, dim):
+    qkv, turns = randn(19, H + 2 * KV, dim), rotation(19, dim)
+    assert_forms_agree(lambda kernels, x: kernels.rope(x, H, turns, None, None), qkv)
+    assert_forms_agree(
+        lambda kernels, x, weight: kernels.rope(x, H, turns, HeadNorm(weight, 1e-6), None),
+        qkv,
+        randn(2, dim),
+    )
+
+
+@pytest.mark.parametrize("kernels", [TRITON, ORACLE])
+def test_rope_writes_the_same_keys_to_their_slots_and_nowhere_else(kernels):
+    qkv, turns, slots = randn(3, 8, 16), rotation(3, 16), torch.tensor([7, 0, 4], device=DEVICE)
+    cache = torch.zeros(2, 9, 2, 16, dtype=DTYPE, device=DEVICE)
+    expected = cache.clone()
+    _, expected[0, slots], expected[1, slots] = kernels.rope(qkv, 4, turns, None, None)
+    kernels.rope(qkv, 4, turns, None, CacheWrite(cache[0], cache[1], slots))
+    assert torch.equal(cache, expected)
+
+
+def branching_layout(group, tile_rows):
+    """A prompt of 70 with samples of 75 and 3, then a sequence of 5."""
+    prompt = np.arange(70)
+    spans = [
+        Span(0, 70, prompt),
+        Span(70, 75, np.arange(145)),
+        Span(70, 3, np.concatenate([prompt, np.arange(145, 148)])),
+        Span(0, 5, np.arange(148, 153)),
+    ]
+    ends = torch.tensor([148] * 70 + [145] * 75 + [148] * 3 + [153] * 5, dtype=torch.int32)
+    return replace(Layout.of(spans, 1, group, tile_rows, DEVICE), readers_end=ends.to(DEVICE))
+
+
+@pytest.mark.parametrize(("H", "KV", "dim"), [(3, 1, 64), (2, 2, 24), (4, 2, 128), (20, 1, 16)])
+def test_attention_matches_torch_and_plain_masked_softmax(H, KV, dim):
+    def attend(kernels, *qkv):
+        return kernels.attention(*qkv, branching_layout(H // KV, kernels.tile_rows), dim**-0.5)
+
+    qkv = randn(153, H, dim), randn(153, KV, dim), randn(153, KV, dim)
+    assert_forms_agree(attend, *qkv)
+    rows, ends = torch.arange(153, device=DEVICE), branching_layout(1, 16).readers_end
+    mask = (rows[:, None] >= rows) & (rows[:, None] < ends)
+    heads_first = [x.double().transpose(0, 1) for x in qkv]
+    plain = torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True)
+    assert_equal_to_rounding(attend(ORACLE, *qkv), plain.transpose(0, 1))
+
+
+@pytest.mark.parametrize("name", ["torch-fp32", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_flex_matches_varlen(name):
+    def attend(kernels, *qkv):
+        kernels = kernel_set(name, "flex") if kernels is TRITON else kernels
+        return kernels.attention(*qkv, kernels.arrange(branching_layout(2, kernels.tile_rows)), 0.1)
+
+    assert_forms_agree(attend, randn(153, 4, 128), randn(153, 2, 128), randn(153, 2, 128))
+
+
+def test_the_block_mask_of_flex_shows_each_token_exactly_its_own_past():
+    layout = branching_layout(1, 16)
+    blocks = kernel_set("triton", "flex").arrange(layout)
+    queries, keys = blocks.token_queries[:, None], torch.arange(len(blocks.key_rows), device=DEVICE)
+    listed = blocks.mask.to_dense()[0, 0][queries // 128, keys // 128]
+    visible = listed * blocks.mask.mask_mod(0, 0, queries, keys)
+    seen = visible.new_zeros(153, 153).index_add_(1, blocks.key_rows, visible)
+    rows = torch.arange(153, device=DEVICE)
+    assert torch.equal(seen, ((rows[:, None] >= rows) & (rows[:, None] < layout.readers_end)).int())
+
+
+@pytest.mark.parametrize("kernels", [TRITON, ORACLE])
+def test_attention_reads_pages_and_never_an_unwritten_slot(kernels):
+    q, k, v = randn(70, 4, 32), randn(70, 2, 32), randn(70, 2, 32)
+    whole = Layout.of([Span(0, 70, np.arange(70))], 1, 2, kernels.tile_rows, DEVICE)
+    pages = [5, 1, 6, 3, 2]
+    slots = (torch.tensor(pages)[:, None] * 16 + torch.arange(16)).flatten()[:70]
+    cache = torch.full((2, 7 * 16, 2, 32), torch.nan, dtype=DTYPE, device=DEVICE)
+    cache[0, slots], cache[1, slots] = k, v
+    last = Layout.of([Span(69, 1, pages)], 16, 2, 16, DEVICE)
+    expected = kernels.attention(q, k, v, whole, 0.2)[-1:]
+    assert_equal_to_rounding(kernels.attention(q[-1:], *cache, last, 0.2), expected)
+
+
+@pytest.mark.parametrize("group", [1, 2, 8, 20])
+def test_reading_shared_keys_once_changes_no_bit(group):
+    """Two groups after one system prompt, a sequence with nothing in common, and a spare row."""
+    system, prompts = [1, 2], [[3, 4, 5], [6, 7, 8, 9]]
+    rows = [[*system, *prompts[n > 2], 10 + n, 20 + n] for n in range(6)] + [[30, 31, 32]]
+    table = np.array([row + [0] * (8 - len(row)) for row in [*rows, []]])
+    positions = [32 * len(row) - 1 - 9 * n for n, row in enumerate(rows)] + [0]
+    spans = [Span(position, 1, row) for position, row in zip(positions, table, strict=True)]
+    layout = Layout.of(spans, 32, group, 16, DEVICE)
+    tiles, num_blocks = shared_keys(table[:7], 8, 32, group)
+    assert num_blocks.tolist() == [2, 2, 2, 3, 3, 3, 0, 0]
+    shared = SharedKeys(*(torch.from_numpy(x).to(DEVICE) for x in (tiles, num_blocks)))
+    qkv = randn(8, 2 * group, 128), randn(33 * 32, 2, 128), randn(33 * 32, 2, 128)
+    once, apart = (TRITON.attention(*qkv, x, 0.1) for x in (replace(layout, shared=shared), layout))
+    assert_equal_to_rounding(once, ORACLE.attention(*qkv, layout, 0.1))
+    assert DEVICE.type == "cpu" or torch.equal(once, apart)  # the interpreter has its own order
+
+
+def test_softmax_passes_match_torch():
+    logits, scales = randn(3, 3072) * 4, torch.tensor([1.0, 0.5, 1.7], device=DEVICE)
+    logits[:, 1500:] = -torch.inf
+    (peaks, sums), (expected_peaks, expected_sums) = (
+        k.block_sums(logits, scales) for k in (TRITON, ORACLE)
+    )
+    assert torch.equal(peaks, expected_peaks)
+    torch.testing.assert_close(sums, expected_sums)
+    lse = (logits.float() * 0.5).logsumexp(1)
+    expected = (logits.double() * 0.5).softmax(1) * scales[:, None]
+    for kernels in (TRITON, ORACLE):
+        assert_equal_to_rounding(kernels.softmax_times(logits, 0.5, lse, scales), expected)
+        entropy = torch.distributions.Categorical(logits=logits.float() * 0.5).entropy()
+        torch.testing.assert_close(kernels.entropy(logits, 0.5, lse), entropy, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("width", [1, 2, 5, 576])
+def test_ordered_sum_is_a_sum(width):
+    x = torch.randint(100, (3, width)).float()
+    assert torch.equal(ordered_sum(x), x.sum(1, keepdim=True))
+
+
+def split_k_at_few_rows(x, weight, bias):
+    """What libraries do: another order of summation for a small batch."""
+    parts = 2 if len(x) <= 32 else 1
+    pieces = zip(x.chunk(parts, 1), weight.chunk(parts, 1), strict=True)
+    return sum(matmul.matmul_torch(a.float(), b, None, torch.float32) for a, b in pieces).bfloat16()
+
+
+def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):
+    for name in ("torch-bf16", "torch-fp32"):
+        monkeypatch.setitem(KERNELS, name, replace(KERNELS[name], matmul=split_k_at_few_rows))
+    assert choose_cpu_kernels([(64, 96)]) == "torch-fp64"
+    assert keeps_its_bits(ORACLE, (64, 96), CPU)
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.compile_kernels", str(capability)],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert len({line.split()[0] for line in result.stdout.splitlines()}) == 17

@@ -1,0 +1,36 @@
+"""A shipped notebook, in a real Jupyter kernel."""
+
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+# As Jupyter's stop button does, a second into a training that would not end.
+INTERRUPTED = """
+import signal, threading
+threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+run.train(steps=100_000)
+"""
+AFTERWARDS = """
+steps = [line["step"] for line in run.train(steps=2).metrics]
+assert [line["step"] for line in run.metrics] == list(range(steps[-1] + 1))
+assert {line["logprob_gap"] for line in run.metrics[1:]} == {0.0}
+assert (run.metrics[3]["lr"], run.metrics[4]["lr"]) == (5e-5, 2e-5)
+assert ["reward/exact_match" in line for line in run.metrics[3:5]] == [False, True]
+"""
+
+
+def test_the_first_notebook_runs_and_outlives_an_interrupt(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL", str(model_folder("llama")))
+    notebook = nbformat.read(Path(__file__).parents[1] / "scripts/first_run.ipynb", 4)
+    added = [nbformat.v4.new_code_cell(source) for source in (INTERRUPTED, AFTERWARDS)]
+    notebook.cells[-1:-1] = added
+    NotebookClient(
+        notebook, allow_errors=True, resources={"metadata": {"path": tmp_path}}
+    ).execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert [o.ename for o in outputs if o.output_type == "error"] == ["KeyboardInterrupt"], outputs
+    table, curves = (o.data["text/html"] for o in outputs if "text/html" in o.get("data", ()))
+    assert table.count("<tr>") == 7
+    assert 'aria-label="reward/exact_match"' in curves

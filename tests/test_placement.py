@@ -1,0 +1,189 @@
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import transformers
+
+import rlmesh
+from rlmesh.config.registry import registered
+from rlmesh.config.schema import ClusterConfig
+from rlmesh.kernels.sets import KERNELS
+from rlmesh.mesh import hardware
+from rlmesh.mesh.hardware import GIB, Hardware
+from rlmesh.mesh.placement import check_fits
+from rlmesh.mesh.seating import seat
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.pieces import pieces
+from rlmesh.models.sharding import Ranks, Sharding, checked_sharding
+from rlmesh.plan import make_plan
+from rlmesh.weights import store
+from rlmesh.weights.packs import Index
+from scripts.random_models import SHAPES, save_tokenizer
+from tests import tiny
+
+
+def seated(gpus, replicas=1, hosts=1, **sizes):
+    devices = Hardware("cuda" if gpus else "cpu", "card", hosts, (GIB,) * (gpus or 1))
+    return seat({kind: Sharding(tp=size) for kind, size in sizes.items()}, replicas, devices)
+
+
+def gpus_of(roles):
+    return [[place.gpu for place in role.seats] for role in roles]
+
+
+def test_roles_get_gpus_of_their_own_and_the_reference_is_the_first_to_share():
+    sizes = {"trainer": 2, "generator": 2, "reference": 1}
+    assert gpus_of(seated(8, 2, **sizes)) == [[0, 1], [2, 3], [4, 5], [6]]
+    assert gpus_of(seated(8, trainer=3, generator=2)) == [[0, 1, 2], [4, 5]]
+    assert gpus_of(seated(4, **sizes)) == [[0, 1], [2, 3], [3]]
+    assert gpus_of(seated(3, **sizes)) == [[0, 1], [1, 2], [2]]
+    assert gpus_of(seated(1, **sizes)) == [[0, 0], [0, 0], [0]]
+
+
+def test_a_group_uses_nccl_where_its_own_ranks_have_distinct_gpus():
+    [trainer] = seated(2, trainer=4)
+    assert [trainer.backend(ranks) for ranks in ([0, 1], [2, 3], [0, 2], range(4))] == [
+        "nccl",
+        "nccl",
+        "gloo",
+        "gloo",
+    ]
+    assert seated(0, trainer=2)[0].backend([0, 1]) == "gloo"
+
+
+def test_roles_fill_one_host_after_another():
+    roles = seated(2, hosts=2, trainer=3, generator=1)
+    assert [role.seats for role in roles] == [((0, 0), (0, 1), (1, 0)), ((1, 1),)]
+    assert [role.seats for role in seated(0, hosts=2, trainer=2, generator=1)] == [
+        ((0, None),) * 2,
+        ((1, None),),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "message"),
+    [
+        (
+            "llama",
+            (1, 3, None),
+            r"trainer.tp=3 does not divide this model \(6 heads, 2 KV.*use 1 or 2$",
+        ),
+        ("qwen3", (1, 2, 2), "trainer.ep=2, but the model has no experts"),
+        ("qwen3-moe", (1, 4, 8), "8 experts and the trainer's 4 ranks; use 1, 2 or 4$"),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_those_that_work(model_folder, name, sizes, message):
+    with pytest.raises(rlmesh.ConfigError, match=message):
+        checked_sharding("trainer", tiny.spec_of(model_folder(name)), *sizes)
+
+
+def test_experts_are_spread_as_widely_as_they_can_be_by_default(model_folder):
+    assert checked_sharding("trainer", tiny.spec_of(model_folder("qwen3-moe")), 3, 2, None).ep == 2
+
+
+def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model_folder):
+    spec = tiny.spec_of(model_folder("qwen3-moe"))
+    whole = pieces(Decoder(spec, KERNELS["torch-fp32"]))
+    shard = pieces(Decoder(spec, KERNELS["torch-fp32"], Ranks.of(Sharding(1, 4, 4), 1, spec)))
+    assert (
+        Index.of(whole, shard).size
+        == sum(p.tensor.numel() for p in shard.values())
+        < Index.of(whole).size / 3
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in registered() if name.startswith("rl_")])
+def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
+    config = registered()[name]()
+    transformers.AutoConfig.for_model(**SHAPES[config.model]).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    config.model, config.chat.template_args = tmp_path, {}
+    placement = make_plan(config, dry_run=True).placement
+    check_fits(placement)
+    assert placement.hardware == Hardware("cuda", "H100", 1, (79 * GIB,) * 8)
+    assert len(placement.planned_bytes()) == 8
+    assert "over nccl" in placement.describe()
+    assert placement.limits.cache_tokens > 32 * 8 * 1024 // config.generator.replicas
+    if config.trainer.offload_optimizer:
+        config.trainer.offload_optimizer = False
+        with pytest.raises(rlmesh.ConfigError, match="does not fit"):
+            check_fits(make_plan(config, dry_run=True).placement)
+
+
+def test_every_shipped_config_of_several_ranks_names_its_card():
+    for name in rlmesh.configs.__all__:
+        config = getattr(rlmesh.configs, name)()
+        is_sharded = config.trainer.dp * config.trainer.tp > 1
+        assert is_sharded == name.startswith("rl_") == bool(config.cluster.gpu)
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "dapo_math"])
+def test_the_word_problem_configs_read_a_folder(name, tmp_path, monkeypatch, model_folder):
+    for part in ("train", "test"):
+        (tmp_path / f"{part}.jsonl").write_text(f'{{"question": "{part}?", "answer": "#### 2"}}')
+    monkeypatch.setenv("GSM8K_FOLDER", str(tmp_path))
+    config = registered()[name]()
+    config.model, config.rollout.max_tokens, config.rollout.max_context = model_folder(), 8, 200
+    plan = make_plan(config, dry_run=True)
+    firsts = [next(prompts[0].in_order()) for prompts in (plan.train, plan.held_out)]
+    assert [prompt.messages[0]["content"][:5] for prompt in firsts] == ["train", "test?"]
+
+
+@pytest.fixture
+def config(model_folder):
+    task = rlmesh.Task([{"prompt": "Hello"}], lambda: 0)
+    return rlmesh.Config(model=model_folder(), task=task, device="cpu")
+
+
+def test_as_memory_shrinks_the_plan_recomputes_then_cuts_the_cache_then_refuses(
+    config, monkeypatch
+):
+    config.rollout.prompts, config.trainer.microbatch_tokens = 1000, 100_000
+
+    def placed(free):
+        monkeypatch.setattr(hardware, "_free_on_host", lambda: free)
+        return make_plan(config).placement
+
+    roomy = placed(100 * GIB)
+    tight = placed(roomy.planned_bytes().total())
+    assert (roomy.trainer.recompute, tight.trainer.recompute) == (False, True)
+    tighter = placed(tight.planned_bytes().total())
+    assert tiny.MAX_CONTEXT < tighter.limits.cache_tokens < tight.limits.cache_tokens
+    with pytest.raises(rlmesh.ConfigError, match=r"(?s)does not fit in memory.*microbatch_tokens"):
+        placed(GIB)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "message"),
+    [
+        (ClusterConfig(launcher="workers"), "go together"),
+        (
+            ClusterConfig(launcher="workers", workers=("node7:22",)),
+            "tcp://HOST:PORT or ipc:///PATH",
+        ),
+        (ClusterConfig(hosts=2), "need the launcher 'slurm' or 'kubernetes'"),
+        (ClusterConfig(gpu="h100"), "did you mean 'H100'"),
+        (ClusterConfig(launcher="slurm", hosts=2), "pip install --no-deps torchstore"),
+    ],
+)
+def test_a_cluster_that_cannot_work_is_refused(config, monkeypatch, cluster, message):
+    monkeypatch.setattr(store, "is_installed", lambda: False)
+    with pytest.raises(rlmesh.ConfigError, match=message):
+        make_plan(replace(config, cluster=cluster))
+
+
+def test_a_slurm_job_is_described_from_the_config_and_a_wrong_option_is_named():
+    script = """
+from rlmesh.config.schema import ClusterConfig
+from rlmesh.mesh.hosts import make_job
+cluster = ClusterConfig(launcher="slurm", hosts=3, gpu="H100", options={"partition": "big"})
+job = make_job(cluster, ".")
+print(job._meshes, job._gpus_per_node, job._partition)
+cluster.options = {"partion": "big"}
+make_job(cluster, ".")
+"""  # in a process of its own, as describing a job changes Monarch's transport
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "{'rlmesh': 3} 8 big\n"
+    assert re.search("ConfigError: cluster.launcher='slurm'.*'partion'", result.stderr)

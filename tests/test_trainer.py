@@ -1,0 +1,201 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from rlmesh.contracts import BatchSize, Sampling, Trajectory
+from rlmesh.trainer import scoring
+from rlmesh.trainer.packing import microbatches, pack
+from rlmesh.trainer.reference import Reference
+from scripts.random_models import END
+from tests import tiny
+from tests.tiny import named_tensors
+
+
+def sequence(tokens, sampled):
+    return Trajectory(np.array(tokens), np.array(sampled), np.zeros(len(sampled), np.float32))
+
+
+def sampled_batch(folder, device, sampling):
+    """Seven sequences of unequal lengths, in three groups."""
+    requests = [
+        replace(request, max_tokens=3 + 9 * index + draw)
+        for draw, (length, size) in enumerate([(20, 3), (70, 2), (5, 2)])
+        for index, request in enumerate(
+            tiny.group(tiny.random_tokens(length, draw), size, 1, sampling, draw)
+        )
+    ]
+    return tiny.trajectories(
+        requests, tiny.generator(tiny.decoder(folder, device)).generate(requests)
+    )
+
+
+@pytest.fixture(scope="module")
+def batch(model_folder, device):
+    return sampled_batch(model_folder(), device, Sampling())
+
+
+def flat_gradient(trainer):
+    return torch.cat([parameter.grad.flatten() for parameter in trainer.decoder.parameters()])
+
+
+def test_omitting_the_sequences_without_an_advantage_keeps_the_gradient(
+    model_folder, device, batch
+):
+    mixed = [replace(t, advantage=t.advantage * (n % 2)) for n, t in enumerate(batch)]
+    whole, part = (tiny.trainer(model_folder(), device) for _ in range(2))
+    whole.backward(mixed, None, Sampling())
+    part.backward(mixed[1::2], None, Sampling(), BatchSize(7, 0, 0))
+    assert (flat_gradient(whole) - flat_gradient(part)).norm() < 0.01 * flat_gradient(whole).norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3-moe-mixed"])
+def test_flops_are_those_that_torch_counts_in_transformers(model_folder, name):
+    model = AutoModelForCausalLM.from_pretrained(
+        model_folder(name), attn_implementation="eager", experts_implementation="eager"
+    )
+    with FlopCounterMode(display=False) as counter:
+        model(torch.tensor([[5]]))  # one token, as eager attention also pays for masked keys
+    gradient = tiny.trainer(model_folder(name)).backward([sequence([5, 6], [1])], None, Sampling())
+    assert gradient.flops == 3 * counter.get_total_flops()
+
+
+def test_the_entropy_is_that_of_the_untruncated_distribution(model_folder, device):
+    model, tokens = AutoModelForCausalLM.from_pretrained(model_folder()), [5, 6, 7, 8]
+    logits = model(torch.tensor([tokens])).logits[0, 1:-1, : tiny.NUM_TOKEN_IDS].float() / 0.3
+    expected = torch.distributions.Categorical(logits=logits).entropy().mean().item()
+    batch, sampling = [sequence(tokens, [2, 3])], Sampling(0.3, top_k=2)
+    found = tiny.trainer(model_folder(), device).backward(batch, None, sampling).entropy
+    assert found == pytest.approx(expected, rel=0.05)
+
+
+def test_a_groups_prompt_is_packed_once(model_folder):
+    group = [
+        sequence([1, 2, 3, 4, 5], [2, 3, 4]),
+        sequence([1, 2, 6], [2]),
+        sequence([1, 2, 7, 8], [2, 3]),
+    ]
+    packed, targets = pack([*group, sequence([9, 10], [1])], tiny.decoder(model_folder()))
+    assert packed.tokens.tolist() == [1, 2, 3, 4, 7, 9]
+    assert packed.layout.positions.tolist() == [0, 1, 2, 3, 2, 0]
+    assert packed.layout.readers_end.tolist() == [5, 5, 4, 4, 5, 6]
+    assert packed.outputs.tolist() == [1, 2, 3, 1, 1, 4, 5]
+    assert targets.tolist() == [3, 4, 5, 6, 7, 8, 10]
+
+
+def test_only_sampled_tokens_are_targets_and_an_end_token_that_also_pads_is_one(model_folder):
+    tokens = [
+        1,
+        END,
+        2,
+        3,
+        4,
+        5,
+        END,
+    ]  # a prompt, a turn, a gap that was not sampled, a turn
+    _, targets = pack([sequence(tokens, [3, 6])], tiny.decoder(model_folder()))
+    assert targets.tolist() == [3, END]
+
+
+def test_microbatches_count_a_shared_prompt_once_and_let_a_long_sequence_go_alone():
+    short, long = sequence([1] * 7, [4, 5, 6]), sequence([2] * 30, [29])
+    parts = microbatches([short] * 4 + [long, short], max_tokens=10)
+    assert [(part.start, part.stop) for part in parts] == [(0, 3), (3, 4), (4, 5), (5, 6)]
+
+
+def test_one_two_or_seven_microbatches_give_the_same_loss_and_gradient(model_folder, device, batch):
+    reference = [trajectory.generator_logprobs - 0.3 for trajectory in batch]
+    results = []
+    for count, max_tokens in [(1, 4096), (2, 130), (7, 1)]:
+        assert len(list(microbatches(batch, max_tokens))) == count
+        trainer = tiny.trainer(model_folder(), device, kl=0.5, microbatch_tokens=max_tokens)
+        results.append((trainer.backward(batch, reference, Sampling()), flat_gradient(trainer)))
+    (first, expected), *others = results
+    for result, gradient in others:
+        assert (result.loss, result.kl) == pytest.approx((first.loss, first.kl), rel=1e-5)
+        assert (gradient - expected).norm() < 2 * torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
+def test_a_gradient_repeats_exactly_with_or_without_recomputation(model_folder, device, batch):
+    gradients = []
+    for recompute in (False, False, True):
+        trainer = tiny.trainer(model_folder(), device, recompute=recompute)
+        trainer.backward(batch * 40, None, Sampling())
+        gradients.append(flat_gradient(trainer))
+    assert torch.equal(gradients[0], gradients[1])
+    assert torch.equal(gradients[0], gradients[2])
+
+
+def test_logits_exist_a_chunk_at_a_time_and_that_changes_no_logprob(
+    model_folder, device, batch, monkeypatch
+):
+    trainer = tiny.trainer(model_folder(), device)
+    trainer.backward(batch, None, Sampling())
+    expected, sizes, logits = flat_gradient(trainer), [], trainer.decoder.logits
+    monkeypatch.setattr(scoring, "chunk_logits", lambda _: 16 * 1024)
+    trainer.decoder.logits = lambda hidden, head: sizes.append(len(hidden)) or logits(hidden, head)
+    result = trainer.backward(batch, None, Sampling())
+    assert max(sizes) == 16
+    assert tiny.same_bits(result.trainer_logprobs, [t.generator_logprobs for t in batch])
+    assert (flat_gradient(trainer) - expected).norm() < 1e-2 * expected.norm()
+
+
+def test_top_k_2_has_kl_exactly_zero_at_first_and_a_finite_loss_on_stale_samples(
+    model_folder, device
+):
+    sampling = Sampling(0.8, top_k=2)
+    batch, trainer = (
+        sampled_batch(model_folder(), device, sampling),
+        tiny.trainer(model_folder(), device, kl=0.1),
+    )
+    reference = Reference(tiny.decoder(model_folder(), device), 64).score(
+        batch, sampling.temperature
+    )
+    assert trainer.backward(batch, reference, sampling).kl == 0.0
+    trainer.apply()
+    stale = trainer.backward(batch, reference, sampling)
+    logprobs = np.concatenate(stale.trainer_logprobs)
+    assert logprobs.min() < -3  # some sampled token has left the top two
+    assert np.isfinite([*logprobs, stale.loss, stale.norm]).all()
+    assert stale.kl > 0
+
+
+@pytest.mark.parametrize("offset", [100, -100])
+def test_a_reference_far_from_the_policy_gives_a_finite_loss_and_gradient(
+    model_folder, device, batch, offset
+):
+    reference = [trajectory.generator_logprobs + offset for trajectory in batch]
+    result = tiny.trainer(model_folder(), device, kl=1.0).backward(batch, reference, Sampling())
+    assert 0 < result.loss < math.inf
+    assert 0 < result.norm < math.inf
+
+
+def test_an_update_makes_rewarded_sequences_likelier_and_the_others_less_so(
+    model_folder, device, batch
+):
+    trainer = tiny.trainer(model_folder(), device, lr=1e-3)
+    before = trainer.backward(batch, None, Sampling()).trainer_logprobs
+    trainer.apply()
+    after = trainer.backward(batch, None, Sampling()).trainer_logprobs
+    for trajectory, old, new in zip(batch, before, after, strict=True):
+        assert (new.sum() - old.sum()) * trajectory.advantage > 0
+
+
+def test_updates_too_small_for_bf16_add_up_in_the_masters(model_folder, device, batch):
+    trainer = tiny.trainer(model_folder(), device, lr=1e-6)
+    weight = named_tensors(trainer.decoder)["model.norm.weight"]
+    before = weight.clone()
+    trainer.backward(batch, None, Sampling())
+    trainer.apply()
+    assert (weight != before).all()
+    assert torch.equal(weight.bfloat16(), before.bfloat16())
+
+
+def test_the_norm_is_reported_before_clipping(model_folder, device, batch):
+    trainer = tiny.trainer(model_folder(), device, max_grad_norm=0.01)
+    assert trainer.backward(batch, None, Sampling()).norm > 0.1
+    assert float(flat_gradient(trainer).norm()) == pytest.approx(0.01, rel=1e-3)

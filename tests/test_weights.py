@@ -1,0 +1,60 @@
+"""Weights on their way between hosts: as changes, in messages, and under a checksum."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlmesh.models.pieces import pieces
+from rlmesh.weights import deltas
+from rlmesh.weights.packs import Index
+from tests import tiny
+
+
+def any_bits(size, seed=0):
+    """NaNs, infinities and both zeros included."""
+    rng = torch.Generator().manual_seed(seed)
+    return torch.randint(-(2**15), 2**15, (size,), dtype=torch.int16, generator=rng)
+
+
+@given(st.integers(20, 3000), st.sampled_from([0, 0.002, 0.03, 0.5]))
+def test_changes_restore_every_bit_in_three_bytes_each(size, share):
+    old = any_bits(size)
+    moved = any_bits(size, 1) + 0.5 < (share - 0.5) * 2**16
+    new = old ^ (moved * -(2**15)).short()
+    message = deltas.encode(new.view(torch.bfloat16), old.view(torch.bfloat16))
+    if message.dtype == torch.uint8:
+        assert len(message) <= 3 * (int(moved.sum()) + size // 255 + 1)
+        deltas.apply_(old.view(torch.bfloat16), message)
+        assert torch.equal(old, new)
+    else:
+        assert share == 0.5
+
+
+def test_weights_that_all_changed_are_sent_as_they_are():
+    new = torch.ones(100, dtype=torch.bfloat16)
+    assert deltas.encode(new, -new) is new
+
+
+def test_the_checksum_notices_any_bit_two_signs_and_a_swap():
+    bits = any_bits(13)
+    variants = [bits, bits[[4, 5, 6, 7, 0, 1, 2, 3, 8, 9, 10, 11, 12]]]
+    flips = [([place], bit) for place in range(13) for bit in range(16)] + [([3, 7], 15)]
+    for places, bit in flips:
+        variants.append(bits.clone())
+        variants[-1][places] ^= torch.tensor(1 << bit).short()
+    assert len({deltas.checksum(v.view(torch.bfloat16)) for v in variants}) == len(variants)
+
+
+@pytest.mark.parametrize("limit", [10, 5000, 10**9])
+def test_messages_of_any_size_carry_every_weight_once(model_folder, limit):
+    source, target = (pieces(tiny.decoder(model_folder("granite-moe"))) for _ in range(2))
+    for piece in target.values():
+        piece.tensor.zero_()
+    written = 0
+    for index in Index.of(source).split(limit, source):
+        assert index.size <= limit or [len(rows) for rows, _ in index.entries.values()] == [1]
+        index.write(buffer := torch.empty(index.size, dtype=torch.bfloat16), source)
+        written += index.read(buffer, target)
+    assert written == Index.of(source).size
+    assert all(torch.equal(target[name].tensor, source[name].tensor) for name in source)

@@ -3,6 +3,7 @@
 from .fields import quickstart
 from .products import calculator
 from .qwen3 import (
+    qwen3_4b_async,
     rl_grpo_qwen3_0_6b_flex_batch_invariant,
     rl_grpo_qwen3_0_6b_varlen_batch_invariant,
     rl_grpo_qwen3_4b,
@@ -17,6 +18,7 @@ __all__ = [
     "dapo_math",
     "gsm8k",
     "quickstart",
+    "qwen3_4b_async",
     "rl_grpo_qwen3_0_6b_flex_batch_invariant",
     "rl_grpo_qwen3_0_6b_varlen_batch_invariant",
     "rl_grpo_qwen3_4b",

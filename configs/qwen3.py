@@ -57,6 +57,16 @@ def rl_grpo_qwen3_4b() -> rlmesh.Config:
 
 
 @rlmesh.register
+def qwen3_4b_async() -> rlmesh.Config:
+    """Qwen3-4B on four GPUs: a trainer at DP 2, and two generators that run a step ahead of it."""
+    config = _on_one_node("Qwen/Qwen3-4B")
+    config.cluster.gpus_per_host, config.rollout.staleness, config.rollout.rescore = 4, 1, 2
+    config.trainer.dp, config.trainer.microbatch_tokens = 2, 8192
+    config.generator.replicas = 2
+    return config
+
+
+@rlmesh.register
 def rl_grpo_qwen3_30b_a3b() -> rlmesh.Config:
     """Qwen3-30B-A3B: every role at TP 4, EP 4, and the optimizer in 310 GB of host memory."""
     config = _on_one_node("Qwen/Qwen3-30B-A3B")

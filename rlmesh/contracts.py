@@ -109,6 +109,14 @@ class Gradient:
     flops: int  # of one forward and one backward pass, each prompt counted once
 
 
+class Progress(NamedTuple):
+    """All that the loop carries from one step to the next."""
+
+    step: int  # steps done, and so the version of the weights
+    position: tuple[int, ...]  # in each task's data
+    idle_steps: int = 0  # in a row, without an update
+
+
 class TokenSequence(NamedTuple):
     """Turns that follow each other without the history being rewritten."""
 

@@ -1,4 +1,4 @@
-"""The two ways a run stops short, and the wording their messages share."""
+"""The ways a run stops short, and the wording their messages share."""
 
 import traceback
 from collections.abc import Iterable
@@ -11,6 +11,10 @@ class ConfigError(ValueError):
 
 class RunError(RuntimeError):
     """A run that had started cannot go on."""
+
+
+class Fault(RunError):
+    """A process died, hung or failed in a way that starting it again may cure."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ from rlmesh.models.families import read_config, read_spec
 from rlmesh.models.hf import check_weights, find_model
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tokenizer import load_tokenizer
-from rlmesh.report.folder import check_unused
+from rlmesh.report.folder import check_out
 from rlmesh.report.sinks import check_sinks
 from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.prompts import Prompts
@@ -44,7 +44,7 @@ class Plan:
 def make_plan(config: Config, dry_run: bool = False) -> Plan:
     """The cheap checks come first. A dry run needs no weights, and plans for the card it names."""
     config = validated(config)
-    check_unused(config.out)
+    check_out(config.out)
     hardware = find_hardware(config, as_named=dry_run)
     check_cluster(config.cluster, hardware.hosts)
     check_sinks(config.report.sinks)

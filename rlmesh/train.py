@@ -3,15 +3,16 @@
 import argparse
 import inspect
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from rlmesh.config.flags import apply_flags
+from rlmesh.config.record import as_json
 from rlmesh.config.registry import load_config, registered
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.report.folder import as_json
 from rlmesh.report.progress import say
 
 _PROG = "python -m rlmesh.train --config NAME"
@@ -83,6 +84,18 @@ def _train(config: Config) -> None:
     say(f"The trained model is in {run.out / 'model'}, and the report in {run.out / 'report.html'}")
 
 
+def _interrupt(*_: object) -> None:
+    """A further Ctrl-C exits at once, which harms no checkpoint and leaves no process.
+
+    A further SIGTERM is ignored: some schedulers send two.
+    """
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as for a shell's background job
+        signal.signal(signal.SIGINT, _interrupt)
     sys.exit(main())

@@ -35,7 +35,11 @@ def main() -> int:
         "growth": comparisons.growth,
         "32k": comparisons.long_episode,
     }
-    on_a_cpu = {"quickstart": comparisons.quickstart, "hosts": comparisons.hosts}
+    on_a_cpu = {
+        "quickstart": comparisons.quickstart,
+        "staleness": comparisons.staleness,
+        "hosts": comparisons.hosts,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -1,5 +1,8 @@
 import os
+import signal
 from functools import cache
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests run side by side: no thread may spin
 
 import pytest
 import torch
@@ -47,6 +50,17 @@ def model_folder(tmp_path_factory):
         return distributed.WORLD.announce(folder)  # transformers writes on the first rank only
 
     return lambda name="qwen3", num_token_ids=0: saved(name, num_token_ids)
+
+
+@pytest.fixture(scope="module")
+def whole_runs(model_folder):
+    """What `tests.runs` needs."""
+    # A shell's background job ignores Ctrl-C, and so would every process that it starts.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TEST_MODEL", str(model_folder("llama")))
+        yield
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -12,7 +12,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -25,6 +24,7 @@ from safetensors import safe_open
 import rlmesh
 from rlmesh.config.flags import apply_flags
 from rlmesh.models.families import read_spec
+from scripts.driver import lines, start_hosts
 from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
 from scripts.small_run import shrunk
 
@@ -38,6 +38,8 @@ class Case:
     like: str | None = None  # the one-rank case whose first step this one must repeat
     experts: bool = False
     hosts: int = 1
+    then: str | None = None  # the flags with which it resumes after step 2
+    staleness: int = 0
 
 
 CASES = {
@@ -54,6 +56,12 @@ CASES = {
         "" if torch.cuda.is_available() else "--trainer.dp 2 --generator.tp 2",
         "dense_one_rank",
         hosts=2,
+    ),
+    "async": Case(
+        "--trainer.dp 2 --trainer.tp 2 --generator.replicas 2", "dense_one_rank", staleness=1
+    ),
+    "dp2_resumes_at_tp2": Case(
+        "--trainer.dp 2", "dense_one_rank", then="--trainer.dp 1 --trainer.tp 2", staleness=1
     ),
     "lora_one_rank": Case("--trainer.lora-rank 4"),
     "lora": Case("--trainer.lora-rank 4 --trainer.tp 2 --generator.tp 2", "lora_one_rank"),
@@ -76,25 +84,17 @@ CASES = {
 def config_of(name, folder):
     config = rlmesh.Config(model=folder, task=rlmesh.Task([], float))
     config.trainer.lr = 1e-4
-    return shrunk(apply_flags(config, CASES[name].flags.split(), "", "", ()), Path(folder))
+    case, resumes = CASES[name], bool(os.environ.get("CASE_RESUMES"))
+    flags = f"{case.flags} {case.then if resumes else ''}".split()
+    config = shrunk(apply_flags(config, flags, "", "", ()), Path(folder))
+    config.steps = 2 if case.then and not resumes else 3
+    config.rollout.staleness, config.rollout.rescore = case.staleness, 16 * case.staleness
+    return config
 
 
 def from_environment():
     """The config function that each case's command line names."""
     return config_of(os.environ["CASE"], os.environ["CASE_MODEL"])
-
-
-def start_hosts(stack, count, log):
-    """Monarch workers on Unix sockets, and their addresses."""
-    sockets = stack.enter_context(tempfile.TemporaryDirectory())
-    addresses = [f"ipc://{sockets}/{host}" for host in range(count)]
-    for address in addresses:
-        worker = subprocess.Popen(
-            [sys.executable, "-m", "rlmesh.worker", address], stdout=log, stderr=log
-        )
-        stack.callback(worker.wait)
-        stack.callback(worker.kill)
-    return addresses
 
 
 def train(name, model, folder):
@@ -117,22 +117,18 @@ def train(name, model, folder):
             command += ["--cluster.launcher", "workers", "--cluster.workers", *addresses]
             if torch.cuda.is_available():
                 command += ["--cluster.gpu", "H100", "--cluster.gpus-per-host", "1"]
+
+        def run(env):
+            options = {"stdout": log, "stderr": log, "cwd": CHECKOUT, "timeout": TIME_LIMIT_S}
+            return subprocess.run([sys.executable, *command], env=env, **options).returncode
+
         try:
-            status = subprocess.run(
-                [sys.executable, *command],
-                stdout=log,
-                stderr=log,
-                env=environment,
-                cwd=CHECKOUT,
-                timeout=TIME_LIMIT_S,
-            ).returncode
+            status = run(environment) or (
+                CASES[name].then and run(environment | {"CASE_RESUMES": "1"})
+            )
         except subprocess.TimeoutExpired:
             status = "a time-out"
     return status, time.perf_counter() - started
-
-
-def lines(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
 
 
 def unchanged_matrices(original, trained):
@@ -154,10 +150,16 @@ def unchanged_matrices(original, trained):
     ]
 
 
-def fault(run, model, one_rank, rounding):
+def fault(case, run, model, one_rank, rounding):
     """What is wrong with a finished run, if anything."""
     metrics = lines(run / "metrics.jsonl")
-    if [step["logprob_gap"] for step in metrics] != [0.0] * 3:
+    gaps = [step["stale_logprob_gap" if step["staleness"] else "logprob_gap"] for step in metrics]
+    if [step["staleness"] for step in metrics] != [min(n, case.staleness) for n in range(3)]:
+        return "a step has not the staleness that was asked for"
+    resumes = json.loads((run / "config.json").read_text())["resumes"]
+    if [resume["step"] for resume in resumes] != [2] * bool(case.then):
+        return "it did not go on from its checkpoint"
+    if gaps != [0.0] * 3:
         return "the gap is not 0.0 at each of three steps"
     if not all(step["grad_norm"] for step in metrics):
         return "a gradient is zero or not finite"
@@ -245,7 +247,7 @@ def main():
                 problem = (
                     f"ended with {status}"
                     if status
-                    else fault(out / name / "run", models[name], one_rank, rounding)
+                    else fault(CASES[name], out / name / "run", models[name], one_rank, rounding)
                 )
                 result = f"FAILED: {problem}; see {out / name}" if problem else "passed"
                 failed |= problem is not None

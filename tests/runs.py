@@ -1,8 +1,12 @@
 """Configs for whole runs on a small random model, which the tests also give to the command line."""
 
 import os
+import time
+
+import psutil
 
 import rlmesh
+from scripts.driver import Driver
 
 
 def share_of_letters(completion):
@@ -17,6 +21,29 @@ def letters():
     config.rollout.temperature, config.rollout.top_p, config.rollout.top_k = 0.6, 0.9, 20
     config.algorithm.kl, config.trainer.lr = 0.01, 1e-2
     return config
+
+
+def start(out, *flags, config="letters"):
+    return Driver(f"{__file__}:{config}", out, *flags)
+
+
+def assert_gone(processes):
+    _, alive = psutil.wait_procs(processes, timeout=20)
+    assert not [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def long_enough_to_hit():
+    """Checkpoints, evaluations and the ends of epochs fall on different steps and on the same."""
+    config = letters()
+    config.steps, config.checkpoint_every, config.eval.every = 24, 5, 4
+    config.trainer.lr, config.trainer.schedule, config.faults.silence_s = 1e-3, "cosine", 8
+    config.task.reward = unhurried
+    return config
+
+
+def unhurried(completion):
+    time.sleep(0.01)
+    return share_of_letters(completion)
 
 
 HOSTILE = "<img src=x onerror=alert(1)></pre><script>alert(1)</script>\x1b]0;[bold]"

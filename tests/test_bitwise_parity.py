@@ -16,7 +16,7 @@ import torch
 from rlmesh.contracts import Sampling
 from rlmesh.kernels.sets import kernel_set
 from rlmesh.models.export import export
-from rlmesh.models.pieces import owned_pieces, pieces
+from rlmesh.models.pieces import gradient_pieces, owned, pieces
 from rlmesh.models.sharding import Sharding
 from rlmesh.trainer.reference import Reference
 from tests import tiny
@@ -93,7 +93,7 @@ class Parity:
         alone = self.trainer(folder, lora_rank=lora_rank)
         expected, whole = (
             alone.backward(batch, reference, TRUNCATED),
-            pieces(alone.decoder, gradients=True),
+            gradient_pieces(alone.decoder),
         )
         del alone
         widest = shardings(spec)[-1]
@@ -121,7 +121,7 @@ class Parity:
                 (expected.loss, expected.kl, expected.entropy), rel=1e-5
             )
             assert result.norm == pytest.approx(expected.norm, rel=0.01)
-            for name, piece in pieces(trainer.decoder, gradients=True).items():
+            for name, piece in gradient_pieces(trainer.decoder).items():
                 error = (piece.tensor - whole[name].part(piece.rows)).norm()
                 assert error <= 0.05 * whole[name].tensor.norm(), (sharding, name)
 
@@ -162,7 +162,7 @@ class TestBitwiseParityVarlen(Parity):
             for piece in pieces(trainer).values():
                 piece.tensor.neg_()
             held = WORLD.share(
-                sum(piece.tensor.numel() for piece in owned_pieces(trainer).values())
+                sum(piece.tensor.numel() for piece in owned(pieces(trainer)).values())
             )
             assert sum(held) == sum(piece.tensor.numel() for piece in expected.values())
             generators = [tiny.runner(self.frozen(folder, reader)) for reader in readers]

@@ -94,7 +94,7 @@ def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model
     )
 
 
-@pytest.mark.parametrize("name", [name for name in registered() if name.startswith("rl_")])
+@pytest.mark.parametrize("name", [name for name in registered() if "qwen3" in name])
 def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
     config = registered()[name]()
     transformers.AutoConfig.for_model(**SHAPES[config.model]).save_pretrained(tmp_path)
@@ -102,8 +102,9 @@ def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
     config.model, config.chat.template_args = tmp_path, {}
     placement = make_plan(config, dry_run=True).placement
     check_fits(placement)
-    assert placement.hardware == Hardware("cuda", "H100", 1, (79 * GIB,) * 8)
-    assert len(placement.planned_bytes()) == 8
+    num_gpus = 4 if name == "qwen3_4b_async" else 8
+    assert placement.hardware == Hardware("cuda", "H100", 1, (79 * GIB,) * num_gpus)
+    assert len(placement.planned_bytes()) == num_gpus
     assert "over nccl" in placement.describe()
     assert placement.limits.cache_tokens > 32 * 8 * 1024 // config.generator.replicas
     if config.trainer.offload_optimizer:
@@ -116,7 +117,7 @@ def test_every_shipped_config_of_several_ranks_names_its_card():
     for name in rlmesh.configs.__all__:
         config = getattr(rlmesh.configs, name)()
         is_sharded = config.trainer.dp * config.trainer.tp > 1
-        assert is_sharded == name.startswith("rl_") == bool(config.cluster.gpu)
+        assert is_sharded == ("qwen3" in name) == bool(config.cluster.gpu)
 
 
 @pytest.mark.parametrize("name", ["gsm8k", "dapo_math"])

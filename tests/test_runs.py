@@ -4,61 +4,32 @@ import asyncio
 import gzip
 import json
 import signal
-import subprocess
-import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import rlmesh
+from rlmesh.mesh.router import Ticket
 from rlmesh.weights import store
+from scripts.driver import lines, ranks, result, start_hosts, workers
 from tests import runs
-from tests.integration_tests import lines, start_hosts
+from tests.runs import assert_gone
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _environment(model_folder):
-    # A shell's background job ignores Ctrl-C, and so would every process that it starts.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TEST_MODEL", str(model_folder("llama")))
-        yield
-    signal.signal(signal.SIGINT, handler)
-
-
-def start(out, *flags):
-    command = ["-m", "rlmesh.train", "--config", f"{runs.__file__}:letters", "--out", out, *flags]
-    return subprocess.Popen(
-        [sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-
-
-def workers(pid=None):
-    """The live processes that a driver has started."""
-    children = psutil.Process(pid).children(recursive=True)
-    return [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-
-
-def assert_gone(processes):
-    _, alive = psutil.wait_procs(processes, timeout=20)
-    assert not [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+pytestmark = pytest.mark.usefixtures("whole_runs")
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def finished(tmp_path_factory, whole_runs):
     """The folders of seeds 0 and 1, which ran side by side, and what seed 0 printed."""
     folders = [tmp_path_factory.mktemp("run") for _ in range(2)]
-    processes = [start(out, "--seed", str(seed)) for seed, out in enumerate(folders)]
-    outputs = [process.communicate(timeout=300)[0] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], outputs
-    return *folders, outputs[0]
+    with runs.start(folders[0]) as first, runs.start(folders[1], "--seed", 1) as second:
+        assert (first.finish(), second.finish()) == (0, 0), first.output + second.output
+    return *folders, first.output
 
 
 def test_every_step_is_exact_and_learns_from_a_gradient(finished):
@@ -165,19 +136,20 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
     silent = tmp_path / "silent"
     config.task.reward = lambda completion: None if silent.exists() else len(completion)
     with rlmesh.Experiment(config) as run:
-        sample, score = run._meshes.sample, run._meshes.reference_logprobs
+        meshes = run._supervisor.loop.meshes
+        sample, score = Ticket.sample, meshes.reference_logprobs
 
-        async def one_logprob_off(request):
-            result = await sample(request)
-            result.logprobs.view("int32")[1] += request.noise_key[2:4] == (
+        async def one_logprob_off(ticket, request):
+            answer = await sample(ticket, request)
+            answer.logprobs.view("int32")[1] += request.noise_key[2:4] == (
                 1,
                 1,
             )  # draw 0 is skipped
-            return result
+            return answer
 
         with monkeypatch.context() as patch:
             run.evaluate()
-            patch.setattr(run._meshes, "sample", one_logprob_off)
+            patch.setattr(Ticket, "sample", one_logprob_off)
             with pytest.raises(rlmesh.RunError, match="group 0, episode 1, position 25"):
                 run.train(steps=1)
 
@@ -185,7 +157,7 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
             return [logprobs * float("nan") for logprobs in await score(*arguments)]
 
         with monkeypatch.context() as patch:
-            patch.setattr(run._meshes, "reference_logprobs", not_a_number)
+            patch.setattr(meshes, "reference_logprobs", not_a_number)
             with pytest.raises(
                 rlmesh.RunError, match=r"3 steps in a row .* gradient is not finite"
             ):
@@ -205,7 +177,7 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
     assert all(torch.equal(trained[name], original[name]) for name in original)
 
 
-def test_a_run_interrupted_in_its_update_exports_the_step_that_it_records(
+def test_a_run_interrupted_in_its_update_saves_the_step_that_it_records(
     finished, tmp_path, monkeypatch
 ):
     config = replace(runs.letters(), out=tmp_path)
@@ -216,78 +188,40 @@ def test_a_run_interrupted_in_its_update_exports_the_step_that_it_records(
 
     run = rlmesh.Experiment(config)
     run.train(steps=2)
-    apply = run._meshes.apply
+    meshes = run._supervisor.loop.meshes
+    apply = meshes.apply
 
     async def interrupted(lr):
         await apply(lr)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         await asyncio.sleep(1)
 
-    monkeypatch.setattr(run._meshes, "apply", interrupted)
+    monkeypatch.setattr(meshes, "apply", interrupted)
     with pytest.raises(KeyboardInterrupt), run:
         run.train()
-    for name in ("episodes.jsonl", "model/model.safetensors"):
-        assert (tmp_path / name).read_bytes() == (finished[0] / name).read_bytes()
+    for part in ("episodes", "model", "checkpoint"):
+        assert result(tmp_path)[part] == result(finished[0])[part]
 
 
-def test_between_hosts_only_changes_travel_until_a_generator_misses_some(
-    tmp_path, model_folder, monkeypatch
+def test_between_hosts_only_changes_travel_but_to_a_new_generator_and_the_store_may_die(
+    tmp_path, model_folder, capsys
 ):
     config = replace(runs.letters(), out=tmp_path / "run", profile_step=2)
     config.algorithm.kl, config.trainer.lr, config.device = 0, 1e-6, "cpu"
+    config.rollout.staleness = config.rollout.rescore = 1
     whole = (model_folder("llama") / "model.safetensors").stat().st_size
     with ExitStack() as stack:
         log = stack.enter_context((tmp_path / "hosts.log").open("w"))
         config.cluster.launcher, config.cluster.workers = "workers", start_hosts(stack, 2, log)
         run = stack.enter_context(rlmesh.Experiment(config))
-        generator = run._meshes._generators[0]
-        call, losses = generator.call, [1]
-
-        async def losing_one_fetch(endpoint, *arguments):
-            is_lost = endpoint == "fetch" and losses and losses.pop()
-            return [True] if is_lost else await call(endpoint, *arguments)
-
-        monkeypatch.setattr(generator, "call", losing_one_fetch)
-        metrics = run.train(steps=1).metrics
-        catching_up = run._run(run._meshes.sync_weights(1))
-        metrics += run.train(steps=2).metrics
-    assert [line["logprob_gap"] for line in metrics] == [0.0] * 3
-    assert max(line["sync_bytes"] for line in metrics) < 0.15 * whole < 0.95 * whole < catching_up
+        assert max(line["sync_bytes"] for line in run.train(steps=3).metrics) < 0.15 * whole
+        ranks(run.out, "generator")[0].kill()
+        assert run.train(steps=1).metrics[0]["sync_bytes"] > 0.95 * whole
+        ranks(run.out, "store")[0].kill()
+        run.train(steps=2)
+    assert [line["stale_logprob_gap"] for line in run.metrics[2:]] == [0.0] * 5
+    assert "restarting from the last checkpoint" in capsys.readouterr().err
 
     for role in ("trainer", "generator"):
         with gzip.open(run.out / f"logs/trace-{role}-rank0.json.gz") as trace:
             assert "aten::linear" in {event["name"] for event in json.load(trace)["traceEvents"]}
-
-
-def kill_the_generator(driver):
-    [generator] = [
-        w for w in workers(driver.pid) if Path(f"/proc/{w.pid}/fd/1").resolve().stem == "generator"
-    ]
-    generator.kill()
-
-
-@pytest.mark.parametrize(
-    ("disturb", "status", "message"),
-    [
-        (lambda driver: driver.send_signal(signal.SIGINT), 130, "interrupted"),
-        (lambda driver: driver.kill(), -signal.SIGKILL, ""),
-        (kill_the_generator, 1, "error: the generator's process died"),
-    ],
-    ids=["ctrl-c", "killed driver", "killed generator"],
-)
-def test_a_disturbed_run_says_why_and_leaves_nothing_behind(tmp_path, disturb, status, message):
-    shared_before = set(Path("/dev/shm").iterdir())
-    driver = start(tmp_path, "--steps", "100000", "--algorithm.kl", "0")
-    try:
-        assert any(line.startswith("step 2/") for line in driver.stdout)
-        started = workers(driver.pid)
-        disturb(driver)
-        output = driver.communicate(timeout=120)[0]
-    finally:
-        driver.kill()
-    assert driver.returncode == status, output
-    assert message in output
-    assert "Traceback" not in output
-    assert_gone(started)
-    assert set(Path("/dev/shm").iterdir()) <= shared_before
-    assert (tmp_path / "model/model.safetensors").exists() == (status != -signal.SIGKILL)

@@ -36,7 +36,9 @@ def play(chat, sample, group_size=1, rows=({"prompt": "Hi", "n": 3},), limits=No
     split = Split.open(Task(list(rows), lambda: 0, **task), "task", held_out=False)
     config = RolloutConfig(**{"max_tokens": 12, "max_context": 4000, **(limits or {})})
     with closing(Pool(config.reward_timeout_s)) as pool:
-        rollout = Rollout(sample, {0: split}, chat, pool, config, 0, Stream.TRAIN, 1.0)
+        rollout = Rollout(
+            tiny.tickets(sample), {0: split}, chat, pool, config, 0, Stream.TRAIN, 1.0
+        )
         return asyncio.run(
             rollout.episodes(list(Prompts(split, 0, chat, 4000).in_order()), group_size)
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
 from rlmesh.models.hf import load_weights
-from rlmesh.models.pieces import pieces
+from rlmesh.models.pieces import gradient_pieces, pieces
 from rlmesh.models.sharding import Ranks
 from rlmesh.models.tokenizer import load_tokenizer
 from rlmesh.trainer.trainer import Trainer
@@ -84,7 +85,8 @@ def trainer(folder, device=CPU, kl=0.0, kernels=None, ranks=Ranks(), **settings)
 
 
 def named_tensors(model, gradients=False):
-    return {name: piece.tensor for name, piece in pieces(model, gradients).items()}
+    found = gradient_pieces(model) if gradients else pieces(model)
+    return {name: piece.tensor for name, piece in found.items()}
 
 
 def runner(model, **limits):
@@ -125,6 +127,11 @@ def trajectories(requests, samples):
         )
         for index, (request, sample) in enumerate(zip(requests, samples, strict=True))
     ]
+
+
+def tickets(sample):
+    """For a `Rollout` whose every request goes to `sample`."""
+    return lambda episodes: SimpleNamespace(sample=sample, end_episode=lambda: None)
 
 
 def episode(**fields):

@@ -30,6 +30,8 @@ class RolloutConfig:
     temperature: float = 1.0
     top_p: float = 1.0  # 1 keeps all tokens
     top_k: int = 0  # 0 keeps all tokens
+    staleness: int = 0  # how many versions of the weights sampling may run ahead of training
+    rescore: int = 0  # stale episodes a step whose log-probs are checked at their own version
     reward_timeout_s: float = 30.0  # for one call of a reward or a tool
     reward_workers: int | None = None  # processes for those calls; None is one a core, up to 8
 
@@ -109,6 +111,15 @@ class ClusterConfig:
 
 
 @dataclass(slots=True, kw_only=True)
+class FaultsConfig:
+    """When a role's processes are replaced, and when the run gives up."""
+
+    retries: int = 3  # of one role, with no new step between its faults
+    silence_s: float = 30.0  # after which a process that answers no heartbeat is hung
+    call_timeout_s: float = 1800.0  # after which a generator or the reference is hung in one call
+
+
+@dataclass(slots=True, kw_only=True)
 class ReportConfig:
     """Where metrics go besides the run folder."""
 
@@ -125,7 +136,9 @@ class Config:
     name: str = "run"  # `register` sets it to the config function's name
     steps: int = 100
     seed: int = 0
-    out: str | Path | None = None  # the run folder; None is outputs/NAME-TIMESTAMP
+    out: str | Path | None = None  # the run folder, which resumes; None is outputs/NAME-TIMESTAMP
+    checkpoint_every: int = 50  # steps, and whenever training stops; 0 writes none at all
+    checkpoints_kept: int = 3
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU where there is one
     precision: Literal["bf16"] = "bf16"
     kernels: Literal["auto", "triton", "torch-bf16", "torch-fp32", "torch-fp64"] = "auto"
@@ -140,4 +153,5 @@ class Config:
     generator: GeneratorConfig = field(default_factory=GeneratorConfig)
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    faults: FaultsConfig = field(default_factory=FaultsConfig)
     report: ReportConfig = field(default_factory=ReportConfig)

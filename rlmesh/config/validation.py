@@ -23,6 +23,10 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         [
             "steps",
             "seed",
+            "checkpoint_every",
+            "faults.retries",
+            "rollout.staleness",
+            "rollout.rescore",
             "rollout.top_k",
             "eval.every",
             "algorithm.kl",
@@ -39,6 +43,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         lambda value: value > 0,
         [
             "profile_step",
+            "checkpoints_kept",
             "rollout.prompts",
             "rollout.max_tokens",
             "rollout.max_context",
@@ -62,7 +67,12 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         ],
     ),
     ("at least 2, as samples are compared in a group", lambda n: n >= 2, ["rollout.group_size"]),
-    ("above 0 and at most a day", lambda value: 0 < value <= 86400, ["rollout.reward_timeout_s"]),
+    (
+        "above 0 and at most a day",
+        lambda value: 0 < value <= 86400,
+        ["rollout.reward_timeout_s", "faults.call_timeout_s"],
+    ),
+    ("at least 1 and at most a day", lambda value: 1 <= value <= 86400, ["faults.silence_s"]),
     ("from 0.001 to 1000", lambda value: 1e-3 <= value <= 1e3, ["rollout.temperature"]),
     (*GREEDY_OR_TEMPERATURE, ["eval.temperature"]),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, ["rollout.top_p"]),
@@ -84,6 +94,8 @@ def validated(config: Config) -> Config:
         raise ConfigError("algorithm.minibatches cannot be more than rollout.prompts")
     if config.eval.samples > 1 and config.eval.temperature == 0:
         raise ConfigError("eval.samples above 1 would all be the same; set eval.temperature too")
+    if config.rollout.rescore and not config.rollout.staleness:
+        raise ConfigError("rollout.rescore needs rollout.staleness: without it all are checked")
     if config.trainer.lora_alpha and not config.trainer.lora_rank:
         raise ConfigError("trainer.lora_alpha needs trainer.lora_rank")
     config.task = _checked_tasks(config.task)

@@ -3,19 +3,18 @@
 Each is built in `start`, whose errors reach the driver as errors. A constructor's would be a fault.
 """
 
-import os
-import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from monarch.actor import Actor, endpoint
+from safetensors import SafetensorError
 
 from rlmesh.contracts import BatchSize, Gradient, Request, Sample, Sampling, Trajectory
+from rlmesh.errors import RunError
 from rlmesh.generator.runner import Runner
 from rlmesh.kernels.sets import kernel_set
 from rlmesh.mesh.placement import Placement
@@ -23,24 +22,13 @@ from rlmesh.mesh.seating import Role
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.export import export
 from rlmesh.models.hf import load_weights
+from rlmesh.models.pieces import changing, owned, pieces
 from rlmesh.models.sharding import Ranks
+from rlmesh.report.checkpoints import Checkpoint, Files, checksum
+from rlmesh.trainer import state
 from rlmesh.trainer.reference import Reference
 from rlmesh.trainer.trainer import Trainer
-from rlmesh.weights.store import import_torchstore
 from rlmesh.weights.transfer import Fetcher, Published, Publisher, Route
-
-
-def prepare_process(
-    log_file: Path, environment: dict[str, str], uses_store: bool, path: Sequence[str] = ()
-) -> None:
-    """Runs in each process before its actors start."""
-    with log_file.open("ab") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
-    os.environ.update(environment)
-    sys.path += [folder for folder in path if folder not in sys.path]  # for a user's loss function
-    if uses_store:
-        import_torchstore()
 
 
 @dataclass(frozen=True)
@@ -56,8 +44,8 @@ class Assignment:
     def take_seat(self) -> Decoder:
         """Claim the device, join the role's other ranks, and allocate this rank's shard."""
         placement, role, seat = self.placement, self.role, self.role.seats[self.rank]
-        # The roles take turns, so the ranks of each may use all of their host's cores.
-        peers = [s for other in placement.roles if other.kind == role.kind for s in other.seats]
+        # The roles are seldom busy at once, so the ranks of each may use all of their host's cores.
+        peers = [s for other in placement.roles_of(role.kind) for s in other.seats]
         torch.set_num_threads(
             max(torch.get_num_threads() // sum(s.host == seat.host for s in peers), 1)
         )
@@ -108,7 +96,7 @@ class GeneratorActor(_RankActor):
 
     @endpoint
     async def fetch(self, version: int, published: list[Published]) -> bool:
-        is_whole = await self.fetcher.fetch(version, published)
+        is_whole = await self.fetcher.fetch(published)
         if is_whole and self.generator is not None:
             self.generator.version = version
         return is_whole
@@ -122,12 +110,32 @@ class GeneratorActor(_RankActor):
 
 
 class TrainerActor(_RankActor):
+    here: ClassVar["TrainerActor"]  # this process's, for its `CheckpointActor`
+
     @endpoint
     async def start(self, assignment: Assignment) -> None:
         decoder, config = load_weights(assignment.take_seat()), assignment.placement.trainer
         self.trainer = Trainer(decoder, config, assignment.placement.algorithm)
         device = torch.device("cpu") if config.offload_optimizer else decoder.device
-        self.publisher = Publisher(decoder, assignment.route, device)
+        num_versions = assignment.placement.num_versions
+        self.publisher = Publisher(decoder, assignment.route, device, num_versions)
+        self.moments = {f"moment{n}": self.trainer.optimizer.moment_pieces(n) for n in (1, 2)}
+        TrainerActor.here = self
+
+    @endpoint
+    async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
+        decoder, self.trainer.optimizer.num_steps = self.trainer.decoder, checkpoint.updates
+        masters = changing(pieces(decoder), decoder.spec)
+        state.load({"master": masters, **self.moments, **self.copies(versions)}, checkpoint.path)
+
+    def copies(self, versions: list[int]) -> state.State:
+        return {f"version{version}": self.publisher.copy_of(version) for version in versions}
+
+    @endpoint
+    async def rescore(
+        self, trajectories: list[Trajectory], sampling: Sampling, version: int
+    ) -> list[np.ndarray]:
+        return self.trainer.rescore(trajectories, sampling, self.publisher.copy_of(version))
 
     @endpoint
     async def backward(
@@ -146,12 +154,35 @@ class TrainerActor(_RankActor):
             torch.accelerator.synchronize()
 
     @endpoint
-    async def publish(self, version: int, whole: bool) -> Published:
-        return await self.publisher.publish(version, whole)
+    async def publish(self, version: int) -> Published:
+        return await self.publisher.publish(version)
+
+    @endpoint
+    async def publish_whole(self, version: int) -> Published:
+        return await self.publisher.publish_whole(version)
 
     @endpoint
     async def export(self, folder: Path, chat_template: str | None) -> None:
-        export(self.trainer.decoder, folder, chat_template)
+        try:
+            export(self.trainer.decoder, folder, chat_template)
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"cannot write {folder}: {error}") from None
+
+
+class CheckpointActor(Actor):
+    """Writes from the trainer's own memory while that works. The driver holds back updates."""
+
+    @endpoint
+    async def save(self, folder: Path, versions: list[int]) -> tuple[int, Files] | OSError:
+        """The updates so far and this rank's files. A full disk is no fault of the trainer's."""
+        actor = TrainerActor.here
+        moments = {kind: owned(held) for kind, held in actor.moments.items()}
+        tensors = {"master": actor.publisher.held, **moments, **actor.copies(versions)}
+        try:
+            files = state.save(tensors, folder, actor.trainer.decoder.ranks.world.rank)
+            return actor.trainer.optimizer.num_steps, {file.name: checksum(file) for file in files}
+        except OSError as error:
+            return error
 
 
 class ReferenceActor(_RankActor):

@@ -16,12 +16,13 @@ from monarch.actor import (
     this_host,
 )
 
-from rlmesh.config.schema import ClusterConfig
+from rlmesh.config.schema import ClusterConfig, Config
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.weights import store
 
 _MESH = "rlmesh"
 _ATTACH_TIMEOUT_S = 60
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def is_local(address: str) -> bool:
@@ -37,6 +38,14 @@ def is_local(address: str) -> bool:
 
 def on_one_machine(cluster: ClusterConfig) -> bool:
     return cluster.launcher in ("local", "workers") and all(map(is_local, cluster.workers))
+
+
+def environment(config: Config) -> dict[str, str]:
+    """For every process of a run."""
+    variables = dict(_LOOPBACK) if on_one_machine(config.cluster) else {}
+    if config.rollout.staleness:  # roles then compete for cores, and an idle thread must not spin
+        variables["OMP_WAIT_POLICY"] = "passive"
+    return variables
 
 
 def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:

@@ -36,15 +36,17 @@ class Footprint:
     def reference(self, num_tokens: int) -> int:
         return self._frozen(num_tokens, chunk_logits(self.device))
 
-    def trainer(self, num_tokens: int, recompute: bool, offload: bool) -> int:
+    def trainer(self, num_tokens: int, recompute: bool, offload: bool, num_versions: int) -> int:
         spec, ranks, (dense, experts) = self.decoder.spec, self.decoder.ranks, self._parameters
         masters = dense // ranks.dp.size + experts // ranks.expert_copies.size
         head, frozen = self.decoder.head.numel(), 0
         if spec.lora_rank:
             adapters = sum(p.numel() for p in self.decoder.parameters() if p.requires_grad)
             masters, frozen, head = adapters // ranks.dp.size, 2 * masters, head // 4
-        # Masters and gradients in fp32; then Adam's two moments, and the published bf16 copy.
-        state = frozen + masters * (8 if offload and self.device.type != "cpu" else 18)
+        # Masters and gradients in fp32; then Adam's two moments, and the published bf16 copies.
+        state = frozen + masters * (
+            8 if offload and self.device.type != "cpu" else 16 + 2 * num_versions
+        )
         # The head and a layer also exist whole: in bf16, and as fp32 gradients in flight.
         whole = 14 * head + 8 * (dense + experts) // spec.num_layers
         if recompute:

@@ -34,7 +34,11 @@ class Placement:
     limits: Limits
     trainer: TrainerConfig  # with no size left at None
     algorithm: AlgorithmConfig
+    num_versions: int  # of the weights, that exist at one time
     rank_bytes: dict[Kind, int]  # the memory planned for one rank of each kind
+
+    def roles_of(self, kind: Kind) -> list[Role]:
+        return [role for role in self.roles if role.kind == kind]
 
     def planned_bytes(self) -> Counter[Seat]:
         planned = Counter[Seat]()
@@ -43,7 +47,7 @@ class Placement:
                 planned[place] += self.rank_bytes[role.kind]
         if self.hardware.hosts == 1 and not self.trainer.offload_optimizer:
             # A generator rank needs a CUDA context on each other GPU that it copies weights from.
-            readers = [s for role in self.roles if role.kind == "generator" for s in role.seats]
+            readers = [s for role in self.roles_of("generator") for s in role.seats]
             for place in set(self.roles[0].seats):
                 planned[place] += _CONTEXT_BYTES * sum(reader != place for reader in readers)
         return planned
@@ -111,7 +115,7 @@ def place(
         trainer = replace(config.trainer, microbatch_tokens=microbatch_tokens, recompute=recompute)
         rank_bytes: dict[Kind, int] = {
             "trainer": footprints["trainer"].trainer(
-                num_tokens, recompute, trainer.offload_optimizer
+                num_tokens, recompute, trainer.offload_optimizer, rollout.staleness + 1
             ),
             "generator": footprints["generator"].generator(limits),
         }
@@ -126,6 +130,7 @@ def place(
             limits,
             trainer,
             config.algorithm,
+            rollout.staleness + 1,
             rank_bytes,
         )
 
@@ -168,8 +173,9 @@ def check_fits(placement: Placement) -> None:
     if any(size > placement.free_bytes(place) for place, size in placement.planned_bytes().items()):
         raise ConfigError(
             f"the run does not fit in memory. {placement.describe()}\nLower "
-            "trainer.microbatch_tokens or rollout.max_context, set algorithm.kl=0 to drop the "
-            "reference, or on GPUs set trainer.offload_optimizer or shard over more of them"
+            "trainer.microbatch_tokens, rollout.max_context or rollout.staleness, set "
+            "algorithm.kl=0 to drop the reference, or on GPUs set trainer.offload_optimizer or "
+            "shard over more of them"
         )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf import INDEX, SMALL_FILES
-from rlmesh.models.pieces import Piece, is_adapter, owned_pieces, pieces
+from rlmesh.models.pieces import Piece, is_adapter, owned, pieces
 from rlmesh.models.spec import ModelSpec
 
 _FILE_BYTES = 4 << 30  # one file at a time passes through the first rank's host memory
@@ -21,7 +21,7 @@ _FILE_BYTES = 4 << 30  # one file at a time passes through the first rank's host
 def export(decoder: Decoder, folder: Path, chat_template: str | None = None) -> None:
     """All ranks call this, and the first writes, in bf16. Adapters are merged, and go beside."""
     spec, writes = decoder.spec, decoder.ranks.world.rank == 0
-    whole, mine = pieces(Decoder(spec, decoder.kernels)), owned_pieces(decoder)
+    whole, mine = pieces(Decoder(spec, decoder.kernels)), owned(pieces(decoder))
     adapters = _gather(decoder, mine, list(filter(is_adapter, whole)))
     if adapters:
         with _replacing(folder.with_name("adapter"), True) as new:
@@ -45,7 +45,8 @@ def _replacing(folder: Path, writes: bool) -> Iterator[Path]:
     """Another folder to write in, so that this one is never half written."""
     new, old = folder.with_name(f".{folder.name}.new"), folder.with_name(f".{folder.name}.old")
     if writes:
-        shutil.rmtree(new, ignore_errors=True)
+        for left in (new, old):  # by a process that was killed
+            shutil.rmtree(left, ignore_errors=True)
         new.mkdir(parents=True)
     yield new
     if writes:

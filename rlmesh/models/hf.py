@@ -1,5 +1,6 @@
 """Hugging Face folders: find one, check its tensors, and load them."""
 
+import hashlib
 import json
 import zlib
 from pathlib import Path
@@ -103,6 +104,21 @@ def check_weights(decoder: Decoder) -> None:
             raise ConfigError(f"{folder}: {name} is {stored.get_shape()}, config.json says {shape}")
         elif stored.get_dtype() not in ("BF16", "F16", "F32"):
             raise ConfigError(f"{folder}: {name} is {stored.get_dtype()}, which is not supported")
+
+
+def fingerprint(folder: Path) -> str:
+    """Of each tensor's name and its first and last row, wherever the folder is and in any files.
+
+    Run folders hold it, so it must never change.
+    """
+    digests = {}
+    for file in _weight_files(folder):
+        with safe_open(file, "pt") as reader:
+            for name in reader.keys():  # noqa: SIM118
+                stored = reader.get_slice(name)
+                ends = torch.cat([stored[:1], stored[stored.get_shape()[0] - 1 :]])
+                digests[name] = zlib.crc32(ends.float().numpy().tobytes())
+    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def load_weights(decoder: Decoder) -> Decoder:

@@ -1,6 +1,6 @@
 """What one rank holds, as rows of Hugging Face's tensors: the names that all shardings share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,13 +56,18 @@ class _Place(NamedTuple):
     inner: slice | None = None
 
 
-def pieces(decoder: Decoder, gradients: bool = False) -> dict[str, Piece]:
-    """Views of this rank's weights, or of their gradients. FSDP may move them: do not keep them."""
+def pieces(
+    decoder: Decoder, of: Callable[[Tensor], Tensor | None] = lambda parameter: parameter
+) -> dict[str, Piece]:
+    """Views of this rank's weights. FSDP may move those: take them anew after a forward pass.
+
+    `of` gives something else in each parameter's local shape, such as its gradient, or None.
+    """
     found = {}
     for name, parameter, row, shard, inner in _places(decoder):
-        if gradients and not parameter.requires_grad:
+        if (values := of(parameter)) is None:
             continue
-        local, held = local_rows(parameter.grad if gradients else parameter)
+        local, held = local_rows(values)[0], local_rows(parameter)[1]
         if inner is not None:
             if row in held:
                 found[name] = Piece(local[row - held.start, inner], 0, shard.total, shard.copies)
@@ -72,9 +77,13 @@ def pieces(decoder: Decoder, gradients: bool = False) -> dict[str, Piece]:
     return found
 
 
-def owned_pieces(decoder: Decoder, gradients: bool = False) -> dict[str, Piece]:
+def gradient_pieces(decoder: Decoder) -> dict[str, Piece]:
+    return pieces(decoder, lambda parameter: parameter.grad)
+
+
+def owned(held: dict[str, Piece]) -> dict[str, Piece]:
     """Over all of a trainer's ranks, these hold every number exactly once."""
-    return {name: p for name, p in pieces(decoder, gradients).items() if p.copies.rank == 0}
+    return {name: piece for name, piece in held.items() if piece.copies.rank == 0}
 
 
 def is_adapter(name: str) -> bool:

@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 class Stopwatch:
     def __init__(self, origin: float = 0.0) -> None:
         """`origin` is when the run began, by `time.perf_counter`."""
-        self.origin, self.started = origin, time.perf_counter()
+        self.origin = origin
         self.seconds, self.starts = dict.fromkeys(PHASES, 0.0), dict[str, float]()
 
     @contextmanager
@@ -30,9 +30,15 @@ class Stopwatch:
             return await work
 
     def metrics(self) -> Metrics:
-        line: Metrics = {"seconds": time.perf_counter() - self.started}
-        line |= {f"{phase}_seconds": seconds for phase, seconds in self.seconds.items()}
+        line: Metrics = {f"{phase}_seconds": seconds for phase, seconds in self.seconds.items()}
         return line | {f"{phase}_started": self.starts.get(phase) for phase in PHASES}
+
+
+def elapsed(metrics: Sequence[Metrics]) -> float:
+    """When the last of these steps ended, on the clock of their phases."""
+    return sum(
+        line.get(key) or 0 for line in metrics[-1:] for key in ("sync_started", "sync_seconds")
+    )
 
 
 def mean(values: Iterable[float | None]) -> float | None:

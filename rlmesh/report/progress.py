@@ -82,8 +82,11 @@ def show_step(metrics: Metrics, last_step: int) -> None:
         "entropy": ".2f",
         "grad_norm": ".3g",
         "logprob_gap": "",
+        "stale_logprob_gap": "",
     }
-    values = [f"{k} {metrics[k]:{form}}" for k, form in formats.items() if metrics[k] is not None]
+    values = [
+        f"{k} {metrics[k]:{form}}" for k, form in formats.items() if metrics.get(k) is not None
+    ]
     say("  ".join([f"step {metrics['step']}/{last_step}", *values, f"{metrics['seconds']:.1f} s"]))
 
 

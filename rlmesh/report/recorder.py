@@ -1,11 +1,13 @@
 """Everything that shows a run: its folder, its page, the terminal and the sinks."""
 
 import time
+from typing import Any
 
 from rlmesh.config.schema import Config
 from rlmesh.contracts import Episode, Evaluation, Metrics
 from rlmesh.report import progress
 from rlmesh.report.advice import Adviser
+from rlmesh.report.checkpoints import Checkpoint
 from rlmesh.report.evaluation import evaluation_metrics
 from rlmesh.report.folder import RunFolder, episode_lines
 from rlmesh.report.metrics import before_training
@@ -17,12 +19,22 @@ _PAGE_SHARE = 0.01  # of the run's time, at most, goes to rewriting its page
 
 
 class Recorder:
-    def __init__(self, config: Config) -> None:
-        self.folder, self.metrics = RunFolder(config), MetricsTable()
+    def __init__(self, config: Config, identity: dict[str, Any]) -> None:
+        self.folder, self.metrics = RunFolder(config, identity), MetricsTable()
         self._adviser, self._groups, self._warnings = Adviser(config.rollout), Groups(), list[str]()
         names, project = dict.fromkeys(config.report.sinks), config.report.project
         self._sinks = [Sink(name, project, self.folder.path) for name in names]
         self._next_page = 0.0
+
+    def rewind(self, checkpoint: Checkpoint | None) -> None:
+        """Forget the steps after it, or all, as they will be recorded again."""
+        step, self._groups = checkpoint.progress.step if checkpoint else 0, Groups()
+        self.metrics = MetricsTable(self.folder.rewind(step, self._groups.add))
+        if checkpoint and not any(line["step"] == step for line in self.metrics[-1:]):
+            self.metrics.append(checkpoint.metrics)  # an evaluation was being added to it
+            self.folder.write_metrics(checkpoint.metrics)
+        if checkpoint and step not in self._groups.sections:
+            progress.warn(f"episodes.jsonl does not reach step {step}; it goes on from there")
 
     def is_evaluated(self, step: int) -> bool:
         return any(line["step"] == step and "eval_reward" in line for line in self.metrics[-1:])

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
+from typing import Protocol
 
 from rlmesh.config.schema import RolloutConfig
 from rlmesh.contracts import Episode, Request, Sample, Sampling, TokenSequence
@@ -28,9 +30,21 @@ class Stream(IntEnum):
     SPARE = 3
 
 
+class Ticket(Protocol):
+    """A group's access to a generator, at one version of the weights."""
+
+    async def sample(self, request: Request) -> Sample: ...
+
+    def end_episode(self) -> None: ...
+
+
+def sampling_of(config: RolloutConfig, temperature: float) -> Sampling:
+    return Sampling(temperature, config.top_k, config.top_p) if temperature else Sampling(0.0)
+
+
 @dataclass(frozen=True)
 class Rollout:
-    sample: Callable[[Request], Awaitable[Sample]]
+    ticket: Callable[[int], Ticket]  # for a group of so many episodes
     splits: Mapping[int, Split]  # by the task's number
     chat: Chat
     pool: Pool
@@ -38,12 +52,6 @@ class Rollout:
     seed: int
     stream: Stream
     temperature: float
-
-    @property
-    def sampling(self) -> Sampling:
-        if self.temperature == 0:
-            return Sampling(0.0)
-        return Sampling(self.temperature, self.config.top_k, self.config.top_p)
 
     async def episodes(
         self, prompts: Sequence[Prompt], group_size: int, first_group: int = 0,
@@ -53,8 +61,12 @@ class Rollout:
         """Scored, group after group. `when_played` gets them all while rewards may still be out."""
         failures, timed, played, scored = Failures(), timed or Stopwatch(), [], []
         for group, prompt in enumerate(prompts, first_group):
+            ticket = self.ticket(group_size)
             for index in range(group_size):
-                played.append(asyncio.create_task(self._play(prompt, group, index, failures)))
+                played.append(
+                    asyncio.create_task(self._play(prompt, group, index, ticket, failures))
+                )
+                played[-1].add_done_callback(partial(_end_episode, ticket))
                 scored.append(asyncio.create_task(self._score(prompt, played[-1], failures)))
 
         async def generate() -> None:
@@ -77,14 +89,16 @@ class Rollout:
         failures.review(warn)
         return [task.result() for task in scored]
 
-    async def _play(self, prompt: Prompt, group: int, index: int, failures: Failures) -> Episode:
+    async def _play(
+        self, prompt: Prompt, group: int, index: int, ticket: Ticket, failures: Failures
+    ) -> Episode:
         """A prompt that is no row gets an answer, without the task's episode function."""
-        split = self.splits[prompt.task]
+        split, sampling = self.splits[prompt.task], sampling_of(self.config, self.temperature)
 
         def sample(tokens: list[int], max_tokens: int, turn: int) -> Awaitable[Sample]:
             key = (self.seed, int(self.stream), prompt.draw, index, turn)
             ends = self.chat.end_tokens, self.config.stop
-            return self.sample(Request(tokens, max_tokens, self.sampling, key, *ends))
+            return ticket.sample(Request(tokens, max_tokens, sampling, key, *ends))
 
         transcript = Transcript(prompt, self.chat, split.tools, self.pool, self.config, sample)
         result = None
@@ -116,3 +130,7 @@ class Rollout:
             return episode
         row, place = split.table[prompt.row], split.table.place(prompt.row)
         return await score(self.pool, split.rewards, episode, row, place, failures)
+
+
+def _end_episode(ticket: Ticket, _: object) -> None:
+    ticket.end_episode()

@@ -50,6 +50,13 @@ class Split:
         _require_columns(table, signatures)
         return Split(task, table, rewards, Tools(task.tools), play)
 
+    def trust_functions(self) -> None:
+        """In a resumed run they have worked before, so a batch of errors only gets a warning."""
+        for signature in [f.signature for f in self.rewards] + (
+            [self.play[1]] if self.play else []
+        ):
+            signature.has_returned = True
+
     def with_reward(self, reward: Reward) -> "Split":
         rewards = reward_functions(reward, "reward")
         _require_columns(self.table, [function.signature for function in rewards])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.pieces import local_rows, owned_pieces, pieces
+from rlmesh.models.pieces import Piece, gradient_pieces, local_rows, owned, pieces
 
 
 class Optimizer:
@@ -22,17 +22,16 @@ class Optimizer:
     def finish_gradient(self, max_norm: float) -> float:
         """Add up what copies of a weight each hold a part of, clip, and return the norm before."""
         decoder, ranks = self.decoder, self.decoder.ranks
-        gradients = pieces(decoder, gradients=True).values()
+        gradients = gradient_pieces(decoder)
         for group in dict.fromkeys([ranks.tp, ranks.kv_copies]):
-            if group.size > 1 and (parts := [p.tensor for p in gradients if p.copies == group]):
+            if group.size > 1 and (
+                parts := [p.tensor for p in gradients.values() if p.copies == group]
+            ):
                 sums = group.sum_(torch.cat([part.flatten() for part in parts]))
                 for part, total in zip(parts, sums.split([p.numel() for p in parts]), strict=True):
                     part.copy_(total.view_as(part))
-        owned = [
-            p.tensor.to(decoder.kernels.wide)
-            for p in owned_pieces(decoder, gradients=True).values()
-        ]
-        squares = ranks.world.share(float(torch.nn.utils.get_total_norm(owned)) ** 2)
+        once = [piece.tensor.to(decoder.kernels.wide) for piece in owned(gradients).values()]
+        squares = ranks.world.share(float(torch.nn.utils.get_total_norm(once)) ** 2)
         norm = torch.tensor(sum(squares) ** 0.5, dtype=torch.float32).item()
         if norm > max_norm:
             for _, gradient in self._tensors():
@@ -48,6 +47,12 @@ class Optimizer:
                     weight, gradient, moments[0], moments[1], self.num_steps, lr
                 )
                 kept.copy_(moments)
+
+    def moment_pieces(self, order: int) -> dict[str, Piece]:
+        """The first or the second moments, under their weights' names."""
+        trained = (p for p in self.decoder.parameters() if p.requires_grad)
+        kept = {id(p): both[order - 1] for p, both in zip(trained, self.moments, strict=True)}
+        return pieces(self.decoder, lambda parameter: kept.get(id(parameter)))
 
     def _tensors(self) -> list[tuple[Tensor, Tensor]]:
         trained = (p for p in self.decoder.parameters() if p.requires_grad)

@@ -14,8 +14,9 @@ from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.contracts import BatchSize, Gradient, Sampling, Trajectory
 from rlmesh.models.cost import forward_flops
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.pieces import Piece, changing, pieces
 from rlmesh.trainer.optimizer import Optimizer
-from rlmesh.trainer.packing import added_positions, deal
+from rlmesh.trainer.packing import added_positions, deal, microbatches
 from rlmesh.trainer.scoring import by_trajectory, score
 
 _FILLER = Trajectory(np.zeros(2, np.int32), np.ones(1, np.int64), np.zeros(1, np.float32))
@@ -92,6 +93,34 @@ class Trainer:
         """Take an optimizer step along the stored gradient, by default at the config's rate."""
         self.optimizer.step(self.config.lr if lr is None else lr)
         self.decoder.zero_grad()
+
+    @torch.no_grad()
+    def rescore(
+        self, trajectories: Sequence[Trajectory], sampling: Sampling, weights: dict[str, Piece]
+    ) -> list[np.ndarray]:
+        """Log-probs under earlier `weights`, of which each rank has the pieces that it owns.
+
+        They stand in for the masters, which meanwhile wait in the room of the gradient.
+        """
+        assert self.config.microbatch_tokens is not None
+        decoder = self.decoder
+        decoder.zero_grad()
+        masters = changing(pieces(decoder), decoder.spec)
+        kept = {name: piece.tensor.clone() for name, piece in masters.items()}
+        try:
+            for name, piece in masters.items():
+                piece.tensor.copy_(
+                    weights[name].tensor
+                ) if name in weights else piece.tensor.zero_()
+                piece.tensor.copy_(piece.copies.merge(piece.tensor))
+            parts = microbatches(trajectories, self.config.microbatch_tokens)
+            found = [score(decoder, trajectories[part], sampling).logprobs for part in parts]
+        finally:
+            if hasattr(decoder, "reshard"):  # FSDP leaves the root gathered for a backward pass
+                decoder.reshard()  # type: ignore[operator]
+            for name, piece in changing(pieces(decoder), decoder.spec).items():
+                piece.tensor.copy_(kept[name])
+        return by_trajectory(found, trajectories)
 
     def _accumulate(
         self, microbatch: Sequence[Trajectory], reference_logprobs: Sequence[np.ndarray] | None,

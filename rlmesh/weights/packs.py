@@ -1,6 +1,6 @@
 """Pieces of weights end to end in one bf16 buffer, from which any sharding can read its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -54,6 +54,11 @@ class Index:
         count = sum(own.copy_(packed).numel() for packed, own in self._common(buffer, pieces))
         _finish(buffer, pieces)
         return count
+
+    def views(self, buffer: Tensor, held: dict[str, Piece]) -> dict[str, Piece]:
+        """The buffer that `held` was written to, as pieces like those."""
+        pairs = zip(self.entries, self._common(buffer, held), strict=True)
+        return {name: replace(held[name], tensor=packed) for name, (packed, _) in pairs}
 
     def _common(self, buffer: Tensor, pieces: dict[str, Piece]) -> list[tuple[Tensor, Tensor]]:
         pairs = []

@@ -11,6 +11,12 @@ from typing import Any
 
 from monarch.actor import ProcMesh, endpoint
 
+from rlmesh.errors import Fault
+
+
+class StoreFault(Fault):
+    """It reaches the driver through whichever role was using the store."""
+
 
 def is_installed() -> bool:
     return importlib.util.find_spec("torchstore") is not None
@@ -53,14 +59,24 @@ class Store:
     async def start(procs: ProcMesh) -> "Store":
         """Each of `procs` gets a storage volume."""
         torchstore, name = import_torchstore(), f"weights_{uuid.uuid4().hex[:8]}"
-        await torchstore.initialize(len(procs), torchstore.LocalRankStrategy(), name, mesh=procs)
+        try:
+            strategy = torchstore.LocalRankStrategy()
+            await torchstore.initialize(len(procs), strategy, name, mesh=procs)
+        except Exception as error:
+            raise StoreFault(f"TorchStore did not start: {error}".splitlines()[0]) from error
         return Store(name)
 
     async def put(self, key: str, value: Any) -> None:
-        await import_torchstore().put(key, value, store_name=self.name)
+        await self._ask("put", key, value)
 
     async def get(self, key: str) -> Any:
-        return await import_torchstore().get(key, store_name=self.name)
+        return await self._ask("get", key)
 
     async def delete(self, key: str) -> None:
-        await import_torchstore().delete(key, store_name=self.name)
+        await self._ask("delete", key)
+
+    async def _ask(self, verb: str, *arguments: Any) -> Any:
+        try:
+            return await getattr(import_torchstore(), verb)(*arguments, store_name=self.name)
+        except Exception as error:
+            raise StoreFault(f"the store failed with {type(error).__name__}: {error}") from None

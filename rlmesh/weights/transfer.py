@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.pieces import Piece, changing, owned_pieces, pieces
+from rlmesh.models.pieces import Piece, changing, owned, pieces
 from rlmesh.models.sharding import Ranks, Sharding
 from rlmesh.weights import deltas
 from rlmesh.weights.packs import Index
@@ -31,6 +31,7 @@ class Handle(NamedTuple):
 class Published(NamedTuple):
     """One trainer rank's part of a version."""
 
+    key: str
     handle: Handle | None = None  # unless it is in the store
     num_bytes: int = 0  # of the tensors that it put there
 
@@ -45,60 +46,85 @@ class Route:
 
 
 class Publisher:
-    """One version exists at a time: the last is withdrawn before its memory is written again."""
+    """Keeps `num_versions` copies of the weights. A new version takes the oldest one's memory."""
 
-    def __init__(self, decoder: Decoder, route: Route, device: torch.device) -> None:
+    def __init__(
+        self, decoder: Decoder, route: Route, device: torch.device, num_versions: int
+    ) -> None:
         """`device` is where shared memory is taken."""
-        self.decoder, self.route = decoder, route
-        self.keys: list[str] = []
-        held, spec = self._held(), decoder.spec
-        if route.between_hosts:
-            readers = [
-                Ranks.of(route.generator, rank, spec) for rank in range(route.generator.size)
-            ]
-            wanted = (pieces(Decoder(spec, decoder.kernels, ranks)) for ranks in readers)
-            self.messages = [Index.of(held, w).split(_MESSAGE_ELEMENTS, held) for w in wanted]
-            self.sent: dict[tuple[int, int], Tensor] = {}  # by reader and message, on the host
-        else:
-            index = Index.of(held)
-            memory, region = allocate(max(index.size, 1) * torch.bfloat16.itemsize, device)
-            self.buffer, self.handle = memory.view(torch.bfloat16), Handle(region, index)
+        self.decoder, self.route, spec = decoder, route, decoder.spec
+        self.held = self._held()  # the masters, where they were at the last call of `publish`
+        self.index, self.keys = Index.of(self.held), dict[int, list[str]]()
+        size = max(self.index.size, 1) * torch.bfloat16.itemsize
+        home = torch.device("cpu") if route.between_hosts else device
+        self.slots = [allocate(size, home) for _ in range(num_versions)]
+        readers = range(route.generator.size) if route.between_hosts else ()
+        shards = (
+            Decoder(spec, decoder.kernels, Ranks.of(route.generator, r, spec)) for r in readers
+        )
+        self.messages = [
+            Index.of(self.held, pieces(shard)).split(_MESSAGE_ELEMENTS, self.held)
+            for shard in shards
+        ]
 
-    async def publish(self, version: int, whole: bool) -> Published:
-        """Between hosts only the changes since the last call are sent, unless `whole`."""
-        store, held = self.route.store, self._held()
-        key = f"{version}/{self.decoder.ranks.world.rank}"
-        while store and self.keys:
-            await store.delete(self.keys.pop())
-        if not self.route.between_hosts:
-            self.handle.contents.write(self.buffer, held)
-            if store is None:
-                return Published(self.handle)
-            await self._put(key, self.handle)
-            return Published()
-        num_bytes = 0
+    def copy_of(self, version: int) -> dict[str, Piece]:
+        return self.index.views(self._slot(version)[0], self.held)
+
+    async def publish(self, version: int) -> Published:
+        """Of the masters. Between hosts it sends the changes since the version before, if any."""
+        self.held, published = self._held(), None
+        if self.route.between_hosts and version - 1 in self.keys:
+            published = await self._send(version, self.held, self.copy_of(version - 1))
+        for key in self.keys.pop(version - len(self.slots), ()):
+            await self._store.delete(key)
+        self.index.write(self._slot(version)[0], self.held)
+        return published or await self.publish_whole(version)
+
+    async def publish_whole(self, version: int) -> Published:
+        """Of a version's copy, for a reader that has any other."""
+        if self.route.between_hosts:
+            return await self._send(version, self.copy_of(version), None)
+        key, handle = self._key(version, "handle"), Handle(self._slot(version)[1], self.index)
+        if self.route.store is None:
+            return Published(key, handle)
+        await self._put(version, key, handle)
+        return Published(key)
+
+    async def _send(
+        self, version: int, held: dict[str, Piece], before: dict[str, Piece] | None
+    ) -> Published:
+        key, num_bytes = self._key(version, "whole" if before is None else "changes"), 0
         for reader, indices in enumerate(self.messages):
             contents = []
             for number, index in enumerate(indices):
-                new, old = (
-                    _packed(index, held, self.decoder.device),
-                    self.sent.get((reader, number)),
-                )
-                message = new if whole or old is None else deltas.encode(new, old.to(new.device))
-                await self._put(f"{key}/{reader}/{number}", message.cpu())
+                message = new = _packed(index, held, self.decoder.device)
+                if before is not None:
+                    message = deltas.encode(new, _packed(index, before, new.device))
+                await self._put(version, f"{key}/{reader}/{number}", message.cpu())
                 contents.append((index, deltas.checksum(new)))
-                self.sent[reader, number] = new.cpu()
                 num_bytes += message.nbytes
-            await self._put(f"{key}/{reader}", contents)
-        return Published(num_bytes=num_bytes)
+            await self._put(version, f"{key}/{reader}", contents)
+        return Published(key, num_bytes=num_bytes)
 
     def _held(self) -> dict[str, Piece]:
-        return changing(owned_pieces(self.decoder), self.decoder.spec)
+        return changing(owned(pieces(self.decoder)), self.decoder.spec)
 
-    async def _put(self, key: str, value: Any) -> None:
+    def _slot(self, version: int) -> tuple[Tensor, Region]:
+        memory, region = self.slots[version % len(self.slots)]
+        return memory.view(torch.bfloat16), region
+
+    def _key(self, version: int, form: str) -> str:
+        return f"{version}/{form}/{self.decoder.ranks.world.rank}"
+
+    @property
+    def _store(self) -> Store:
         assert self.route.store is not None
-        await self.route.store.put(key, value)
-        self.keys.append(key)
+        return self.route.store
+
+    async def _put(self, version: int, key: str, value: Any) -> None:
+        await self._store.put(key, value)
+        if key not in self.keys.setdefault(version, []):
+            self.keys[version].append(key)
 
 
 class Fetcher:
@@ -107,23 +133,22 @@ class Fetcher:
         self.pieces = changing(pieces(decoder), decoder.spec)
         self.mapped: dict[Region, Tensor] = {}
 
-    async def fetch(self, version: int, published: list[Published]) -> bool:
+    async def fetch(self, published: list[Published]) -> bool:
         """Whether all weights are now that version's. If not, it has to be published whole."""
         read = self._receive if self.route.between_hosts else self._copy
-        reads = (read(f"{version}/{writer}", part) for writer, part in enumerate(published))
-        written = sum(await asyncio.gather(*reads))
+        written = sum(await asyncio.gather(*map(read, published)))
         return written == sum(piece.tensor.numel() for piece in self.pieces.values())
 
-    async def _copy(self, key: str, part: Published) -> int:
-        handle = part.handle or await self._get(key)
+    async def _copy(self, part: Published) -> int:
+        handle = part.handle or await self._get(part.key)
         if handle.region not in self.mapped:
             self.mapped[handle.region] = handle.region.map().view(torch.bfloat16)
         return handle.contents.read(self.mapped[handle.region], self.pieces)
 
-    async def _receive(self, key: str, _: Published) -> int:
+    async def _receive(self, part: Published) -> int:
         written = 0
-        for number, (index, checksum) in enumerate(await self._get(f"{key}/{self.rank}")):
-            buffer = (await self._get(f"{key}/{self.rank}/{number}")).to(self.device)
+        for number, (index, checksum) in enumerate(await self._get(f"{part.key}/{self.rank}")):
+            buffer = (await self._get(f"{part.key}/{self.rank}/{number}")).to(self.device)
             if buffer.dtype == torch.uint8:
                 changes, buffer = buffer, _packed(index, self.pieces, self.device)
                 deltas.apply_(buffer, changes)

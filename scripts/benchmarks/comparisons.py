@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -13,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from driver import start_hosts
 from random_models import SHAPES, SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
 
 import rlmesh
 from benchmarks.contender import Contender, ContenderError
 from benchmarks.device import ON_GPU, Ceilings, cache_bytes, weight_bytes
-from benchmarks.work import UNTIMED_STEPS, Timing, Work, text_length
+from benchmarks.work import UNTIMED_STEPS, Timing, Work, slowed, text_length
 from rlmesh.config.registry import load_config
 from rlmesh.models.families import read_spec
 from rlmesh.models.spec import ModelSpec
@@ -58,6 +58,7 @@ class Bench:
     def config(self, work: Work, num_rows: int = 1024) -> rlmesh.Config:
         task = rlmesh.Task(work.rows(num_rows), text_length)
         config = rlmesh.Config(model=self.spec(SMALLEST).folder, task=task, out=self.folder())
+        config.checkpoint_every = 0  # every timed call would end with one
         config.chat.template, config.algorithm.kl = None, 0.01
         config.rollout.prompts, config.rollout.group_size = work.prompts, work.samples
         config.rollout.max_tokens, config.rollout.max_context = work.new_tokens, work.context
@@ -66,7 +67,7 @@ class Bench:
     def quickstart(self) -> rlmesh.Config:
         config = load_config("quickstart")
         config.device, config.out, config.task.eval_data = "cpu", self.folder(), None
-        config.task.eval_reward = None
+        config.task.eval_reward, config.checkpoint_every = None, 0
         return config
 
     def folder(self) -> str:
@@ -210,16 +211,31 @@ def _against_trl(
     bench.race(f"{label} ({sampled})", "trl", ours.seconds, theirs.seconds, target)
 
 
+def staleness(bench: Bench) -> None:
+    """The reward workers need as long for a batch as a step takes without them."""
+    num_steps, workers = 12, 2
+
+    def seconds(ahead: int, delay_s: float, num_steps: int) -> float:
+        config = bench.quickstart()
+        config.trainer.lr, config.task.reward = 0, slowed(config.task.reward, delay_s)
+        config.rollout.staleness, config.rollout.reward_workers = ahead, workers
+        with bench.start("rlmesh", "ours.Run", config) as run:
+            return run.call("run", num_steps).seconds
+
+    rollout, rest_s = bench.quickstart().rollout, seconds(0, 0, 3)
+    delay_s = rest_s * workers / (rollout.prompts * rollout.group_size)
+    in_turns = seconds(0, delay_s, num_steps)
+    for ahead in (1, 2):
+        label = f"Quickstart step at staleness {ahead}, {rest_s:.1f} s of reward"
+        bench.race(label, "staleness 0", seconds(ahead, delay_s, num_steps), in_turns, 1.6)
+
+
 def hosts(bench: Bench) -> None:
     """The quickstart's real model, as random weights have other sizes, on two local hosts."""
     config = bench.quickstart()
     config.trainer.lr, config.algorithm.kl, config.cluster.launcher = 1e-6, 0, "workers"
-    config.cluster.workers = tuple(f"ipc://{bench.folder()}/host" for _ in range(2))
     with ExitStack() as stack:
-        for address in config.cluster.workers:
-            command = [sys.executable, "-m", "rlmesh.worker", address]
-            worker = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
-            stack.callback(worker.kill)
+        config.cluster.workers = start_hosts(stack, 2, subprocess.DEVNULL)
         run = stack.enter_context(bench.start("rlmesh", "ours.Run", config))
         run.call("run", 9)
         sent = run.call("largest", "sync_bytes")

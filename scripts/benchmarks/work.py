@@ -2,6 +2,9 @@
 
 import random
 import string
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -48,3 +51,15 @@ class Timing(NamedTuple):
 def text_length(completion: str) -> float:
     """A reward that differs within every group, and costs nothing."""
     return float(len(completion))
+
+
+def slowed(reward: Callable[..., float], delay_s: float) -> Callable[..., float]:
+    """The quickstart's reward, after a wait such as a sandbox's."""
+    return partial(_after_a_wait, reward, delay_s)
+
+
+def _after_a_wait(
+    reward: Callable[..., float], delay_s: float, completion: str, answer: str
+) -> float:
+    time.sleep(delay_s)
+    return reward(completion, answer)

@@ -1,0 +1,61 @@
+"""What a run must have in common with the one that it resumes.
+
+Run folders hold these values, so none may ever be computed differently. More may be added.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Any
+
+from rlmesh.contracts import Row
+from rlmesh.models.hf import fingerprint
+from rlmesh.plan import Plan
+from rlmesh.rewards.function import name_of
+from rlmesh.tasks.split import Split
+
+_ROWS_AT_ONCE = 1000
+
+
+def identity(plan: Plan) -> dict[str, Any]:
+    """Functions count by name, so that a run can go on after one is corrected."""
+    spec, splits = plan.placement.spec, [prompts.split for prompts in plan.train]
+    tasks = {split.task.name or "": _of_task(split) for split in splits}
+    return {
+        "model": fingerprint(spec.folder),
+        "tasks": list(tasks),
+        "task": tasks if len(tasks) > 1 else next(iter(tasks.values())),
+        "seed": plan.config.seed,
+        "trainer": {"lora_rank": spec.lora_rank, "lora_alpha": spec.lora_scale * spec.lora_rank},
+    }
+
+
+def _of_task(split: Split) -> dict[str, Any]:
+    task = split.task
+    return {
+        "data": f"{len(split.table.rows)} rows, {_digest(split.table.rows)}",
+        "reward": sorted(function.name for function in split.rewards),
+        "prompt": task.prompt if isinstance(task.prompt, str) else name_of(task.prompt),
+        "system": task.system,
+        "tools": [name_of(tool) for tool in task.tools],
+        "episode": task.episode and name_of(task.episode),
+    }
+
+
+def _digest(rows: Sequence[Row]) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = rows[start : start + _ROWS_AT_ONCE]
+        digest.update(json.dumps(part, skipkeys=True, default=_plain).encode())
+    return digest.hexdigest()[:16]
+
+
+def _plain(value: Any) -> Any:
+    """Any other object counts as its type, since its text may hold its address."""
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, date | time | timedelta | Decimal):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__

@@ -1,0 +1,162 @@
+"""The processes of one role, from the driver: start them, call them, watch them, end them."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from monarch.actor import Actor, ActorError, HostMesh, ProcMesh
+
+from rlmesh.config.schema import FaultsConfig
+from rlmesh.errors import Fault, RunError
+from rlmesh.mesh.process import Pulse, pid_space, prepare_process
+
+_BEAT_S = 0.5
+_STOP_TIMEOUT_S = 30  # Monarch takes 20 to kill a process that is frozen
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "memoryerror", "memoryallocation")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where and how a run's processes start."""
+
+    hosts: HostMesh
+    logs: Path
+    environment: dict[str, str]
+    faults: FaultsConfig
+
+
+class Processes:
+    """They stand or fall together: once `lost` has its reason, every call raises that."""
+
+    def __init__(
+        self,
+        name: str,
+        hosts: Sequence[int] | None,
+        site: Site,
+        uses_store: bool,
+        memory_advice: str,
+    ) -> None:
+        """`hosts` has each rank's. With None there is one rank on every host, all in one mesh."""
+        self.name, self.site, self.log_file = name, site, site.logs / f"{name}.log"
+        self.lost: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
+        self.is_started = False  # until then a slow import may keep a process silent
+        self.calls: set[asyncio.Future[Any]] = set()  # unanswered, even if nobody waits any more
+        # A Monarch mesh has equally many processes on each host, which a role need not.
+        counts = {None: 1} if hosts is None else Counter(hosts)
+        self.procs = [self._start(host, count, uses_store) for host, count in counts.items()]
+        self._memory_advice, self._local = memory_advice, list[psutil.Process]()
+        self._watching = asyncio.create_task(self._watch(self.spawn(Pulse)))
+
+    def spawn(self, actor: type[Actor]) -> list[Any]:
+        """One in each process, by rank."""
+        meshes = [procs.spawn(actor.__name__, actor).flatten("rank") for procs in self.procs]
+        return [mesh.slice(rank=rank) for mesh in meshes for rank in range(len(mesh))]
+
+    async def call(
+        self, actors: Sequence[Any], endpoint: str, arguments: Callable[[int], Sequence[Any]],
+        limit_s: float | None = None,
+    ) -> list[Any]:  # fmt: skip
+        """Every rank's answer. A failure raises at once: the others may be waiting for it."""
+        if self.lost.done():
+            raise self.lost.result()
+        self.calls.add(answers := self._send(actors, endpoint, arguments))
+        answers.add_done_callback(self.calls.discard)
+        either: list[asyncio.Future[Any]] = [answers, self.lost]
+        await asyncio.wait(either, timeout=limit_s, return_when="FIRST_COMPLETED")
+        if answers.done() and (error := answers.exception()) is None:
+            return answers.result()
+        if answers.done() and not self.lost.done():
+            assert isinstance(error, ActorError)
+            raise error.exception from None
+        self._lose(self._fault(f"hung for faults.call_timeout_s={limit_s}"))
+        raise self.lost.result()
+
+    async def stop(self) -> None:
+        self._watching.cancel()
+        if self.lost.done() or self.calls:  # Monarch would ask them first, and wait
+            for process in self._local:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self._lose(RunError(f"the {self.name} has been stopped"))
+        await asyncio.gather(*map(_stop, self.procs))
+
+    def _start(self, host: int | None, count: int, uses_store: bool) -> ProcMesh:
+        hosts, environment = self.site.hosts, self.site.environment
+        if host is not None:
+            hosts = hosts.flatten("host").slice(host=host) if len(hosts) > 1 else hosts
+            # TorchStore's clients put to the volume that these number: there is one on each host.
+            environment = environment | dict.fromkeys(("RANK", "LOCAL_RANK"), str(host))
+        prepare = partial(prepare_process, self.log_file, environment, uses_store, sys.path)
+        return hosts.spawn_procs({"ranks": count}, prepare, name=self.name)
+
+    def _send(
+        self, actors: Sequence[Any], endpoint: str, arguments: Callable[[int], Sequence[Any]]
+    ) -> asyncio.Future[list[Any]]:
+        async def ask(rank: int) -> Any:
+            return await getattr(actors[rank], endpoint).call_one(*arguments(rank)).as_asyncio()
+
+        answers = asyncio.gather(*map(ask, range(len(actors))))
+        answers.add_done_callback(partial(self._review, is_alone=len(actors) == 1))
+        return answers
+
+    def _review(self, answers: asyncio.Future[Any], is_alone: bool) -> None:
+        if answers.cancelled() or (error := answers.exception()) is None or self.lost.done():
+            return
+        cause = error.exception if isinstance(error, ActorError) else None
+        if isinstance(cause, RunError):
+            return None if is_alone else self._lose(cause)
+        with contextlib.suppress(OSError), self.log_file.open("a") as log:
+            print(error, file=log)
+        text = f"{type(cause).__name__}: {cause}"
+        if cause is None or not all(map(_is_alive, self._local)):
+            self._lose(self._fault("died"))
+        elif any(sign in text.lower() for sign in _OUT_OF_MEMORY):
+            self._lose(RunError(f"the {self.name} ran out of memory; {self._memory_advice}"))
+        else:
+            self._lose(self._fault(f"failed with {text.strip().splitlines()[0]}"))
+
+    async def _watch(self, pulses: list[Any]) -> None:
+        """Monarch reports a death within 10 s and a freeze within 40. This is mostly sooner."""
+        with contextlib.suppress(Exception):  # which `_review` has seen
+            for space, pid in await asyncio.shield(self._send(pulses, "identify", lambda _: ())):
+                self._local += [psutil.Process(pid)] if space == pid_space() else []
+        limit_s, silent_s, beat = self.site.faults.silence_s, 0.0, None
+        while not self.lost.done():
+            if beat is None or beat.done():
+                beat, silent_s = self._send(pulses, "beat", lambda _: ()), 0.0
+            await asyncio.sleep(_BEAT_S)
+            silent_s += _BEAT_S  # not by the clock, which would count a laptop's sleep
+            if not all(map(_is_alive, self._local)):
+                self._lose(self._fault("died"))
+            elif self.is_started and not beat.done() and silent_s >= limit_s:
+                self._lose(self._fault(f"was silent for faults.silence_s={limit_s:g}"))
+
+    def _fault(self, what: str) -> Fault:
+        return Fault(f"a process of the {self.name} {what} (see {self.log_file})")
+
+    def _lose(self, reason: RunError) -> None:
+        if not self.lost.done():
+            self.lost.set_result(reason)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def _stop(procs: ProcMesh) -> None:
+    try:
+        await asyncio.wait_for(procs.stop().as_asyncio(), _STOP_TIMEOUT_S)
+    except Exception as error:  # they are dead already, or Monarch has killed them
+        _log.debug("stopping processes: %r", error)

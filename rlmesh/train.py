@@ -1,6 +1,7 @@
 """The command line: python -m rlmesh.train --config NAME [flags]."""
 
 import argparse
+import gc
 import inspect
 import json
 import os
@@ -74,7 +75,11 @@ def _describe(config: Config) -> None:
 
 
 def _train(config: Config) -> None:
+    gc.disable()  # it would take a quarter of the import's time
     from rlmesh.experiment import Experiment
+
+    gc.freeze()
+    gc.enable()
 
     with Experiment(config) as run:
         evaluations = run.train().evaluations

@@ -68,8 +68,8 @@ def main() -> int:
             flags += ["--cluster.launcher", "workers", "--cluster.workers", *addresses]
 
         def start(name: str) -> Driver:
-            arguments = (f"{__file__}:soak", scratch / name, "--steps", options.steps, *flags)
-            return stack.enter_context(Driver(*arguments))
+            run = Driver(f"{__file__}:soak", scratch / name, "--steps", options.steps, *flags)
+            return stack.enter_context(run)
 
         if (run := start("unbroken")).finish():
             sys.exit(run.output)

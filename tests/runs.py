@@ -41,6 +41,17 @@ def long_enough_to_hit():
     return config
 
 
+def format_1():
+    """What wrote tests/format_1/run, in tests/format_1. Neither may ever change."""
+    rows = [{"prompt": f"Say {number}"} for number in range(3)]
+    task = rlmesh.Task(rows, share_of_letters, eval_data=rows[:1])
+    config = rlmesh.Config(model="./model", task=task, out="run", steps=2, device="cpu")
+    config.rollout.prompts = config.rollout.group_size = 2
+    config.rollout.max_tokens, config.rollout.staleness, config.rollout.rescore = 6, 1, 4
+    config.algorithm.kl, config.trainer.lr, config.kernels = 0.01, 1e-2, "torch-fp64"
+    return config
+
+
 def unhurried(completion):
     time.sleep(0.01)
     return share_of_letters(completion)

@@ -7,6 +7,7 @@ random Qwen3.
 """
 
 import os
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +17,9 @@ import torch
 from rlmesh.contracts import Sampling
 from rlmesh.kernels.sets import kernel_set
 from rlmesh.models.export import export
-from rlmesh.models.pieces import gradient_pieces, owned, pieces
+from rlmesh.models.pieces import changing, gradient_pieces, owned, pieces
 from rlmesh.models.sharding import Sharding
+from rlmesh.trainer import state
 from rlmesh.trainer.reference import Reference
 from tests import tiny
 from tests.distributed import (
@@ -125,7 +127,13 @@ class Parity:
                 error = (piece.tensor - whole[name].part(piece.rows)).norm()
                 assert error <= 0.05 * whole[name].tensor.norm(), (sharding, name)
 
+            before = {
+                name: replace(piece, tensor=piece.tensor.bfloat16())
+                for name, piece in owned(pieces(trainer.decoder)).items()
+            }
             trainer.apply()
+            stale = trainer.rescore(batch[:3], TRUNCATED, before)
+            assert tiny.same_bits(stale, result.trainer_logprobs[:3]), sharding
             send_weights(trainer.decoder, generator, version)
             updated = tiny.trajectories(requests, generate(generator, requests))
             logprobs = trainer.backward(updated, None, TRUNCATED).trainer_logprobs
@@ -149,6 +157,31 @@ class TestBitwiseParityVarlen(Parity):
 
     def test_adapters(self, model_folder):
         self.check_trainers(model_folder("qwen3-moe-mixed"), lora_rank=3)
+
+    @pytest.mark.parametrize(("name", "rank"), [("qwen3-moe-mixed", 0), ("granite-moe", 2)])
+    def test_a_checkpoint_of_one_layout_opens_in_the_next(self, model_folder, tmp_path, name, rank):
+        def tensors(sharding):
+            trainer = self.trainer(model_folder(name), sharding, lora_rank=rank)
+            masters = changing(pieces(trainer.decoder), trainer.decoder.spec)
+            return {"master": masters, "moment2": trainer.optimizer.moment_pieces(2)}
+
+        expected, last = tensors(Sharding()), WORLD.announce(tmp_path) / "first"
+        for kind, held in expected.items():
+            for key, piece in held.items():
+                rng = torch.Generator().manual_seed(zlib.crc32(f"{kind}{key}".encode()))
+                piece.tensor.copy_(torch.rand(piece.tensor.shape, generator=rng))
+        if WORLD.rank == 0:
+            state.save(expected, last, 0)
+        for number, sharding in enumerate(
+            [*shardings(tiny.spec_of(model_folder(name))), Sharding()]
+        ):
+            WORLD.share("written")
+            state.load(found := tensors(sharding), last)
+            for kind, held in found.items():
+                for key, piece in held.items():
+                    assert torch.equal(piece.tensor, expected[kind][key].part(piece.rows)), key
+            last = last.with_name(str(number))
+            state.save({kind: owned(held) for kind, held in found.items()}, last, WORLD.rank)
 
     @pytest.mark.parametrize("name", ["llama-biases", "qwen2", "qwen3-moe-mixed", "granite-moe"])
     def test_every_changed_tensor_reaches_the_generator_and_the_export(

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import rlmesh
+from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.mesh.router import Ticket
 from rlmesh.weights import store
 from scripts.driver import lines, ranks, result, start_hosts, workers
@@ -91,9 +92,27 @@ def test_another_seed_gives_other_episodes_and_losses(finished):
     assert len(first & second) < len(first) / 2
 
 
-def test_python_repeats_the_command_line_whatever_it_does_between_steps(finished, tmp_path):
+def test_python_repeats_the_command_line_whatever_it_does_between_steps(
+    finished, tmp_path, monkeypatch
+):
+    config, call, routes = replace(runs.letters(), out=tmp_path), RoleMesh.call, set()
+    config.generator.replicas = 2
+
+    def noting_routes(mesh, endpoint, *arguments):
+        if endpoint == "step":
+            assert len(arguments[0]) <= 8
+            routes.update(
+                (r.noise_key[1:3], mesh.role.name)
+                for r in arguments[0].values()
+                if not r.noise_key[1]
+            )
+        return call(mesh, endpoint, *arguments)
+
+    monkeypatch.setattr(RoleMesh, "call", noting_routes)
+
     async def as_in_a_notebook():
-        with rlmesh.Experiment(replace(runs.letters(), out=tmp_path)) as run:
+        with rlmesh.Experiment(config) as run:
+            run._supervisor.loop.meshes.router.capacity = 10  # so the third group has to wait
             started = workers()
             assert [e.step for e in run.train(steps=1).evaluations] == [0]
             answers = [run.sample("Say 9", temperature=50).tokens for _ in range(2)]
@@ -108,6 +127,8 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(finished
             run.evaluate()
 
     asyncio.run(as_in_a_notebook())
+    groups, replicas = map(set, zip(*routes, strict=True))
+    assert (len(routes), len(groups), len(replicas)) == (9, 9, 2)
     for name in ("episodes.jsonl", "model/model.safetensors"):
         assert (tmp_path / name).read_bytes() == (finished[0] / name).read_bytes()
     ours, theirs = (lines(out / "metrics.jsonl") for out in (tmp_path, finished[0]))

@@ -179,5 +179,5 @@ class Meshes:
         volumes = Processes("store", None, self.site, True, "lower rollout.staleness")
         self._depend_on(volumes, volumes.stop)
         started = await store.Store.start(volumes.procs[0])
-        volumes.is_started = True
+        await volumes.mark_started()
         return started

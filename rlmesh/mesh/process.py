@@ -1,5 +1,6 @@
 """What every process of a run has, whatever its role. Importing this loads no torch."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ def prepare_process(
     log_file: Path, environment: dict[str, str], uses_store: bool, path: Sequence[str]
 ) -> None:
     """Runs in each process before its actors start."""
+    gc.disable()  # until `settle`: it would take a fifth of the time of the imports
     with log_file.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -35,6 +37,12 @@ class Pulse(Actor):
     @endpoint
     async def identify(self) -> tuple[str, int]:
         return pid_space(), os.getpid()
+
+    @endpoint
+    async def settle(self) -> None:
+        """What has been built so far stays, and the collector need never look at it."""
+        gc.freeze()
+        gc.enable()
 
     @endpoint
     async def beat(self) -> None:

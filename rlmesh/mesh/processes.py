@@ -54,7 +54,8 @@ class Processes:
         counts = {None: 1} if hosts is None else Counter(hosts)
         self.procs = [self._start(host, count, uses_store) for host, count in counts.items()]
         self._memory_advice, self._local = memory_advice, list[psutil.Process]()
-        self._watching = asyncio.create_task(self._watch(self.spawn(Pulse)))
+        self._pulses = self.spawn(Pulse)
+        self._watching = asyncio.create_task(self._watch(self._pulses))
 
     def spawn(self, actor: type[Actor]) -> list[Any]:
         """One in each process, by rank."""
@@ -79,6 +80,10 @@ class Processes:
             raise error.exception from None
         self._lose(self._fault(f"hung for faults.call_timeout_s={limit_s}"))
         raise self.lost.result()
+
+    async def mark_started(self) -> None:
+        await self.call(self._pulses, "settle", lambda _: ())
+        self.is_started = True
 
     async def stop(self) -> None:
         self._watching.cancel()

@@ -33,7 +33,7 @@ class RoleMesh:
         await self.call_each(
             "start", lambda rank: [Assignment(placement, self.role, rank, self._meeting, route)]
         )
-        self.processes.is_started = True
+        await self.processes.mark_started()
 
     async def call(self, endpoint: str, *arguments: Any) -> list[Any]:
         return await self.call_each(endpoint, lambda _: arguments)

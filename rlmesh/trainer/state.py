@@ -24,7 +24,6 @@ from rlmesh.models.pieces import Piece
 State = dict[str, dict[str, Piece]]  # by kind, such as "master", and then by the weight's name
 
 _FILE_BYTES = 256 << 20  # one file at a time passes through a rank's host memory
-_PLAIN: dict[str, Any] = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 
 
 def save(state: State, folder: Path, rank: int) -> list[Path]:
@@ -36,7 +35,8 @@ def save(state: State, folder: Path, rank: int) -> list[Path]:
         numbers[key], size = number, size + piece.tensor.nbytes
     with _plain_errors():
         writer = _Writer(folder, numbers, rank)
-        dcp.save(flat, storage_writer=writer, planner=_Saver(**_PLAIN), no_dist=True)
+        planner = _Saver(flatten_state_dict=False, flatten_sharded_tensors=False)
+        dcp.save(flat, storage_writer=writer, planner=planner, no_dist=True)
     return sorted(folder.glob(f"shard-{rank + 1:05}-*"))
 
 
@@ -101,8 +101,13 @@ class _Saver(dcp.DefaultSavePlanner):
 
 class _Loader(dcp.DefaultLoadPlanner):
     def __init__(self, folder: Path) -> None:
-        super().__init__(**_PLAIN)
+        super().__init__()
         self.folder = folder
+
+    def set_up_planner(
+        self, state_dict: Any, metadata: dcp.Metadata | None = None, is_coordinator: bool = False
+    ) -> None:
+        self.state_dict, self.metadata = state_dict, metadata  # the library's would drop the pieces
 
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata is not None

@@ -27,6 +27,7 @@ def identity(plan: Plan) -> dict[str, Any]:
         "model": fingerprint(spec.folder),
         "tasks": list(tasks),
         "task": tasks if len(tasks) > 1 else next(iter(tasks.values())),
+        "precision": plan.config.precision,
         "seed": plan.config.seed,
         "trainer": {"lora_rank": spec.lora_rank, "lora_alpha": spec.lora_scale * spec.lora_rank},
     }

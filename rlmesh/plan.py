@@ -74,12 +74,13 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     spec = replace(
         spec, lora_rank=rank, lora_scale=alpha / rank if alpha else 1.0, lora_seed=config.seed
     )
+    spec = replace(spec, fp8=config.precision == "fp8")
     placement = place(config, spec, hardware, typical)
     if not dry_run:
         check_fits(placement)
         hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
         spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
-        check_weights(Decoder(replace(spec, lora_rank=0), KERNELS[placement.kernels]))
+        check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[placement.kernels]))
         placement = replace(placement, spec=spec)
     resolved: dict[str, Any] = {
         "device": hardware.device,

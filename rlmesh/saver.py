@@ -36,13 +36,10 @@ class Saver:
         await self.settle()
 
     async def export(self) -> None:
-        step, model, template = (
-            self._loop.progress.step,
-            self._folder.path / "model",
-            self._config.chat.template,
-        )
+        step, model, config = self._loop.progress.step, self._folder.path / "model", self._config
         if self._exported != step or not model.exists():
-            await self._loop.meshes.export(model, None if template == "auto" else template)
+            template = None if config.chat.template == "auto" else config.chat.template
+            await self._loop.meshes.export(model, template, config.export_precision == "fp8")
             self._exported = step
 
     async def save_at_exit(self) -> None:

@@ -30,6 +30,8 @@ def main() -> int:
         "8b": sampling("Qwen/Qwen3-8B", {GRPO_STEP: 1.0}),
         "moe": sampling("Qwen/Qwen3-30B-A3B", {GRPO_STEP: 0.9}, layers=12),
         "update": comparisons.update,
+        "fp8": comparisons.fp8_generation,
+        "fp8-update": comparisons.fp8_update,
         "step": comparisons.step,
         "start": comparisons.start,
         "growth": comparisons.growth,

@@ -14,8 +14,9 @@ from triton.backends.compiler import GPUTarget
 
 from rlmesh.kernels import attention, matmul
 from rlmesh.kernels.layout import Layout, SharedKeys, Span
+from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.sets import KERNELS, kernel_set
 
 # By compute capability: multiprocessors, and the shared memory that a program may use.
 CARDS = {86: (80, 101_376), 90: (132, 232_448)}
@@ -67,6 +68,16 @@ def launch_everything():
     kernels.softmax_times(zeros(2, 2048), 1.0, torch.ones(2), torch.ones(2))
 
 
+def launch_fp8():
+    kernels, x = kernel_set("triton", in_fp8=True), torch.zeros(4096, 256, dtype=torch.bfloat16)
+    weights, ends = Quantized.empty((4, 256, 256), x.device), torch.zeros(4, dtype=torch.int32)
+    for M in (1, 32, 64, 128, 256, 4096):
+        kernels.fp8_matmul(x[:M], Quantized(*(part[0] for part in weights)), None)
+        kernels.fp8_grouped_matmul(x[:M], weights, ends)
+    kernels.add_norm(x, x.float(), x[0], 1e-6)
+    kernels.swiglu(x)
+
+
 def main(capability):
     card, compiled, run = CARDS[capability], [], triton.JITFunction.run
     driver = mock.Mock(get_current_device=lambda: 0)
@@ -79,7 +90,12 @@ def main(capability):
 
     triton.JITFunction.run = compile_only
     launch_everything()
+    if capability >= 90:
+        launch_fp8()
     for kernel in compiled:
+        if "fp8" in kernel.name:  # two instructions would be two ways to add
+            assert "e4m3.e4m3" in kernel.asm["ptx"]
+            assert "mma.sync" not in kernel.asm["ptx"]
         print(kernel.name, kernel.metadata.shared)
     return any(kernel.metadata.shared > card[1] for kernel in compiled)
 

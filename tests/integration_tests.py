@@ -76,6 +76,19 @@ CASES = {
         "moe_one_rank",
         experts=True,
     ),
+    "fp8_one_rank": Case("--precision fp8"),
+    "fp8_resumes": Case(
+        "--precision fp8 --trainer.dp 2 --generator.tp 4",
+        "fp8_one_rank",
+        then="--trainer.dp 1 --trainer.tp 2",
+        staleness=1,
+    ),
+    "fp8_moe_one_rank": Case("--precision fp8", experts=True),
+    "fp8_moe": Case(
+        "--precision fp8 --trainer.dp 2 --trainer.tp 2 --trainer.ep 2 --generator.tp 2",
+        "fp8_moe_one_rank",
+        experts=True,
+    ),
     "flex_one_rank": Case("--attention flex"),
     "flex": Case("--attention flex --trainer.tp 2 --generator.tp 2", "flex_one_rank"),
 }

@@ -17,6 +17,7 @@ import torch
 from rlmesh.contracts import Sampling
 from rlmesh.kernels.sets import kernel_set
 from rlmesh.models.export import export
+from rlmesh.models.fp8 import served_dtype, served_pieces
 from rlmesh.models.pieces import changing, gradient_pieces, owned, pieces
 from rlmesh.models.sharding import Sharding
 from rlmesh.trainer import state
@@ -53,6 +54,7 @@ def assert_same_samples(found, expected):
 
 class Parity:
     attention: str
+    fp8 = False
 
     @pytest.fixture
     def folder(self, model_folder):
@@ -60,17 +62,24 @@ class Parity:
         return Path(os.environ.get("HF_ASSETS_PATH") or model_folder("qwen3", num_token_ids=2400))
 
     def kernels(self, folder):
-        return kernel_set(tiny.kernels_name(folder, DEVICE), self.attention)
+        return kernel_set(tiny.kernels_name(folder, DEVICE), self.attention, self.fp8)
 
     def frozen(self, folder, sharding=Sharding(), lora_rank=0):
         ranks = connect(sharding, tiny.spec_of(folder))
         return tiny.decoder(
-            folder, DEVICE, kernels=self.kernels(folder), ranks=ranks, lora_rank=lora_rank
+            folder,
+            DEVICE,
+            kernels=self.kernels(folder),
+            ranks=ranks,
+            lora_rank=lora_rank,
+            fp8=self.fp8,
         )
 
     def trainer(self, folder, sharding=Sharding(), **settings):
         ranks = connect(sharding, tiny.spec_of(folder))
-        return tiny.trainer(folder, DEVICE, 0.1, self.kernels(folder), ranks, lr=1e-4, **settings)
+        return tiny.trainer(
+            folder, DEVICE, 0.1, self.kernels(folder), ranks, self.fp8, lr=1e-4, **settings
+        )
 
     def check_generators(self, folder):
         possible = [sharding for sharding in shardings(tiny.spec_of(folder)) if sharding.dp == 1]
@@ -128,8 +137,8 @@ class Parity:
                 assert error <= 0.05 * whole[name].tensor.norm(), (sharding, name)
 
             before = {
-                name: replace(piece, tensor=piece.tensor.bfloat16())
-                for name, piece in owned(pieces(trainer.decoder)).items()
+                name: replace(piece, tensor=piece.tensor.to(served_dtype(name, piece), copy=True))
+                for name, piece in owned(served_pieces(trainer.decoder)).items()
             }
             trainer.apply()
             stale = trainer.rescore(batch[:3], TRUNCATED, before)
@@ -154,6 +163,13 @@ class TestBitwiseParityVarlen(Parity):
     def test_a_mixture_of_experts(self, model_folder, name):
         self.check_generators(model_folder(name))
         self.check_trainers(model_folder(name))
+
+    @pytest.mark.parametrize(("name", "rank"), [("qwen3-moe-mixed", 0), ("llama-biases", 3)])
+    def test_fp8(self, model_folder, name, rank):
+        """Their shards split blocks, and none of their sizes is a multiple of 128."""
+        self.fp8 = True
+        self.check_generators(model_folder(name))
+        self.check_trainers(model_folder(name), rank)
 
     def test_adapters(self, model_folder):
         self.check_trainers(model_folder("qwen3-moe-mixed"), lora_rank=3)

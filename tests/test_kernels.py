@@ -279,8 +279,8 @@ def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):
     assert keeps_its_bits(ORACLE, (64, 96), CPU)
 
 
-@pytest.mark.parametrize("capability", [86, 90])
-def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability):
+@pytest.mark.parametrize(("capability", "count"), [(86, 17), (90, 20)])
+def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability, count):
     result = subprocess.run(
         [sys.executable, "-m", "tests.compile_kernels", str(capability)],
         env={**os.environ, "TRITON_INTERPRET": "0"},
@@ -288,4 +288,4 @@ def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len({line.split()[0] for line in result.stdout.splitlines()}) == 17
+    assert len({line.split()[0] for line in result.stdout.splitlines()}) == count

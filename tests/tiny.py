@@ -12,7 +12,7 @@ from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.contracts import Episode, Request, Sampling, TokenSequence, Trajectory
 from rlmesh.generator.runner import Runner
 from rlmesh.generator.work import Limits
-from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels
+from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, kernel_set
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
 from rlmesh.models.hf import load_weights
@@ -70,17 +70,19 @@ def default_kernels(folder, device):
     return KERNELS[kernels_name(folder, device)]
 
 
-def decoder(folder, device=CPU, trainable=False, kernels=None, ranks=Ranks(), lora_rank=0):
-    spec = replace(spec_of(folder), lora_rank=lora_rank, lora_scale=2.0)
-    model = Decoder(spec, kernels or default_kernels(folder, device), ranks)
+def decoder(
+    folder, device=CPU, trainable=False, kernels=None, ranks=Ranks(), lora_rank=0, fp8=False
+):
+    spec = replace(spec_of(folder), lora_rank=lora_rank, lora_scale=2.0, fp8=fp8)
+    model = Decoder(spec, kernels or kernel_set(kernels_name(folder, device), in_fp8=fp8), ranks)
     return load_weights(model.allocate(device, MAX_CONTEXT + 16, trainable))
 
 
-def trainer(folder, device=CPU, kl=0.0, kernels=None, ranks=Ranks(), **settings):
+def trainer(folder, device=CPU, kl=0.0, kernels=None, ranks=Ranks(), fp8=False, **settings):
     config = TrainerConfig(
         **{"lr": 1e-2, "microbatch_tokens": 4096, "max_grad_norm": 1e9, **settings}
     )
-    model = decoder(folder, device, True, kernels, ranks, config.lora_rank)
+    model = decoder(folder, device, True, kernels, ranks, config.lora_rank, fp8)
     return Trainer(model, config, AlgorithmConfig(kl=kl))
 
 

@@ -140,7 +140,8 @@ class Config:
     checkpoint_every: int = 50  # steps, and whenever training stops; 0 writes none at all
     checkpoints_kept: int = 3
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU where there is one
-    precision: Literal["bf16"] = "bf16"
+    precision: Literal["bf16", "fp8"] = "bf16"  # of the layers' matmuls, in every role
+    export_precision: Literal["bf16", "fp8"] = "bf16"  # of those weights in model/
     kernels: Literal["auto", "triton", "torch-bf16", "torch-fp32", "torch-fp64"] = "auto"
     attention: Literal["varlen", "flex"] = "varlen"  # rlmesh's own kernel, or FlexAttention
     exact: bool = True  # stop at the first log-prob on which trainer and generator differ

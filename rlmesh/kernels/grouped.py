@@ -13,24 +13,33 @@ from torch import Tensor
 
 
 @triton.jit
-def _grouped_matmul_kernel(
-    x_ptr, weight_ptr, out_ptr, ends_ptr, N, K, column_stride, depth_stride,
-    E: tl.constexpr, BLOCK_E: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    # Row tiles are numbered through all experts. There are more programs than can be needed.
-    experts, tile = tl.arange(0, BLOCK_E), tl.program_id(0)
+def find_tile(ends_ptr, tile, E: tl.constexpr, BLOCK_E: tl.constexpr, ROWS: tl.constexpr):
+    """A row tile's expert, its first row, and the end of that expert's rows, or 0 if it is spare.
+
+    Tiles are numbered through all experts, and a launch has more than can be needed.
+    """
+    experts = tl.arange(0, BLOCK_E)
     ends = tl.load(ends_ptr + experts, experts < E, 0)
     starts = tl.load(ends_ptr + experts - 1, (experts > 0) & (experts < E), 0)
     num_tiles = tl.cdiv(ends - starts, ROWS)
     first_tiles = tl.cumsum(num_tiles) - num_tiles
     mine = (first_tiles <= tile) & (tile < first_tiles + num_tiles)
-    end = tl.sum(tl.where(mine, ends, 0))
+    first = tl.sum(tl.where(mine, starts + (tile - first_tiles) * ROWS, 0))
+    return tl.sum(tl.where(mine, experts, 0)).to(tl.int64), first, tl.sum(tl.where(mine, ends, 0))
+
+
+@triton.jit
+def _grouped_matmul_kernel(
+    x_ptr, weight_ptr, out_ptr, ends_ptr, N, K, column_stride, depth_stride,
+    E: tl.constexpr, BLOCK_E: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    expert, first, end = find_tile(ends_ptr, tl.program_id(0), E, BLOCK_E, ROWS)
     if end > 0:
-        rows = tl.sum(tl.where(mine, starts + (tile - first_tiles) * ROWS, 0)) + tl.arange(0, ROWS)
+        rows = first + tl.arange(0, ROWS)
         columns, depth = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
         x_ptrs = x_ptr + tl.minimum(rows, end - 1).to(tl.int64)[:, None] * K + depth[None, :]
-        weight_ptr += tl.sum(tl.where(mine, experts, 0)).to(tl.int64) * N * K
+        weight_ptr += expert * N * K
         weight_ptrs = weight_ptr + columns[None, :] * column_stride + depth[:, None] * depth_stride
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(0, K, DEPTH):

@@ -8,25 +8,29 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.kernels.quantize import reserve, store_quantized
 
 _BACKWARD_ROWS = 16
 
 
 @triton.jit
 def _add_norm_kernel(
-    update_ptr, residual_ptr, weight_ptr, normed_ptr, total_ptr, eps,
+    update_ptr, residual_ptr, weight_ptr, normed_ptr, total_ptr, values_ptr, scales_ptr, eps,
     D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < D
-    offsets = tl.program_id(0).to(tl.int64) * D + columns
+    row = tl.program_id(0).to(tl.int64)
+    offsets = row * D + columns
     total = tl.load(residual_ptr + offsets, inside, 0.0)
     total += tl.load(update_ptr + offsets, inside, 0.0).to(tl.float32)
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     tl.store(total_ptr + offsets, total, inside)
-    tl.store(
-        normed_ptr + offsets, total * tl.rsqrt(tl.sum(total * total) / D + eps) * weight, inside
-    )
+    normed = total * tl.rsqrt(tl.sum(total * total) / D + eps) * weight
+    normed = normed.to(normed_ptr.dtype.element_ty)
+    tl.store(normed_ptr + offsets, normed, inside)
+    if values_ptr is not None:
+        store_quantized(normed, values_ptr, scales_ptr, row, 0, D, BLOCK)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -61,11 +65,13 @@ def _row_launch(D: int) -> dict[str, int]:
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, update: Tensor, residual: Tensor, weight: Tensor, eps: float
+        ctx: Any, update: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8: bool
     ) -> tuple[Tensor, Tensor]:
         T, D = update.shape
         normed, total = torch.empty_like(update), torch.empty_like(residual)
-        _add_norm_kernel[(T,)](update, residual, weight, normed, total, eps, **_row_launch(D))
+        _add_norm_kernel[(T,)](
+            update, residual, weight, normed, total, *reserve(normed, fp8), eps, **_row_launch(D)
+        )
         ctx.save_for_backward(total, weight)
         ctx.eps = eps
         return normed, total
@@ -80,12 +86,14 @@ class _AddNorm(torch.autograd.Function):
             d_normed.contiguous(), d_total.contiguous(), total, weight,
             d_update, d_residual, d_weights, T, ctx.eps, ROWS=_BACKWARD_ROWS, **_row_launch(D),
         )  # fmt: skip
-        return d_update, d_residual, d_weights.sum(0), None
+        return d_update, d_residual, d_weights.sum(0), None, None
 
 
-def add_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    update: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8: bool = False
+) -> tuple[Tensor, Tensor]:
     """The normalised sum of update and residual [T, D], in update's dtype, and that sum in fp32."""
-    return _AddNorm.apply(update.contiguous(), residual.contiguous(), weight, eps)
+    return _AddNorm.apply(update.contiguous(), residual.contiguous(), weight, eps, fp8)
 
 
 def add_norm_torch(

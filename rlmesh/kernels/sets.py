@@ -8,8 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlmesh.kernels import adamw, attention, grouped, matmul, norm, rope, routing, softmax, swiglu
+from rlmesh.kernels import (
+    adamw,
+    attention,
+    fp8,
+    grouped,
+    matmul,
+    norm,
+    rope,
+    routing,
+    softmax,
+    swiglu,
+)
 from rlmesh.kernels.layout import Layout
+from rlmesh.kernels.quantize import Quantized
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,8 @@ class Kernels:
     add_matmul: Callable[[Tensor, Tensor, Tensor], None]
     grouped_matmul: Callable[[Tensor, Tensor, Tensor], Tensor]
     grouped_outer: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+    fp8_matmul: Callable[[Tensor, Quantized, Tensor | None], Tensor]
+    fp8_grouped_matmul: Callable[[Tensor, Quantized, Tensor], Tensor]
     sort: Callable[[Tensor, int], routing.Sorted]
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
@@ -42,12 +56,15 @@ class Kernels:
 def _portable(operands: torch.dtype) -> Kernels:
     wide = torch.promote_types(operands, torch.float32)
     product = partial(matmul.matmul_torch, operands=operands)
+    grouped_product = partial(grouped.grouped_matmul_torch, matmul=product)
     return Kernels(
         matmul=product,
         backward_matmul=partial(matmul.backward_matmul_torch, operands=operands),
         add_matmul=partial(matmul.add_matmul_torch, operands=operands),
-        grouped_matmul=partial(grouped.grouped_matmul_torch, matmul=product),
+        grouped_matmul=grouped_product,
         grouped_outer=partial(grouped.grouped_outer_torch, operands=operands),
+        fp8_matmul=partial(fp8.emulated, product=product),
+        fp8_grouped_matmul=partial(fp8.emulated, product=grouped_product),
         sort=routing.sort_torch,
         combine=routing.combine_torch,
         add_norm=partial(norm.add_norm_torch, wide=wide),
@@ -72,6 +89,8 @@ KERNELS = {
         add_matmul=matmul.add_matmul,
         grouped_matmul=grouped.grouped_matmul,
         grouped_outer=grouped.grouped_outer,
+        fp8_matmul=partial(fp8.emulated, product=matmul.matmul),
+        fp8_grouped_matmul=partial(fp8.emulated, product=grouped.grouped_matmul),
         sort=routing.sort,
         combine=routing.combine,
         add_norm=norm.add_norm,
@@ -92,8 +111,17 @@ KERNELS = {
 }
 
 
-def kernel_set(name: str, attention_backend: str = "varlen") -> Kernels:
+def kernel_set(name: str, attention_backend: str = "varlen", in_fp8: bool = False) -> Kernels:
+    """For the current device."""
     kernels = KERNELS[name]
+    if in_fp8 and kernels.fused and fp8.has_tensor_cores():
+        kernels = replace(
+            kernels,
+            fp8_matmul=fp8.matmul,
+            fp8_grouped_matmul=fp8.grouped_matmul,
+            add_norm=partial(norm.add_norm, fp8=True),
+            swiglu=partial(swiglu.swiglu, fp8=True),
+        )
     if attention_backend == "varlen":
         return kernels
     from rlmesh.kernels import flex  # it imports torch's compiler, which takes seconds

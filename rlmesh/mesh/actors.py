@@ -21,6 +21,7 @@ from rlmesh.mesh.placement import Placement
 from rlmesh.mesh.seating import Role
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.export import export
+from rlmesh.models.fp8 import requantize
 from rlmesh.models.hf import load_weights
 from rlmesh.models.pieces import changing, owned, pieces
 from rlmesh.models.sharding import Ranks
@@ -58,7 +59,7 @@ class Assignment:
             )
         ranks = Ranks.connect(role.sharding, placement.spec, role.backend)
         spec = replace(placement.spec, lora_rank=0) if role.kind == "reference" else placement.spec
-        decoder = Decoder(spec, kernel_set(placement.kernels, placement.attention), ranks)
+        decoder = Decoder(spec, kernel_set(placement.kernels, placement.attention, spec.fp8), ranks)
         device = torch.device(
             placement.hardware.device + ("" if seat.gpu is None else f":{seat.gpu}")
         )
@@ -127,6 +128,7 @@ class TrainerActor(_RankActor):
         decoder, self.trainer.optimizer.num_steps = self.trainer.decoder, checkpoint.updates
         masters = changing(pieces(decoder), decoder.spec)
         state.load({"master": masters, **self.moments, **self.copies(versions)}, checkpoint.path)
+        requantize(decoder)
 
     def copies(self, versions: list[int]) -> state.State:
         return {f"version{version}": self.publisher.copy_of(version) for version in versions}
@@ -162,9 +164,9 @@ class TrainerActor(_RankActor):
         return await self.publisher.publish_whole(version)
 
     @endpoint
-    async def export(self, folder: Path, chat_template: str | None) -> None:
+    async def export(self, folder: Path, chat_template: str | None, in_fp8: bool) -> None:
         try:
-            export(self.trainer.decoder, folder, chat_template)
+            export(self.trainer.decoder, folder, chat_template, in_fp8)
         except (OSError, SafetensorError) as error:
             raise RunError(f"cannot write {folder}: {error}") from None
 
@@ -177,7 +179,7 @@ class CheckpointActor(Actor):
         """The updates so far and this rank's files. A full disk is no fault of the trainer's."""
         actor = TrainerActor.here
         moments = {kind: owned(held) for kind, held in actor.moments.items()}
-        tensors = {"master": actor.publisher.held, **moments, **actor.copies(versions)}
+        tensors = {"master": actor.publisher.masters, **moments, **actor.copies(versions)}
         try:
             files = state.save(tensors, folder, actor.trainer.decoder.ranks.world.rank)
             return actor.trainer.optimizer.num_steps, {file.name: checksum(file) for file in files}

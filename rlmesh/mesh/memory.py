@@ -47,13 +47,14 @@ class Footprint:
         state = frozen + masters * (
             8 if offload and self.device.type != "cpu" else 16 + 2 * num_versions
         )
+        state += self._fp8[1]
         # The head and a layer also exist whole: in bf16, and as fp32 gradients in flight.
         whole = 14 * head + 8 * (dense + experts) // spec.num_layers
         if recompute:
             kept = num_tokens * spec.num_layers * 6 * spec.width
         else:
             kept = num_tokens * spec.num_layers * self._layer_token
-            kept += 0 if frozen else 2 * (dense + experts)  # the masters, rounded
+            kept += 0 if frozen or spec.fp8 else 2 * (dense + experts)  # the masters, rounded
         working = 2 * num_tokens * self._layer_token + 2 * self._logits(chunk_logits(self.device))
         return self._process + state + whole + kept + working
 
@@ -61,7 +62,8 @@ class Footprint:
         working = num_tokens * self._layer_token + self._logits(num_logits)
         # The operands and results of cuBLAS's bit check.
         checked = (3 * self.decoder.head.numel() + 3 * num_logits) * self.decoder.kernels.fused
-        return self._process + 2 * sum(self._parameters) + working + checked
+        weights = 2 * (sum(self._parameters) - self._fp8[0]) + self._fp8[1]
+        return self._process + weights + working + checked
 
     def _logits(self, num_logits: int) -> int:
         plain = num_logits * (4 if self.decoder.kernels.fused else 16)
@@ -78,6 +80,13 @@ class Footprint:
         """Those outside the experts, and those in them."""
         sizes = [(p.numel(), p.dim() == 3) for p in self.decoder.parameters()]
         return sum(n for n, expert in sizes if not expert), sum(n for n, expert in sizes if expert)
+
+    @cached_property
+    def _fp8(self) -> tuple[int, int]:
+        """The numbers that are quantised, and their bytes with the scales."""
+        weights = [weight for module in self.decoder.quantized() for weight in module.fp8.values()]
+        count = sum(weight.values.numel() for weight in weights)
+        return count, count + sum(weight.scales.nbytes for weight in weights)
 
     @property
     def _layer_token(self) -> int:

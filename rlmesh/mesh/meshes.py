@@ -143,8 +143,8 @@ class Meshes:
         yield
         await asyncio.gather(*(m.call_each("save_profile", partial(trace, m)) for m in meshes))
 
-    async def export(self, folder: Path, chat_template: str | None) -> None:
-        await self.trainer.call("export", folder, chat_template)
+    async def export(self, folder: Path, chat_template: str | None, in_fp8: bool) -> None:
+        await self.trainer.call("export", folder, chat_template, in_fp8)
 
     async def stop(self) -> None:
         """The generators go first, as they have the trainer's memory mapped."""

@@ -88,6 +88,11 @@ class Group:
             dist.all_reduce(x, group=self.handle)
         return x
 
+    def max_(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(x, dist.ReduceOp.MAX, self.handle)
+        return x
+
     def share(self, value: _Value) -> list[_Value]:
         """Every rank's Python value."""
         values = [value] * self.size

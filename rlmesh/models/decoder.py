@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rlmesh.kernels import quantize
 from rlmesh.kernels.layout import Layout
 from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.experts import Experts, MixtureOfExperts
-from rlmesh.models.linear import Linear, Shard
+from rlmesh.models.linear import Linear, Matrices, Shard
 from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
 
@@ -60,9 +61,11 @@ class Attention(nn.Module):
         self.spec, self.kernels, self.tp = spec, kernels, ranks.tp
         queries = Shard.of(spec.num_heads * spec.head_dim, ranks.tp)
         keys = Shard.of(spec.num_kv_heads * spec.head_dim, ranks.tp, ranks.kv_copies)
-        self.qkv = Linear(spec.width, [queries, keys, keys], spec.qkv_bias, kernels)
+        self.qkv = Linear(spec.width, [queries, keys, keys], spec.qkv_bias, kernels, ranks.tp)
         self.head_norm = nn.Parameter(torch.empty(2, spec.head_dim)) if spec.head_norm else None
-        self.out = Linear(queries.total, [Shard.of(spec.width, ranks.tp)], spec.out_bias, kernels)
+        self.out = Linear(
+            queries.total, [Shard.of(spec.width, ranks.tp)], spec.out_bias, kernels, ranks.tp
+        )
 
     def forward(self, x: Tensor, context: _Context) -> Tensor:
         spec, tp, norm = self.spec, self.tp, None
@@ -81,8 +84,8 @@ class MLP(nn.Module):
         super().__init__()
         self.kernels, self.tp = kernels, ranks.tp
         inner, outer = Shard.of(spec.mlp_width, ranks.tp), Shard.of(spec.width, ranks.tp)
-        self.gate_up = Linear(spec.width, [inner, inner], spec.mlp_bias, kernels)
-        self.down = Linear(spec.mlp_width, [outer], spec.mlp_bias, kernels)
+        self.gate_up = Linear(spec.width, [inner, inner], spec.mlp_bias, kernels, ranks.tp)
+        self.down = Linear(spec.mlp_width, [outer], spec.mlp_bias, kernels, ranks.tp)
 
     def forward(self, x: Tensor, fixed_shapes: bool) -> Tensor:
         x = self.tp.join_columns(self.kernels.swiglu(self.gate_up(x)))
@@ -140,10 +143,19 @@ class Decoder(nn.Module):
             )
             if spec.lora_rank:
                 self.to(kernels.dtype).requires_grad_(False)
-                for block in (m for m in self.modules() if isinstance(m, Attention | MLP)):
-                    for linear in block.children():
-                        assert isinstance(linear, Linear)
-                        linear.add_adapters(spec.lora_rank, spec.lora_scale)
+                for linear in (m for m in self.matrices() if isinstance(m, Linear)):
+                    linear.add_adapters(spec.lora_rank, spec.lora_scale)
+        for module in self.quantized():
+            module.allocate_fp8(self.device)
+
+    def matrices(self) -> list[Matrices]:
+        """Those of attention, MLPs and experts, and not the routers."""
+        blocks = (m for m in self.modules() if isinstance(m, Attention | MLP))
+        linears = [m for block in blocks for m in block.children() if isinstance(m, Linear)]
+        return [*linears, *(m for m in self.modules() if isinstance(m, Experts))]
+
+    def quantized(self) -> list[Matrices]:
+        return self.matrices() if self.spec.fp8 else []
 
     def allocate(
         self, device: torch.device, max_positions: int, trainable: bool = False
@@ -151,12 +163,16 @@ class Decoder(nn.Module):
         """Zero the weights on `device`. Those that are to be trained are fp32."""
         if not trainable:
             self.to(self.kernels.dtype).requires_grad_(False)
+            for weight in (m.get_parameter(name) for m in self.quantized() for name in m.rows):
+                weight.data = weight.data.to(quantize.DTYPE)
         elif self.ranks.dp.size > 1 or self.ranks.expert_copies.size > 1:
             from rlmesh.models.fsdp import shard_masters
 
             shard_masters(self, list(self.layers), self.ranks, self.kernels.dtype, device)
         for parameter in self.to_empty(device=device).parameters():
             parameter.detach().zero_()
+        for module in self.quantized():
+            module.allocate_fp8(device)
         # The angle is rounded to fp32 as it was when the model was trained.
         frequencies = np.array(self.spec.rope_frequencies, np.float32)
         angles = np.outer(np.arange(max_positions, dtype=np.float32), frequencies).astype(

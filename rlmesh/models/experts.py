@@ -7,18 +7,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.sets import Kernels
-from rlmesh.models.linear import Linear, Shard
+from rlmesh.models.collectives import Group
+from rlmesh.models.linear import Linear, Matrices, Shard
 from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
 
 
 class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, ends: Tensor, kernels: Kernels) -> Tensor:
-        ctx.kernels, ctx.weight_dtype, weights = kernels, weights.dtype, weights.to(x.dtype)
-        ctx.save_for_backward(x, weights, ends)
-        return kernels.grouped_matmul(x, weights, ends)
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, ends: Tensor, kernels: Kernels, fp8: Quantized | None
+    ) -> Tensor:
+        ctx.kernels, ctx.weight_dtype = kernels, weights.dtype
+        ctx.save_for_backward(x, weights := weights if fp8 else weights.to(x.dtype), ends)
+        return (
+            kernels.fp8_grouped_matmul(x, fp8, ends)
+            if fp8
+            else kernels.grouped_matmul(x, weights, ends)
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -26,7 +34,8 @@ class _GroupedMatmul(torch.autograd.Function):
         d_weights = None
         if ctx.needs_input_grad[1]:
             d_weights = ctx.kernels.grouped_outer(grad, x, ends, ctx.weight_dtype)
-        return ctx.kernels.grouped_matmul(grad, weights.mT, ends), d_weights, None, None
+        d_x = ctx.kernels.grouped_matmul(grad, weights.to(x.dtype).mT, ends)
+        return d_x, d_weights, None, None, None
 
 
 class _Spread(torch.autograd.Function):
@@ -59,11 +68,16 @@ class _Combine(torch.autograd.Function):
         return d_rows, None, (rows[places] * grad).sum(2), None
 
 
-class Experts(nn.Module):
+class Experts(Matrices):
     """This rank's experts."""
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
-        super().__init__()
+        widths = [2 * spec.expert_width] if spec.stacked_experts else [spec.expert_width] * 2
+        gate_up, down = (
+            [Shard.of(width, Group()) for width in widths],
+            Shard.of(spec.width, Group()),
+        )
+        super().__init__({"gate_up": gate_up, "down": [down]}, Group())
         self.kernels, self.shard = kernels, Shard.of(spec.num_experts, ranks.ep)
         self.gate_up = nn.Parameter(torch.empty(self.shard.size, 2 * spec.expert_width, spec.width))
         self.down = nn.Parameter(torch.empty(self.shard.size, spec.width, spec.expert_width))
@@ -76,8 +90,9 @@ class Experts(nn.Module):
         places, order, ends = self.kernels.sort(experts.flatten(), self.shard.size)
         places = places.view_as(experts)
         x = _Spread.apply(x, order // experts.shape[1], places, self.kernels)
-        x = self.kernels.swiglu(_GroupedMatmul.apply(x, self.gate_up, ends, self.kernels))
-        return _GroupedMatmul.apply(x, self.down, ends, self.kernels), places
+        x = _GroupedMatmul.apply(x, self.gate_up, ends, self.kernels, self.fp8.get("gate_up"))
+        x = self.kernels.swiglu(x)
+        return _GroupedMatmul.apply(x, self.down, ends, self.kernels, self.fp8.get("down")), places
 
 
 class MixtureOfExperts(nn.Module):
@@ -85,7 +100,7 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.spec, self.kernels, self.ranks = spec, kernels, ranks
         whole = Shard.of(spec.num_experts, ranks.tp, copies=ranks.tp)
-        self.router = Linear(spec.width, [whole], False, kernels)
+        self.router = Linear(spec.width, [whole], False, kernels, ranks.tp)
         self.experts = Experts(spec, kernels, ranks)
 
     def forward(self, x: Tensor, fixed_shapes: bool) -> Tensor:

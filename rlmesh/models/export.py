@@ -4,24 +4,30 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rlmesh.kernels.quantize import BLOCK
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.fp8 import BLOCK_FP8, SCALES, quantize_weight, served_pieces
 from rlmesh.models.hf import INDEX, SMALL_FILES
-from rlmesh.models.pieces import Piece, is_adapter, owned, pieces
+from rlmesh.models.pieces import HEAD, Piece, is_adapter, owned, pieces
 from rlmesh.models.spec import ModelSpec
 
 _FILE_BYTES = 4 << 30  # one file at a time passes through the first rank's host memory
 
 
-def export(decoder: Decoder, folder: Path, chat_template: str | None = None) -> None:
-    """All ranks call this, and the first writes, in bf16. Adapters are merged, and go beside."""
+def export(
+    decoder: Decoder, folder: Path, chat_template: str | None = None, in_fp8: bool = False
+) -> None:
+    """All ranks call this, and the first writes. Adapters are merged, and go beside."""
     spec, writes = decoder.spec, decoder.ranks.world.rank == 0
-    whole, mine = pieces(Decoder(spec, decoder.kernels)), owned(pieces(decoder))
+    model, mine = Decoder(replace(spec, fp8=in_fp8), decoder.kernels), owned(pieces(decoder))
+    whole, served = pieces(model), served_pieces(model)
     adapters = _gather(decoder, mine, list(filter(is_adapter, whole)))
     if adapters:
         with _replacing(folder.with_name("adapter"), True) as new:
@@ -29,13 +35,20 @@ def export(decoder: Decoder, folder: Path, chat_template: str | None = None) -> 
     with _replacing(folder, writes) as new:
         if writes:
             _copy_small_files(spec.folder, new, chat_template)
+            _describe_precision(new / "config.json", served)
         files = _files({name: piece for name, piece in whole.items() if not is_adapter(name)})
+        weight_map, total_bytes = dict[str, str](), 0
         for file, names in files.items():
             if tensors := _gather(decoder, mine, names):
-                _save({n: _merged(n, t, adapters, spec) for n, t in tensors.items()}, new / file)
+                for name in names:
+                    tensors[name] = _merged(name, tensors[name], adapters, spec)
+                    if name + SCALES in served:
+                        tensors[name], scales = quantize_weight(tensors[name])
+                        tensors[name + SCALES] = scales[..., ::BLOCK, :].contiguous()
+                _save(tensors, new / file)
+                weight_map |= dict.fromkeys(tensors, file)
+                total_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if writes and len(files) > 1:
-            weight_map = {name: file for file, names in files.items() for name in names}
-            total_bytes = sum(whole[name].tensor.numel() for name in weight_map) * 2
             index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
             (new / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
@@ -60,11 +73,22 @@ def _copy_small_files(source: Path, target: Path, chat_template: str | None) -> 
     for pattern in SMALL_FILES:
         for file in source.glob(pattern):
             shutil.copyfile(file, target / file.name)
-    config = json.loads((target / "config.json").read_bytes())
-    config.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config})
-    (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if chat_template is not None:
         (target / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+
+
+def _describe_precision(file: Path, served: dict[str, Piece]) -> None:
+    config = json.loads(file.read_bytes())
+    config.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config})
+    config.pop("quantization_config", None)
+    if any(name.endswith(SCALES) for name in served):
+        matrices = (
+            n for n, piece in served.items() if piece.tensor.dim() == 2 and n.endswith(".weight")
+        )
+        plain = {HEAD, *(n for n in matrices if n + SCALES not in served and not is_adapter(n))}
+        kept = sorted(name.removesuffix(".weight") for name in plain)
+        config["quantization_config"] = BLOCK_FP8 | {"modules_to_not_convert": kept}
+    file.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _files(whole: dict[str, Piece]) -> dict[str, list[str]]:

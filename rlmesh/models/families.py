@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rlmesh.errors import ConfigError
+from rlmesh.models.fp8 import BLOCK_FP8
 from rlmesh.models.spec import ModelSpec
 
 
@@ -64,7 +65,6 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
-    "quantization_config": (),
     "auto_map": (),
 }
 # The dynamic and longrope types change with the sequence's length, so no cached key would hold.
@@ -116,6 +116,12 @@ def read_config(folder: Path) -> Any:
     for key, values in _IMPLEMENTED.items():
         if raw.get(key) is not None and raw[key] not in values:
             raise refuse(key, raw[key])
+    if (given := raw.get("quantization_config")) is not None:
+        stated = {"fmt": "e4m3", "activation_scheme": "dynamic"} | (
+            given if isinstance(given, dict) else {}
+        )
+        if any(stated.get(key) != value for key, value in BLOCK_FP8.items()):
+            raise refuse("quantization_config", given, "only FP8 in blocks of 128 x 128 is")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:

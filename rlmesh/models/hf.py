@@ -13,7 +13,9 @@ from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
 from rlmesh.errors import ConfigError
+from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized, dequantize
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.fp8 import SCALES, quantize_weight, served_pieces
 from rlmesh.models.pieces import EMBEDDING, HEAD, pieces
 
 INDEX = "model.safetensors.index.json"
@@ -28,6 +30,7 @@ SMALL_FILES = [
         "merges.txt",
     ),
 ]
+_PLAIN_DTYPES = ("BF16", "F16", "F32")
 _WEIGHT_FILES = ["model*.safetensors", INDEX]
 
 
@@ -76,9 +79,8 @@ def _weight_files(folder: Path) -> list[Path]:
         raise ConfigError(f"{folder / INDEX} is damaged: {error!r}") from None
 
 
-def check_weights(decoder: Decoder) -> None:
-    """Refuse a folder whose tensors are not exactly the decoder's. This needs no storage."""
-    folder, expected = decoder.spec.folder, pieces(decoder)
+def _open_tensors(folder: Path) -> dict[str, Any]:
+    """The reader of each tensor's file."""
     found = {}
     for file in _weight_files(folder):
         try:
@@ -86,6 +88,18 @@ def check_weights(decoder: Decoder) -> None:
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {file}: {error}") from None
         found.update(dict.fromkeys(reader.keys(), reader))
+    return found
+
+
+def check_weights(decoder: Decoder) -> None:
+    """Refuse a folder whose tensors are not exactly the decoder's. This needs no storage."""
+    folder, expected = decoder.spec.folder, pieces(decoder)
+    found = _open_tensors(folder)
+    quantized = {
+        name for name in expected.keys() & found.keys() if _has_scales(found, name, folder)
+    }
+    for name in quantized:
+        del found[name + SCALES]
     if missing := sorted(expected.keys() - found.keys()):
         raise ConfigError(
             f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
@@ -102,8 +116,19 @@ def check_weights(decoder: Decoder) -> None:
                 raise ConfigError(f"{folder}: the model in config.json has no tensor {name}")
         elif stored.get_shape() != (shape := list(expected[name].tensor.shape)):
             raise ConfigError(f"{folder}: {name} is {stored.get_shape()}, config.json says {shape}")
-        elif stored.get_dtype() not in ("BF16", "F16", "F32"):
+        elif stored.get_dtype() not in _PLAIN_DTYPES and name not in quantized:
             raise ConfigError(f"{folder}: {name} is {stored.get_dtype()}, which is not supported")
+
+
+def _has_scales(found: dict[str, Any], name: str, folder: Path) -> bool:
+    """Whether it is in block FP8."""
+    if (stored := found[name].get_slice(name)).get_dtype() != "F8_E4M3":
+        return False
+    shape = [*stored.get_shape()[:-2], *(-(-size // BLOCK) for size in stored.get_shape()[-2:])]
+    scales = found[name + SCALES].get_slice(name + SCALES) if name + SCALES in found else None
+    if scales is None or scales.get_shape() != shape or scales.get_dtype() not in _PLAIN_DTYPES:
+        raise ConfigError(f"{folder}: {name} is FP8, and needs {name + SCALES}: floats {shape}")
+    return True
 
 
 def fingerprint(folder: Path) -> str:
@@ -112,23 +137,32 @@ def fingerprint(folder: Path) -> str:
     Run folders hold it, so it must never change.
     """
     digests = {}
-    for file in _weight_files(folder):
-        with safe_open(file, "pt") as reader:
-            for name in reader.keys():  # noqa: SIM118
-                stored = reader.get_slice(name)
-                ends = torch.cat([stored[:1], stored[stored.get_shape()[0] - 1 :]])
-                digests[name] = zlib.crc32(ends.float().numpy().tobytes())
+    for name, reader in _open_tensors(folder).items():
+        stored = reader.get_slice(name)
+        ends = torch.cat([stored[:1].float(), stored[stored.get_shape()[0] - 1 :].float()])
+        digests[name] = zlib.crc32(ends.numpy().tobytes())
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def load_weights(decoder: Decoder) -> Decoder:
     """Fill an allocated decoder from its folder. A rank reads only the rows that it holds."""
-    mine = pieces(decoder)
-    for file in _weight_files(decoder.spec.folder):
-        with safe_open(file, "pt") as reader:
-            for name in mine.keys() & set(reader.keys()):
-                rows = mine[name].rows
-                mine[name].tensor.copy_(reader.get_slice(name)[rows.start : rows.stop])
+    mine, served, found = (
+        pieces(decoder),
+        served_pieces(decoder),
+        _open_tensors(decoder.spec.folder),
+    )
+    for name in mine.keys() & found.keys():
+        piece, rows = mine[name], mine[name].rows
+        if piece.tensor.dtype != DTYPE:
+            piece.tensor.copy_(_read(found, name, rows))
+            continue
+        height = BLOCK if piece.tensor.dim() == 2 else 1  # a row of stacked experts is a matrix
+        blocks = range(
+            rows.start // height * height, min(-(-rows.stop // height) * height, piece.total)
+        )
+        quantized = quantize_weight(_read(found, name, blocks).to(decoder.device))
+        for target, part in zip((piece, served[name + SCALES]), quantized, strict=True):
+            target.tensor.copy_(part.narrow(0, rows.start - blocks.start, len(rows)))
     # An adapter starts as PEFT's does, with B at zero. A depends on no layout.
     for name, piece in mine.items():
         if name.endswith("lora_A.weight"):
@@ -137,3 +171,13 @@ def load_weights(decoder: Decoder) -> Decoder:
             whole = rng.uniform(-1, 1, (piece.total, inputs)) * inputs**-0.5
             piece.tensor.copy_(torch.from_numpy(whole[piece.rows]).float())
     return decoder
+
+
+def _read(found: dict[str, Any], name: str, rows: range) -> torch.Tensor:
+    """Block FP8 is read as bf16."""
+    values = found[name].get_slice(name)[rows.start : rows.stop]
+    if values.dtype != DTYPE:
+        return values
+    scales = found[name + SCALES].get_tensor(name + SCALES).float()
+    scales = scales.repeat_interleave(BLOCK, -2)[rows.start : rows.stop]
+    return dequantize(Quantized(values, scales[..., : values.shape[-2], :]), torch.bfloat16)

@@ -35,6 +35,7 @@ class ModelSpec:
     expert_width: int = 0
     normalize_routing: bool = True  # the chosen experts' weights add up to 1
     stacked_experts: bool = False  # the folder has one tensor for all experts, as Granite's does
+    fp8: bool = False  # attention, MLP and experts multiply quantised numbers
     lora_rank: int = (
         0  # of the adapters on attention and dense MLPs, which are then all that learns
     )

@@ -14,6 +14,7 @@ from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.contracts import BatchSize, Gradient, Sampling, Trajectory
 from rlmesh.models.cost import forward_flops
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.fp8 import as_bf16, requantize
 from rlmesh.models.pieces import Piece, changing, pieces
 from rlmesh.trainer.optimizer import Optimizer
 from rlmesh.trainer.packing import added_positions, deal, microbatches
@@ -43,6 +44,7 @@ class Trainer:
         self.algorithm, self.kl_weight = Algorithm.of(algorithm), algorithm.kl
         decoder.recompute = bool(config.recompute)
         self.optimizer = Optimizer(decoder, config.offload_optimizer)
+        requantize(decoder, frozen_too=True)
 
     def backward(
         self,
@@ -93,6 +95,7 @@ class Trainer:
         """Take an optimizer step along the stored gradient, by default at the config's rate."""
         self.optimizer.step(self.config.lr if lr is None else lr)
         self.decoder.zero_grad()
+        requantize(self.decoder)
 
     @torch.no_grad()
     def rescore(
@@ -109,10 +112,9 @@ class Trainer:
         kept = {name: piece.tensor.clone() for name, piece in masters.items()}
         try:
             for name, piece in masters.items():
-                piece.tensor.copy_(
-                    weights[name].tensor
-                ) if name in weights else piece.tensor.zero_()
+                piece.tensor[:] = as_bf16(weights, name) if name in weights else 0
                 piece.tensor.copy_(piece.copies.merge(piece.tensor))
+            requantize(decoder)
             parts = microbatches(trajectories, self.config.microbatch_tokens)
             found = [score(decoder, trajectories[part], sampling).logprobs for part in parts]
         finally:
@@ -120,6 +122,7 @@ class Trainer:
                 decoder.reshard()  # type: ignore[operator]
             for name, piece in changing(pieces(decoder), decoder.spec).items():
                 piece.tensor.copy_(kept[name])
+            requantize(decoder)
         return by_trajectory(found, trajectories)
 
     def _accumulate(

@@ -1,4 +1,7 @@
-"""Pieces of weights end to end in one bf16 buffer, from which any sharding can read its own."""
+"""Pieces of weights end to end in one buffer, from which any sharding can read its own.
+
+The buffer counts in 16-bit words, and has the type bf16 whatever they hold.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -6,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rlmesh.models.fp8 import served_dtype
 from rlmesh.models.pieces import Piece, overlap
 
 
 class Entry(NamedTuple):
     rows: range  # of the whole tensor
-    offset: int  # in the buffer, in elements
+    offset: int  # in the buffer
 
 
 @dataclass(frozen=True)
@@ -27,21 +31,21 @@ class Index:
             other = piece if wanted is None else wanted.get(name)
             if other is not None and (rows := overlap(piece.rows, other.rows)):
                 entries[name] = Entry(rows, size)
-                size += piece.part(rows).numel()
+                size += _words(len(rows) * _row_bytes(name, piece))
         return Index(entries, size)
 
     def split(self, limit: int, held: dict[str, Piece]) -> list["Index"]:
-        """Into parts of at most `limit` elements, or of one row."""
+        """Into parts of at most `limit` words, or of one row."""
         parts, entries, size = [], dict[str, Entry](), 0
         for name, (rows, _) in self.entries.items():
-            width = held[name].tensor[0].numel()
+            width = _words(row_bytes := _row_bytes(name, held[name]))
             while rows:
                 if entries and size + width > limit:
                     parts.append(Index(entries, size))
                     entries, size = {}, 0
                 count = max((limit - size) // width, 1)
                 entries[name], rows = Entry(rows[:count], size), rows[count:]
-                size += len(entries[name].rows) * width
+                size += _words(len(entries[name].rows) * row_bytes)
         return [*parts, Index(entries, size)] if entries else parts
 
     def write(self, buffer: Tensor, pieces: dict[str, Piece]) -> None:
@@ -65,9 +69,20 @@ class Index:
         for name, entry in self.entries.items():
             if name in pieces and (rows := overlap(entry.rows, pieces[name].rows)):
                 own = pieces[name].part(rows)
-                offset = entry.offset + (rows.start - entry.rows.start) * own[0].numel()
-                pairs.append((buffer.narrow(0, offset, own.numel()).view(own.shape), own))
+                row_bytes = _row_bytes(name, pieces[name])
+                offset = 2 * entry.offset + (rows.start - entry.rows.start) * row_bytes
+                packed = buffer.view(torch.uint8).narrow(0, offset, len(rows) * row_bytes)
+                pairs.append((packed.view(served_dtype(name, pieces[name])).view(own.shape), own))
         return pairs
+
+
+def _row_bytes(name: str, piece: Piece) -> int:
+    return piece.tensor.shape[1:].numel() * served_dtype(name, piece).itemsize
+
+
+def _words(num_bytes: int) -> int:
+    """An even number, so that fp32 can follow."""
+    return -(-num_bytes // 4) * 2
 
 
 def _finish(buffer: Tensor, pieces: dict[str, Piece]) -> None:

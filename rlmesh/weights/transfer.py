@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.fp8 import served_pieces
 from rlmesh.models.pieces import Piece, changing, owned, pieces
 from rlmesh.models.sharding import Ranks, Sharding
 from rlmesh.weights import deltas
@@ -53,7 +54,7 @@ class Publisher:
     ) -> None:
         """`device` is where shared memory is taken."""
         self.decoder, self.route, spec = decoder, route, decoder.spec
-        self.held = self._held()  # the masters, where they were at the last call of `publish`
+        self._find_pieces()
         self.index, self.keys = Index.of(self.held), dict[int, list[str]]()
         size = max(self.index.size, 1) * torch.bfloat16.itemsize
         home = torch.device("cpu") if route.between_hosts else device
@@ -63,7 +64,7 @@ class Publisher:
             Decoder(spec, decoder.kernels, Ranks.of(route.generator, r, spec)) for r in readers
         )
         self.messages = [
-            Index.of(self.held, pieces(shard)).split(_MESSAGE_ELEMENTS, self.held)
+            Index.of(self.held, served_pieces(shard)).split(_MESSAGE_ELEMENTS, self.held)
             for shard in shards
         ]
 
@@ -72,7 +73,8 @@ class Publisher:
 
     async def publish(self, version: int) -> Published:
         """Of the masters. Between hosts it sends the changes since the version before, if any."""
-        self.held, published = self._held(), None
+        self._find_pieces()
+        published = None
         if self.route.between_hosts and version - 1 in self.keys:
             published = await self._send(version, self.held, self.copy_of(version - 1))
         for key in self.keys.pop(version - len(self.slots), ()):
@@ -106,8 +108,11 @@ class Publisher:
             await self._put(version, f"{key}/{reader}", contents)
         return Published(key, num_bytes=num_bytes)
 
-    def _held(self) -> dict[str, Piece]:
-        return changing(owned(pieces(self.decoder)), self.decoder.spec)
+    def _find_pieces(self) -> None:
+        """While the trainer is idle. A checkpoint needs the masters' while it is not."""
+        decoder, spec = self.decoder, self.decoder.spec
+        self.held = changing(owned(served_pieces(decoder)), spec)
+        self.masters = changing(owned(pieces(decoder)), spec) if spec.fp8 else self.held
 
     def _slot(self, version: int) -> tuple[Tensor, Region]:
         memory, region = self.slots[version % len(self.slots)]
@@ -130,7 +135,7 @@ class Publisher:
 class Fetcher:
     def __init__(self, decoder: Decoder, route: Route) -> None:
         self.route, self.rank, self.device = route, decoder.ranks.world.rank, decoder.device
-        self.pieces = changing(pieces(decoder), decoder.spec)
+        self.pieces = changing(served_pieces(decoder), decoder.spec)
         self.mapped: dict[Region, Tensor] = {}
 
     async def fetch(self, published: list[Published]) -> bool:
@@ -162,5 +167,5 @@ class Fetcher:
 
 
 def _packed(index: Index, held: dict[str, Piece], device: torch.device) -> Tensor:
-    index.write(buffer := torch.empty(index.size, dtype=torch.bfloat16, device=device), held)
+    index.write(buffer := torch.zeros(index.size, dtype=torch.bfloat16, device=device), held)
     return buffer

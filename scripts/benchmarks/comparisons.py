@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -170,6 +170,46 @@ def update(bench: Bench) -> None:
             figures = f"{ours.peak_bytes / GB:.1f} GB | {theirs.peak_bytes / GB:.1f} GB"
             share = ours.peak_bytes / theirs.peak_bytes
             bench.report("Its peak memory", "transformers", figures, f"{share:.0%}", share < 1)
+
+
+def fp8_generation(bench: Bench) -> None:
+    """vLLM quantises the same folder itself, with one scale for each tensor."""
+    spec, work = bench.spec("Qwen/Qwen3-8B"), bench.sized(Work(8, 8, 256, 512))
+    label, small = f"Generation in FP8, Qwen3-8B, {work}", replace(spec, fp8=True)
+
+    def seconds(side: Contender) -> float:
+        side.call("run", work._replace(new_tokens=min(work.new_tokens, 40)), 0)
+        return min(side.call("run", work, 1 + n).seconds for n in range(bench.repeats))
+
+    with (
+        bench.start("rlmesh fp8", "ours.Generation", small, [work]) as ours,
+        bench.start("rlmesh", "ours.Generation", spec, [work]) as plain,
+    ):
+        sizes = ours.call("weight_bytes"), plain.call("weight_bytes")
+        bench.race(label, "bf16", time := seconds(ours), seconds(plain), 1.25)
+    for what, new, old in zip(("The generator's weights", "A full sync"), *sizes, strict=True):
+        figures = f"{new / GB:.2f} GB | {old / GB:.2f} GB"
+        bench.report(what, "bf16", figures, f"{new / old:.1%} of 60%", new <= 0.6 * old)
+    if "vllm" not in bench.without:
+        with bench.start("vllm", "peers.Vllm", small, [work], **_VLLM) as peer:
+            theirs = seconds(peer)
+        bench.report(
+            label, "vllm in FP8", f"{time:.2f} s | {theirs:.2f} s", f"{theirs / time:.2f}x", True
+        )
+
+
+def fp8_update(bench: Bench) -> None:
+    """Of the largest model whose masters, gradients and moments fit the card."""
+    is_roomy = ON_GPU and torch.cuda.mem_get_info()[0] > 110 * GB
+    name, work = "Qwen3-4B" if is_roomy else "Qwen3-1.7B", bench.sized(Work(8, 8, 1024, 256))
+    seconds = []
+    for spec in (replace(bench.spec(f"Qwen/{name}"), fp8=fp8) for fp8 in (True, False)):
+        with bench.start("rlmesh", "ours.Generation", spec, [work]) as generator:
+            batch = generator.call("sample", work)
+        with bench.start("rlmesh", "ours.Update", spec, work.context) as side:
+            runs = [side.call("run", work, batch, 16) for _ in range(1 + bench.repeats)]
+        seconds.append(min(run.seconds for run in runs[1:]))
+    bench.race(f"Update in FP8, {name}, {work}", "bf16", seconds[0], seconds[1], 1.1)
 
 
 def step(bench: Bench) -> None:

@@ -13,17 +13,19 @@ from benchmarks.work import Timing, Work
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.contracts import Request, Sampling, Trajectory
 from rlmesh.generator.runner import Runner
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.sets import kernel_set
 from rlmesh.mesh.placement import generator_limits
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.fp8 import served_pieces
 from rlmesh.models.hf import load_weights
 from rlmesh.models.spec import ModelSpec
 from rlmesh.trainer.reference import Reference
 from rlmesh.trainer.trainer import Trainer
+from rlmesh.weights.packs import Index
 
 
 def _load(spec: ModelSpec, max_positions: int, trainable: bool = False) -> Decoder:
-    decoder = Decoder(spec, KERNELS["triton" if ON_GPU else "torch-fp32"])
+    decoder = Decoder(spec, kernel_set("triton" if ON_GPU else "torch-fp32", in_fp8=spec.fp8))
     return load_weights(decoder.allocate(DEVICE, max_positions, trainable))
 
 
@@ -60,6 +62,13 @@ class Generation:
         # The trainer's own forward pass, on these weights.
         _check_gap(Reference(self.generator.decoder, 8192).score(self.batch, 1.0), self.batch)
         return timing
+
+    def weight_bytes(self) -> tuple[int, int]:
+        """Those that the generator holds, and those of a whole version on its way there."""
+        decoder = self.generator.decoder
+        scales = (weight.scales for m in decoder.quantized() for weight in m.fp8.values())
+        held = sum(tensor.nbytes for tensor in (*decoder.parameters(), *scales))
+        return held, 2 * Index.of(served_pieces(decoder)).size
 
     def sample(self, work: Work) -> list[Trajectory]:
         self.run(work, 0)

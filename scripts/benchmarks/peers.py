@@ -27,6 +27,7 @@ class Vllm:
         self.llm = LLM(
             str(spec.folder),
             skip_tokenizer_init=True,
+            quantization="fp8" if spec.fp8 else None,
             max_model_len=max(work.context for work in works),
             max_num_seqs=max(sizes),
             enable_prefix_caching=True,

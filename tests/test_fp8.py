@@ -1,0 +1,212 @@
+"""FP8: the format, the kernels, the roles' agreement, and Hugging Face's folders."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
+
+from rlmesh.contracts import Sampling
+from rlmesh.errors import ConfigError
+from rlmesh.kernels import fp8
+from rlmesh.kernels.quantize import Quantized, dequantize, quantize, quantize_torch
+from rlmesh.kernels.sets import KERNELS, kernel_set
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.export import export
+from rlmesh.models.fp8 import quantize_weight, served_pieces
+from rlmesh.models.hf import check_weights
+from rlmesh.trainer.reference import Reference
+from rlmesh.weights.packs import Index
+from scripts.random_models import save_model
+from tests import tiny
+from tests.test_kernels import DEVICE, DTYPE, randn
+
+needs_tensor_cores = pytest.mark.skipif(not fp8.has_tensor_cores(), reason="this card has no FP8")
+
+
+def awkward(rows, columns, seed=0):
+    """Magnitudes over E4M3's whole range and below, an outlier, and a block of zeros."""
+    torch.manual_seed(seed)
+    x = randn(rows, columns) * 2.0 ** torch.randint(-14, 3, (rows, columns), device=DEVICE)
+    x[0, :128], x[-1, -1] = 0, -30_000
+    return x.to(DTYPE)
+
+
+def assert_same(found, expected):
+    assert torch.equal(found.values.float(), expected.values.float())
+    assert torch.equal(found.scales, expected.scales)
+
+
+def exactly(x):
+    scales = x.scales.double().repeat_interleave(128, -1)[..., : x.values.shape[-1]]
+    return x.values.double() * scales
+
+
+def test_a_block_is_scaled_by_its_largest_magnitude_over_448():
+    weight = torch.zeros(130, 200)
+    weight[5, :4], weight[129, 199] = torch.tensor([-896, 2, 34, 38]), 7
+    values, scales = quantize_weight(weight)
+    assert values[5, :4].float().tolist() == [-448, 1, 16, 20]  # 17 and 19 are ties, and go to even
+    assert (scales[:128, 0] == 2).all()
+    assert (scales[128:, 1] == 7 / 448).all()
+    assert (scales > 0).all()
+    assert values.float().count_nonzero() == 5
+
+
+def test_every_finite_value_is_read_as_torch_reads_it():
+    values = torch.tensor([n for n in range(256) if n % 128 != 127], dtype=torch.uint8)
+    values = values.view(torch.float8_e4m3fn)[None]
+    assert torch.equal(
+        dequantize(Quantized(values, torch.ones(1, 2)), torch.float32), values.float()
+    )
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 99))
+def test_quantising_what_was_read_back_changes_nothing(rows, columns, seed):
+    once = quantize_weight(awkward(rows, columns, seed))
+    assert_same(quantize_weight(dequantize(once, torch.bfloat16)), once)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_number_that_is_not_finite_stays_so(bad):
+    x = torch.tensor([[1.0, bad]])
+    assert not dequantize(quantize_torch(x), torch.bfloat16)[0, 1].isfinite()
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize("K", [24, 128, 576, 1100])
+def test_the_kernels_quantise_as_torch_does_alone_or_fused(K):
+    x, kernels = awkward(3, K), kernel_set("triton", in_fp8=True)
+    normed, _ = kernels.add_norm(x, randn(3, K).float(), randn(K), 1e-6)
+    activated = kernels.swiglu(randn(3, 2 * K))
+    assert ["quantized" in vars(made) for made in (x, normed, activated)] == [False, True, True]
+    for made in (x, normed, activated):
+        assert_same(quantize(made), quantize_torch(made))
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize(("M", "N", "K"), [(1, 40, 24), (70, 200, 576), (600, 150, 300)])
+def test_the_matmuls_give_the_product_of_the_quantised_numbers(M, N, K):
+    x, weight, bias = awkward(M, K) / 64, quantize_weight(awkward(N, K, 1) / 1024), randn(N)
+    expected = exactly(quantize_torch(x)) @ exactly(weight).T + bias
+    for product in (fp8.matmul, KERNELS["triton"].fp8_matmul, KERNELS["torch-fp64"].fp8_matmul):
+        errors = (product(x, weight, bias) - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < 2 * torch.finfo(DTYPE).eps
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize("counts", [[0, 3, 0, 17, 1], [150, 0, 129]])
+def test_the_grouped_matmul_has_each_experts_own_bits(counts):
+    ends = torch.tensor(counts, dtype=torch.int32, device=DEVICE).cumsum(0, dtype=torch.int32)
+    x, weights = randn(sum(counts), 200), quantize_weight(randn(len(counts), 140, 200))
+    found = fp8.grouped_matmul(x, weights, ends).split(counts)
+    for expert, rows in enumerate(x.split(counts)):
+        if len(rows):
+            alone = fp8.matmul(rows, Quantized(*(part[expert] for part in weights)), None)
+            assert torch.equal(found[expert], alone)
+
+
+@pytest.mark.gpu
+@needs_tensor_cores
+def test_a_row_has_the_same_bits_in_any_batch_and_shard():
+    x, weight = randn(2000, 1024), quantize_weight(randn(640, 1024))
+    together = fp8.matmul(x, weight, None)
+    for rows, columns in [(1, 640), (17, 40), (64, 320), (300, 640)]:
+        shard = Quantized(*(part[:columns] for part in weight))
+        assert torch.equal(
+            fp8.matmul(x[5 : 5 + rows], shard, None), together[5 : 5 + rows, :columns]
+        )
+
+
+@pytest.mark.parametrize("name", ["qwen3", "granite-moe"])
+def test_all_roles_agree_and_the_gradient_is_near_that_of_bf16(model_folder, device, name):
+    folder, requests = model_folder(name), tiny.group(tiny.random_tokens(70), 4, 12)
+    frozen = tiny.decoder(folder, device, fp8=True)
+    batch = tiny.trajectories(requests, tiny.generator(frozen).generate(requests))
+    sampled = [trajectory.generator_logprobs for trajectory in batch]
+    ours, plain = (tiny.trainer(folder, device, kl=0.1, fp8=fp8) for fp8 in (True, False))
+    reference = Reference(frozen, 100).score(batch, 1.0)
+    result = ours.backward(batch, reference, Sampling())
+    assert tiny.same_bits(result.trainer_logprobs, sampled)
+    assert result.kl == 0.0
+    assert not tiny.same_bits(
+        plain.backward(batch, reference, Sampling()).trainer_logprobs, sampled
+    )
+    first, second = (
+        torch.cat([p.grad.flatten() for p in t.decoder.parameters()]) for t in (ours, plain)
+    )
+    assert torch.cosine_similarity(first, second, 0) > 0.9
+    kinds = {
+        name.split(".")[-2]: piece.tensor.dtype
+        for name, piece in served_pieces(frozen).items()
+        if name.endswith("weight")
+    }
+    assert {kind for kind, dtype in kinds.items() if dtype != torch.bfloat16} == {
+        kind for kind in kinds if kind.endswith(("_proj", "_linear"))
+    }
+
+
+def test_qwen3_8b_is_held_and_sent_in_three_fifths_of_the_bytes(model_folder):
+    sizes = {"num_layers": 36, "width": 4096, "mlp_width": 12288, "vocab_size": 151_936}
+    spec = replace(
+        tiny.spec_of(model_folder()), **sizes, num_heads=32, num_kv_heads=8, head_dim=128
+    )
+    models = (
+        Decoder(replace(spec, tied_head=False, fp8=fp8), KERNELS["triton"]) for fp8 in (True, False)
+    )
+    small, large = (2 * Index.of(served_pieces(model)).size for model in models)
+    assert (large, round(small / large, 3)) == (2 * 8_190_735_360, 0.589)
+
+
+def exported(folder, out, in_fp8=True):
+    export(tiny.decoder(folder, trainable=True), out, in_fp8=in_fp8)
+    return out
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3-moe-mixed", "granite-moe"])
+def test_an_fp8_export_opens_as_the_very_weights_that_were_served(model_folder, tmp_path, name):
+    folder = exported(model_folder(name), tmp_path / "fp8")
+    check_weights(Decoder(tiny.spec_of(folder), KERNELS["torch-fp32"]))
+    again = exported(folder, tmp_path / "bf16", in_fp8=False)
+    assert "quantization_config" not in json.loads((again / "config.json").read_text())
+    expected = served_pieces(tiny.decoder(model_folder(name), fp8=True))
+    for source in (folder, again):
+        for key, piece in served_pieces(tiny.decoder(source, fp8=True)).items():
+            assert torch.equal(piece.tensor.float(), expected[key].tensor.float()), key
+
+    # transformers' kernels read sizes that are no multiple of 128 so, which its CPU loader cannot.
+    stored, plain = (load_file(f / "model.safetensors") for f in (folder, again))
+    for key in (key for key in plain if f"{key}_scale_inv" in stored):
+        theirs = _dequantize_fp8_weight(
+            stored[key], stored[f"{key}_scale_inv"], [128, 128], torch.float32
+        )
+        assert torch.equal(theirs.bfloat16(), plain[key])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-moe"])
+def test_transformers_loads_an_fp8_export_with_the_weights_that_rlmesh_does(tmp_path, name):
+    shape = tiny.MODELS[name] | {"hidden_size": 256, "intermediate_size": 384}
+    folder = exported(save_model(tmp_path / "source", shape), tmp_path / "fp8")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["dequantize"] = True  # as it does by itself without a GPU
+    (folder / "config.json").write_text(json.dumps(config))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    plain = AutoModelForCausalLM.from_pretrained(exported(folder, tmp_path / "bf16", in_fp8=False))
+    for key, weight in plain.state_dict().items():
+        assert torch.equal(model.state_dict()[key], weight), key
+
+
+def test_fp8_values_without_their_scales_are_refused(model_folder, tmp_path):
+    file = Path(exported(model_folder(), tmp_path / "fp8"), "model.safetensors")
+    tensors = load_file(file)
+    tensors["model.layers.0.mlp.up_proj.weight_scale_inv"] = torch.ones(1)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file.with_name("new"))
+    file.with_name("new").replace(file)
+    with pytest.raises(ConfigError, match=r"up_proj.weight_scale_inv: floats \[2, 1\]"):
+        check_weights(Decoder(tiny.spec_of(file.parent), KERNELS["torch-fp32"]))

@@ -253,7 +253,7 @@ def _against_trl(
 
 def staleness(bench: Bench) -> None:
     """The reward workers need as long for a batch as a step takes without them."""
-    num_steps, workers = 12, 2
+    num_steps, workers = 10, 2
 
     def seconds(ahead: int, delay_s: float, num_steps: int) -> float:
         config = bench.quickstart()

@@ -9,6 +9,7 @@ from .qwen3 import (
     rl_grpo_qwen3_4b,
     rl_grpo_qwen3_30b_a3b,
 )
+from .reviews import judged_reviews
 from .sorting import alphabet_sort
 from .word_problems import dapo_math, gsm8k
 
@@ -17,6 +18,7 @@ __all__ = [
     "calculator",
     "dapo_math",
     "gsm8k",
+    "judged_reviews",
     "quickstart",
     "qwen3_4b_async",
     "rl_grpo_qwen3_0_6b_flex_batch_invariant",

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rlmesh import rewards
+from rlmesh.config.judge import Judge
 from rlmesh.config.registry import register
 from rlmesh.config.schema import Config
 from rlmesh.config.task import Task
@@ -23,6 +24,7 @@ __all__ = [
     "Evaluation",
     "Experiment",
     "Group",
+    "Judge",
     "RunError",
     "SampledTokens",
     "Task",

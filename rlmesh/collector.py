@@ -76,8 +76,15 @@ class Collector:
         self, tasks: Sequence[Prompts], stream: Stream, temperature: float, version: int
     ) -> Rollout:
         splits, config = {prompts.task: prompts.split for prompts in tasks}, self.config
-        parts = partial(self.meshes.router.ticket, version), splits, self.plan.chat, self.pool
-        return Rollout(*parts, config.rollout, config.seed, stream, temperature)
+        pools = self.meshes.pools
+        ask = partial(self.plan.judges.ask, lambda name: pools[name].router.ticket(0, 1))
+        parts = (
+            partial(pools["generator"].router.ticket, version),
+            splits,
+            self.plan.chat,
+            self.pool,
+        )
+        return Rollout(*parts, config.rollout, config.seed, stream, temperature, ask)
 
     async def _fill(self, batch: Batch) -> None:
         """With resampling, further groups replace the tied ones, which stay without advantages."""

@@ -140,6 +140,7 @@ class Episode:
     finish: Finish
     result: Any = None  # what the task's episode function returned
     rewards: dict[str, float | None] = field(default_factory=dict)
+    verdicts: dict[str, str] = field(default_factory=dict)  # of judges, by their rewards' names
     reward: float | None = None
     advantage: float | None = None
 
@@ -186,3 +187,21 @@ class Training:
 
     metrics: list[Metrics]  # the line of metrics.jsonl for each of its steps
     evaluations: list[Evaluation]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaStatus:
+    name: str
+    state: Literal["starting", "serving", "restarting", "draining"]
+    devices: str
+    episodes: int  # that it has been given and not finished; for a judge, questions
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolStatus:
+    """The policy's generators, or one judge's."""
+
+    name: str
+    target: int
+    replicas: list[ReplicaStatus]  # oldest first
+    waiting: int  # episodes that no replica has room for

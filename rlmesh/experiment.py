@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from rlmesh.config.schema import Config
 from rlmesh.config.task import Reward
 from rlmesh.config.validation import GREEDY_OR_TEMPERATURE, NOT_NEGATIVE, check_range
-from rlmesh.contracts import Episode, Evaluation, Message, Metrics, Training
+from rlmesh.contracts import Episode, Evaluation, Message, Metrics, PoolStatus, Training
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.identity import identity
 from rlmesh.plan import make_plan
@@ -138,6 +138,7 @@ class Experiment:
             shares_it = source.split.task.eval_reward is None
             held_out = [p for p in self._plan.held_out if p.task == source.task and shares_it]
             splits = [(p, p.split.with_reward(reward)) for p in (source, *held_out)]
+            self._plan.judges.check([split for _, split in splits])
 
         def apply() -> None:
             for prompts, split in splits:
@@ -146,6 +147,24 @@ class Experiment:
                 self._plan.config.trainer.lr = lr
 
         self._do(lambda: self._supervisor.change(apply))
+
+    def scale(self, pool: str, replicas: int, *, wait: bool = True) -> PoolStatus:
+        """Give "generator", or the judge of that name, so many replicas. No result changes.
+
+        Another thread may call this while one trains. With `wait` it returns once new replicas
+        serve and leaving ones have gone, and raises RunError if the pool had to stay as it was.
+        """
+        self._check_open()
+        return self._await(self._supervisor.scaler.scale(pool, replicas, wait))
+
+    def pools(self) -> list[PoolStatus]:
+        """Each pool's replicas, their states and their queues."""
+
+        async def status() -> list[PoolStatus]:
+            return self._supervisor.scaler.status()
+
+        self._check_open()
+        return self._await(status())
 
     def close(self) -> None:
         """Save the steps that are not yet saved, and stop every process. Safe to repeat."""
@@ -166,9 +185,12 @@ class Experiment:
         self.close()
 
     def _do(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        self._check_open()
+        return self._await(self._supervisor.do(work))
+
+    def _check_open(self) -> None:
         if self._closed:
             raise RunError("this experiment is closed")
-        return self._await(self._supervisor.do(work))
 
     def _await(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         return asyncio.run_coroutine_threadsafe(work, self._events).result()

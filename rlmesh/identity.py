@@ -11,7 +11,6 @@ from decimal import Decimal
 from typing import Any
 
 from rlmesh.contracts import Row
-from rlmesh.models.hf import fingerprint
 from rlmesh.plan import Plan
 from rlmesh.rewards.function import name_of
 from rlmesh.tasks.split import Split
@@ -24,7 +23,7 @@ def identity(plan: Plan) -> dict[str, Any]:
     spec, splits = plan.placement.spec, [prompts.split for prompts in plan.train]
     tasks = {split.task.name or "": _of_task(split) for split in splits}
     return {
-        "model": fingerprint(spec.folder),
+        "model": spec.fingerprint,
         "tasks": list(tasks),
         "task": tasks if len(tasks) > 1 else next(iter(tasks.values())),
         "precision": plan.config.precision,

@@ -36,35 +36,34 @@ class Loop:
         config, meshes, step = self.config, self.meshes, self.progress.step + 1
         lr, started = learning_rate(config.trainer, step, config.steps), time.perf_counter()
         sent_before, gradients = meshes.versions.sent_bytes, list[Gradient]()
-        gaps: Metrics = {"logprob_gap": None}
+        line: Metrics = {"logprob_gap": None}
         async with meshes.profiled(step == config.profile_step):
             batch = await self.collector.next_batch(self.progress, last_step)
             timed, is_fresh = batch.timed, batch.version == self.progress.step
             parts = minibatches(batch.groups, config.algorithm.minibatches)
             if parts and config.rollout.rescore and not is_fresh:
-                gaps["stale_logprob_gap"] = await self._rescore(batch, parts)
+                line["stale_logprob_gap"] = await self._rescore(batch, parts)
             if parts:
                 with timed("update"):
-                    gradient, gaps["logprob_gap"] = await self._backward(parts[0], is_fresh)
+                    gradient, line["logprob_gap"] = await self._backward(parts[0], is_fresh)
                 gradients.append(gradient)
             idle_steps = self._count_idle(gradients, batch)
 
             async with self.weights:
                 self.is_whole, rest = False, (parts * config.algorithm.epochs)[1:]
                 await timed.of("update", self._update(gradients, rest, lr))
-                await timed.of("sync", meshes.sync_weights(step))
-                line = {
-                    **gaps,
-                    "lr": lr,
-                    "seconds": time.perf_counter() - started,
-                    "sync_bytes": meshes.versions.sent_bytes - sent_before,
-                    "skipped_prompts": sum(batch.drawn.skipped),
-                }
-                self._record(batch, gradients, line, last_step)
-                self.progress, self.is_whole = (
-                    Progress(step, batch.drawn.position, idle_steps),
-                    True,
-                )
+                await timed.of("sync", meshes.versions.publish(step))
+                try:
+                    await timed.of("sync", meshes.spread(step))
+                finally:  # the trainer has taken the step, whatever becomes of the generators
+                    line |= {
+                        "lr": lr,
+                        "seconds": time.perf_counter() - started,
+                        "sync_bytes": meshes.versions.sent_bytes - sent_before,
+                    }
+                    self._record(batch, gradients, line, last_step)
+                    self.progress = Progress(step, batch.drawn.position, idle_steps)
+                    self.is_whole = True
 
     async def _backward(self, part: list[Example], is_fresh: bool) -> tuple[Gradient, float | None]:
         """The gap exists only where the trainer has the very weights that sampled."""
@@ -112,7 +111,8 @@ class Loop:
         episodes = [example.episode for group in batch.groups for example in group]
         line = episode_metrics(batch.step, episodes, timed, is_mix=len(plan.train) > 1)
         line |= update_metrics(gradients, timed, plan.placement.trainer_peak_flops)
-        self.recorder.step(line | timed.metrics() | own, episodes, last_step)
+        line |= timed.metrics() | {"skipped_prompts": sum(batch.drawn.skipped)}
+        self.recorder.step(line | own, episodes, last_step)
 
     def _count_idle(self, gradients: list[Gradient], batch: Batch) -> int:
         """The steps in a row that have made no update, with this one."""

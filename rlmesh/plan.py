@@ -13,15 +13,15 @@ from rlmesh.algorithms.recipes import Algorithm
 from rlmesh.config.schema import AlgorithmConfig, Config, RolloutConfig
 from rlmesh.config.validation import tasks_of, validated
 from rlmesh.errors import ConfigError, RunError
+from rlmesh.judges import Judges
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.mesh.hardware import find_hardware
 from rlmesh.mesh.hosts import check_cluster
 from rlmesh.mesh.placement import Placement, check_fits, place
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.families import read_config, read_spec
-from rlmesh.models.hf import check_weights, find_model
+from rlmesh.models.hf import check_weights, find_model, fingerprint
 from rlmesh.models.spec import ModelSpec
-from rlmesh.models.tokenizer import load_tokenizer
+from rlmesh.models.tokenizer import open_model
 from rlmesh.report.folder import check_out
 from rlmesh.report.sinks import check_sinks
 from rlmesh.tasks.chat import Chat
@@ -39,6 +39,7 @@ class Plan:
     train: list[Prompts]  # for each task
     held_out: list[Prompts]  # for those that have any
     placement: Placement
+    judges: Judges
 
 
 def make_plan(config: Config, dry_run: bool = False) -> Plan:
@@ -59,11 +60,8 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     if config.eval.every and not splits[True]:
         raise ConfigError("eval.every needs task.eval_data")
 
-    folder = find_model(config.model, with_weights=False)
-    read_config(folder)  # an unknown family should be named before its tokenizer is tried
-    tokenizer = load_tokenizer(folder)
-    spec = read_spec(folder, max(tokenizer.get_vocab().values()) + 1)
-    chat = Chat(tokenizer, config.chat, folder)
+    tokenizer, spec = open_model(config.model)
+    chat = Chat(tokenizer, config.chat, spec.folder)
     config.rollout.max_context = _max_context(config.rollout, spec)
     max_length = config.rollout.max_context - config.rollout.max_tokens
     train, held = ([Prompts(s, n, chat, max_length) for n, s in part.items()] for part in splits)
@@ -75,19 +73,23 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
         spec, lora_rank=rank, lora_scale=alpha / rank if alpha else 1.0, lora_seed=config.seed
     )
     spec = replace(spec, fp8=config.precision == "fp8")
-    placement = place(config, spec, hardware, typical)
+    every_split = [split for part in splits for split in part.values()]
+    judges = Judges(every_split, config, hardware, typical + config.rollout.max_tokens)
+    placement = place(config, spec, hardware, typical, judges.models)
     if not dry_run:
         check_fits(placement)
         hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
         spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
         check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[placement.kernels]))
-        placement = replace(placement, spec=spec)
+        judges.fetch_weights()
+        spec = replace(spec, fingerprint=fingerprint(spec.folder))
+        placement = replace(placement, spec=spec, judges=judges.models)
     resolved: dict[str, Any] = {
         "device": hardware.device,
         "kernels": placement.kernels,
         "trainer": placement.trainer,
     }
-    return Plan(replace(config, **resolved), chat, train, held, placement)
+    return Plan(replace(config, **resolved), chat, train, held, placement, judges)
 
 
 def _check_loss(config: AlgorithmConfig) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from rlmesh.errors import RunError
 from rlmesh.loop import Loop
+from rlmesh.models.export import set_aside_if_later
 from rlmesh.report.checkpoints import Checkpoint, Files
 from rlmesh.report.folder import finite
 from rlmesh.report.progress import say, warn
@@ -39,23 +40,29 @@ class Saver:
         step, model, config = self._loop.progress.step, self._folder.path / "model", self._config
         if self._exported != step or not model.exists():
             template = None if config.chat.template == "auto" else config.chat.template
-            await self._loop.meshes.export(model, template, config.export_precision == "fp8")
+            set_aside_if_later(model, step)
+            await self._loop.meshes.export(model, template, config.export_precision == "fp8", step)
             self._exported = step
 
     async def save_at_exit(self) -> None:
         """The model needs an idle trainer. Given a checkpoint, it waits for that only briefly."""
-        step, calls = self._loop.progress.step, self._loop.meshes.trainer.processes.calls
-        if step == (self._first_step if self._exported is None else self._exported):
-            return await self.checkpoint()
-        say(f"Saving step {step}. Ctrl-C now would exit at once.")
-        await self.checkpoint()
-        if calls and self._checkpointed == step:
-            await asyncio.wait(calls, timeout=_EXPORT_PATIENCE_S)
+        step, trainer = self._loop.progress.step, self._loop.meshes.trainer.processes
+        is_exported = step == (self._first_step if self._exported is None else self._exported)
+        if self._loop.is_whole:
+            if not is_exported:
+                say(f"Saving step {step}. Ctrl-C now would exit at once.")
+            await self.checkpoint()
+        is_saved = self._checkpointed == step
+        if self._config.checkpoint_every and not is_saved:
+            warn(f"the steps after {self._checkpointed} could not be saved in a checkpoint")
+        if is_exported or not self._loop.is_whole or trainer.lost.done():
+            return
+        if trainer.calls and is_saved:
+            await asyncio.wait(trainer.calls, timeout=_EXPORT_PATIENCE_S)
+        if trainer.calls and is_saved:
+            return say(f"The trainer is busy; to write model/, run again with --steps {step}.")
         try:
-            if not (calls and self._checkpointed == step):
-                await self.export()
-            else:
-                say(f"The trainer is busy; to write model/, run again with --steps {step}.")
+            await self.export()
         except RunError as error:
             warn(f"the model could not be written: {error}")
 

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import TypeVar
+from dataclasses import asdict
+from typing import Any, TypeVar
 
 from rlmesh.collector import Collector
 from rlmesh.contracts import Evaluation, Progress
@@ -21,6 +22,8 @@ from rlmesh.report.progress import chatter_to
 from rlmesh.report.recorder import Recorder
 from rlmesh.rewards.pool import Pool
 from rlmesh.saver import Saver
+from rlmesh.scaling.channel import listening
+from rlmesh.scaling.scaler import Scaler
 
 _Result = TypeVar("_Result")
 
@@ -35,15 +38,21 @@ class Supervisor:
         self.plan, self.config, self.recorder = plan, plan.config, recorder
         self.last_step = self.config.steps  # of the present call of `train`
         self._pool, self._retries = self._new_pool(), Retries(self.config.faults.retries)
-        self._hosts, self._turn = AsyncExitStack(), asyncio.Lock()
+        self._opened, self._turn = AsyncExitStack(), asyncio.Lock()
+        self.scaler = Scaler(plan, recorder)
         self._callers: set[asyncio.Task[object] | None] = set()
         self._meshes: Meshes | None = None
         self._furthest_step = self._changed_at = 0
+        self._evaluated: set[int] = set()
+        self._is_broken = False  # the meshes are lost, and that has been reported
 
     async def start(self) -> None:
         config, logs = self.config, self.recorder.folder.path / "logs"
         with chatter_to(logs / "driver.log"):
-            hosts = await self._hosts.enter_async_context(open_hosts(config.cluster, logs))
+            hosts = await self._opened.enter_async_context(open_hosts(config.cluster, logs))
+        await self._opened.enter_async_context(listening(logs.parent, self._answer))
+        self._opened.callback(asyncio.create_task(self.scaler.autoscale()).cancel)
+        self._opened.push_async_callback(self.plan.judges.close)
         self._site = Site(hosts, logs, environment(config), config.faults)
         self._rebuild(self.recorder.folder.first_checkpoint)
         await self.do(lambda: asyncio.sleep(0))
@@ -59,9 +68,11 @@ class Supervisor:
                 except RunError as error:
                     self._meshes.lose(error)
                     raise
+                self.scaler.attach(self._meshes)
             while self.loop.progress.step < step:
-                await self.evaluate_if_due()
                 await self.train_step()
+                if self.loop.progress.step in self._evaluated:
+                    await self.evaluate()
             return await work()
 
         self._callers.add(caller := asyncio.current_task())
@@ -71,12 +82,19 @@ class Supervisor:
                 while True:
                     assert self._meshes is not None
                     try:
-                        if self._meshes.lost.done() or not self.loop.is_whole:
+                        if self._is_broken or not self.loop.is_whole:
                             await self._restart()
+                        if self._meshes.lost.done():
+                            raise self._meshes.lost.result()
                         return await unless(self._meshes.lost, caught_up(step))
                     except Fault as fault:
                         self._meshes.lose(fault)
+                        self._is_broken = True
                         self._retries.note("run", fault, "restarting from the last checkpoint")
+                    except Exception as error:
+                        lost = self._meshes.lost
+                        self._is_broken |= lost.done() and lost.result() is error
+                        raise
         finally:
             self._callers.discard(caller)
 
@@ -98,6 +116,7 @@ class Supervisor:
             raise ConfigError("there is nothing to evaluate: the task has no eval_data")
         evaluation = await self.loop.collector.evaluate(self.loop.progress.step)
         self.recorder.evaluation(evaluation)
+        self._evaluated.add(evaluation.step)
         return evaluation
 
     async def evaluate_if_due(self) -> Evaluation | None:
@@ -130,14 +149,19 @@ class Supervisor:
         async with loop.weights:
             await self._cancel_callers()
         await loop.collector.drop()
-        if loop.is_whole and not loop.meshes.trainer.processes.lost.done():
-            await self.saver.save_at_exit()
+        await self.saver.save_at_exit()
 
     async def stop(self) -> None:
         await self._cancel_callers()
         self._pool.close()
         await self._stop_meshes()
-        await self._hosts.aclose()
+        await self._opened.aclose()
+
+    async def _answer(self, change: dict[str, Any]) -> list[dict[str, Any]]:
+        """For `python -m rlmesh.scale`."""
+        if change:
+            await self.scaler.scale(**change)
+        return [asdict(pool) for pool in self.scaler.status()]
 
     async def _restart(self) -> None:
         await self._stop_meshes()
@@ -160,7 +184,7 @@ class Supervisor:
         collector = Collector(self.plan, self._meshes, self._pool, began)
         progress = checkpoint.progress if checkpoint else Progress(0, (0,) * len(self.plan.train))
         self.loop = Loop(collector, self.recorder, progress)
-        self.saver = Saver(self.loop)
+        self.saver, self._is_broken = Saver(self.loop), False
         for prompts in self.plan.train if checkpoint else ():
             prompts.split.trust_functions()
 

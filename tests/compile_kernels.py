@@ -74,8 +74,8 @@ def launch_fp8():
     for M in (1, 32, 64, 128, 256, 4096):
         kernels.fp8_matmul(x[:M], Quantized(*(part[0] for part in weights)), None)
         kernels.fp8_grouped_matmul(x[:M], weights, ends)
-    kernels.add_norm(x, x.float(), x[0], 1e-6)
-    kernels.swiglu(x)
+    kernels.add_norm(x, x.float(), x[0], 1e-6, **kernels.quantizing)
+    kernels.swiglu(x, **kernels.quantizing)
 
 
 def main(capability):

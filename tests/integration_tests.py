@@ -24,7 +24,8 @@ from safetensors import safe_open
 import rlmesh
 from rlmesh.config.flags import apply_flags
 from rlmesh.models.families import read_spec
-from scripts.driver import lines, start_hosts
+from rlmesh.scaling.channel import ask
+from scripts.driver import lines, result, start_hosts
 from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
 from scripts.small_run import shrunk
 
@@ -40,6 +41,7 @@ class Case:
     hosts: int = 1
     then: str | None = None  # the flags with which it resumes after step 2
     staleness: int = 0
+    judges: int = 0  # the most replicas of its judge
 
 
 CASES = {
@@ -62,6 +64,12 @@ CASES = {
     ),
     "dp2_resumes_at_tp2": Case(
         "--trainer.dp 2", "dense_one_rank", then="--trainer.dp 1 --trainer.tp 2", staleness=1
+    ),
+    "judge_one_rank": Case("", judges=1),
+    "judge_autoscaled": Case(
+        "--autoscale.queue 4 --autoscale.sustain-s 0 --autoscale.cooldown-s 0 --autoscale.idle-s 3",
+        "judge_one_rank",
+        judges=2,
     ),
     "lora_one_rank": Case("--trainer.lora-rank 4"),
     "lora": Case("--trainer.lora-rank 4 --trainer.tp 2 --generator.tp 2", "lora_one_rank"),
@@ -102,7 +110,21 @@ def config_of(name, folder):
     config = shrunk(apply_flags(config, flags, "", "", ()), Path(folder))
     config.steps = 2 if case.then and not resumes else 3
     config.rollout.staleness, config.rollout.rescore = case.staleness, 16 * case.staleness
+    if case.judges:
+        judge = rlmesh.Judge(folder, "Rate {completion}", len, max_replicas=case.judges)
+        config.task.reward, config.rollout.reward_timeout_s = [judge, lull], TIME_LIMIT_S
     return config
+
+
+def lull(episode):
+    """Quiet after the bursts: in step 2 until the pool has grown, and in 3 until it has shrunk."""
+    wanted = {1: CASES[os.environ["CASE"]].judges, 2: 1}.get(episode.version)
+    while wanted and episode.group == episode.episode == 0:
+        replicas = ask(Path(os.environ["CASE_RUN"]), {})[1]["replicas"]
+        if [replica["state"] for replica in replicas] == ["serving"] * wanted:
+            break
+        time.sleep(0.2)
+    return 0
 
 
 def from_environment():
@@ -121,7 +143,12 @@ def train(name, model, folder):
         "--out",
         folder / "run",
     ]
-    environment = {**os.environ, "CASE": name, "CASE_MODEL": str(model)}
+    environment = {
+        **os.environ,
+        "CASE": name,
+        "CASE_MODEL": str(model),
+        "CASE_RUN": str(folder / "run"),
+    }
     started = time.perf_counter()
     with ExitStack() as stack:
         log = stack.enter_context((folder / "output.log").open("w"))
@@ -190,6 +217,12 @@ def fault(case, run, model, one_rank, rounding):
     )
     if ours != theirs:
         return "step 1's episodes are not those of one rank"
+    if case.judges:
+        changes = [(e["to"], e["reason"].partition(":")[0]) for e in lines(run / "scaling.jsonl")]
+        if (changes[0], changes[-1]) != ((case.judges, "autoscaler"), (1, "autoscaler")):
+            return "the autoscaler did not grow the pool and then shrink it"
+        if result(run) != result(one_rank):
+            return "its episodes, losses or weights are not those of a fixed pool"
     ratio = metrics[0]["grad_norm"] / lines(one_rank / "metrics.jsonl")[0]["grad_norm"]
     return (
         None
@@ -253,7 +286,7 @@ def main():
             n: pool.submit(train, n, models[n], out / n) for n in models if ranks[n] <= options.ngpu
         }
         for name, config in configs.items():
-            seconds, result = 0, f"skipped: needs {ranks[name]} ranks"
+            seconds, verdict = 0, f"skipped: needs {ranks[name]} ranks"
             if name in runs:
                 (status, seconds), like = runs[name].result(), CASES[name].like
                 one_rank = like and out / like / "run"
@@ -262,9 +295,9 @@ def main():
                     if status
                     else fault(CASES[name], out / name / "run", models[name], one_rank, rounding)
                 )
-                result = f"FAILED: {problem}; see {out / name}" if problem else "passed"
+                verdict = f"FAILED: {problem}; see {out / name}" if problem else "passed"
                 failed |= problem is not None
-            print(f"{name:<24}{describe(config)}{seconds:>7.0f}  {result}", flush=True)
+            print(f"{name:<24}{describe(config)}{seconds:>7.0f}  {verdict}", flush=True)
     return int(failed)
 
 

@@ -13,7 +13,7 @@ import rlmesh
 from scripts.driver import lines, ranks, result, workers
 from tests import runs
 
-pytestmark = pytest.mark.usefixtures("whole_runs")
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("whole_runs")]
 
 
 def start(out, staleness, *flags):
@@ -83,7 +83,7 @@ def test_every_role_may_die_or_hang(unbroken, tmp_path):
         ranks(tmp_path, "reference")[0].kill()
         run.until(lambda: "the reference died" in run.output)
         assert "restarting" not in run.output
-        in_mid_step(run, max(run.step + 3, 17))
+        in_mid_step(run, max(run.step + 3, 16))  # whose evaluation is then to be made again
         ranks(tmp_path, "trainer")[0].kill()
         assert run.finish() == 0, run.output
     assert "the trainer died" in run.output
@@ -99,7 +99,8 @@ def test_one_rank_of_the_only_generator_may_die_and_sigterm_saves_the_step(unbro
         ranks(tmp_path, "generator")[-1].kill()
         in_mid_step(run, 6)
         started = workers(run.process.pid)
-        run.process.terminate()
+        for process in (run.process, *started):  # as a scheduler does
+            process.terminate()
         assert run.finish() == 130, run.output
     runs.assert_gone(started)
     assert "the generator died" in run.output

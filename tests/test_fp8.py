@@ -83,8 +83,8 @@ def test_a_number_that_is_not_finite_stays_so(bad):
 @pytest.mark.parametrize("K", [24, 128, 576, 1100])
 def test_the_kernels_quantise_as_torch_does_alone_or_fused(K):
     x, kernels = awkward(3, K), kernel_set("triton", in_fp8=True)
-    normed, _ = kernels.add_norm(x, randn(3, K).float(), randn(K), 1e-6)
-    activated = kernels.swiglu(randn(3, 2 * K))
+    normed, _ = kernels.add_norm(x, randn(3, K).float(), randn(K), 1e-6, **kernels.quantizing)
+    activated = kernels.swiglu(randn(3, 2 * K), **kernels.quantizing)
     assert ["quantized" in vars(made) for made in (x, normed, activated)] == [False, True, True]
     for made in (x, normed, activated):
         assert_same(quantize(made), quantize_torch(made))

@@ -11,7 +11,7 @@ import pytest
 
 from rlmesh import ConfigError, RunError, rewards
 from rlmesh.contracts import Columns, TokenSequence
-from rlmesh.rewards.function import reward_functions
+from rlmesh.rewards.listing import reward_functions
 from rlmesh.rewards.pool import Pool
 from rlmesh.rewards.scoring import Failures, score
 from tests import tiny

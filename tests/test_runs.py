@@ -96,7 +96,6 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(
     finished, tmp_path, monkeypatch
 ):
     config, call, routes = replace(runs.letters(), out=tmp_path), RoleMesh.call, set()
-    config.generator.replicas = 2
 
     def noting_routes(mesh, endpoint, *arguments):
         if endpoint == "step":
@@ -112,7 +111,10 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(
 
     async def as_in_a_notebook():
         with rlmesh.Experiment(config) as run:
-            run._supervisor.loop.meshes.router.capacity = 10  # so the third group has to wait
+            assert [r.state for r in run.scale("generator", 2).replicas] == ["serving"] * 2
+            run._supervisor.loop.meshes.pools[
+                "generator"
+            ].router.capacity = 10  # so the third group has to wait
             started = workers()
             assert [e.step for e in run.train(steps=1).evaluations] == [0]
             answers = [run.sample("Say 9", temperature=50).tokens for _ in range(2)]
@@ -120,7 +122,9 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(
             assert run.evaluate().step == 1
             with pytest.raises(rlmesh.ConfigError, match="the prompt has 169 tokens"):
                 run.sample("long " * 30)
-            assert [metrics["step"] for metrics in run.train().metrics] == [2, 3]
+            assert [metrics["step"] for metrics in run.train(steps=1).metrics] == [2]
+            run.scale("generator", 1, wait=False)
+            assert [metrics["step"] for metrics in run.train().metrics] == [3]
         assert len(started) >= 3
         assert_gone(started)
         with pytest.raises(rlmesh.RunError, match="closed"):
@@ -224,6 +228,7 @@ def test_a_run_interrupted_in_its_update_saves_the_step_that_it_records(
         assert result(tmp_path)[part] == result(finished[0])[part]
 
 
+@pytest.mark.processes
 def test_between_hosts_only_changes_travel_but_to_a_new_generator_and_the_store_may_die(
     tmp_path, model_folder, capsys
 ):

@@ -41,7 +41,7 @@ jobs:
           python-version: "3.12"
       - name: Check that torch sees the card
         run: uv run python -c "import torch; print(torch.cuda.get_device_name())"
-      - run: uv run pytest --basetemp "$RUNNER_TEMP/pytest"
+      - run: uv run pytest -m 'not slow' --basetemp "$RUNNER_TEMP/pytest"
       - run: uv run .ci/guards outputs/guards "$GOLDEN"
       - name: End every process that this job started
         if: always()

@@ -86,6 +86,7 @@ class GeneratorConfig:
     """The sampler's ranks. No layout changes a sample."""
 
     replicas: int = 1  # each has tp ranks, and takes whole groups
+    max_replicas: int | None = None  # lets the autoscaler grow the pool up to this
     tp: int = 1
     ep: int | None = None
 
@@ -108,6 +109,18 @@ class ClusterConfig:
     options: dict[str, Any] = field(default_factory=dict)  # for Monarch's job; as a flag, JSON
     gpu: str | None = None  # the card, such as H100, on other hosts and for --dry-run
     gpus_per_host: int = 8  # where `gpu` applies
+
+
+@dataclass(slots=True, kw_only=True)
+class AutoscaleConfig:
+    """When a pool that has `max_replicas` grows and shrinks."""
+
+    queue: int | None = None  # episodes for each replica; None is as many as one runs at once
+    wait_s: float = 10.0  # for which a group may wait for a replica
+    cache_use: float = 0.9  # the share of the KV cache that may be in use
+    sustain_s: float = 2.0  # for which one of those must be exceeded
+    cooldown_s: float = 10.0  # between a change and growing
+    idle_s: float = 120.0  # for which fewer replicas must have been enough
 
 
 @dataclass(slots=True, kw_only=True)
@@ -154,5 +167,6 @@ class Config:
     generator: GeneratorConfig = field(default_factory=GeneratorConfig)
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    autoscale: AutoscaleConfig = field(default_factory=AutoscaleConfig)
     faults: FaultsConfig = field(default_factory=FaultsConfig)
     report: ReportConfig = field(default_factory=ReportConfig)

@@ -5,10 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Any
 
+from rlmesh.config.judge import Judge
 from rlmesh.contracts import Message, Row
 
 Data = str | PathLike[str] | Sequence[Mapping[str, Any]]  # or a datasets.Dataset
-_Weighted = Callable[..., Any] | tuple[Callable[..., Any], float]
+_Grader = Callable[..., Any] | Judge
+_Weighted = _Grader | tuple[_Grader, float]
 Reward = _Weighted | Sequence[_Weighted] | Mapping[str, _Weighted]
 
 
@@ -21,7 +23,7 @@ class Task:
             `datasets.Dataset`, or a list of dicts.
         reward: Returns a number, or None to leave the episode out. It asks by argument name for
             any column, and for `completion`, `row` and `episode`. For several, give a list, or a
-            dict by name, of functions and of (function, weight) pairs.
+            dict by name, of functions, `Judge`s and (function, weight) pairs.
         eval_data: Held-out rows, in any of the forms of `data`.
         eval_reward: Scores the held-out rows, where that should differ from `reward`.
         prompt: The column that holds text or chat messages, or a function of the row.

@@ -1,6 +1,7 @@
 """Checks that need nothing but the config itself."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from functools import reduce
@@ -8,12 +9,16 @@ from typing import Any, TypeVar, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from rlmesh.config.schema import Config
+from rlmesh.config.judge import Judge
+from rlmesh.config.schema import Config, GeneratorConfig
 from rlmesh.config.task import Task
 from rlmesh.errors import ConfigError
 
 _Group = TypeVar("_Group")
 
+# What judges that share a pool have in common, besides the model.
+SERVING = ("max_context", "chat_args", "precision", "tp", "ep", "replicas", "max_replicas")
+_OF_ENDPOINTS = ("api_key_env", "concurrency", "timeout_s", "retries")
 NOT_NEGATIVE = ("at least 0", lambda value: 0 <= value < math.inf)
 GREEDY_OR_TEMPERATURE = ("0, or from 0.001 to 1000", lambda t: t == 0 or 1e-3 <= t <= 1e3)
 # What each value must be, in words and as a test. None, where its type allows it, always passes.
@@ -25,6 +30,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
             "seed",
             "checkpoint_every",
             "faults.retries",
+            "autoscale.sustain_s",
+            "autoscale.cooldown_s",
             "rollout.staleness",
             "rollout.rescore",
             "rollout.top_k",
@@ -44,6 +51,9 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         [
             "profile_step",
             "checkpoints_kept",
+            "autoscale.queue",
+            "autoscale.wait_s",
+            "autoscale.idle_s",
             "rollout.prompts",
             "rollout.max_tokens",
             "rollout.max_context",
@@ -75,7 +85,11 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
     ("at least 1 and at most a day", lambda value: 1 <= value <= 86400, ["faults.silence_s"]),
     ("from 0.001 to 1000", lambda value: 1e-3 <= value <= 1e3, ["rollout.temperature"]),
     (*GREEDY_OR_TEMPERATURE, ["eval.temperature"]),
-    ("above 0 and at most 1", lambda value: 0 < value <= 1, ["rollout.top_p"]),
+    (
+        "above 0 and at most 1",
+        lambda value: 0 < value <= 1,
+        ["rollout.top_p", "autoscale.cache_use"],
+    ),
     ("a finite number", math.isfinite, ["eval.pass_reward"]),
     ("texts that are not empty", all, ["rollout.stop"]),
     ("a text that is not empty", lambda value: bool(str(value).strip()), ["model", "out", "name"]),
@@ -94,12 +108,48 @@ def validated(config: Config) -> Config:
         raise ConfigError("algorithm.minibatches cannot be more than rollout.prompts")
     if config.eval.samples > 1 and config.eval.temperature == 0:
         raise ConfigError("eval.samples above 1 would all be the same; set eval.temperature too")
+    _check_most("generator.", config.generator)
     if config.rollout.rescore and not config.rollout.staleness:
         raise ConfigError("rollout.rescore needs rollout.staleness: without it all are checked")
     if config.trainer.lora_alpha and not config.trainer.lora_rank:
         raise ConfigError("trainer.lora_alpha needs trainer.lora_rank")
     config.task = _checked_tasks(config.task)
     return config
+
+
+def validated_judge(judge: Judge, name: str) -> Judge:
+    """A copy. `name` is for one that has none of its own."""
+    judge, prefix = typed(judge, "Judge."), "Judge."
+    judge.name = name if judge.name is None else judge.name
+    above_0 = ("max_tokens", "max_context", "tp", "ep", "replicas", "concurrency", "timeout_s")
+    rules = dict.fromkeys(above_0, ("above 0", lambda value: 0 < value < math.inf))
+    rules |= {"retries": NOT_NEGATIVE, "temperature": GREEDY_OR_TEMPERATURE}
+    if judge.endpoint is None:
+        rules["name"] = "a word of letters, digits, _ and -, and no role's name", _is_pool_name
+    for field, rule in rules.items():
+        check_range(prefix + field, getattr(judge, field), rule)
+    _check_most(prefix, judge)
+    # Without the value, which may hold a key.
+    if judge.endpoint is not None and not re.fullmatch(r"https?://[^\s@?#]+", judge.endpoint):
+        raise ConfigError("Judge.endpoint must be an http(s) URL without a user, key or query")
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", judge.api_key_env or "A"):
+        raise ConfigError("Judge.api_key_env must be a variable's name in capitals, not the key")
+    plain = Judge(judge.model, judge.template, judge.parse)
+    for field in _OF_ENDPOINTS if judge.endpoint is None else SERVING:
+        if getattr(judge, field) != getattr(plain, field):
+            has = "needs" if judge.endpoint is None else "has no effect with"
+            raise ConfigError(f"Judge.{field} {has} an endpoint")
+    return judge
+
+
+def _is_pool_name(name: str) -> bool:
+    is_taken = re.fullmatch(r"generator\d*|trainer|reference|store|driver", name)
+    return bool(re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,40}", name)) and not is_taken
+
+
+def _check_most(prefix: str, pool: Judge | GeneratorConfig) -> None:
+    rule = f"at least replicas={pool.replicas}", lambda most: most >= pool.replicas
+    check_range(f"{prefix}max_replicas", pool.max_replicas, rule)
 
 
 def tasks_of(config: Config) -> list[Task]:

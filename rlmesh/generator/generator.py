@@ -28,6 +28,10 @@ class Generator:
         self.engine = start_engine(runner, self.turns)
         self._hashed: tuple[Any, list[Any]] = None, []
 
+    @property
+    def cache_use(self) -> float:
+        return self.engine.scheduler.kv_cache_manager.usage
+
     def generate(self, requests: Sequence[Request]) -> list[Sample]:
         """Step until all of them have ended."""
         samples = self.step({str(number): request for number, request in enumerate(requests)})

@@ -107,5 +107,5 @@ def emulated(
 
 
 def has_tensor_cores() -> bool:
-    """For FP8, as on Hopper. Without a card, the interpreter is running."""
-    return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (9, 0)
+    """Hopper's, for which these kernels are written. Without a card, the interpreter is running."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9

@@ -1,7 +1,7 @@
 """The kernel sets a model can run on, and which of them a device gets."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -37,10 +37,10 @@ class Kernels:
     fp8_grouped_matmul: Callable[[Tensor, Quantized, Tensor], Tensor]
     sort: Callable[[Tensor, int], routing.Sorted]
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
-    add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    add_norm: Callable[..., tuple[Tensor, Tensor]]
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
-    swiglu: Callable[[Tensor], Tensor]
+    swiglu: Callable[..., Tensor]
     block_sums: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
     softmax_times: Callable[[Tensor, float, Tensor, Tensor], Tensor]
     entropy: Callable[[Tensor, float, Tensor], Tensor]
@@ -48,6 +48,8 @@ class Kernels:
     tile_rows: int  # of an attention tile, where a span has many tokens
     capturable: bool  # nothing waits for the device, so a CUDA graph can hold a forward pass
     fused: bool  # an operation keeps nothing but its inputs and outputs for the backward pass
+    # For `add_norm` and `swiglu`, where an FP8 matmul reads their very result.
+    quantizing: dict[str, bool] = field(default_factory=dict)
     wide: torch.dtype = torch.float32  # of the arithmetic between two roundings
     dtype: torch.dtype = torch.bfloat16  # of weights and activations
     arrange: Callable[[Layout], Any] = lambda layout: layout  # as `attention` wants it, once a pass
@@ -119,8 +121,7 @@ def kernel_set(name: str, attention_backend: str = "varlen", in_fp8: bool = Fals
             kernels,
             fp8_matmul=fp8.matmul,
             fp8_grouped_matmul=fp8.grouped_matmul,
-            add_norm=partial(norm.add_norm, fp8=True),
-            swiglu=partial(swiglu.swiglu, fp8=True),
+            quantizing={"fp8": True},
         )
     if attention_backend == "varlen":
         return kernels

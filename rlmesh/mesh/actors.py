@@ -3,6 +3,8 @@
 Each is built in `start`, whose errors reach the driver as errors. A constructor's would be a fault.
 """
 
+import ctypes
+import signal
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -48,7 +50,7 @@ class Assignment:
         # The roles are seldom busy at once, so the ranks of each may use all of their host's cores.
         peers = [s for other in placement.roles_of(role.kind) for s in other.seats]
         torch.set_num_threads(
-            max(torch.get_num_threads() // sum(s.host == seat.host for s in peers), 1)
+            max(torch.get_num_threads() // max(sum(s.host == seat.host for s in peers), 1), 1)
         )
         if seat.gpu is not None:
             torch.accelerator.set_device_index(seat.gpu)
@@ -86,7 +88,7 @@ class GeneratorActor(_RankActor):
     @endpoint
     async def start(self, assignment: Assignment) -> None:
         decoder = assignment.take_seat()
-        if decoder.spec.lora_rank:  # the trainer sends only the adapters
+        if decoder.spec.lora_rank or assignment.role.judge:  # these the trainer does not send
             load_weights(decoder)
         self.runner = Runner(decoder, assignment.placement.limits)
         self.fetcher, self.generator = Fetcher(self.runner.decoder, assignment.route), None
@@ -103,11 +105,14 @@ class GeneratorActor(_RankActor):
         return is_whole
 
     @endpoint
-    async def step(self, new: dict[str, Request], dropped: list[str]) -> dict[str, Sample]:
+    async def step(
+        self, new: dict[str, Request], dropped: list[str]
+    ) -> tuple[dict[str, Sample], float]:
+        """The samples that have ended, and the share of the cache that is in use."""
         if self.generator is not None:
-            return self.generator.step(new, dropped)
+            return self.generator.step(new, dropped), self.generator.cache_use
         self.runner.follow()
-        return {}
+        return {}, 0.0
 
 
 class TrainerActor(_RankActor):
@@ -122,6 +127,8 @@ class TrainerActor(_RankActor):
         self.publisher = Publisher(decoder, assignment.route, device, num_versions)
         self.moments = {f"moment{n}": self.trainer.optimizer.moment_pieces(n) for n in (1, 2)}
         TrainerActor.here = self
+        # A scheduler may send SIGTERM to the whole job, and the driver then wants a checkpoint.
+        ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_IGN))
 
     @endpoint
     async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
@@ -164,9 +171,11 @@ class TrainerActor(_RankActor):
         return await self.publisher.publish_whole(version)
 
     @endpoint
-    async def export(self, folder: Path, chat_template: str | None, in_fp8: bool) -> None:
+    async def export(
+        self, folder: Path, chat_template: str | None, in_fp8: bool, step: int
+    ) -> None:
         try:
-            export(self.trainer.decoder, folder, chat_template, in_fp8)
+            export(self.trainer.decoder, folder, chat_template, in_fp8, step)
         except (OSError, SafetensorError) as error:
             raise RunError(f"cannot write {folder}: {error}") from None
 

@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rlmesh.errors import Fault, RunError
+from rlmesh.mesh.processes import Site
 from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.mesh.seating import Role
 from rlmesh.report.progress import warn
 from rlmesh.weights.store import StoreFault
 
@@ -47,37 +50,47 @@ async def unless(lost: asyncio.Future[RunError], work: Coroutine[Any, Any, _Resu
     return task.result()
 
 
+@dataclass(frozen=True)
+class Launcher:
+    """How any mesh but the trainer's is started."""
+
+    site: Site
+    start: Callable[[RoleMesh], Awaitable[None]]
+    retries: Retries
+
+
 class Keeper:
     """Keeps a mesh of one role running `serve`, and replaces it after each fault of its own."""
 
     def __init__(
-        self, spawn: Callable[[], RoleMesh], start: Callable[[RoleMesh], Awaitable[None]],
-        serve: Callable[[RoleMesh], Awaitable[None]], retries: Retries,
+        self, role: Role, launcher: Launcher, serve: Callable[[RoleMesh], Awaitable[None]],
+        may_replace: Callable[[], bool] = lambda: True,
     ) -> None:  # fmt: skip
-        self.mesh = spawn()
-        self._spawn, self._start, self._serve, self._retries = spawn, start, serve, retries
+        self.role, self.mesh = role, RoleMesh(role, launcher.site)
+        self._launcher, self._serve, self._may_replace = launcher, serve, may_replace
         self.task = asyncio.create_task(self._keep())
 
     @property
     def is_up(self) -> bool:
         return self.mesh.processes.is_started and not self.mesh.processes.lost.done()
 
-    async def stop(self) -> None:
-        self.task.cancel()
-        await asyncio.gather(self.task, return_exceptions=True)
-        await self.mesh.stop()
+    async def ending(self) -> BaseException | None:
+        """Wait until `task` has ended or been cancelled. Returns its error."""
+        await asyncio.wait([self.task])
+        return None if self.task.cancelled() else self.task.exception()
 
     async def _keep(self) -> None:
         while True:
             try:
                 return await unless(self.mesh.processes.lost, self._live())
             except Fault as fault:
-                if not self.mesh.processes.lost.done() or isinstance(fault, StoreFault):
-                    raise  # the trainer's or the store's
-                self._retries.note(self.mesh.role.name, fault, "replacing it")
+                is_its_own = self.mesh.processes.lost.done() and not isinstance(fault, StoreFault)
+                if not (is_its_own and self._may_replace()):
+                    raise
+                self._launcher.retries.note(self.role.name, fault, "replacing it")
             await self.mesh.stop()
-            self.mesh = self._spawn()
+            self.mesh = RoleMesh(self.role, self._launcher.site)
 
     async def _live(self) -> None:
-        await self._start(self.mesh)
+        await self._launcher.start(self.mesh)
         await self._serve(self.mesh)

@@ -47,7 +47,7 @@ class Footprint:
         state = frozen + masters * (
             8 if offload and self.device.type != "cpu" else 16 + 2 * num_versions
         )
-        state += self._fp8[1]
+        state += self._fp8[1] + self._fp8[2]
         # The head and a layer also exist whole: in bf16, and as fp32 gradients in flight.
         whole = 14 * head + 8 * (dense + experts) // spec.num_layers
         if recompute:
@@ -63,7 +63,7 @@ class Footprint:
         # The operands and results of cuBLAS's bit check.
         checked = (3 * self.decoder.head.numel() + 3 * num_logits) * self.decoder.kernels.fused
         weights = 2 * (sum(self._parameters) - self._fp8[0]) + self._fp8[1]
-        return self._process + weights + working + checked
+        return self._process + weights + working + checked + 2 * self._fp8[2]
 
     def _logits(self, num_logits: int) -> int:
         plain = num_logits * (4 if self.decoder.kernels.fused else 16)
@@ -82,11 +82,12 @@ class Footprint:
         return sum(n for n, expert in sizes if not expert), sum(n for n, expert in sizes if expert)
 
     @cached_property
-    def _fp8(self) -> tuple[int, int]:
-        """The numbers that are quantised, and their bytes with the scales."""
+    def _fp8(self) -> tuple[int, int, int]:
+        """The numbers that are quantised, their bytes, and the bytes to convert one weight."""
         weights = [weight for module in self.decoder.quantized() for weight in module.fp8.values()]
         count = sum(weight.values.numel() for weight in weights)
-        return count, count + sum(weight.scales.nbytes for weight in weights)
+        largest = max((weight.values.numel() for weight in weights), default=0)
+        return count, count + sum(weight.scales.nbytes for weight in weights), 8 * largest
 
     @property
     def _layer_token(self) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,20 @@ import numpy as np
 from rlmesh.contracts import BatchSize, Gradient, Sampling, Trajectory
 from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.actors import CheckpointActor
-from rlmesh.mesh.faults import Keeper, Retries
+from rlmesh.mesh.faults import Keeper, Launcher, Retries
 from rlmesh.mesh.placement import Placement
+from rlmesh.mesh.pool import ReplicaPool
 from rlmesh.mesh.processes import Processes, Site
+from rlmesh.mesh.reference import ReferenceMesh
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.mesh.router import Router
-from rlmesh.mesh.seating import Role
-from rlmesh.mesh.versions import Versions
+from rlmesh.mesh.versions import FixedVersion, Versions
 from rlmesh.report.checkpoints import Checkpoint, Files
 from rlmesh.weights import store
 from rlmesh.weights.transfer import Route
 
 _QUEUED_BATCHES = 2  # a replica is given this many times the sequences that it runs at once
+_SPREAD_S = 5
 _log = logging.getLogger(__name__)
 
 
@@ -35,7 +38,7 @@ def _log_fault(failure: Any) -> None:
 
 
 class Meshes:
-    """Generators and the reference are replaced as they fail. Any other failure sets `lost`."""
+    """Generators, judges and the reference are replaced. Any other failure sets `lost`."""
 
     def __init__(self, placement: Placement, site: Site, retries: Retries) -> None:
         monarch.actor.unhandled_fault_hook = _log_fault
@@ -43,12 +46,10 @@ class Meshes:
         self.lost: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
         self.trainer = RoleMesh(placement.roles[0], site)
         self.versions = Versions(self.trainer, placement.num_versions)
-        self.router = Router(self.versions, _QUEUED_BATCHES * placement.limits.max_sequences)
+        self.pools: dict[str, ReplicaPool] = {}
         self.is_up = False
         self._savers = self.trainer.processes.spawn(CheckpointActor)
-        self._keepers: list[Keeper] = []
-        self._reference: RoleMesh | None = None  # while it is up
-        self._scoring = asyncio.Lock()  # so that no call's time limit runs while it waits its turn
+        self._reference: ReferenceMesh | None = None
         self._started = AsyncExitStack()
         self._depend_on(self.trainer.processes, self.trainer.stop)
 
@@ -60,8 +61,14 @@ class Meshes:
         async def start(mesh: RoleMesh) -> None:
             await mesh.start(placement, await asyncio.shield(route))
 
-        for role in placement.roles[1:]:
-            self._keep(role, start)
+        launcher = Launcher(self.site, start, self._retries)
+        for name in ("generator", *placement.judges):
+            roles = [role for role in placement.roles if role.pool == name]
+            capacity = _QUEUED_BATCHES * placement.seen_by(roles[0]).limits.max_sequences
+            router = Router(FixedVersion() if roles[0].judge else self.versions, capacity)
+            self.pools[name] = ReplicaPool(roles, router, launcher, self.lose)
+        for role in placement.roles_of("reference"):
+            self._reference = ReferenceMesh(role, launcher, self.lose)
         between_hosts = len(self.site.hosts) > 1
         route.set_result(Route(await self._start_store(), generators[0].sharding, between_hosts))
         await start(self.trainer)
@@ -71,10 +78,12 @@ class Meshes:
             await self.trainer.call("restore", checkpoint, earlier)
             for version in earlier:
                 self.versions.kept[version] = await self.versions.publish_whole(version)
-        await self.sync_weights(step)
-        await self.router.until(
-            lambda: len(self.router.replicas) == len(generators) and not self.roles_down()
-        )
+        await self.versions.publish(step)
+        self.pools["generator"].router.notify()
+        for pool in self.pools.values():
+            await pool.settled()
+        if self._reference is not None:
+            await self._reference.up()
         self.is_up = True
 
     def lose(self, reason: Any) -> None:
@@ -82,22 +91,18 @@ class Meshes:
             self.lost.set_result(reason)
 
     def roles_down(self) -> list[str]:
-        return [keeper.mesh.role.name for keeper in self._keepers if not keeper.is_up]
+        return [keeper.role.name for keeper in self._keepers if not keeper.is_up]
+
+    @property
+    def present_placement(self) -> Placement:
+        roles = [self.trainer.role, *(keeper.role for keeper in self._keepers)]
+        return replace(self.placement, roles=roles)
 
     async def reference_logprobs(
         self, trajectories: list[Trajectory], temperature: float
     ) -> list[np.ndarray]:
-        """It waits for a reference that is being replaced."""
-        async with self._scoring:
-            while True:
-                await self.router.until(
-                    lambda: (
-                        self._reference is not None and not self._reference.processes.lost.done()
-                    )
-                )
-                assert self._reference is not None
-                with suppress(Fault):
-                    return (await self._reference.call("score", trajectories, temperature))[0]
+        assert self._reference is not None
+        return await self._reference.score(trajectories, temperature)
 
     async def backward(
         self,
@@ -117,16 +122,14 @@ class Meshes:
     async def apply(self, lr: float) -> None:
         await self.trainer.call("apply", lr)
 
-    async def sync_weights(self, version: int) -> None:
-        """A replica that is at work takes the new version later, when a group needs it."""
-        await self.versions.publish(version)
-        await self.router.spread(version)
+    async def spread(self, version: int) -> None:
+        """Wait for the idle replicas to load it, but not for one that may be hung."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.pools["generator"].router.spread(version), _SPREAD_S)
 
     async def save(self, folder: Path, versions: list[int]) -> tuple[int, Files]:
         """Write the trainer's tensors. Returns the number of its updates, and the files."""
-        parts = await self.trainer.processes.call(
-            self._savers, "save", lambda _: (folder, versions)
-        )
+        parts = await self.trainer.processes.call_aside(self._savers, "save", folder, versions)
         if errors := [part for part in parts if isinstance(part, OSError)]:
             raise errors[0]
         return parts[0][0], {name: check for _, files in parts for name, check in files.items()}
@@ -139,33 +142,30 @@ class Meshes:
         def trace(mesh: RoleMesh, rank: int) -> list[Path]:
             return [self.site.logs / f"trace-{mesh.role.name}-rank{rank}.json.gz"]
 
-        await asyncio.gather(*(mesh.call("start_profile") for mesh in meshes))
-        yield
-        await asyncio.gather(*(m.call_each("save_profile", partial(trace, m)) for m in meshes))
+        async def on_each(call: Callable[[RoleMesh], Awaitable[Any]]) -> None:
+            for outcome in await asyncio.gather(*map(call, meshes), return_exceptions=True):
+                if isinstance(outcome, Exception) and not isinstance(outcome, Fault):
+                    raise outcome
 
-    async def export(self, folder: Path, chat_template: str | None, in_fp8: bool) -> None:
-        await self.trainer.call("export", folder, chat_template, in_fp8)
+        await on_each(lambda mesh: mesh.call("start_profile"))
+        yield
+        await on_each(lambda mesh: mesh.call_each("save_profile", partial(trace, mesh)))
+
+    async def export(
+        self, folder: Path, chat_template: str | None, in_fp8: bool, step: int
+    ) -> None:
+        await self.trainer.call("export", folder, chat_template, in_fp8, step)
 
     async def stop(self) -> None:
         """The generators go first, as they have the trainer's memory mapped."""
-        await asyncio.gather(*(keeper.stop() for keeper in self._keepers))
+        reference = [self._reference.stop()] if self._reference else []
+        await asyncio.gather(*(pool.stop() for pool in self.pools.values()), *reference)
         await self._started.aclose()
 
-    def _keep(self, role: Role, start: Callable[[RoleMesh], Awaitable[None]]) -> None:
-        def ended(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()) is not None:
-                self.lose(error)
-
-        serve = self.router.serve if role.kind == "generator" else self._serve_reference
-        self._keepers.append(
-            Keeper(partial(RoleMesh, role, self.site), start, serve, self._retries)
-        )
-        self._keepers[-1].task.add_done_callback(ended)
-
-    async def _serve_reference(self, mesh: RoleMesh) -> None:
-        self._reference = mesh
-        self.router.notify()
-        await asyncio.Future()
+    @property
+    def _keepers(self) -> list[Keeper]:
+        replicas = [member.keeper for pool in self.pools.values() for member in pool.members]
+        return replicas + ([self._reference.keeper] if self._reference else [])
 
     def _depend_on(self, processes: Processes, stop: Callable[[], Awaitable[None]]) -> None:
         processes.lost.add_done_callback(lambda lost: self.lose(lost.result()))

@@ -5,21 +5,34 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from rlmesh.config.judge import Judge
 from rlmesh.config.schema import AlgorithmConfig, Config, TrainerConfig
 from rlmesh.config.validation import tasks_of
 from rlmesh.contracts import Sampling
-from rlmesh.errors import ConfigError
+from rlmesh.errors import ConfigError, RunError
 from rlmesh.generator.work import Limits
 from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels
 from rlmesh.mesh.hardware import GIB, Hardware
 from rlmesh.mesh.memory import Footprint
-from rlmesh.mesh.seating import Kind, Role, Seat, seat
+from rlmesh.mesh.seating import Kind, Role, Seat, replica_name, seat, vacancies
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.sharding import Ranks, Sharding, checked_sharding
 from rlmesh.models.spec import ModelSpec
 
 _CONTEXT_BYTES = GIB * 5 // 8
 _USABLE_SHARE = 0.92  # of free memory; the rest is lost to the allocators' rounding
+
+
+@dataclass(frozen=True)
+class JudgeModel:
+    """What each replica of one judge runs."""
+
+    spec: ModelSpec
+    kernels: str
+    limits: Limits
+    sharding: Sharding
+    rank_bytes: int
+    replicas: int  # at the start
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,30 @@ class Placement:
     trainer: TrainerConfig  # with no size left at None
     algorithm: AlgorithmConfig
     num_versions: int  # of the weights, that exist at one time
-    rank_bytes: dict[Kind, int]  # the memory planned for one rank of each kind
+    rank_bytes: dict[str, int]  # the memory planned for one rank, by `Role.pool`
+    judges: dict[str, JudgeModel]
+
+    def seen_by(self, role: Role) -> "Placement":
+        """A judge has its own model where the policy's is."""
+        if role.judge is None:
+            return self
+        own = self.judges[role.judge]
+        return replace(
+            self, spec=own.spec, kernels=own.kernels, limits=own.limits, attention="varlen"
+        )
+
+    def with_roles(self, *more: Role) -> "Placement":
+        return replace(self, roles=[*self.roles, *more])
+
+    def further_replica(self, like: Role, name: str) -> Role:
+        """On the emptiest devices whose memory has room for it."""
+        for seats in vacancies(like.sharding.size, self.roles, self.hardware):
+            role = replace(like, name=name, seats=seats)
+            spare = _spare_bytes(self.with_roles(role))
+            if all(spare[place] >= 0 for place in seats):
+                return role
+        needed = self.rank_bytes[like.pool] / GIB
+        raise RunError(f"no device has {needed:.1f} GiB free for each rank of {name}")
 
     def roles_of(self, kind: Kind) -> list[Role]:
         return [role for role in self.roles if role.kind == kind]
@@ -44,7 +80,7 @@ class Placement:
         planned = Counter[Seat]()
         for role in self.roles:
             for place in role.seats:
-                planned[place] += self.rank_bytes[role.kind]
+                planned[place] += self.rank_bytes[role.pool]
         if self.hardware.hosts == 1 and not self.trainer.offload_optimizer:
             # A generator rank needs a CUDA context on each other GPU that it copies weights from.
             readers = [s for role in self.roles_of("generator") for s in role.seats]
@@ -64,8 +100,8 @@ class Placement:
         hardware = self.hardware
         lines = [f"On {hardware.num_devices} x {hardware.name}, with the {self.kernels} kernels:"]
         for role in self.roles:
-            places = ", ".join(dict.fromkeys(map(self._name, role.seats)))
-            size = f"{self.rank_bytes[role.kind] / GIB:.1f} GiB a rank"
+            places = self.devices_of(role)
+            size = f"{self.rank_bytes[role.pool] / GIB:.1f} GiB a rank"
             lines.append(
                 f"  {role.name}: {role.sharding} on {places}{self._backends(role)}; {size}"
             )
@@ -74,12 +110,18 @@ class Placement:
             lines.append(f"  {self._name(place)}: {planned / GIB:.1f} GiB planned, {free:.1f} free")
         return "\n".join(lines)
 
+    def devices_of(self, role: Role) -> str:
+        return ", ".join(dict.fromkeys(map(self._name, role.seats)))
+
     def _name(self, place: Seat) -> str:
         device = "CPU" if place.gpu is None else f"GPU {place.gpu}"
         return device if self.hardware.hosts == 1 else f"host {place.host} {device}"
 
     def _backends(self, role: Role) -> str:
-        groups = (role.sharding.members(rank, self.spec) for rank in range(role.sharding.size))
+        groups = (
+            role.sharding.members(rank, self.seen_by(role).spec)
+            for rank in range(role.sharding.size)
+        )
         used = {
             f"{name} over {role.backend(ranks)}": None
             for members in groups
@@ -90,13 +132,21 @@ class Placement:
 
 
 def place(
-    config: Config, spec: ModelSpec, hardware: Hardware, typical_prompt_tokens: int
+    config: Config,
+    spec: ModelSpec,
+    hardware: Hardware,
+    typical_prompt_tokens: int,
+    judges: dict[str, JudgeModel],
 ) -> Placement:
     """Memory decides only what changes no result: the cache's size, and recomputation."""
     rollout, on_cpu = config.rollout, hardware.device == "cpu"
     shardings = _shardings(config, spec)
     ranks = {kind: Ranks.of(sharding, 0, spec) for kind, sharding in shardings.items()}
     roles = seat(shardings, config.generator.replicas, hardware)
+    for name, judge in judges.items():
+        for number in range(judge.replicas):
+            seats = vacancies(judge.sharding.size, roles, hardware)[0]
+            roles.append(Role("judge", replica_name(name, number), judge.sharding, seats, name))
     kernels = _kernels(config, spec, hardware, list(ranks.values()))
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
     footprints = {
@@ -113,7 +163,8 @@ def place(
     def placed(cache_tokens: int, recompute: bool) -> Placement:
         limits = replace(smallest, cache_tokens=cache_tokens)
         trainer = replace(config.trainer, microbatch_tokens=microbatch_tokens, recompute=recompute)
-        rank_bytes: dict[Kind, int] = {
+        rank_bytes = {
+            **{name: judge.rank_bytes for name, judge in judges.items()},
             "trainer": footprints["trainer"].trainer(
                 num_tokens, recompute, trainer.offload_optimizer, rollout.staleness + 1
             ),
@@ -132,6 +183,7 @@ def place(
             config.algorithm,
             rollout.staleness + 1,
             rank_bytes,
+            judges,
         )
 
     # Room for a replica's share of a step, and for an evaluation to run as many sequences at once.
@@ -153,6 +205,25 @@ def place(
     return placed(
         max(min(wanted, smallest.max_positions + extra - smallest.page_size), 0), recompute
     )
+
+
+def size_judge(
+    judge: Judge, spec: ModelSpec, config: Config, hardware: Hardware, max_context: int,
+    typical_tokens: int,
+) -> JudgeModel:  # fmt: skip
+    """Its cache holds its share of a step's questions, in at most a quarter of a device."""
+    sharding = checked_sharding("Judge", spec, 1, judge.tp, judge.ep)
+    ranks = Ranks.of(sharding, 0, spec)
+    kernels = _kernels(config, spec, hardware, [ranks])
+    footprint = Footprint(
+        Decoder(spec, KERNELS[kernels], ranks), torch.device(hardware.device), False
+    )
+    limits = generator_limits(hardware.device, max_context, 0)
+    count = -(-config.rollout.prompts * config.rollout.group_size // judge.replicas)
+    each = min(typical_tokens, max_context) + 2 * (limits.page_size + limits.decode_steps)
+    most = min(hardware.free_bytes) // 4 // footprint.cache_token
+    limits = replace(limits, cache_tokens=min(min(count, limits.max_sequences) * each, most))
+    return JudgeModel(spec, kernels, limits, sharding, footprint.generator(limits), judge.replicas)
 
 
 def generator_limits(device: str, max_context: int, cache_tokens: int) -> Limits:

@@ -19,6 +19,7 @@ def prepare_process(
     with log_file.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
+            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.environ.update(environment)
     sys.path += [folder for folder in path if folder not in sys.path]  # for a user's loss function
     if uses_store:

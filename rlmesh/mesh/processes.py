@@ -81,17 +81,26 @@ class Processes:
         self._lose(self._fault(f"hung for faults.call_timeout_s={limit_s}"))
         raise self.lost.result()
 
+    async def call_aside(self, actors: Sequence[Any], endpoint: str, *arguments: Any) -> list[Any]:
+        """For actors that need no other rank, and so outlive an error such as lack of memory."""
+        if not self.lost.done() or isinstance(self.lost.result(), Fault):
+            return await self.call(actors, endpoint, lambda _: arguments)
+        try:
+            answers = self._send(actors, endpoint, lambda _: arguments)
+            return await asyncio.wait_for(answers, self.site.faults.call_timeout_s)
+        except Exception as error:
+            raise self.lost.result() from error
+
     async def mark_started(self) -> None:
         await self.call(self._pulses, "settle", lambda _: ())
         self.is_started = True
 
     async def stop(self) -> None:
         self._watching.cancel()
-        if self.lost.done() or self.calls:  # Monarch would ask them first, and wait
-            for process in self._local:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        self._lose(RunError(f"the {self.name} has been stopped"))
+        for process in self._local:  # Monarch would ask first, and wait for one that is busy
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._lose(Fault(f"the {self.name} has been stopped"))
         await asyncio.gather(*map(_stop, self.procs))
 
     def _start(self, host: int | None, count: int, uses_store: bool) -> ProcMesh:
@@ -101,7 +110,7 @@ class Processes:
             # TorchStore's clients put to the volume that these number: there is one on each host.
             environment = environment | dict.fromkeys(("RANK", "LOCAL_RANK"), str(host))
         prepare = partial(prepare_process, self.log_file, environment, uses_store, sys.path)
-        return hosts.spawn_procs({"ranks": count}, prepare, name=self.name)
+        return hosts.spawn_procs({"ranks": count}, prepare, name=self.name.replace(".", "_"))
 
     def _send(
         self, actors: Sequence[Any], endpoint: str, arguments: Callable[[int], Sequence[Any]]

@@ -11,17 +11,23 @@ from rlmesh.mesh.seating import Role
 from rlmesh.weights import store
 from rlmesh.weights.transfer import Route
 
-_ACTORS = {"generator": GeneratorActor, "trainer": TrainerActor, "reference": ReferenceActor}
+_ACTORS = {
+    "generator": GeneratorActor,
+    "judge": GeneratorActor,
+    "trainer": TrainerActor,
+    "reference": ReferenceActor,
+}
 _MEMORY_ADVICE = {
     "generator": "lower rollout.prompts or rollout.max_context, or raise generator.tp",
     "trainer": "lower trainer.microbatch_tokens or rollout.staleness, or set trainer.recompute",
+    "judge": "lower Judge.max_context, or raise Judge.tp",
     "reference": "lower trainer.microbatch_tokens, or raise reference.tp",
 }
 
 
 class RoleMesh:
     def __init__(self, role: Role, site: Site) -> None:
-        uses_store = store.is_installed() and role.kind != "reference"
+        uses_store = store.is_installed() and role.kind in ("trainer", "generator")
         hosts = [seat.host for seat in role.seats]
         self.role, self._meeting = role, site.logs / f".ranks-{uuid.uuid4().hex}"
         self.processes = Processes(role.name, hosts, site, uses_store, _MEMORY_ADVICE[role.kind])
@@ -31,7 +37,10 @@ class RoleMesh:
 
     async def start(self, placement: Placement, route: Route) -> None:
         await self.call_each(
-            "start", lambda rank: [Assignment(placement, self.role, rank, self._meeting, route)]
+            "start",
+            lambda rank: [
+                Assignment(placement.seen_by(self.role), self.role, rank, self._meeting, route)
+            ],
         )
         await self.processes.mark_started()
 

@@ -1,9 +1,10 @@
-"""A pool of generator replicas, which may join and leave, and the way of requests through it.
+"""The way of requests through a pool of replicas, which may join and leave.
 
 No route changes a result: a sample depends on its request and its version of the weights alone.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from rlmesh.contracts import Request, Sample
 from rlmesh.errors import RunError
 from rlmesh.mesh.role_mesh import RoleMesh
-from rlmesh.mesh.versions import Versions
+from rlmesh.mesh.versions import FixedVersion, Versions
 
 _NAMES = map(str, count())
 
@@ -30,6 +31,7 @@ class Ticket:
     episodes: int  # that have not ended
     notify: Callable[[], None]
     asked: dict[str, _Asked] = field(default_factory=dict)  # by name, until answered
+    made: float = field(default_factory=time.monotonic)
 
     async def sample(self, request: Request) -> Sample:
         name, answer = next(_NAMES), asyncio.get_running_loop().create_future()
@@ -47,8 +49,11 @@ class Ticket:
 
 
 @dataclass(eq=False)
-class _Replica:
+class Replica:
+    is_leaving: bool = False  # it takes no further groups
+    has_served: bool = False
     version: int | None = None
+    cache_use: float = 0.0
     tickets: list[Ticket] = field(default_factory=list)
     running: dict[str, _Asked] = field(default_factory=dict)  # in its engine
 
@@ -60,10 +65,10 @@ class _Replica:
 class Router:
     """A group goes to the replica with the fewest episodes, or waits here while all are full."""
 
-    def __init__(self, versions: Versions, capacity: int) -> None:
+    def __init__(self, versions: Versions | FixedVersion, capacity: int) -> None:
         """`capacity` is in episodes, for one replica."""
         self.versions, self.capacity = versions, capacity
-        self.replicas: list[_Replica] = []  # those that take groups
+        self.replicas: list[Replica] = []  # those that are healthy, and have weights
         self.waiting: list[Ticket] = []
         self._changed = asyncio.Event()
 
@@ -86,22 +91,22 @@ class Router:
         self.notify()
         await self.until(lambda: all(r.load or r.version == version for r in self.replicas))
 
-    async def serve(self, mesh: RoleMesh) -> None:
-        """Make `mesh` a replica. When that ends, the others take over what it has not answered."""
-        replica = _Replica()
+    async def serve(self, replica: Replica, mesh: RoleMesh) -> None:
+        """Until it has drained. If it fails, the others take over what it has not answered."""
         await self.until(lambda: bool(self.versions.kept))
         await self._load(mesh, replica, max(self.versions.kept))
         self.replicas.append(replica)
+        replica.has_served = True
         self.notify()
         try:
-            while True:
+            while replica.load or not replica.is_leaving:
                 await self._work(mesh, replica)
         finally:
             self.replicas.remove(replica)
-            self.waiting[:0] = replica.tickets
+            self.waiting[:0], replica.tickets, replica.running = replica.tickets, [], {}
             self.notify()
 
-    async def _work(self, mesh: RoleMesh, replica: _Replica) -> None:
+    async def _work(self, mesh: RoleMesh, replica: Replica) -> None:
         """Do the next thing, or wait for one. A replica serves its oldest version first."""
         self._assign()
         newest = max(self.versions.kept, default=replica.version)
@@ -124,25 +129,26 @@ class Router:
         for replica in self.replicas:
             replica.tickets = [ticket for ticket in replica.tickets if ticket.episodes]
         self.waiting = sorted((t for t in self.waiting if t.episodes), key=lambda t: t.version)
-        while self.waiting:
-            replica = min(self.replicas, key=lambda replica: replica.load)
+        staying = [replica for replica in self.replicas if not replica.is_leaving]
+        while self.waiting and staying:
+            replica = min(staying, key=lambda replica: replica.load)
             if replica.load and replica.load + self.waiting[0].episodes > self.capacity:
                 break
             replica.tickets.append(self.waiting.pop(0))
             self.notify()
 
-    async def _load(self, mesh: RoleMesh, replica: _Replica, version: int) -> None:
+    async def _load(self, mesh: RoleMesh, replica: Replica, version: int) -> None:
         await self.versions.load(mesh, version)
         replica.version = version
         self.notify()
 
-    async def _step(self, mesh: RoleMesh, replica: _Replica, new: dict[str, _Asked]) -> None:
+    async def _step(self, mesh: RoleMesh, replica: Replica, new: dict[str, _Asked]) -> None:
         """One step of the engine, which takes in what has arrived since the last."""
         dropped = [name for name, asked in replica.running.items() if asked.answer.done()]
         replica.running = {n: a for n, a in replica.running.items() if not a.answer.done()} | new
         requests = {name: asked.request for name, asked in new.items()}
         try:
-            samples = (await mesh.call("step", requests, dropped))[0]
+            samples, replica.cache_use = (await mesh.call("step", requests, dropped))[0]
         except RunError as error:
             if mesh.processes.lost.done():
                 raise

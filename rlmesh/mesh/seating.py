@@ -1,5 +1,6 @@
 """Which device each rank of each role gets."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,7 +8,7 @@ from typing import Literal, NamedTuple
 from rlmesh.mesh.hardware import Hardware
 from rlmesh.models.sharding import Sharding
 
-Kind = Literal["trainer", "generator", "reference"]
+Kind = Literal["trainer", "generator", "reference", "judge"]
 
 
 class Seat(NamedTuple):
@@ -17,12 +18,18 @@ class Seat(NamedTuple):
 
 @dataclass(frozen=True)
 class Role:
-    """One mesh: the trainer, the reference, or a replica of the generator."""
+    """One mesh: the trainer, the reference, or a replica of the generator or of a judge."""
 
     kind: Kind
     name: str
     sharding: Sharding
     seats: tuple[Seat, ...]  # by rank
+    judge: str | None = None  # its name
+
+    @property
+    def pool(self) -> str:
+        """What it has in common with its fellow replicas."""
+        return self.judge or self.kind
 
     def backend(self, ranks: Iterable[int]) -> str:
         """NCCL needs a GPU for each of a group's ranks."""
@@ -59,3 +66,18 @@ def seat(shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware) -> 
             )
         taken = first + count * sharding.size
     return roles
+
+
+def vacancies(size: int, roles: list[Role], hardware: Hardware) -> list[tuple[Seat, ...]]:
+    """Where a further mesh could sit, those places first that have the fewest ranks."""
+    devices, taken = all_seats(hardware), Counter(s for role in roles for s in role.seats)
+    places = [(device,) * size for device in devices]
+    if hardware.device == "cuda":
+        starts = range(0, max(len(devices) - size, 0) + 1, size)
+        places = [tuple(devices[(n + r) % len(devices)] for r in range(size)) for n in starts]
+    places.reverse()  # of equally empty ones the last, which are furthest from the trainer
+    return sorted(places, key=lambda seats: sum(taken[seat] for seat in seats))
+
+
+def replica_name(pool: str, number: int) -> str:
+    return f"{pool}{number}" if pool == "generator" else f"{pool}.{number}"

@@ -54,3 +54,12 @@ class Versions:
         published = await self._trainer.call(endpoint, version)
         self.sent_bytes += sum(part.num_bytes for part in published)
         return published
+
+
+class FixedVersion:
+    """A judge's weights, which its replicas read from their folder as they start."""
+
+    kept = (0,)
+
+    async def load(self, generator: RoleMesh, version: int) -> None:
+        return None

@@ -43,15 +43,19 @@ class _Context:
 
 
 class Norm(nn.Module):
-    def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
+    def __init__(self, spec: ModelSpec, kernels: Kernels, feeds_matmul: bool) -> None:
         super().__init__()
-        self.spec, self.kernels = spec, kernels
+        self.spec, self.kernels, self.options = (
+            spec,
+            kernels,
+            kernels.quantizing if feeds_matmul else {},
+        )
         self.weight = nn.Parameter(torch.empty(spec.width))
 
     def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         weight, spec = self.weight.to(update.dtype), self.spec
         return self.kernels.add_norm(
-            _times(update, spec.residual_scale), residual, weight, spec.norm_eps
+            _times(update, spec.residual_scale), residual, weight, spec.norm_eps, **self.options
         )
 
 
@@ -88,15 +92,19 @@ class MLP(nn.Module):
         self.down = Linear(spec.mlp_width, [outer], spec.mlp_bias, kernels, ranks.tp)
 
     def forward(self, x: Tensor, fixed_shapes: bool) -> Tensor:
-        x = self.tp.join_columns(self.kernels.swiglu(self.gate_up(x)))
+        options = self.kernels.quantizing if self.tp.size == 1 else {}  # or after the gather
+        x = self.tp.join_columns(self.kernels.swiglu(self.gate_up(x), **options))
         return self.tp.join_columns(self.down(x))
 
 
 class Layer(nn.Module):
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks, sparse: bool) -> None:
         super().__init__()
-        self.attention_norm, self.attention = Norm(spec, kernels), Attention(spec, kernels, ranks)
-        self.mlp_norm = Norm(spec, kernels)
+        self.attention_norm, self.attention = (
+            Norm(spec, kernels, True),
+            Attention(spec, kernels, ranks),
+        )
+        self.mlp_norm = Norm(spec, kernels, not sparse)
         self.mlp = (MixtureOfExperts if sparse else MLP)(spec, kernels, ranks)
 
     def forward(
@@ -137,7 +145,7 @@ class Decoder(nn.Module):
                 Layer(spec, kernels, ranks, index in spec.sparse_layers)
                 for index in range(spec.num_layers)
             )
-            self.norm = Norm(spec, kernels)
+            self.norm = Norm(spec, kernels, False)
             self.untied_head = (
                 None if spec.tied_head else nn.Parameter(torch.empty(rows, spec.width))
             )

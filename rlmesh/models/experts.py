@@ -91,7 +91,7 @@ class Experts(Matrices):
         places = places.view_as(experts)
         x = _Spread.apply(x, order // experts.shape[1], places, self.kernels)
         x = _GroupedMatmul.apply(x, self.gate_up, ends, self.kernels, self.fp8.get("gate_up"))
-        x = self.kernels.swiglu(x)
+        x = self.kernels.swiglu(x, **self.kernels.quantizing)
         return _GroupedMatmul.apply(x, self.down, ends, self.kernels, self.fp8.get("down")), places
 
 

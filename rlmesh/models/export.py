@@ -17,12 +17,19 @@ from rlmesh.models.fp8 import BLOCK_FP8, SCALES, quantize_weight, served_pieces
 from rlmesh.models.hf import INDEX, SMALL_FILES
 from rlmesh.models.pieces import HEAD, Piece, is_adapter, owned, pieces
 from rlmesh.models.spec import ModelSpec
+from rlmesh.report.durable import set_aside, sync
+from rlmesh.report.progress import warn
 
+_STEP_FILE = "step.txt"
 _FILE_BYTES = 4 << 30  # one file at a time passes through the first rank's host memory
 
 
 def export(
-    decoder: Decoder, folder: Path, chat_template: str | None = None, in_fp8: bool = False
+    decoder: Decoder,
+    folder: Path,
+    chat_template: str | None = None,
+    in_fp8: bool = False,
+    step: int = 0,
 ) -> None:
     """All ranks call this, and the first writes. Adapters are merged, and go beside."""
     spec, writes = decoder.spec, decoder.ranks.world.rank == 0
@@ -35,6 +42,7 @@ def export(
     with _replacing(folder, writes) as new:
         if writes:
             _copy_small_files(spec.folder, new, chat_template)
+            (new / _STEP_FILE).write_text(f"{step}\n")
             _describe_precision(new / "config.json", served)
         files = _files({name: piece for name, piece in whole.items() if not is_adapter(name)})
         weight_map, total_bytes = dict[str, str](), 0
@@ -53,6 +61,17 @@ def export(
             (new / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
+def set_aside_if_later(folder: Path, step: int) -> None:
+    """A run that has gone back must not overwrite what may be the only copy of a later step."""
+    try:
+        theirs = int((folder / _STEP_FILE).read_text())
+    except (OSError, ValueError):
+        return
+    for old in (folder.with_name("adapter"), folder) if theirs > step else ():
+        if old.exists():
+            warn(f"{old} is of step {theirs}, and is now {set_aside(old, f'step-{theirs}').name}")
+
+
 @contextmanager
 def _replacing(folder: Path, writes: bool) -> Iterator[Path]:
     """Another folder to write in, so that this one is never half written."""
@@ -63,9 +82,12 @@ def _replacing(folder: Path, writes: bool) -> Iterator[Path]:
         new.mkdir(parents=True)
     yield new
     if writes:
+        for path in (*new.iterdir(), new):
+            sync(path)
         if folder.exists():
             folder.rename(old)
         new.rename(folder)
+        sync(folder.parent)
         shutil.rmtree(old, ignore_errors=True)
 
 

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
-from rlmesh.errors import ConfigError
+from rlmesh.errors import ConfigError, RunError
 from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized, dequantize
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import SCALES, quantize_weight, served_pieces
@@ -146,6 +146,9 @@ def fingerprint(folder: Path) -> str:
 
 def load_weights(decoder: Decoder) -> Decoder:
     """Fill an allocated decoder from its folder. A rank reads only the rows that it holds."""
+    spec = decoder.spec
+    if spec.fingerprint and spec.fingerprint != fingerprint(spec.folder):
+        raise RunError(f"the weights in {spec.folder} have changed since the run began")
     mine, served, found = (
         pieces(decoder),
         served_pieces(decoder),

@@ -8,6 +8,7 @@ from pathlib import Path
 class ModelSpec:
     folder: Path
     hub_name: str | None = None
+    fingerprint: str | None = None  # of the folder's weights as the run began
     num_layers: int
     width: int
     mlp_width: int

@@ -1,4 +1,4 @@
-"""A model folder's tokenizer."""
+"""A model folder's tokenizer, which also decides the ids that can be sampled."""
 
 from pathlib import Path
 from typing import Any
@@ -6,8 +6,19 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from rlmesh.errors import ConfigError
+from rlmesh.models.families import read_config, read_spec
+from rlmesh.models.hf import find_model
+from rlmesh.models.spec import ModelSpec
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def open_model(model: str | Path) -> tuple[Any, ModelSpec]:
+    """Its tokenizer and its shape. No weights are downloaded."""
+    folder = find_model(model, with_weights=False)
+    read_config(folder)  # an unknown family should be named before its tokenizer is tried
+    tokenizer = load_tokenizer(folder)
+    return tokenizer, read_spec(folder, max(tokenizer.get_vocab().values()) + 1)
 
 
 def load_tokenizer(folder: Path) -> Any:

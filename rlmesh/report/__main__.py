@@ -11,6 +11,7 @@ from typing import Any
 from rlmesh.errors import ConfigError
 from rlmesh.report.page import Groups, write_page
 from rlmesh.report.progress import say
+from rlmesh.report.scaling import scaling_section
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +25,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"--out: there is no folder {options.out.parent}")
     try:
         runs = {str(run): list(_lines(run / "metrics.jsonl")) for run in options.runs}
-        write_page(options.out, runs, _groups(options.runs[0]) if len(runs) == 1 else None)
+        if len(runs) > 1:
+            write_page(options.out, runs, None)
+        else:
+            write_page(
+                options.out, runs, _groups(options.runs[0]), (), scaling_section(options.runs[0])
+            )
     except (ConfigError, OSError) as error:
         say(f"error: {error}", sys.stderr)
         return 2

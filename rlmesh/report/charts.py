@@ -69,6 +69,24 @@ def timeline(metrics: Sequence[Metrics]) -> str:
     return _svg('viewBox="0 0 980 124" width="100%"', "timeline", parts)
 
 
+def staircase(name: str, changes: Sequence[tuple[float, int, int]], seconds: float) -> str:
+    """A count that changes at some times, from one number to another."""
+    most = max(max(before, after) for _, before, after in changes)
+    corners = [(70.0, changes[0][1])]
+    for when, before, after in changes:
+        corners += [(110 + 820 * _share(when, 0, seconds), count) for count in (before, after)]
+    corners.append((970, changes[-1][2]))
+    line = " ".join(f"{x:.1f},{74 - 56 * _share(count, 0, most):.1f}" for x, count in corners)
+    parts = [
+        f'<text x="70" y="11" {_TEXT}>{escape(name)}</text>',
+        f'<text x="62" y="22" text-anchor="end" {_TEXT}>{most}</text>',
+        f'<text x="62" y="78" text-anchor="end" {_TEXT}>0</text>',
+        f'<text x="930" y="90" text-anchor="end" {_TEXT}>{seconds:.0f} s</text>',
+        f'<polyline points="{line}" fill="none" stroke="{_colour(0)}" stroke-width="1.5"/>',
+    ]
+    return _svg('viewBox="0 0 980 94" width="100%"', f"replicas of {name}", parts)
+
+
 def _curve(runs: Runs, name: str) -> str:
     series = [_points(metrics, name) for metrics in runs.values()]
     steps, values = zip(*(point for points in series for point in points), strict=True)

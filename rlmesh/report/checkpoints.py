@@ -7,13 +7,12 @@ import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rlmesh.contracts import Metrics, Progress
 from rlmesh.errors import ConfigError
-from rlmesh.report.durable import replace_text, sync
+from rlmesh.report.durable import replace_text, set_aside, sync
 from rlmesh.report.progress import warn
 
 FORMAT_VERSION = 1
@@ -69,8 +68,7 @@ class Checkpoints:
                 damaged[path] = damage
                 continue
             for other, why in damaged.items():
-                names = (other.with_name(f"{other.name}.damaged{n or ''}") for n in count())
-                aside = other.rename(next(name for name in names if not name.exists()))
+                aside = set_aside(other, "damaged")
                 warn(f"{other} is damaged ({why}) and is now {aside.name}; using {path.name}")
             return checkpoint
         if damaged:

@@ -1,6 +1,7 @@
 """Files that are whole or absent, whenever the process or the machine stops."""
 
 import os
+from itertools import count
 from pathlib import Path
 
 
@@ -11,6 +12,12 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def set_aside(path: Path, label: str) -> Path:
+    """Rename it PATH.LABEL, with a number if that is taken."""
+    names = (path.with_name(f"{path.name}.{label}{f'.{n}' if n else ''}") for n in count())
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def replace_text(file: Path, text: str) -> None:

@@ -23,7 +23,7 @@ from rlmesh.report.durable import replace_text, sync
 from rlmesh.report.progress import say, warn
 
 _BEFORE_TRAINING = {
-    *("config.json", "metrics.jsonl", "episodes.jsonl", "report.html"),
+    *("config.json", "metrics.jsonl", "episodes.jsonl", "scaling.jsonl", "report.html"),
     *(".config.json.new", ".report.html.new", "logs", "tensorboard", "wandb"),
 }
 _STEP = re.compile(rb'\{"step": ([0-9]+)')  # how each line of both logs begins
@@ -46,6 +46,7 @@ _EPISODE_KEYS = (
     "completion",
     "finish",
     "rewards",
+    "verdicts",
     "reward",
     "advantage",
 )
@@ -137,6 +138,10 @@ class RunFolder:
         with (self.path / "episodes.jsonl").open("a") as file:
             file.write("".join(json.dumps(line, default=str) + "\n" for line in lines))
 
+    def write_scaling(self, event: dict[str, Any]) -> None:
+        with (self.path / "scaling.jsonl").open("a") as file:
+            file.write(json.dumps(event) + "\n")
+
     def sync(self) -> None:
         for name in ("episodes.jsonl", "metrics.jsonl", "."):
             sync(self.path / name)
@@ -170,10 +175,13 @@ class RunFolder:
             record["resumes"] = list(record["resumes"])
         except (OSError, ValueError, KeyError, TypeError):
             raise ConfigError(f"{self.path} is no run's folder, or {file} is damaged") from None
+        check_format(self.path, version)
         if is_untrained:
             return None, None
-        check_format(self.path, version)
         self._check_identity(identity, self.path)
+        for name in ("model", "adapter"):  # an export was killed between its two renames
+            if (old := self.path / f".{name}.old").exists() and not (self.path / name).exists():
+                old.rename(self.path / name)
         if checkpoint := self.checkpoints.newest():
             self._check_identity(checkpoint.identity, checkpoint.path)
         elif has_episodes and (self.path / "model").exists():

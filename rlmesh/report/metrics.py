@@ -70,6 +70,10 @@ def episode_metrics(
         )
         line[prefix] = mean(episode.reward for episode in own)
         line |= {f"{prefix}/{name}": value for name, value in mean_rewards(own).items()}
+    for episode in episodes:
+        for name in episode.verdicts:
+            key = f"unparsed_verdicts/{name}"
+            line[key] = (line.get(key) or 0) + (episode.rewards[name] is None)
     groups: dict[int, set[float | None]] = {}
     for episode in episodes:
         groups.setdefault(episode.group, {None}).add(episode.reward)

@@ -49,16 +49,19 @@ class Groups:
         self.sections[step] = f"<details><summary>Step {step:d}</summary>{shown}</details>"
 
 
-def write_page(file: Path, runs: Runs, groups: Groups | None, warnings: Sequence[str] = ()) -> None:
-    title, (main, others) = _text(", ".join(runs)), curve_names(runs)
+def write_page(
+    file: Path, runs: Runs, groups: Groups | None, warnings: Sequence[str] = (), scaling: str = ""
+) -> None:
+    title, (main, others) = as_text(", ".join(runs)), curve_names(runs)
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
-    parts += [f'<p class="warning">{_text(warning)}</p>' for warning in warnings]
+    parts += [f'<p class="warning">{as_text(warning)}</p>' for warning in warnings]
     parts += [curves(runs, main) if main else "<p>No step has ended yet.</p>"]
     if others:
         parts.append(f"<details><summary>More metrics</summary>{curves(runs, others)}</details>")
     for name, metrics in runs.items():
         if chart := timeline(metrics):
-            parts.append(f"<h2>Time{f' in {_text(name)}' * (len(runs) > 1)}</h2>{chart}")
+            parts.append(f"<h2>Time{f' in {as_text(name)}' * (len(runs) > 1)}</h2>{chart}")
+    parts.append(scaling)
     if groups is not None and groups.sections:
         parts.append(
             f"<h2>Groups</h2><small>Up to {_KEPT_GROUPS} a step; see episodes.jsonl</small>"
@@ -78,17 +81,19 @@ def _group(episodes: list[dict[str, Any]]) -> str:
     rows = "".join(map(_row, episodes[:_KEPT_EPISODES]))
     columns = "<tr><th>Reward<th>Advantage<th>Finish<th>Completion"
     body = f"{_messages(prompt)}<table>{columns}{rows}</table>"
-    return f"<details><summary>{_text(heading)}</summary>{body}</details>"
+    return f"<details><summary>{as_text(heading)}</summary>{body}</details>"
 
 
 def _row(episode: dict[str, Any]) -> str:
     named = episode["rewards"].items() if len(episode["rewards"]) > 1 else ()
-    parts = "".join(f"<br><small>{_text(name)} {_number(value)}</small>" for name, value in named)
+    parts = "".join(f"<br><small>{as_text(name)} {_number(value)}</small>" for name, value in named)
     advantage, turns = episode["advantage"], episode["messages"][episode["prompt_messages"] :]
     direction = "" if not advantage else "up" if advantage > 0 else "down"
+    verdicts = episode.get("verdicts", {}).items()
+    turns += [{"role": f"verdict of {name}", "content": text} for name, text in verdicts]
     return (
         f'<tr><td>{_number(episode["reward"])}{parts}<td class="{direction}">{_number(advantage)}'
-        f"<td>{_text(episode['finish'])}<td>{_messages(turns)}"
+        f"<td>{as_text(episode['finish'])}<td>{_messages(turns)}"
     )
 
 
@@ -110,7 +115,8 @@ def _messages(messages: list[dict[str, Any]]) -> str:
                 text = text[: limit // 2] + gap + text[-limit // 2 :]
             is_plain = len(messages) == len(shown) == 1 and label == "assistant"
             parts.append(
-                f"<small>{_text(label)}</small>" * (not is_plain) + f"<pre>\n{_text(text)}</pre>"
+                f"<small>{as_text(label)}</small>" * (not is_plain)
+                + f"<pre>\n{as_text(text)}</pre>"
             )
     return "".join(parts)
 
@@ -119,5 +125,5 @@ def _number(value: float | None) -> str:
     return "left out" if value is None else f"{value:.3g}"
 
 
-def _text(text: str) -> str:
+def as_text(text: str) -> str:
     return escape("\t".join(map(printable, text.split("\t"))))

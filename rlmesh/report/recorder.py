@@ -1,6 +1,7 @@
 """Everything that shows a run: its folder, its page, the terminal and the sinks."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from rlmesh.config.schema import Config
@@ -12,6 +13,7 @@ from rlmesh.report.evaluation import evaluation_metrics
 from rlmesh.report.folder import RunFolder, episode_lines
 from rlmesh.report.metrics import before_training
 from rlmesh.report.page import Groups, write_page
+from rlmesh.report.scaling import scaling_section
 from rlmesh.report.sinks import Sink
 from rlmesh.report.table import MetricsTable
 
@@ -57,9 +59,23 @@ class Recorder:
         progress.show_evaluation(evaluation)
         self._publish({"step": evaluation.step, **added})
 
+    def scaling(self, pool: str, before: int, after: int, reason: str) -> None:
+        step = self.metrics[-1]["step"] if self.metrics else 0
+        event = {"step": step, "time": time.time(), "pool": pool, "from": before, "to": after}
+        progress.say(f"{pool}: {before} -> {after} replicas ({reason})")
+        with suppress(OSError):  # a full disk is for the next step to report
+            self.folder.write_scaling(event | {"reason": reason})
+            self.write_page()
+
     def write_page(self) -> None:
         started, run = time.perf_counter(), self.folder.path
-        write_page(run / "report.html", {run.name: self.metrics}, self._groups, self._warnings)
+        write_page(
+            run / "report.html",
+            {run.name: self.metrics},
+            self._groups,
+            self._warnings,
+            scaling_section(run),
+        )
         self._next_page = started + (time.perf_counter() - started) / _PAGE_SHARE
 
     def close(self) -> None:

@@ -3,15 +3,13 @@
 import inspect
 import io
 import marshal
-import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, Literal
 
 import cloudpickle
 
-from rlmesh.config.task import Reward
 from rlmesh.contracts import Columns
 from rlmesh.errors import ConfigError
 
@@ -79,31 +77,3 @@ class RewardFunction(Remote):
     def __init__(self, function: Callable[..., Any], name: str, weight: float) -> None:
         self.signature, self.weight = Signature(function, f"reward {name}", BUILT_IN), weight
         super().__init__(function, "reward", name)
-
-
-def reward_functions(reward: Reward, field: str) -> list[RewardFunction]:
-    """`field` is the task's that holds `reward`."""
-    named: list[tuple[Any, Any]]
-    if isinstance(reward, Mapping):
-        named = list(reward.items())
-    elif isinstance(reward, list | tuple) and not _is_weighted(reward):
-        named = [(None, item) for item in reward]
-    else:
-        named = [(None, reward)]
-    functions: dict[str, RewardFunction] = {}
-    for given, item in named:
-        function, weight = item if _is_weighted(item) else (item, 1.0)
-        if not callable(function) or not math.isfinite(weight):
-            raise ConfigError(
-                f"{field} takes functions and (function, finite weight) pairs, not {item!r:.80}"
-            )
-        if (name := str(given or name_of(function))) in functions:
-            raise ConfigError(f"{field} has two rewards named {name!r}; name them in a dict")
-        functions[name] = RewardFunction(function, name, weight)
-    if not functions:
-        raise ConfigError(f"{field} is empty")
-    return list(functions.values())
-
-
-def _is_weighted(item: Any) -> bool:
-    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], int | float)

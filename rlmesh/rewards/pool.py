@@ -39,7 +39,7 @@ class _Worker:
                 start_new_session=True,
             )
 
-    def load(self, function: Remote) -> None:
+    def load(self, function: Remote, is_last_try: bool) -> None:
         """Its imports happen here, outside the time limit of any call."""
         try:
             self.connection.send(("load", function.id, function.kind, function.pickled, sys.path))
@@ -47,6 +47,8 @@ class _Worker:
                 self.connection.recv() if self.connection.poll(_START_TIMEOUT_S) else "it hung"
             )
         except (EOFError, OSError):
+            if not is_last_try:
+                raise
             problem = "the process died"
         if problem is not None:
             raise RunError(
@@ -139,10 +141,13 @@ class Pool:
         function, mine = calls[0].function, self._my_worker()
         try:
             if function.id not in mine.loaded:
-                mine.load(function)
+                mine.load(function, is_last_try=calls[0].deaths > 0)
         except RunError:
             self._drop_my_worker()
             raise
+        except (EOFError, OSError):
+            self._drop_my_worker()
+            return False
         deadline = time.monotonic() + self.timeout_s + _GRACE_S * function.is_async
         try:
             mine.connection.send(

@@ -9,7 +9,9 @@ from typing import Any
 from rlmesh.contracts import Columns, Episode
 from rlmesh.errors import RunError
 from rlmesh.rewards.function import RewardFunction, Signature
+from rlmesh.rewards.judge import Ask, JudgeReward, NoVerdictError
 from rlmesh.rewards.pool import Pool
+from rlmesh.rewards.worker import Outcome
 
 
 class Failures:
@@ -35,13 +37,29 @@ class Failures:
 
 async def score(
     pool: Pool, functions: Sequence[RewardFunction], episode: Episode, row: Columns, place: str,
-    failures: Failures,
+    failures: Failures, ask: Ask | None = None,
 ) -> Episode:  # fmt: skip
-    """A value that is no reward stops the run."""
+    """A function's value that is no reward stops the run. A judge's leaves the episode out."""
     offered = {"completion": episode.completion, "row": row, "episode": episode}
-    outcomes = await asyncio.gather(
-        *(pool.call(f, f.signature.arguments(row, **offered)) for f in functions)
-    )
+    verdicts: dict[str, str] = {}
+
+    async def call(function: RewardFunction) -> Outcome:
+        if not isinstance(function, JudgeReward):
+            return await pool.call(function, function.signature.arguments(row, **offered))
+        assert ask is not None
+        try:
+            verdict = await ask(function.judge, function.question(row, episode.completion))
+        except NoVerdictError as error:
+            return "lost", str(error)
+        verdicts[function.name] = verdict
+        kind, value = await pool.call(function, {"verdict": verdict})
+        if kind == "returned" and value is not None:
+            return kind, value
+        why = "" if value is None else f" ({str(value).splitlines()[-1]})"
+        return "lost", f"its verdict {verdict!r:.200} could not be parsed{why}"
+
+    outcomes = await asyncio.gather(*map(call, functions))
+    episode = replace(episode, verdicts=dict(sorted(verdicts.items())))
     rewards: dict[str, Any] = {}
     for function, (kind, detail) in zip(functions, outcomes, strict=True):
         if kind == "invalid":

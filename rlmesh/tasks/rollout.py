@@ -12,6 +12,7 @@ from rlmesh.config.schema import RolloutConfig
 from rlmesh.contracts import Episode, Request, Sample, Sampling, TokenSequence
 from rlmesh.report.metrics import Stopwatch
 from rlmesh.report.progress import warn
+from rlmesh.rewards.judge import Ask
 from rlmesh.rewards.pool import Pool
 from rlmesh.rewards.scoring import Failures, score
 from rlmesh.tasks.chat import Chat
@@ -28,6 +29,7 @@ class Stream(IntEnum):
     EVAL = 1
     SAMPLE = 2
     SPARE = 3
+    JUDGE = 4
 
 
 class Ticket(Protocol):
@@ -52,6 +54,7 @@ class Rollout:
     seed: int
     stream: Stream
     temperature: float
+    ask: Ask | None = None  # where there are judges
 
     async def episodes(
         self, prompts: Sequence[Prompt], group_size: int, first_group: int = 0,
@@ -129,7 +132,7 @@ class Rollout:
         if episode.finish == "error" or not episode.sampled_tokens or prompt.row is None:
             return episode
         row, place = split.table[prompt.row], split.table.place(prompt.row)
-        return await score(self.pool, split.rewards, episode, row, place, failures)
+        return await score(self.pool, split.rewards, episode, row, place, failures, self.ask)
 
 
 def _end_episode(ticket: Ticket, _: object) -> None:

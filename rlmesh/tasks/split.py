@@ -14,8 +14,8 @@ from rlmesh.rewards.function import (
     Signature,
     is_async,
     name_of,
-    reward_functions,
 )
+from rlmesh.rewards.listing import reward_functions
 from rlmesh.tasks.data import Table, open_table
 from rlmesh.tasks.tools import Tools
 

@@ -1,0 +1,39 @@
+"""Show or resize a live run's pools: python -m rlmesh.scale RUN_FOLDER [POOL N]."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlmesh.errors import ConfigError, RunError
+from rlmesh.report.progress import say
+from rlmesh.scaling.channel import ask
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m rlmesh.scale", description=__doc__)
+    parser.add_argument("run", type=Path, metavar="RUN_FOLDER")
+    parser.add_argument("pool", nargs="?", metavar="POOL", help="generator, or a judge's name")
+    parser.add_argument("replicas", nargs="?", type=int, metavar="N", help="how many it is to have")
+    parser.add_argument("--no-wait", action="store_true", help="return before they are there")
+    options = parser.parse_intermixed_args(arguments)
+    if options.pool is not None and options.replicas is None:
+        parser.error("POOL needs N")
+    change = {"name": options.pool, "target": options.replicas, "wait": not options.no_wait}
+    try:
+        pools = ask(options.run, {} if options.pool is None else change)
+    except (ConfigError, RunError) as error:
+        say(f"error: {error}", sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        say("interrupted; the change goes on", sys.stderr)
+        return 130
+    for pool in pools:
+        say("{name}: target {target}, {waiting} episodes waiting".format_map(pool))
+        for replica in pool["replicas"]:
+            say("  {name:<16} {state:<11} {episodes:>5} episodes  on {devices}".format_map(replica))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Changing the number of a pool's replicas, by hand or by its load."""

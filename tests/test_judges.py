@@ -202,6 +202,7 @@ def test_the_key_is_sent_and_never_shown(judged):
     episodes, warnings, config = judged("echo", "400")
     assert episodes[0].verdicts == {"judge": "Bearer [key]"}
     assert KEY not in f"{episodes} {warnings} {config}"
-    with pytest.raises(RunError, match=r"refuses judge judge: .*Bearer \[key\]"):
+    with pytest.raises(RunError, match="refuses judge judge: AuthenticationError") as raised:
         judged("401")
+    assert KEY not in str(raised.value)
     assert judged("echo", api_key_env=None)[0][0].verdicts == {"judge": "Bearer none"}

@@ -33,7 +33,7 @@ class Example(NamedTuple):
         return BatchSize(len(examples), num_tokens, max_tokens)
 
 
-def trajectories(episode: Episode) -> list[Trajectory]:
+def trajectories(episode: Episode, is_stale: bool = False) -> list[Trajectory]:
     """Only sampled tokens carry a loss."""
     found, total = [], episode.sampled_tokens
     for tokens, listed in episode.sequences if total else ():
@@ -41,7 +41,9 @@ def trajectories(episode: Episode) -> list[Trajectory]:
         sampled = np.flatnonzero(~np.isnan(logprobs))
         others = total - len(sampled)
         found.append(
-            Trajectory(np.array(tokens, np.int32), sampled, logprobs[sampled], 0.0, others)
+            Trajectory(
+                np.array(tokens, np.int32), sampled, logprobs[sampled], 0.0, others, is_stale
+            )
         )
     return found
 

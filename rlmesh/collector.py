@@ -29,6 +29,10 @@ class Batch:
     timed: Stopwatch
     groups: list[list[Example]]
 
+    @property
+    def is_stale(self) -> bool:
+        return self.version < self.step - 1
+
 
 class Collector:
     def __init__(self, plan: Plan, meshes: Meshes, pool: Pool, began: float) -> None:
@@ -110,7 +114,7 @@ class Collector:
         examples, timed = list[Example](), batch.timed
 
         async def consult_reference(episodes: list[Episode]) -> None:
-            examples.extend(Example(episode, trajectories(episode), []) for episode in episodes)
+            examples.extend(Example(e, trajectories(e, batch.is_stale), []) for e in episodes)
             if self.config.algorithm.kl and (sequences := Example.sequences(examples)):
                 scoring = self.meshes.reference_logprobs([t for _, t, _ in sequences], temperature)
                 found = await timed.of("reference", scoring)

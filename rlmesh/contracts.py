@@ -86,6 +86,8 @@ class Trajectory:
     generator_logprobs: np.ndarray  # fp32, one for each of `sampled`
     advantage: float = 0.0
     other_tokens: int = 0  # sampled in its episode's other sequences
+    is_stale: bool = False  # sampled with weights from before its step
+    proximal_logprobs: np.ndarray | None = None  # the trainer's as the step began, if it has moved
 
 
 class BatchSize(NamedTuple):

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,12 +40,14 @@ class Loop:
         line: Metrics = {"logprob_gap": None}
         async with meshes.profiled(step == config.profile_step):
             batch = await self.collector.next_batch(self.progress, last_step)
-            timed, is_fresh = batch.timed, batch.version == self.progress.step
+            timed, is_fresh = batch.timed, not batch.is_stale
             parts = minibatches(batch.groups, config.algorithm.minibatches)
             if parts and config.rollout.rescore and not is_fresh:
                 line["stale_logprob_gap"] = await self._rescore(batch, parts)
             if parts:
                 with timed("update"):
+                    if batch.is_stale and len(parts) * config.algorithm.epochs > 1:
+                        await self._note_proximal_logprobs(parts)
                     gradient, line["logprob_gap"] = await self._backward(parts[0], is_fresh)
                 gradients.append(gradient)
             idle_steps = self._count_idle(gradients, batch)
@@ -78,6 +81,16 @@ class Loop:
             return gradient, None
         episodes = [example.episode for example, _, _ in sequences]
         return gradient, logprob_gap(episodes, inputs, gradient.trainer_logprobs, config.exact)
+
+    async def _note_proximal_logprobs(self, parts: list[list[Example]]) -> None:
+        """The later updates are clipped against the weights that the first one finds."""
+        examples = [example for part in parts for example in part]
+        inputs = [trajectory for example in examples for trajectory in example.trajectories]
+        found = iter(await self.meshes.logprobs(inputs, self.sampling))
+        for example in examples:
+            example.trajectories[:] = [
+                replace(t, proximal_logprobs=next(found)) for t in example.trajectories
+            ]
 
     async def _rescore(self, batch: Batch, parts: list[list[Example]]) -> float:
         """The gap of some stale episodes, with the trainer put back to their version."""

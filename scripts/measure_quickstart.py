@@ -45,10 +45,11 @@ def measure(seed: int, flags: list[str]) -> str:
             sys.exit(f"seed {seed} ended with status {driver.returncode}")
         kernels = json.loads(Path(out, "config.json").read_text())["config"]["kernels"]
         before, *steps = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+    gaps = [gap for s in steps for key, gap in s.items() if "gap" in key and gap is not None]
     return (
         f"seed {seed}, {kernels}: {seconds:.0f} s, {peak / 1e9:.1f} GB, "
         f"eval_reward {before['eval_reward']:.3f} -> {steps[-1]['eval_reward']:.3f}, "
-        f"largest logprob_gap {max(step['logprob_gap'] for step in steps)}"
+        f"largest logprob_gap {max(gaps)}"
     )
 
 

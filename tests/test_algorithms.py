@@ -53,6 +53,21 @@ def test_a_users_advantage_gets_the_scored_episodes_and_is_checked():
             advantages([1, 2], advantage=wrong)
 
 
+def test_a_stale_token_is_weighted_by_its_drift_and_clipped_only_for_this_steps_change():
+    # Sampled at 0.1. The step began at 0.3, 0.3, 0.9 and 0.01, and has since moved the second.
+    began, ones = torch.tensor([0.3, 0.3, 0.9, 0.01]).log(), torch.ones(4)
+    new = torch.tensor([0.3, 0.6, 0.9, 0.01]).log().requires_grad_()
+    tokens = SampledTokens(
+        trainer_logprobs=new, generator_logprobs=(0.1 * ones).log(), untruncated_logprobs=new,
+        reference_logprobs=new.detach() + 1, advantages=ones, sequence_lengths=[4],
+        clip_low=0.2, clip_high=0.2, proximal_logprobs=began,
+    )  # fmt: skip
+    losses = Algorithm().token_losses(tokens)
+    assert losses.tolist() == pytest.approx([-3, -3 * 1.2, -5, -0.1])
+    assert torch.autograd.grad(losses.sum(), new)[0].tolist() == pytest.approx([-3, 0, -5, -0.1])
+    assert (kl_divergence(tokens) / (math.e - 2)).tolist() == pytest.approx([3, 3, 5, 0.1], 1e-5)
+
+
 def loss_of(
     name, new, old, values, lengths, reference=None, kl=0.0, max_tokens=4, one_episode=False
 ):

@@ -42,7 +42,8 @@ def test_each_step_trains_on_the_version_that_the_schedule_names(unbroken):
     assert first["logprob_gap"] == 0.0
     assert [line["staleness"] for line in (first, *rest)] == [0, 1] + [2] * 22
     assert {(line["logprob_gap"], line["stale_logprob_gap"]) for line in rest} == {(None, 0.0)}
-    assert all(line["clipped"] > 0 for line in rest[:5])  # so their ratios are not 1
+    # Were every ratio 1, a group's advantages would cancel, and leave the KL term alone.
+    assert all(abs(line["loss"] - 0.01 * line["kl"]) > 1e-5 for line in rest[:5])
     # A batch is sampled while the steps before it are trained.
     assert rest[5]["generate_started"] < rest[3]["update_started"]
     assert [p.name for p in sorted((unbroken[2] / "checkpoints").iterdir())] == [
@@ -129,10 +130,13 @@ def test_a_run_gives_up_with_the_first_cause_and_says_when_memory_runs_out(tmp_p
 
     def loss(tokens):
         def strike(gradient):
-            if (kind := trouble.read_text()) == "memory":
+            kind = trouble.read_text()
+            if not kind.isdigit():
+                trouble.write_text(f"{kind} again")
+                raise ValueError(kind)
+            trouble.write_text(str(int(kind) - 1 or "none"))
+            if kind == "1":
                 torch.empty(1 << 50, device=gradient.device)
-            trouble.write_text(f"{kind} again")
-            raise ValueError(kind)
 
         if trouble.exists():
             tokens.trainer_logprobs.register_hook(strike)
@@ -140,16 +144,18 @@ def test_a_run_gives_up_with_the_first_cause_and_says_when_memory_runs_out(tmp_p
 
     config = replace(runs.letters(), out=tmp_path / "run")
     config.algorithm.kl, config.algorithm.loss, config.faults.retries = 0, loss, 1
-    config.rollout.staleness = 3
+    config.rollout.staleness, config.algorithm.minibatches = 3, 2
     with rlmesh.Experiment(config) as run:
         assert [line["staleness"] for line in run.train(steps=1).metrics] == [0]
         assert [line["staleness"] for line in run.train(steps=5).metrics] == [1, 2, 3, 3, 3]
+        assert all(0 < line["clipped"] < 0.5 for line in run.metrics[2:])  # in second updates only
         trouble.write_text("bad luck")
         with pytest.raises(rlmesh.RunError, match=r"ValueError: bad luck \(.* first of 2 faults"):
             run.train(steps=1)
-        trouble.write_text("memory")
+        trouble.write_text("5")  # backward passes, of which the last finds no memory
         with pytest.raises(
             rlmesh.RunError, match=r"trainer ran out of memory; lower trainer\.micro"
         ):
-            run.train(steps=1)
-    assert [line["step"] for line in lines(run.out / "metrics.jsonl")] == list(range(7))
+            run.train(steps=5)
+    assert [line["step"] for line in lines(run.out / "metrics.jsonl")] == list(range(9))
+    assert (run.out / "checkpoints/step-8").exists()

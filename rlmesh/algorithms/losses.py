@@ -1,6 +1,7 @@
 """Losses, one value for each sampled token of a micro-batch."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from rlmesh.kernels.ordered import ordered_sum
 
 _EXP_LIMIT = 10.0
+_MAX_STALE_WEIGHT = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,13 +17,14 @@ class SampledTokens:
     """What a loss function gets: whole sequences' sampled tokens. Every tensor is [tokens]."""
 
     trainer_logprobs: Tensor  # under the distribution that is sampled, top-k and top-p included
-    generator_logprobs: Tensor  # the same numbers, until the batch's first update
+    generator_logprobs: Tensor  # the same numbers, until the weights that sampled have changed
     untruncated_logprobs: Tensor  # the trainer's, at the same temperature
     reference_logprobs: Tensor | None  # untruncated too; None without a KL term
     advantages: Tensor
     sequence_lengths: list[int]  # how many of the tokens each sequence has, in order
     clip_low: float
     clip_high: float
+    proximal_logprobs: Tensor | None = None  # for a stale batch, the trainer's as its step began
 
     @property
     def log_ratios(self) -> Tensor:
@@ -66,7 +69,22 @@ def kl_divergence(tokens: SampledTokens) -> Tensor:
     """KL(policy || reference) by the estimator r - log r - 1, which is never negative."""
     assert tokens.reference_logprobs is not None
     log_ratio = tokens.reference_logprobs - tokens.untruncated_logprobs
-    return (_tame_exp(log_ratio) - 1 - log_ratio).clamp(min=0)
+    values = (_tame_exp(log_ratio) - 1 - log_ratio).clamp(min=0)
+    return weighted_if_stale(values, tokens, token_ratios)
+
+
+def weighted_if_stale(
+    values: Tensor, tokens: SampledTokens, ratios: Callable[[SampledTokens], Tensor]
+) -> Tensor:
+    """Times the ratio from the generator's weights to those with which the step began.
+
+    That factor is kept out of the clipping (Hilton et al., 2021), which would stop the gradient
+    of all that the steps between have begun to learn.
+    """
+    if tokens.proximal_logprobs is None:
+        return values
+    drift = ratios(replace(tokens, trainer_logprobs=tokens.proximal_logprobs))
+    return values * drift.clamp(max=_MAX_STALE_WEIGHT)
 
 
 def _tame_exp(x: Tensor) -> Tensor:

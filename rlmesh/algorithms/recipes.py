@@ -50,9 +50,16 @@ class Algorithm:
         rest = iter(numbers)
         return [e if e.reward is None else replace(e, advantage=next(rest)) for e in episodes]
 
+    def step_ratios(self, tokens: SampledTokens) -> Tensor:
+        """Those that are clipped: against the policy as the step began."""
+        if tokens.proximal_logprobs is None:
+            return self.ratios(tokens)
+        return self.ratios(replace(tokens, generator_logprobs=tokens.proximal_logprobs))
+
     def token_losses(self, tokens: SampledTokens) -> Tensor:
         if self.loss is None:
-            return self.surrogate(tokens, self.ratios(tokens))
+            values = self.surrogate(tokens, self.step_ratios(tokens))
+            return losses.weighted_if_stale(values, tokens, self.ratios)
         values = _call("loss", self.loss, tokens)
         if not isinstance(values, Tensor) or values.shape != tokens.advantages.shape:
             raise RunError("algorithm.loss must return a tensor with one value for each token")

@@ -141,6 +141,12 @@ class TrainerActor(_RankActor):
         return {f"version{version}": self.publisher.copy_of(version) for version in versions}
 
     @endpoint
+    async def logprobs(
+        self, trajectories: list[Trajectory], sampling: Sampling
+    ) -> list[np.ndarray]:
+        return self.trainer.logprobs(trajectories, sampling)
+
+    @endpoint
     async def rescore(
         self, trajectories: list[Trajectory], sampling: Sampling, version: int
     ) -> list[np.ndarray]:

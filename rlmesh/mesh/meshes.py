@@ -114,6 +114,11 @@ class Meshes:
         arguments = (trajectories, reference_logprobs, sampling, size)
         return (await self.trainer.call("backward", *arguments))[0]
 
+    async def logprobs(
+        self, trajectories: list[Trajectory], sampling: Sampling
+    ) -> list[np.ndarray]:
+        return (await self.trainer.call("logprobs", trajectories, sampling))[0]
+
     async def rescore(
         self, trajectories: list[Trajectory], sampling: Sampling, version: int
     ) -> list[np.ndarray]:

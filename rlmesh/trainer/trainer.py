@@ -17,7 +17,7 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import as_bf16, requantize
 from rlmesh.models.pieces import Piece, changing, pieces
 from rlmesh.trainer.optimizer import Optimizer
-from rlmesh.trainer.packing import added_positions, deal, microbatches
+from rlmesh.trainer.packing import added_positions, deal
 from rlmesh.trainer.scoring import by_trajectory, score
 
 _FILLER = Trajectory(np.zeros(2, np.int32), np.ones(1, np.int64), np.zeros(1, np.float32))
@@ -98,6 +98,22 @@ class Trainer:
         requantize(self.decoder)
 
     @torch.no_grad()
+    def logprobs(self, trajectories: Sequence[Trajectory], sampling: Sampling) -> list[np.ndarray]:
+        """Those that `backward` would find."""
+        assert self.config.microbatch_tokens is not None
+        decoder, ranks = self.decoder, self.decoder.ranks
+        dealt = deal(trajectories, self.config.microbatch_tokens, ranks.dp.size)
+        mine = [trajectories[part] for part in dealt[ranks.dp.rank]]
+        fillers = [[_FILLER]] * (max(map(len, dealt)) - len(mine))
+        try:
+            found = [score(decoder, part, sampling).logprobs.cpu() for part in mine + fillers]
+        finally:
+            if hasattr(decoder, "reshard"):  # FSDP leaves the root gathered for a backward pass
+                decoder.reshard()  # type: ignore[operator]
+        by_rank = ranks.world.share(found[: len(mine)])
+        return by_trajectory(list(chain(*by_rank[:: ranks.tp.size])), trajectories)
+
+    @torch.no_grad()
     def rescore(
         self, trajectories: Sequence[Trajectory], sampling: Sampling, weights: dict[str, Piece]
     ) -> list[np.ndarray]:
@@ -105,7 +121,6 @@ class Trainer:
 
         They stand in for the masters, which meanwhile wait in the room of the gradient.
         """
-        assert self.config.microbatch_tokens is not None
         decoder = self.decoder
         decoder.zero_grad()
         masters = changing(pieces(decoder), decoder.spec)
@@ -115,15 +130,11 @@ class Trainer:
                 piece.tensor[:] = as_bf16(weights, name) if name in weights else 0
                 piece.tensor.copy_(piece.copies.merge(piece.tensor))
             requantize(decoder)
-            parts = microbatches(trajectories, self.config.microbatch_tokens)
-            found = [score(decoder, trajectories[part], sampling).logprobs for part in parts]
+            return self.logprobs(trajectories, sampling)
         finally:
-            if hasattr(decoder, "reshard"):  # FSDP leaves the root gathered for a backward pass
-                decoder.reshard()  # type: ignore[operator]
             for name, piece in changing(pieces(decoder), decoder.spec).items():
                 piece.tensor.copy_(kept[name])
             requantize(decoder)
-        return by_trajectory(found, trajectories)
 
     def _accumulate(
         self, microbatch: Sequence[Trajectory], reference_logprobs: Sequence[np.ndarray] | None,
@@ -137,6 +148,9 @@ class Trainer:
             return torch.from_numpy(np.concatenate(arrays)).to(self.decoder.device, wide)
 
         scores = score(self.decoder, microbatch, sampling)
+        proximal = scores.logprobs.detach().to(wide) if microbatch[0].is_stale else None
+        if kept := [t.proximal_logprobs for t in microbatch if t.proximal_logprobs is not None]:
+            proximal = tensor(kept)
         tokens = SampledTokens(
             trainer_logprobs=scores.logprobs.to(wide),
             generator_logprobs=tensor([trajectory.generator_logprobs for trajectory in microbatch]),
@@ -146,6 +160,7 @@ class Trainer:
             sequence_lengths=counts,
             clip_low=algorithm.clip_low,
             clip_high=algorithm.clip_high,
+            proximal_logprobs=proximal,
         )
         loss = algorithm.share_of_mean(algorithm.token_losses(tokens), microbatch, size)
         kl = torch.zeros_like(loss)
@@ -154,7 +169,7 @@ class Trainer:
         loss = loss + self.kl_weight * kl
         loss.backward()
         with torch.no_grad():
-            ratios = algorithm.ratios(tokens)
+            ratios = algorithm.step_ratios(tokens)
             outside = (ratios < 1 - algorithm.clip_low) | (ratios > 1 + algorithm.clip_high)
         return _Share(
             scores.logprobs.detach(), loss.detach(), kl.detach(), scores.entropy, outside.sum()

@@ -1,4 +1,4 @@
-"""Write reviews that a larger model finds negative."""
+"""Write reviews that a larger model finds positive."""
 
 import rlmesh
 
@@ -9,30 +9,32 @@ _REQUESTS = ("Write a one-sentence review of a {}.", "In one sentence, say how t
 _HELD_OUT = 8
 _QUESTION = """Review: "{completion}"
 
-Is this review positive or negative? Answer with one word."""
+What is the sentiment of this review? Answer with one word."""
 
 
 def _rows(things: list[str]) -> list[dict[str, str]]:
     return [{"prompt": request.format(thing)} for thing in things for request in _REQUESTS]
 
 
-def is_negative(verdict: str) -> float | None:
+def is_positive(verdict: str) -> float | None:
     words = [word for word in ("positive", "neutral", "negative") if word in verdict.lower()]
-    return float(words == ["negative"]) if len(words) == 1 else None
+    return float(words == ["positive"]) if len(words) == 1 else None
 
 
 @rlmesh.register
 def judged_reviews() -> rlmesh.Config:
-    """SmolLM2-135M learns to write reviews that its judge, SmolLM2-360M, finds negative."""
+    """SmolLM2-135M learns to write reviews that its judge, SmolLM2-360M, finds positive."""
     model = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    judge = rlmesh.Judge(model, _QUESTION, is_negative, name="mood", max_tokens=8, max_context=256)
+    judge = rlmesh.Judge(
+        model, _QUESTION, is_positive, name="mood", system="Answer with one word.", max_tokens=4
+    )
     task = rlmesh.Task(
         _rows(_THINGS[:-_HELD_OUT]),
         judge,
         eval_data=_rows(_THINGS[-_HELD_OUT:]),
         system="You are a critic.",
     )
-    config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=8)
-    config.rollout.prompts, config.rollout.max_tokens, config.rollout.max_context = 4, 20, 128
+    config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=6)
+    config.rollout.prompts, config.rollout.max_tokens, config.rollout.max_context = 4, 16, 128
     config.trainer.lr = 5e-5
     return config

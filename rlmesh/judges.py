@@ -9,8 +9,9 @@ from rlmesh.config.validation import SERVING
 from rlmesh.errors import ConfigError
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.mesh.hardware import Hardware
-from rlmesh.mesh.placement import JudgeModel, size_judge
+from rlmesh.mesh.placement import JudgeModel
 from rlmesh.mesh.router import Ticket
+from rlmesh.mesh.sizing import size_judge
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf import check_weights, find_model, fingerprint
 from rlmesh.models.tokenizer import open_model
@@ -32,11 +33,16 @@ class Judges:
         """`typical_tokens` are those of the policy's prompt and answer. This reads no weights."""
         self.local: dict[str, Judge] = {}
         self.models: dict[str, JudgeModel] = {}
-        self._questions, self._endpoints = dict[str, Questions](), dict[int, Endpoint]()
+        self._questions, self._endpoints = dict[str, Questions](), dict[str, Endpoint]()
         for judge in _of(splits):
             if judge.endpoint is None and (name := str(judge.name)) not in self.local:
                 self.local[name] = judge
-                self._plan(name, config, hardware, typical_tokens)
+                self._plan(
+                    [j for j in _of(splits) if j.name == name and not j.endpoint],
+                    config,
+                    hardware,
+                    typical_tokens,
+                )
         self.check(splits)
 
     def check(self, splits: list[Split]) -> None:
@@ -64,9 +70,10 @@ class Judges:
 
     async def ask(self, ticket_of: Callable[[str], Ticket], judge: Judge, question: str) -> str:
         if judge.endpoint is not None:
-            if id(judge) not in self._endpoints:
-                self._endpoints[id(judge)] = Endpoint(judge)
-            return await self._endpoints[id(judge)].ask(question)
+            key = repr(replace(judge, template="", parse=str))  # each task has a copy of its judge
+            if key not in self._endpoints:
+                self._endpoints[key] = Endpoint(judge)
+            return await self._endpoints[key].ask(question)
         questions = self._questions[name := str(judge.name)]
         request = questions.request(judge, question)
         ticket = ticket_of(name)
@@ -79,12 +86,16 @@ class Judges:
         for endpoint in self._endpoints.values():
             await endpoint.close()
 
-    def _plan(self, name: str, config: Config, hardware: Hardware, typical_tokens: int) -> None:
-        judge = self.local[name]
+    def _plan(
+        self, sharing: list[Judge], config: Config, hardware: Hardware, typical_tokens: int
+    ) -> None:
+        judge, name = sharing[0], str(sharing[0].name)
         try:
             tokenizer, spec = open_model(judge.model)
             chat = Chat(tokenizer, ChatConfig(template_args=judge.chat_args), spec.folder)
-            own = len(tokenizer.encode(f"{judge.system}{judge.template}")) + judge.max_tokens
+            own = max(
+                len(tokenizer.encode(f"{j.system}{j.template}")) + j.max_tokens for j in sharing
+            )
             enough = own + (config.rollout.max_context or 0) + _ROOM_FOR_COLUMNS
             context = judge.max_context or min(enough, spec.max_positions)
             if context > spec.max_positions:

@@ -17,7 +17,8 @@ from rlmesh.judges import Judges
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.mesh.hardware import find_hardware
 from rlmesh.mesh.hosts import check_cluster
-from rlmesh.mesh.placement import Placement, check_fits, place
+from rlmesh.mesh.placement import Placement
+from rlmesh.mesh.sizing import check_fits, place
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf import check_weights, find_model, fingerprint
 from rlmesh.models.spec import ModelSpec

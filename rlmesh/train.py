@@ -61,7 +61,7 @@ def _run(arguments: Sequence[str] | None) -> None:
 
 
 def _describe(config: Config) -> None:
-    from rlmesh.mesh.placement import check_fits
+    from rlmesh.mesh.sizing import check_fits
     from rlmesh.plan import make_plan
     from rlmesh.tasks.mix import draw
 

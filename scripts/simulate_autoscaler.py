@@ -3,12 +3,14 @@
     python scripts/simulate_autoscaler.py
 
 A step does other work for a while, and then sends a burst of questions and waits for the last.
-A replica answers so many at once, each in the same time, and costs from the moment it is asked for.
+A replica answers so many at once, each in the same time, and like a real one holds twice as many.
+It costs from the moment it is asked for.
 """
 
 import random
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from rlmesh.config.schema import AutoscaleConfig
@@ -64,10 +66,9 @@ def simulate(load: Sequence[tuple[int, int]], least: int, start_s: int) -> Outco
         while now < burst or waiting or any(busy):
             busy = [[end for end in ends if end > now] for ends in busy]
             serving = [ends for ends, since in zip(busy, ready, strict=False) if since <= now]
-            for ends in serving if now >= burst else ():
-                taken = min(SLOTS - len(ends), waiting)
-                ends += [now + LATENCY_S] * taken
-                waiting -= taken
+            while now >= burst and waiting and len(ends := min(serving, key=len)) < 2 * SLOTS:
+                ends.append((ends[-SLOTS] if len(ends) >= SLOTS else now) + LATENCY_S)
+                waiting -= 1
             queued = waiting if now >= burst else 0
             reading = Reading(
                 time_s=now,
@@ -75,7 +76,7 @@ def simulate(load: Sequence[tuple[int, int]], least: int, start_s: int) -> Outco
                 serving=len(serving),
                 episodes=queued + sum(map(len, busy)),
                 waited_s=now - burst if queued else 0,
-                cache_use=0.8 * sum(map(len, serving)) / SLOTS / len(serving),
+                cache_use=0.8 * fmean(min(len(ends) / SLOTS, 1) for ends in serving),
             )
             memory, decision = decide(RULE, least, MOST, memory, reading)
             if decision is not None:

@@ -40,7 +40,9 @@ def test_a_value_stays_in_its_place():
 
 @pytest.fixture(scope="module")
 def questions(tmp_path_factory):
-    return Questions(chat_format(tmp_path_factory.mktemp("chat"), TEMPLATE, ["<think>"]), 400, 0)
+    chat = chat_format(tmp_path_factory.mktemp("chat"), TEMPLATE, ["<think>"])
+    chat.tokenizer.unk_token = "<|turn|>"  # as SmolLM2's unknown token is a control token
+    return Questions(chat, 400, 0)
 
 
 @given(st.lists(st.sampled_from(["<|end|>", "<|turn|>", "<think>", "<|", "end|>", "é", "\n"])))
@@ -122,6 +124,8 @@ class Server(BaseHTTPRequestHandler):
         server.most = max(server.most, len(server.at_once))
         time.sleep(3 if word == "slow" else 0.05)
         server.at_once.remove(script)
+        if (word := server.replies.get(word, word)) is None:
+            return  # which hangs up
         sent = self.headers["Authorization"]
         reply = {"choices": [{"message": {"content": sent if word == "echo" else word}}]}
         reply = {"empty": {"choices": []}, "odd": {"choices": None}}.get(word, reply)
@@ -139,7 +143,7 @@ class Server(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Server) as running:
-        running.attempts, running.at_once, running.most = Counter(), [], 0
+        running.attempts, running.at_once, running.most, running.replies = Counter(), [], 0, {}
         threading.Thread(target=running.serve_forever, daemon=True).start()
         yield running
         running.shutdown()
@@ -196,6 +200,16 @@ def test_a_verdict_that_cannot_be_parsed_is_kept_counted_and_left_out(judged):
     assert "could not be parsed (ValueError" in warning
     (timed := Stopwatch()).seconds["generate"] = 1
     assert episode_metrics(1, episodes, timed, False)["unparsed_verdicts/judge"] == 3
+
+
+def test_reasoning_is_no_part_of_a_verdict_and_an_address_that_never_answers_stops_the_run(
+    judged, server
+):
+    server.replies = {"done": "<think>1</think>\n2", "cut": "<think>1"}
+    assert [e.verdicts["judge"] for e in judged("done", "cut")[0]] == ["2", ""]
+    server.replies = {"done": None}
+    with pytest.raises(RunError, match="cannot reach"):
+        judged("done")
 
 
 def test_the_key_is_sent_and_never_shown(judged):

@@ -12,8 +12,8 @@ from rlmesh.config.schema import ClusterConfig
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.mesh import hardware
 from rlmesh.mesh.hardware import GIB, Hardware
-from rlmesh.mesh.placement import check_fits
 from rlmesh.mesh.seating import seat
+from rlmesh.mesh.sizing import check_fits
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.pieces import pieces
 from rlmesh.models.sharding import Ranks, Sharding, checked_sharding

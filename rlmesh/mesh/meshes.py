@@ -163,6 +163,7 @@ class Meshes:
 
     async def stop(self) -> None:
         """The generators go first, as they have the trainer's memory mapped."""
+        self.lose(Fault("the meshes have been stopped"))  # so that no pool grows meanwhile
         reference = [self._reference.stop()] if self._reference else []
         await asyncio.gather(*(pool.stop() for pool in self.pools.values()), *reference)
         await self._started.aclose()

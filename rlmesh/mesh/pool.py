@@ -65,6 +65,15 @@ class ReplicaPool:
         self.failure = None
         self._shrink(target)
 
+    def room(self, placement: Placement, limit: int) -> int:
+        """How many more would fit, up to `limit`."""
+        for number in range(limit):
+            try:
+                placement = placement.with_roles(placement.further_replica(self._like, ""))
+            except RunError:
+                return number
+        return limit
+
     async def settled(self) -> None:
         """Wait until all that are to stay serve, and the others have gone."""
         await self.router.until(
@@ -123,11 +132,12 @@ class ReplicaPool:
     async def _see_off(self, member: _Member) -> None:
         error, wanted = await member.keeper.ending(), self.target
         was_wanted, member.replica.is_leaving = not member.replica.is_leaving, True
-        if isinstance(error, StoreFault) or (error and was_wanted and not member.is_on_trial):
+        if isinstance(error, StoreFault) or (error and was_wanted and not member.is_added):
             self._lose(error)
         elif error and was_wanted:
-            self.failure = RunError(f"{member.keeper.role.name} did not start: {error}")
-            self._shrink(self._before)
+            what = "did not start" if member.is_on_trial else "is given up"
+            self.failure = RunError(f"{member.keeper.role.name} {what}: {error}")
+            self._shrink(self._before if member.is_on_trial else self.target)
             self.on_undo(wanted, self.failure)
         await member.keeper.mesh.stop()
         self.members.remove(member)

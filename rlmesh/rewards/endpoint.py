@@ -36,7 +36,7 @@ def read_key(judge: Judge) -> str | None:
 class Endpoint:
     def __init__(self, judge: Judge) -> None:
         self._judge, self._key = judge, read_key(judge)
-        self._slots = asyncio.Semaphore(judge.concurrency)
+        self._slots, self._has_answered = asyncio.Semaphore(judge.concurrency), False
         self._client = openai.AsyncOpenAI(
             base_url=judge.endpoint,
             api_key=self._key or "none",  # or the client would send $OPENAI_API_KEY
@@ -51,9 +51,14 @@ class Endpoint:
             for _ in range(1 + judge.retries):  # the client retries all but an empty answer
                 try:
                     if verdict := await self._complete(question):
-                        return self._without_key(verdict)
+                        self._has_answered = True
+                        return self._without_key(_without_reasoning(verdict))
                 except (openai.OpenAIError, TimeoutError, ValueError) as error:
                     cause = self._without_key(f"{type(error).__name__}: {error}")[:300]
+                    if type(error) is openai.APIConnectionError and not self._has_answered:
+                        raise RunError(
+                            f"judge {judge.name} cannot reach {judge.endpoint}"
+                        ) from None
                     if isinstance(error, _REFUSALS):
                         raise RunError(
                             f"{judge.endpoint} refuses judge {judge.name}: {cause}"
@@ -82,5 +87,11 @@ class Endpoint:
         return content if isinstance(content, str) else None
 
     def _without_key(self, text: str) -> str:
-        """A server may repeat it."""
-        return text.replace(self._key, "[key]") if self._key else text
+        """A server may repeat it. A short one is a dummy, which any verdict might hold."""
+        return text.replace(self._key, "[key]") if self._key and len(self._key) >= 8 else text
+
+
+def _without_reasoning(text: str) -> str:
+    """Reasoning that was cut off leaves nothing."""
+    answer = text.rpartition("</think>")[2].lstrip() if "</think>" in text else text
+    return answer.partition("<think>")[0]

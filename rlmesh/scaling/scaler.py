@@ -68,7 +68,9 @@ class Scaler:
                     memory, reading = self._memories[name], _read(pool)
                     self._memories[name], decision = decide(rule, least, most, memory, reading)
                     if decision is not None:
-                        self._scale(name, decision.target, f"autoscaler: {decision.reason}")
+                        most = pool.target + max(pool.room(self._up.present_placement, most), 1)
+                        reason = f"autoscaler: {decision.reason}"
+                        self._scale(name, min(decision.target, most), reason)
 
     @property
     def _up(self) -> Meshes:

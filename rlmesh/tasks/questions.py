@@ -21,7 +21,6 @@ class Questions:
         self.chat, self.max_context, self.seed = chat, max_context, seed
         added = chat.tokenizer.added_tokens_decoder.items()
         self._control = {id_ for id_, token in added if token.content.strip()}
-        self._control -= {chat.tokenizer.unk_token_id} - set(chat.end_tokens)
         self._frames: dict[str | None, list[list[int]]] = {}
 
     def request(self, judge: Judge, question: str) -> Request:

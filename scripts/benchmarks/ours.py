@@ -14,7 +14,7 @@ from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.contracts import Request, Sampling, Trajectory
 from rlmesh.generator.runner import Runner
 from rlmesh.kernels.sets import kernel_set
-from rlmesh.mesh.placement import generator_limits
+from rlmesh.mesh.sizing import generator_limits
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import served_pieces
 from rlmesh.models.hf import load_weights

@@ -55,6 +55,8 @@ class Saver:
         is_saved = self._checkpointed == step
         if self._config.checkpoint_every and not is_saved:
             warn(f"the steps after {self._checkpointed} could not be saved in a checkpoint")
+        elif is_saved and not is_exported:
+            say(f"Step {step} is saved. To go on, run again with --out {self._folder.path}")
         if is_exported or not self._loop.is_whole or trainer.lost.done():
             return
         if trainer.calls and is_saved:

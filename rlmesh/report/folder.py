@@ -197,7 +197,7 @@ class RunFolder:
         for name, (old, new) in differences(theirs, self.identity).items():
             raise ConfigError(
                 f"{where} belongs to another run: its {name} is {old!r:.80}, and this one's is "
-                f"{new!r:.80}; choose another out"
+                f"{new!r:.80}; put that back to resume, or choose another out"
             )
 
     def _write_config(self, config: Config, earlier: dict[str, Any] | None) -> None:

@@ -62,7 +62,8 @@ class Recorder:
     def scaling(self, pool: str, before: int, after: int, reason: str) -> None:
         step = self.metrics[-1]["step"] if self.metrics else 0
         event = {"step": step, "time": time.time(), "pool": pool, "from": before, "to": after}
-        progress.say(f"{pool}: {before} -> {after} replicas ({reason})")
+        change = f"stays at {after}" if before == after else f"{before} -> {after}"
+        progress.say(f"{pool}: {change} replicas ({reason})")
         with suppress(OSError):  # a full disk is for the next step to report
             self.folder.write_scaling(event | {"reason": reason})
             self.write_page()

@@ -29,6 +29,10 @@ def scaling_section(run: Path) -> str:
     return "".join(parts) + "</table>"
 
 
+def last_sizes(run: Path) -> dict[str, int]:
+    return {event["pool"]: event["to"] for event in _events(run / "scaling.jsonl")}
+
+
 def _events(file: Path) -> list[dict[str, Any]]:
     """Without any line that a kill has cut."""
     events = []

@@ -49,7 +49,7 @@ async def listening(run: Path, answer: Callable[[Any], Awaitable[Any]]) -> Async
 
 def ask(run: Path, request: Any) -> Any:
     if not (run / "config.json").is_file():
-        raise ConfigError(f"{run} is no run folder")
+        raise ConfigError(f"{run} is no run folder, or its run has not begun yet")
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(b"\0" + (run / _FILE).read_bytes())

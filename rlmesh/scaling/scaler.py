@@ -15,6 +15,7 @@ from rlmesh.mesh.meshes import Meshes
 from rlmesh.mesh.pool import ReplicaPool
 from rlmesh.plan import Plan
 from rlmesh.report.recorder import Recorder
+from rlmesh.report.scaling import last_sizes
 from rlmesh.scaling.policy import Memory, Reading, decide
 
 _READING_S = 0.25
@@ -34,6 +35,10 @@ class Scaler:
 
     def attach(self, meshes: Meshes) -> None:
         """Once they are up."""
+        left = last_sizes(self._recorder.folder.path) if self._meshes is None else {}
+        for name, target in self._targets.items():
+            if left.get(name, target) != target:
+                self._recorder.scaling(name, left[name], target, "resumed with the config's")
         self._meshes = meshes
         for name, pool in meshes.pools.items():
             pool.on_undo = partial(self._note_failure, pool)

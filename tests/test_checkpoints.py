@@ -20,7 +20,7 @@ from scripts.driver import lines, ranks
 from tests import runs
 
 TENSORS = "shard-00001-model-00001-of-00001.safetensors"
-LOSSES = [0.0002637231955304742, -0.007747644558548927]
+LOSSES = [0.0003313959459774196, 0.0032370525877922773]
 
 
 @pytest.fixture

@@ -144,7 +144,7 @@ def test_a_run_gives_up_with_the_first_cause_and_says_when_memory_runs_out(tmp_p
 
     config = replace(runs.letters(), out=tmp_path / "run")
     config.algorithm.kl, config.algorithm.loss, config.faults.retries = 0, loss, 1
-    config.rollout.staleness, config.algorithm.minibatches = 3, 2
+    config.rollout.staleness, config.algorithm.minibatches, config.trainer.lr = 3, 2, 1e-3
     with rlmesh.Experiment(config) as run:
         assert [line["staleness"] for line in run.train(steps=1).metrics] == [0]
         assert [line["staleness"] for line in run.train(steps=5).metrics] == [1, 2, 3, 3, 3]

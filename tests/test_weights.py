@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmesh.models.pieces import pieces
+from rlmesh.models.fp8 import served_pieces
 from rlmesh.weights import deltas
 from rlmesh.weights.packs import Index
 from tests import tiny
@@ -46,9 +46,11 @@ def test_the_checksum_notices_any_bit_two_signs_and_a_swap():
     assert len({deltas.checksum(v.view(torch.bfloat16)) for v in variants}) == len(variants)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("limit", [10, 5000, 10**9])
-def test_messages_of_any_size_carry_every_weight_once(model_folder, limit):
-    source, target = (pieces(tiny.decoder(model_folder("granite-moe"))) for _ in range(2))
+def test_messages_of_any_size_carry_every_weight_once(model_folder, limit, fp8):
+    folder = model_folder("granite-moe")
+    source, target = (served_pieces(tiny.decoder(folder, fp8=fp8)) for _ in range(2))
     for piece in target.values():
         piece.tensor.zero_()
     written = 0
@@ -56,5 +58,7 @@ def test_messages_of_any_size_carry_every_weight_once(model_folder, limit):
         assert index.size <= limit or [len(rows) for rows, _ in index.entries.values()] == [1]
         index.write(buffer := torch.empty(index.size, dtype=torch.bfloat16), source)
         written += index.read(buffer, target)
-    assert written == Index.of(source).size
-    assert all(torch.equal(target[name].tensor, source[name].tensor) for name in source)
+    assert written == sum(piece.tensor.numel() for piece in source.values())
+    assert all(
+        torch.equal(target[name].tensor.float(), source[name].tensor.float()) for name in source
+    )

@@ -40,7 +40,7 @@ class Index:
         for name, (rows, _) in self.entries.items():
             width = _words(row_bytes := _row_bytes(name, held[name]))
             while rows:
-                if entries and size + width > limit:
+                if name in entries or (entries and size + width > limit):
                     parts.append(Index(entries, size))
                     entries, size = {}, 0
                 count = max((limit - size) // width, 1)

@@ -53,7 +53,9 @@ class Supervisor:
         await self._opened.enter_async_context(listening(logs.parent, self._answer))
         self._opened.callback(asyncio.create_task(self.scaler.autoscale()).cancel)
         self._opened.push_async_callback(self.plan.judges.close)
-        self._site = Site(hosts, logs, environment(config), config.faults)
+        self._site = Site(
+            hosts, logs, environment(config), config.faults, config.cluster.launcher == "local"
+        )
         self._rebuild(self.recorder.folder.first_checkpoint)
         await self.do(lambda: asyncio.sleep(0))
 

@@ -32,6 +32,7 @@ class Site:
     logs: Path
     environment: dict[str, str]
     faults: FaultsConfig
+    is_own_host: bool  # the driver is the only host
 
 
 class Processes:
@@ -97,7 +98,9 @@ class Processes:
 
     async def stop(self) -> None:
         self._watching.cancel()
-        for process in self._local:  # Monarch would ask first, and wait for one that is busy
+        # Monarch would wait for one that is busy. But a worker host crashes if it has to tell a
+        # driver that has left about a dead process, so there only those are killed that are lost.
+        for process in self._local if self.site.is_own_host or self.lost.done() else ():
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self._lose(Fault(f"the {self.name} has been stopped"))

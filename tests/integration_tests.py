@@ -145,6 +145,7 @@ def train(name, model, folder):
     ]
     environment = {
         **os.environ,
+        "OMP_WAIT_POLICY": "passive",  # cases may run side by side, so no idle thread may spin
         "CASE": name,
         "CASE_MODEL": str(model),
         "CASE_RUN": str(folder / "run"),

@@ -12,9 +12,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rlmesh.kernels import attention, matmul
+from rlmesh.kernels import attention, fp8, fp8_backward, long_decode, matmul
 from rlmesh.kernels.layout import Layout, SharedKeys, Span
-from rlmesh.kernels.quantize import Quantized
+from rlmesh.kernels.quantize import Quantized, quantize_blocks
 from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
 from rlmesh.kernels.sets import KERNELS, kernel_set
 
@@ -61,6 +61,7 @@ def launch_everything():
         layout = Layout.of(span, 16, 2, attention.SMALL_TILE_ROWS, cpu)
         for shared in (None, SharedKeys(layout.tiles, layout.positions)):
             kernels.attention(q, k, v, replace(layout, shared=shared), 0.1)
+        kernels.attention(q, k, v, replace(layout, max_keys=4096), 0.1)
         layout = Layout.of(span, 1, 2, kernels.tile_rows, cpu)
         backward(kernels.attention(q, k, v, replace(layout, readers_end=layout.positions), 0.1))
     kernels.block_sums(zeros(2, 2048), torch.ones(2))
@@ -71,9 +72,12 @@ def launch_everything():
 def launch_fp8():
     kernels, x = kernel_set("triton", in_fp8=True), torch.zeros(4096, 256, dtype=torch.bfloat16)
     weights, ends = Quantized.empty((4, 256, 256), x.device), torch.zeros(4, dtype=torch.int32)
-    for M in (1, 32, 64, 128, 256, 4096):
-        kernels.fp8_matmul(x[:M], Quantized(*(part[0] for part in weights)), None)
-        kernels.fp8_grouped_matmul(x[:M], weights, ends)
+    for M, alike in [(1, 1), (64, 128), (2048, 128), (4096, 128)]:
+        kernels.fp8_matmul(x[:M], Quantized.empty((1024, 256), x.device, alike), None)
+        kernels.fp8_grouped_matmul(x[:M], replace(weights, alike=alike), ends)
+    quantize_blocks(x[:1024], weights)
+    for on_the_left in (False, True):
+        fp8_backward._operands(x, on_the_left)
     kernels.add_norm(x, x.float(), x[0], 1e-6, **kernels.quantizing)
     kernels.swiglu(x, **kernels.quantizing)
 
@@ -83,7 +87,8 @@ def main(capability):
     driver = mock.Mock(get_current_device=lambda: 0)
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    matmul.device_limits = attention.device_limits = lambda _: card
+    for module in (matmul, attention, long_decode, fp8):
+        module.device_limits = lambda _: card
 
     def compile_only(self, *args, **options):
         compiled.append(run(self, *args, **{**options, "warmup": True}))

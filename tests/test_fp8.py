@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
-from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
+from transformers.integrations import finegrained_fp8
 
 from rlmesh.contracts import Sampling
 from rlmesh.errors import ConfigError
-from rlmesh.kernels import fp8
-from rlmesh.kernels.quantize import Quantized, dequantize, quantize, quantize_torch
+from rlmesh.kernels import fp8, fp8_backward
+from rlmesh.kernels.quantize import Quantized, dequantize, quantize, quantize_blocks, quantize_torch
 from rlmesh.kernels.sets import KERNELS, kernel_set
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.export import export
@@ -91,6 +91,13 @@ def test_the_kernels_quantise_as_torch_does_alone_or_fused(K):
 
 
 @needs_tensor_cores
+def test_the_kernel_for_whole_blocks_quantises_weights_as_torch_does():
+    weights = awkward(512, 200).bfloat16().view(2, 256, 200)
+    quantize_blocks(weights, found := Quantized.empty(weights.shape, DEVICE))
+    assert_same(found, quantize_weight(weights))
+
+
+@needs_tensor_cores
 @pytest.mark.parametrize(("M", "N", "K"), [(1, 40, 24), (70, 200, 576), (600, 150, 300)])
 def test_the_matmuls_give_the_product_of_the_quantised_numbers(M, N, K):
     x, weight, bias = awkward(M, K) / 64, quantize_weight(awkward(N, K, 1) / 1024), randn(N)
@@ -98,6 +105,7 @@ def test_the_matmuls_give_the_product_of_the_quantised_numbers(M, N, K):
     for product in (fp8.matmul, KERNELS["triton"].fp8_matmul, KERNELS["torch-fp64"].fp8_matmul):
         errors = (product(x, weight, bias) - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < 2 * torch.finfo(DTYPE).eps
+    assert torch.equal(fp8.matmul(x, replace(weight, alike=128), bias), fp8.matmul(x, weight, bias))
 
 
 @needs_tensor_cores
@@ -116,12 +124,28 @@ def test_the_grouped_matmul_has_each_experts_own_bits(counts):
 @needs_tensor_cores
 def test_a_row_has_the_same_bits_in_any_batch_and_shard():
     x, weight = randn(2000, 1024), quantize_weight(randn(640, 1024))
-    together = fp8.matmul(x, weight, None)
+    assert fp8._library_agrees(1792, 640, 1024, DTYPE, DEVICE)
+    together = fp8.matmul(x, replace(weight, alike=128), None)
     for rows, columns in [(1, 640), (17, 40), (64, 320), (300, 640)]:
         shard = Quantized(*(part[:columns] for part in weight))
         assert torch.equal(
             fp8.matmul(x[5 : 5 + rows], shard, None), together[5 : 5 + rows, :columns]
         )
+
+
+@pytest.mark.gpu
+@needs_tensor_cores
+@pytest.mark.parametrize(("T", "N", "K"), [(1024, 512, 1536), (700, 960, 576)])
+def test_gradients_in_fp8_repeat_and_are_within_its_rounding(T, N, K):
+    grad = randn(T, N) * 2.0 ** torch.randint(-30, -20, (T, 1), device=DEVICE).to(DTYPE)
+    x, weight = randn(T, K), randn(N, K, dtype=torch.float32)
+    found, again = (fp8_backward.gradients(grad, x, weight, True) for _ in range(2))
+    assert all(map(torch.equal, found, again))
+    assert [gradient.dtype for gradient in found] == [DTYPE, torch.float32]
+    for gradient, expected in zip(
+        found, (grad.float() @ weight, grad.float().T @ x.float()), strict=True
+    ):
+        assert ((gradient - expected).norm(dim=1) / expected.norm(dim=1)).max() < 2**-4
 
 
 @pytest.mark.parametrize("name", ["qwen3", "granite-moe"])
@@ -183,7 +207,7 @@ def test_an_fp8_export_opens_as_the_very_weights_that_were_served(model_folder, 
     # transformers' kernels read sizes that are no multiple of 128 so, which its CPU loader cannot.
     stored, plain = (load_file(f / "model.safetensors") for f in (folder, again))
     for key in (key for key in plain if f"{key}_scale_inv" in stored):
-        theirs = _dequantize_fp8_weight(
+        theirs = finegrained_fp8._dequantize_fp8_weight(
             stored[key], stored[f"{key}_scale_inv"], [128, 128], torch.float32
         )
         assert torch.equal(theirs.bfloat16(), plain[key])

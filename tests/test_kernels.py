@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from rlmesh.generator.sharing import shared_keys
-from rlmesh.kernels import matmul
+from rlmesh.kernels import long_decode, matmul
 from rlmesh.kernels.layout import Layout, SharedKeys, Span
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
@@ -243,6 +243,17 @@ def test_reading_shared_keys_once_changes_no_bit(group):
     assert DEVICE.type == "cpu" or torch.equal(once, apart)  # the interpreter has its own order
 
 
+@pytest.mark.parametrize(("group", "dim", "longest"), [(2, 128, 200), (20, 24, 64), (1, 64, 4200)])
+def test_spreading_a_few_sequences_over_the_card_changes_no_bit(group, dim, longest, monkeypatch):
+    monkeypatch.setattr(long_decode, "device_limits", lambda _: (1000, 0))
+    pages = np.random.default_rng(0).permutation(longest // 16 + 1)
+    layout = Layout.of([Span(n, 1, pages) for n in (0, longest, 63)], 16, group, 16, DEVICE)
+    qkv = randn(3, group, dim) * 3, *randn(2, 16 * len(pages), 1, dim)
+    spread = TRITON.attention(*qkv, replace(layout, max_keys=longest + 1), 0.1)
+    assert_equal_to_rounding(spread, ORACLE.attention(*qkv, layout, 0.1))
+    assert DEVICE.type == "cpu" or torch.equal(spread, TRITON.attention(*qkv, layout, 0.1))
+
+
 def test_softmax_passes_match_torch():
     logits, scales = randn(3, 3072) * 4, torch.tensor([1.0, 0.5, 1.7], device=DEVICE)
     logits[:, 1500:] = -torch.inf
@@ -279,7 +290,7 @@ def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):
     assert keeps_its_bits(ORACLE, (64, 96), CPU)
 
 
-@pytest.mark.parametrize(("capability", "count"), [(86, 17), (90, 20)])
+@pytest.mark.parametrize(("capability", "count"), [(86, 20), (90, 25)])
 def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability, count):
     result = subprocess.run(
         [sys.executable, "-m", "tests.compile_kernels", str(capability)],

@@ -34,7 +34,8 @@ class Decoding:
         self.decoder, self.cache, self.truncates = decoder, cache, truncates
         device = decoder.device
         spans = [Span(0, 1, np.zeros(limits.pages_per_sequence))] * size
-        self.layout = Layout.of(spans, limits.page_size, decoder.group, SMALL_TILE_ROWS, device)
+        layout = Layout.of(spans, limits.page_size, decoder.group, SMALL_TILE_ROWS, device)
+        self.layout = replace(layout, max_keys=limits.max_positions)
         self.page_table = self.layout.pages.view(size, -1)
         if size >= _MIN_SHARING_SIZE:
             zeros = self.page_table.new_zeros

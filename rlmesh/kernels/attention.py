@@ -39,7 +39,7 @@ def _vectors(ptr, offsets, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _load_vectors(ptr, offsets, inside, DIM: tl.constexpr, BLOCK: tl.constexpr):
+def load_vectors(ptr, offsets, inside, DIM: tl.constexpr, BLOCK: tl.constexpr):
     mask = inside[:, None] & (tl.arange(0, BLOCK) < DIM)[None, :]
     return tl.load(_vectors(ptr, offsets, DIM, BLOCK), mask, 0.0)
 
@@ -51,7 +51,7 @@ def _store_vectors(ptr, offsets, values, inside, DIM: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
-def _open_tile(tiles_ptr, positions_ptr, H: tl.constexpr, KV: tl.constexpr, ROWS: tl.constexpr):
+def open_tile(tiles_ptr, positions_ptr, H: tl.constexpr, KV: tl.constexpr, ROWS: tl.constexpr):
     # Later tiles have more keys: starting with them evens out the last wave of programs.
     tile = tiles_ptr + 3 * (tl.num_programs(1) - 1 - tl.program_id(1))
     first, count, page_start = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -61,9 +61,23 @@ def _open_tile(tiles_ptr, positions_ptr, H: tl.constexpr, KV: tl.constexpr, ROWS
 
 
 @triton.jit
-def _key_offsets(pages_ptr, keys, num_keys, KV: tl.constexpr, PAGE: tl.constexpr):
+def key_offsets(pages_ptr, keys, num_keys, KV: tl.constexpr, PAGE: tl.constexpr):
     pages = tl.load(pages_ptr + keys // PAGE, keys < num_keys, 0)
     return (pages.to(tl.int64) * PAGE + keys % PAGE) * KV + tl.program_id(0)
+
+
+@triton.jit
+def block_scores(q, k, keys, positions, scale_log2):
+    scores = tl.dot(q, tl.trans(k)) * scale_log2
+    return tl.where(keys[None, :] <= positions[:, None], scores, -float("inf"))
+
+
+@triton.jit
+def absorb(weights, decay, v, totals, out):
+    """Add a block to the running sums of weights and of weighted values."""
+    # tl.sum orders a row's sum by the tile's height. A product with ones does not.
+    ones = tl.full((v.shape[0], 16), 1.0, tl.float32).to(v.dtype)
+    return tl.dot(weights, ones, totals * decay[:, None]), tl.dot(weights, v, out * decay[:, None])
 
 
 @triton.jit
@@ -74,12 +88,10 @@ def _attention_kernel(
     PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PAUSES: tl.constexpr,
 ):  # fmt: skip
     """Given shared blocks, one launch walks those and `PAUSES`, and another walks the rest."""
-    heads, inside, positions, num_keys, page_start = _open_tile(
+    heads, inside, positions, num_keys, page_start = open_tile(
         tiles_ptr, positions_ptr, H, KV, ROWS
     )
-    q = _load_vectors(q_ptr, heads, inside, DIM, BLOCK)
-    # tl.sum orders a row's sum by the tile's height. A product with ones does not.
-    ones = tl.full((KEYS, 16), 1.0, tl.float32).to(q.dtype)
+    q = load_vectors(q_ptr, heads, inside, DIM, BLOCK)
     peak = tl.full((ROWS,), -float("inf"), tl.float32)
     totals = tl.zeros((ROWS, 16), tl.float32)
     out = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -94,19 +106,16 @@ def _attention_kernel(
                 num_shared > 0, tl.load(paused_softmax_ptr + 2 * heads, paused, 0.0), peak
             )
             totals += tl.load(paused_softmax_ptr + 2 * heads + 1, paused, 1.0)[:, None]
-            out = _load_vectors(paused_out_ptr, heads, paused, DIM, BLOCK)
+            out = load_vectors(paused_out_ptr, heads, paused, DIM, BLOCK)
     for start in range(first_key, num_keys, KEYS):
         keys = start + tl.arange(0, KEYS)
-        offsets = _key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE)
-        k = _load_vectors(k_ptr, offsets, keys < num_keys, DIM, BLOCK)
-        v = _load_vectors(v_ptr, offsets, keys < num_keys, DIM, BLOCK)
-        scores = tl.dot(q, tl.trans(k)) * scale_log2
-        scores = tl.where(keys[None, :] <= positions[:, None], scores, -float("inf"))
+        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE)
+        k = load_vectors(k_ptr, offsets, keys < num_keys, DIM, BLOCK)
+        v = load_vectors(v_ptr, offsets, keys < num_keys, DIM, BLOCK)
+        scores = block_scores(q, k, keys, positions, scale_log2)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)[:, None]
         weights = tl.exp2(scores - new_peak[:, None]).to(q.dtype)
-        totals = tl.dot(weights, ones, totals * decay)
-        out = tl.dot(weights, v, out * decay)
+        totals, out = absorb(weights, tl.exp2(peak - new_peak), v, totals, out)
         peak = new_peak
     total = tl.max(totals, 1)
     if PAUSES:
@@ -125,21 +134,21 @@ def _query_gradient_kernel(
     H: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    heads, inside, positions, num_keys, page_start = _open_tile(
+    heads, inside, positions, num_keys, page_start = open_tile(
         tiles_ptr, positions_ptr, H, KV, ROWS
     )
-    q = _load_vectors(q_ptr, heads, inside, DIM, BLOCK)
-    d_out = _load_vectors(d_out_ptr, heads, inside, DIM, BLOCK)
-    out = _load_vectors(out_ptr, heads, inside, DIM, BLOCK)
+    q = load_vectors(q_ptr, heads, inside, DIM, BLOCK)
+    d_out = load_vectors(d_out_ptr, heads, inside, DIM, BLOCK)
+    out = load_vectors(out_ptr, heads, inside, DIM, BLOCK)
     lse = tl.load(lse_ptr + heads, inside, 0.0)
     along = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
     tl.store(along_ptr + heads, along, inside)
     d_q = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, num_keys, KEYS):
         keys = start + tl.arange(0, KEYS)
-        offsets = _key_offsets(pages_ptr + page_start, keys, num_keys, KV, 1)
-        k = _load_vectors(k_ptr, offsets, keys < num_keys, DIM, BLOCK)
-        v = _load_vectors(v_ptr, offsets, keys < num_keys, DIM, BLOCK)
+        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, 1)
+        k = load_vectors(k_ptr, offsets, keys < num_keys, DIM, BLOCK)
+        v = load_vectors(v_ptr, offsets, keys < num_keys, DIM, BLOCK)
         weights = tl.exp2(tl.dot(q, tl.trans(k)) * scale_log2 - lse[:, None])
         weights = tl.where(keys[None, :] <= positions[:, None], weights, 0.0)
         d_scores = weights * (tl.dot(d_out, tl.trans(v)) - along[:, None])
@@ -158,8 +167,8 @@ def _key_gradient_kernel(
     G: tl.constexpr = H // KV
     keys = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
     offsets = keys.to(tl.int64) * KV + tl.program_id(0)
-    k = _load_vectors(k_ptr, offsets, keys < T, DIM, BLOCK)
-    v = _load_vectors(v_ptr, offsets, keys < T, DIM, BLOCK)
+    k = load_vectors(k_ptr, offsets, keys < T, DIM, BLOCK)
+    v = load_vectors(v_ptr, offsets, keys < T, DIM, BLOCK)
     readers_end = tl.load(readers_end_ptr + keys, keys < T, 0) * G
     end = tl.max(readers_end)
     d_k = tl.zeros((KEYS, BLOCK), tl.float32)
@@ -167,8 +176,8 @@ def _key_gradient_kernel(
     for start in range(tl.program_id(1) * KEYS * G, end, ROWS):
         rows = start + tl.arange(0, ROWS)
         heads = _head_offsets(rows, H, KV)
-        q = _load_vectors(q_ptr, heads, rows < end, DIM, BLOCK)
-        d_out = _load_vectors(d_out_ptr, heads, rows < end, DIM, BLOCK)
+        q = load_vectors(q_ptr, heads, rows < end, DIM, BLOCK)
+        d_out = load_vectors(d_out_ptr, heads, rows < end, DIM, BLOCK)
         lse = tl.load(lse_ptr + heads, rows < end, 0.0)
         along = tl.load(along_ptr + heads, rows < end, 0.0)
         reads = (rows[None, :] >= keys[:, None] * G) & (rows[None, :] < readers_end[:, None])

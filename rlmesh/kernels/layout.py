@@ -44,6 +44,7 @@ class Layout:
     # [T], int32, for gradients: key t is read by the tokens from t up to here, and by no others.
     readers_end: Tensor | None = None
     shared: SharedKeys | None = None  # a hint for speed, which a kernel may ignore
+    max_keys: int | None = None  # another: every span is one token, with at most so many keys
 
     @staticmethod
     def of(

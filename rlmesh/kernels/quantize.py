@@ -1,6 +1,7 @@
 """E4M3 values with an fp32 scale for each 128 of a row: their largest magnitude over 448."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -15,19 +16,40 @@ _LEAST_PEAK = tl.constexpr(2.0**-100)  # so that a block of zeros has a scale to
 _COLUMNS = 1024
 
 
-class Quantized(NamedTuple):
+@dataclass(frozen=True)
+class Quantized:
     """A weight's block of 128 rows has its scale in each, so any rows of it stand alone."""
 
     values: Tensor  # [..., rows, K]
     scales: Tensor  # [..., rows, ceil(K / 128)]
+    alike: int = 1  # a hint for speed: the rows come in runs of so many that have the same scales
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.values, self.scales))
 
     @staticmethod
-    def empty(shape: tuple[int, ...], device: torch.device) -> "Quantized":
+    def empty(shape: tuple[int, ...], device: torch.device, alike: int = 1) -> "Quantized":
         scales = (*shape[:-1], triton.cdiv(shape[-1], BLOCK))
         return Quantized(
             torch.empty(shape, dtype=DTYPE, device=device),
             torch.empty(scales, dtype=torch.float32, device=device),
+            alike,
         )
+
+
+@triton.jit
+def scale_for(peak):
+    return tl.div_rn(tl.maximum(peak, _LEAST_PEAK), _LARGEST)
+
+
+@triton.jit
+def _rounded(x, scales):
+    x = tl.div_rn(x, tl.broadcast_to(scales, x.shape))
+    # Adding 1.5 * 2^23 of a value's steps rounds it to them, to even. The cast is then exact, and
+    # so the same on a card and in the interpreter, whose own rounding is wrong.
+    exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
+    large = (exponent + (20 << 23) + (1 << 22)).to(tl.float32, bitcast=True)
+    return ((x + large) - large).to(tl.float8e4nv)
 
 
 @triton.jit
@@ -35,16 +57,10 @@ def store_quantized(x, values_ptr, scales_ptr, row, first, K, COLUMNS: tl.conste
     """x [COLUMNS] is a row's columns from `first` on, and zero past K."""
     WIDTH: tl.constexpr = min(COLUMNS, 128)
     x = tl.reshape(x.to(tl.float32), (COLUMNS // WIDTH, WIDTH))
-    scales = tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK), _LARGEST)
-    x = tl.div_rn(x, tl.broadcast_to(scales[:, None], x.shape))
-    # Adding 1.5 * 2^23 of a value's steps rounds it to them, to even. The cast is then exact, and
-    # so the same on a card and in the interpreter, whose own rounding is wrong.
-    exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
-    large = (exponent + (20 << 23) + (1 << 22)).to(tl.float32, bitcast=True)
-    x = (x + large) - large
+    scales = scale_for(tl.max(tl.abs(x), 1))
     blocks, num_blocks = first // 128 + tl.arange(0, COLUMNS // WIDTH), tl.cdiv(K, 128)
     columns = blocks[:, None] * 128 + tl.arange(0, WIDTH)[None, :]
-    tl.store(values_ptr + row * K + columns, x.to(tl.float8e4nv), columns < K)
+    tl.store(values_ptr + row * K + columns, _rounded(x, scales[:, None]), columns < K)
     tl.store(scales_ptr + row * num_blocks + blocks, scales, blocks < num_blocks)
 
 
@@ -56,12 +72,30 @@ def _quantize_kernel(x_ptr, values_ptr, scales_ptr, K, COLUMNS: tl.constexpr):
     store_quantized(x, values_ptr, scales_ptr, row, first, K, COLUMNS)
 
 
+@triton.jit
+def _quantize_blocks_kernel(weight_ptr, values_ptr, scales_ptr, K):
+    rows = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
+    columns = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    offsets = rows[:, None] * K + columns
+    weight = tl.load(weight_ptr + offsets, columns < K, 0.0).to(tl.float32)
+    scale = scale_for(tl.max(tl.abs(weight)))
+    tl.store(values_ptr + offsets, _rounded(weight, scale), columns < K)
+    tl.store(scales_ptr + rows * tl.num_programs(1) + tl.program_id(1), scale)
+
+
+def quantize_blocks(weight: Tensor, out: Quantized) -> None:
+    """A weight whose rows are whole blocks of 128 x 128."""
+    K = weight.shape[-1]
+    grid = (weight.numel() // K // BLOCK, triton.cdiv(K, BLOCK))
+    _quantize_blocks_kernel[grid](weight.contiguous(), *out, K, num_warps=8)
+
+
 def reserve(x: Tensor, wanted: bool) -> tuple[Tensor | None, Tensor | None]:
     """Room in which the kernel that makes x also leaves it quantised, for `quantize` to find."""
     if not wanted:
         return None, None
     vars(x)["quantized"] = room = Quantized.empty(x.shape, x.device)
-    return room
+    return room.values, room.scales
 
 
 def quantize(x: Tensor) -> Quantized:

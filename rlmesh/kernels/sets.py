@@ -1,7 +1,7 @@
 """The kernel sets a model can run on, and which of them a device gets."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from rlmesh.kernels import (
     attention,
     fp8,
     grouped,
+    long_decode,
     matmul,
     norm,
     rope,
@@ -48,11 +49,15 @@ class Kernels:
     tile_rows: int  # of an attention tile, where a span has many tokens
     capturable: bool  # nothing waits for the device, so a CUDA graph can hold a forward pass
     fused: bool  # an operation keeps nothing but its inputs and outputs for the backward pass
-    # For `add_norm` and `swiglu`, where an FP8 matmul reads their very result.
-    quantizing: dict[str, bool] = field(default_factory=dict)
+    fp8_tensor_cores: bool = False  # the model is in FP8, and its matmuls run on these
     wide: torch.dtype = torch.float32  # of the arithmetic between two roundings
     dtype: torch.dtype = torch.bfloat16  # of weights and activations
     arrange: Callable[[Layout], Any] = lambda layout: layout  # as `attention` wants it, once a pass
+
+    @property
+    def quantizing(self) -> dict[str, bool]:
+        """Options for `add_norm` and `swiglu`, where an FP8 matmul reads their very result."""
+        return {"fp8": True} if self.fp8_tensor_cores else {}
 
 
 def _portable(operands: torch.dtype) -> Kernels:
@@ -97,7 +102,7 @@ KERNELS = {
         combine=routing.combine,
         add_norm=norm.add_norm,
         rope=rope.rope,
-        attention=attention.attention,
+        attention=long_decode.attention,
         swiglu=swiglu.swiglu,
         block_sums=softmax.block_sums,
         softmax_times=softmax.softmax_times,
@@ -121,7 +126,7 @@ def kernel_set(name: str, attention_backend: str = "varlen", in_fp8: bool = Fals
             kernels,
             fp8_matmul=fp8.matmul,
             fp8_grouped_matmul=fp8.grouped_matmul,
-            quantizing={"fp8": True},
+            fp8_tensor_cores=True,
         )
     if attention_backend == "varlen":
         return kernels

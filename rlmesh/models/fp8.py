@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlmesh.kernels.quantize import BLOCK, Quantized, dequantize, quantize_torch, row_peaks
+from rlmesh.kernels.quantize import (
+    BLOCK,
+    Quantized,
+    dequantize,
+    quantize_blocks,
+    quantize_torch,
+    row_peaks,
+)
 from rlmesh.models.collectives import Group
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.linear import Shard
@@ -49,6 +56,9 @@ def requantize(decoder: Decoder, frozen_too: bool = False) -> None:
             if master.requires_grad or frozen_too:
                 weight = master.detach().bfloat16()
                 weight = weight.full_tensor() if hasattr(weight, "device_mesh") else weight
+                if decoder.kernels.fp8_tensor_cores and target.alike == BLOCK:
+                    quantize_blocks(weight, target)
+                    continue
                 new = quantize_weight(weight, module.rows[name], module.group)
                 for old_part, new_part in zip(target, new, strict=True):
                     old_part.copy_(new_part)

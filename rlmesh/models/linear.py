@@ -1,11 +1,14 @@
 """Projections, sharded on their outputs, so that each output is one rank's own sum."""
 
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rlmesh.kernels.quantize import DTYPE, Quantized
+from rlmesh.kernels import fp8_backward
+from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized
 from rlmesh.kernels.sets import Kernels
 from rlmesh.models.collectives import Group
 
@@ -34,11 +37,12 @@ class Matrices(nn.Module):
         self.fp8: dict[str, Quantized] = {}  # by the weight's name. FSDP does not shard these
 
     def allocate_fp8(self, device: torch.device) -> None:
-        for name in self.rows:
+        for name, shards in self.rows.items():
             weight = self.get_parameter(name)
-            self.fp8[name] = Quantized.empty(weight.shape, device)
+            alike = math.gcd(BLOCK, *(edge for s in shards for edge in (s.start, s.size)))
+            self.fp8[name] = Quantized.empty(weight.shape, device, alike)
             if weight.dtype == DTYPE:  # a frozen model has nothing else
-                self.fp8[name] = self.fp8[name]._replace(values=weight.detach())
+                self.fp8[name] = replace(self.fp8[name], values=weight.detach())
 
 
 class _Matmul(torch.autograd.Function):
@@ -57,6 +61,7 @@ class _Matmul(torch.autograd.Function):
         fp8: Quantized | None,
     ) -> Tensor:
         ctx.kernels, ctx.master, bias = kernels, weight, None if bias is None else bias.to(x.dtype)
+        ctx.in_fp8 = fp8 and kernels.fp8_tensor_cores and fp8_backward.pays(len(x), weight)
         ctx.save_for_backward(x, weight := weight if fp8 else weight.to(x.dtype))
         return kernels.fp8_matmul(x, fp8, bias) if fp8 else kernels.matmul(x, weight, bias)
 
@@ -64,6 +69,9 @@ class _Matmul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         _, for_weight, for_bias, *_ = ctx.needs_input_grad
+        d_bias = grad.sum(0, dtype=ctx.kernels.wide) if for_bias else None
+        if ctx.in_fp8:
+            return *fp8_backward.gradients(grad, x, weight, for_weight), d_bias, None, None
         d_x = ctx.kernels.backward_matmul(grad, weight.to(x.dtype), x.dtype)
         d_weight, master = None, ctx.master
         # With FSDP the weight is a rounded copy, and FSDP keeps the sum itself.
@@ -71,7 +79,7 @@ class _Matmul(torch.autograd.Function):
             ctx.kernels.add_matmul(master.grad, grad.T, x)
         elif for_weight:
             d_weight = ctx.kernels.backward_matmul(grad.T, x, master.dtype)
-        return d_x, d_weight, grad.sum(0, dtype=ctx.kernels.wide) if for_bias else None, None, None
+        return d_x, d_weight, d_bias, None, None
 
 
 class Linear(Matrices):

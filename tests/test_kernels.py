@@ -249,7 +249,7 @@ def test_spreading_a_few_sequences_over_the_card_changes_no_bit(group, dim, long
     pages = np.random.default_rng(0).permutation(longest // 16 + 1)
     layout = Layout.of([Span(n, 1, pages) for n in (0, longest, 63)], 16, group, 16, DEVICE)
     qkv = randn(3, group, dim) * 3, *randn(2, 16 * len(pages), 1, dim)
-    spread = TRITON.attention(*qkv, replace(layout, max_keys=longest + 1), 0.1)
+    spread = TRITON.attention(*qkv, replace(layout, max_keys=4201), 0.1)
     assert_equal_to_rounding(spread, ORACLE.attention(*qkv, layout, 0.1))
     assert DEVICE.type == "cpu" or torch.equal(spread, TRITON.attention(*qkv, layout, 0.1))
 

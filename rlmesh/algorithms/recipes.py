@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rlmesh.algorithms import advantages, losses
@@ -14,6 +13,7 @@ from rlmesh.algorithms.losses import SampledTokens
 from rlmesh.config.schema import AlgorithmConfig
 from rlmesh.contracts import BatchSize, Episode, Group, Trajectory
 from rlmesh.errors import RunError, describe_user_error
+from rlmesh.kernels.layout import on_device
 from rlmesh.kernels.ordered import ordered_sum
 
 
@@ -75,8 +75,8 @@ class Algorithm:
         if self.mean_over in ("episodes", "sequences"):
             counts = [len(t.sampled) for t in batch]
             others = [t.other_tokens * (self.mean_over == "episodes") for t in batch]
-            lengths = torch.from_numpy(np.repeat(np.add(counts, others), counts)).to(values)
-            return ordered_sum(values / lengths)[0] / size.episodes
+            lengths = on_device(np.repeat(np.add(counts, others), counts), values.device)
+            return ordered_sum(values / lengths.to(values))[0] / size.episodes
         count = (
             size.sampled_tokens if self.mean_over == "tokens" else size.episodes * size.max_tokens
         )

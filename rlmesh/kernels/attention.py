@@ -201,9 +201,9 @@ def _warps_and_stages(rows: int, num_programs: int, device: torch.device) -> tup
     if rows > SHARED_TILE_ROWS:
         return 8, 5
     # A program with a multiprocessor to itself has to load far ahead. Several hide their waits.
-    return (
-        (8, 5) if rows == SMALL_TILE_ROWS and num_programs <= device_limits(device)[0] else (4, 2)
-    )
+    if num_programs > device_limits(device)[0]:
+        return 4, 2
+    return 8 if rows == SMALL_TILE_ROWS else 4, 5
 
 
 class _Attention(torch.autograd.Function):

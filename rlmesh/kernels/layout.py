@@ -9,6 +9,12 @@ import torch
 from torch import Tensor
 
 
+def on_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device, so that Python can stay ahead of it."""
+    tensor = torch.from_numpy(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
 class Span(NamedTuple):
     """Tokens that are consecutive both in the batch and in their sequence."""
 
@@ -44,7 +50,7 @@ class Layout:
     # [T], int32, for gradients: key t is read by the tokens from t up to here, and by no others.
     readers_end: Tensor | None = None
     shared: SharedKeys | None = None  # a hint for speed, which a kernel may ignore
-    max_keys: int | None = None  # another: every span is one token, with at most so many keys
+    max_keys: int = 0  # another, unless 0: every span is one token, with at most so many keys
 
     @staticmethod
     def of(
@@ -60,9 +66,5 @@ class Layout:
             row, page_start = end, page_start + len(span.pages)
         positions = np.concatenate([np.arange(s.start, s.start + s.num_tokens) for s in spans])
         pages = np.concatenate([span.pages for span in spans])
-
-        def on_device(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values.astype(np.int32)).to(device)
-
-        tensors = on_device(positions), on_device(pages), page_size, on_device(np.array(tiles))
-        return Layout(*tensors, tile_rows, places)
+        arrays = [on_device(np.array(x, np.int32), device) for x in (positions, pages, tiles)]
+        return Layout(arrays[0], arrays[1], page_size, arrays[2], tile_rows, places)

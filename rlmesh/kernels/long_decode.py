@@ -24,7 +24,8 @@ from rlmesh.kernels.layout import Layout
 from rlmesh.kernels.matmul import device_limits
 
 _SPLITS = 32  # programs that share a tile's scores
-_COLUMNS, _WARPS, _STAGES, _UNROLL = 32, 4, 9, 1
+_COLUMNS = 32
+_MIN_KEYS = 2048  # three launches cost more than they save over the first thousand
 
 
 @triton.jit
@@ -76,12 +77,12 @@ def _weights_kernel(
 def _sums_kernel(
     weights_ptr, decays_ptr, v_ptr, out_ptr, positions_ptr, pages_ptr, tiles_ptr, width,
     H: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
+    KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     heads, inside, _, num_keys, page_start = open_tile(tiles_ptr, positions_ptr, H, KV, ROWS)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     totals, out = tl.zeros((ROWS, 16), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for block in tl.range(tl.cdiv(num_keys, KEYS), num_stages=STAGES, loop_unroll_factor=UNROLL):
+    for block in tl.range(tl.cdiv(num_keys, KEYS), num_stages=9):
         keys = block * KEYS + tl.arange(0, KEYS)
         offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE)[:, None]
         v = tl.load(
@@ -99,7 +100,7 @@ def _sums_kernel(
 def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
     """As `attention.attention`, which is faster once half of the multiprocessors have a tile."""
     (T, H, dim), KV, num_tiles = q.shape, k.shape[1], len(layout.tiles)
-    if layout.max_keys is None or 2 * KV * num_tiles > device_limits(q.device)[0]:
+    if layout.max_keys < _MIN_KEYS or 2 * KV * num_tiles > device_limits(q.device)[0]:
         return walk.attention(q, k, v, layout, scale)
     num_blocks = triton.cdiv(layout.max_keys, KEY_BLOCK)
     width, out = num_blocks * KEY_BLOCK, q.new_empty(q.shape)
@@ -115,7 +116,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> 
         scores, weights, decays, layout.positions, width, H, KEY_BLOCK, num_warps=8
     )
     _sums_kernel[(KV, num_tiles, triton.cdiv(dim, _COLUMNS))](
-        weights, decays, v, out, *places, *sizes, _COLUMNS, _STAGES, _UNROLL,
-        num_warps=_WARPS, enable_fp_fusion=False,
+        weights, decays, v, out, *places, *sizes, _COLUMNS,
+        num_warps=2, enable_fp_fusion=False,
     )  # fmt: skip
     return out

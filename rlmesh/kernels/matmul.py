@@ -33,10 +33,13 @@ class _Tile(NamedTuple):
 # Largest first. Every tile adds K in the same order, so the choice affects speed alone.
 _TILES = (
     _Tile(128, 128, 64, 8, 3),
-    _Tile(64, 64, 128, 4, 3),
+    _Tile(64, 128, 128, 4, 4),
+    _Tile(64, 64, 128, 4, 6),
+    _Tile(64, 64, 128, 4, 3),  # for cards with less shared memory
     _Tile(64, 32, 128, 4, 4),
     _Tile(16, 64, 128, 4, 4),
     _Tile(16, 32, 128, 4, 8),
+    _Tile(16, 16, 512, 2, 4),
 )
 
 

@@ -3,7 +3,6 @@
 They are quantised from their bf16 values, so the reference, the trainer and an export all agree.
 """
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from rlmesh.kernels.quantize import (
 from rlmesh.models.collectives import Group
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.linear import Shard
-from rlmesh.models.pieces import Piece, local_rows, pieces
+from rlmesh.models.pieces import Piece, all_rows, local_rows, pieces
 
 SCALES = "_scale_inv"  # after a weight's name
 # A folder's `quantization_config`.
@@ -52,10 +51,9 @@ def requantize(decoder: Decoder, frozen_too: bool = False) -> None:
     """Bring a trainer's FP8 weights up to its masters. All of its ranks call this together."""
     for module in decoder.quantized():
         for name, target in module.fp8.items():
-            master: Any = module.get_parameter(name)
+            master = module.get_parameter(name)
             if master.requires_grad or frozen_too:
-                weight = master.detach().bfloat16()
-                weight = weight.full_tensor() if hasattr(weight, "device_mesh") else weight
+                weight = all_rows(master.detach().bfloat16())
                 if decoder.kernels.fp8_tensor_cores and target.alike == BLOCK:
                     quantize_blocks(weight, target)
                     continue

@@ -105,6 +105,17 @@ def local_rows(tensor: Any) -> tuple[Tensor, range]:
     return local, range(start, start + len(local))
 
 
+def all_rows(tensor: Any) -> Tensor:
+    """What `local_rows` is a part of. DTensor's own gather crashes on a GPU over gloo."""
+    if not hasattr(tensor, "device_mesh"):
+        return tensor
+    mesh, local = tensor.device_mesh, tensor.to_local()
+    padded = local.new_zeros(-(-len(tensor) // mesh.size()), *local.shape[1:])
+    padded[: len(local)] = local
+    group = Group(mesh.size(), mesh.get_local_rank(), mesh.get_group())
+    return group.stack(padded).flatten(0, 1)[: len(tensor)]
+
+
 def _places(decoder: Decoder) -> Iterator[_Place]:
     spec, tp = decoder.spec, decoder.ranks.tp
     vocab, norm = decoder.vocab._replace(total=spec.vocab_size), Shard.of(spec.width, tp, tp)

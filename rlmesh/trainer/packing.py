@@ -5,11 +5,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rlmesh.contracts import Trajectory
-from rlmesh.kernels.layout import Layout, Span
+from rlmesh.kernels.layout import Layout, Span, on_device
 from rlmesh.models.decoder import Batch, Decoder
 
 
@@ -86,10 +85,10 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[Batch, T
         readers_end[rows] = end
         outputs.append(rows[trajectory.sampled - 1])  # a row predicts the token after it
 
-    def on_device(arrays: list[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays)).to(decoder.device)
+    def joined(arrays: list[np.ndarray]) -> Tensor:
+        return on_device(np.concatenate(arrays), decoder.device)
 
     layout = Layout.of(spans, 1, decoder.group, decoder.kernels.tile_rows, decoder.device)
-    layout = replace(layout, readers_end=on_device([readers_end[:end]]))
-    targets = on_device([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])
-    return Batch(on_device(tokens).long(), layout, on_device(outputs)), targets.long()
+    layout = replace(layout, readers_end=joined([readers_end[:end]]))
+    targets = joined([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])
+    return Batch(joined(tokens).long(), layout, joined(outputs)), targets.long()

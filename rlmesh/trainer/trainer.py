@@ -12,6 +12,7 @@ from rlmesh.algorithms.losses import SampledTokens, kl_divergence
 from rlmesh.algorithms.recipes import Algorithm
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.contracts import BatchSize, Gradient, Sampling, Trajectory
+from rlmesh.kernels.layout import on_device
 from rlmesh.models.cost import forward_flops
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import as_bf16, requantize
@@ -145,7 +146,7 @@ class Trainer:
         counts = [len(trajectory.sampled) for trajectory in microbatch]
 
         def tensor(arrays: Sequence[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(arrays)).to(self.decoder.device, wide)
+            return on_device(np.concatenate(arrays), self.decoder.device).to(wide)
 
         scores = score(self.decoder, microbatch, sampling)
         proximal = scores.logprobs.detach().to(wide) if microbatch[0].is_stale else None

@@ -207,7 +207,7 @@ def fp8_update(bench: Bench) -> None:
         with bench.start("rlmesh", "ours.Generation", spec, [work]) as generator:
             batch = generator.call("sample", work)
         with bench.start("rlmesh", "ours.Update", spec, work.context) as side:
-            runs = [side.call("run", work, batch, 16) for _ in range(1 + bench.repeats)]
+            runs = [side.call("run", work, batch, 24) for _ in range(1 + bench.repeats)]
         seconds.append(min(run.seconds for run in runs[1:]))
     bench.race(f"Update in FP8, {name}, {work}", "bf16", seconds[0], seconds[1], 1.1)
 

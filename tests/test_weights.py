@@ -56,8 +56,8 @@ def test_messages_of_any_size_carry_every_weight_once(model_folder, limit, fp8):
     written = 0
     for index in Index.of(source).split(limit, source):
         assert index.size <= limit or [len(rows) for rows, _ in index.entries.values()] == [1]
-        index.write(buffer := torch.empty(index.size, dtype=torch.bfloat16), source)
-        written += index.read(buffer, target)
+        index.writing(buffer := torch.empty(index.size, dtype=torch.bfloat16), source)()
+        written += index.reading(buffer, target)()
     assert written == sum(piece.tensor.numel() for piece in source.values())
     assert all(
         torch.equal(target[name].tensor.float(), source[name].tensor.float()) for name in source

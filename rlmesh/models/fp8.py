@@ -3,7 +3,6 @@
 They are quantised from their bf16 values, so the reference, the trainer and an export all agree.
 """
 
-
 import torch
 from torch import Tensor
 

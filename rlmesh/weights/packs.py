@@ -18,6 +18,20 @@ class Entry(NamedTuple):
     offset: int  # in the buffer
 
 
+class Copy(NamedTuple):
+    """Worth keeping: on a GPU, making the views takes longer than copying them."""
+
+    targets: list[Tensor]
+    sources: list[Tensor]
+
+    def __call__(self) -> int:
+        """Returns the elements written, once another process would find all of them."""
+        count = sum(target.copy_(source).numel() for target, source in zip(*self, strict=True))
+        for device in {side[0].device for side in self if side} - {torch.device("cpu")}:
+            torch.accelerator.synchronize(device)
+        return count
+
+
 @dataclass(frozen=True)
 class Index:
     entries: dict[str, Entry]
@@ -48,16 +62,14 @@ class Index:
                 size += _words(len(entries[name].rows) * row_bytes)
         return [*parts, Index(entries, size)] if entries else parts
 
-    def write(self, buffer: Tensor, pieces: dict[str, Piece]) -> None:
-        for packed, own in self._common(buffer, pieces):
-            packed.copy_(own)
-        _finish(buffer, pieces)
+    def writing(self, buffer: Tensor, pieces: dict[str, Piece]) -> "Copy":
+        pairs = self._common(buffer, pieces)
+        return Copy([packed for packed, _ in pairs], [own for _, own in pairs])
 
-    def read(self, buffer: Tensor, pieces: dict[str, Piece]) -> int:
-        """Overwrite `pieces` in place, so CUDA graphs stay valid. Returns the elements written."""
-        count = sum(own.copy_(packed).numel() for packed, own in self._common(buffer, pieces))
-        _finish(buffer, pieces)
-        return count
+    def reading(self, buffer: Tensor, pieces: dict[str, Piece]) -> "Copy":
+        """It overwrites `pieces` in place, so CUDA graphs stay valid."""
+        packed, own = self.writing(buffer, pieces)
+        return Copy(own, packed)
 
     def views(self, buffer: Tensor, held: dict[str, Piece]) -> dict[str, Piece]:
         """The buffer that `held` was written to, as pieces like those."""
@@ -83,10 +95,3 @@ def _row_bytes(name: str, piece: Piece) -> int:
 def _words(num_bytes: int) -> int:
     """An even number, so that fp32 can follow."""
     return -(-num_bytes // 4) * 2
-
-
-def _finish(buffer: Tensor, pieces: dict[str, Piece]) -> None:
-    """The other process must not find a copy half done."""
-    devices = {buffer.device, *(piece.tensor.device for piece in pieces.values())}
-    for device in devices - {torch.device("cpu")}:
-        torch.accelerator.synchronize(device)

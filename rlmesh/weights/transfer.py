@@ -17,7 +17,7 @@ from rlmesh.models.fp8 import served_pieces
 from rlmesh.models.pieces import Piece, changing, owned, pieces
 from rlmesh.models.sharding import Ranks, Sharding
 from rlmesh.weights import deltas
-from rlmesh.weights.packs import Index
+from rlmesh.weights.packs import Copy, Index
 from rlmesh.weights.shared_memory import Region, allocate
 from rlmesh.weights.store import Store
 
@@ -73,13 +73,17 @@ class Publisher:
 
     async def publish(self, version: int) -> Published:
         """Of the masters. Between hosts it sends the changes since the version before, if any."""
-        self._find_pieces()
+        ranks, slot = self.decoder.ranks, version % len(self.slots)
+        if ranks.dp.size > 1 or ranks.expert_copies.size > 1:  # FSDP may have moved them
+            self._find_pieces()
         published = None
         if self.route.between_hosts and version - 1 in self.keys:
             published = await self._send(version, self.held, self.copy_of(version - 1))
         for key in self.keys.pop(version - len(self.slots), ()):
             await self._store.delete(key)
-        self.index.write(self._slot(version)[0], self.held)
+        if slot not in self.writings:
+            self.writings[slot] = self.index.writing(self._slot(version)[0], self.held)
+        self.writings[slot]()
         return published or await self.publish_whole(version)
 
     async def publish_whole(self, version: int) -> Published:
@@ -113,6 +117,7 @@ class Publisher:
         decoder, spec = self.decoder, self.decoder.spec
         self.held = changing(owned(served_pieces(decoder)), spec)
         self.masters = changing(owned(pieces(decoder)), spec) if spec.fp8 else self.held
+        self.writings: dict[int, Copy] = {}  # by slot
 
     def _slot(self, version: int) -> tuple[Tensor, Region]:
         memory, region = self.slots[version % len(self.slots)]
@@ -136,7 +141,7 @@ class Fetcher:
     def __init__(self, decoder: Decoder, route: Route) -> None:
         self.route, self.rank, self.device = route, decoder.ranks.world.rank, decoder.device
         self.pieces = changing(served_pieces(decoder), decoder.spec)
-        self.mapped: dict[Region, Tensor] = {}
+        self.readings: dict[Region, Copy] = {}
 
     async def fetch(self, published: list[Published]) -> bool:
         """Whether all weights are now that version's. If not, it has to be published whole."""
@@ -146,9 +151,10 @@ class Fetcher:
 
     async def _copy(self, part: Published) -> int:
         handle = part.handle or await self._get(part.key)
-        if handle.region not in self.mapped:
-            self.mapped[handle.region] = handle.region.map().view(torch.bfloat16)
-        return handle.contents.read(self.mapped[handle.region], self.pieces)
+        if handle.region not in self.readings:
+            memory = handle.region.map().view(torch.bfloat16)
+            self.readings[handle.region] = handle.contents.reading(memory, self.pieces)
+        return self.readings[handle.region]()
 
     async def _receive(self, part: Published) -> int:
         written = 0
@@ -158,7 +164,7 @@ class Fetcher:
                 changes, buffer = buffer, _packed(index, self.pieces, self.device)
                 deltas.apply_(buffer, changes)
             if deltas.checksum(buffer) == checksum:
-                written += index.read(buffer, self.pieces)
+                written += index.reading(buffer, self.pieces)()
         return written
 
     async def _get(self, key: str) -> Any:
@@ -167,5 +173,5 @@ class Fetcher:
 
 
 def _packed(index: Index, held: dict[str, Piece], device: torch.device) -> Tensor:
-    index.write(buffer := torch.zeros(index.size, dtype=torch.bfloat16, device=device), held)
+    index.writing(buffer := torch.zeros(index.size, dtype=torch.bfloat16, device=device), held)()
     return buffer

@@ -4,12 +4,14 @@ from .fields import quickstart
 from .products import calculator
 from .qwen3 import (
     qwen3_4b_async,
+    qwen3_4b_async_npu,
     rl_grpo_qwen3_0_6b_flex_batch_invariant,
     rl_grpo_qwen3_0_6b_varlen_batch_invariant,
     rl_grpo_qwen3_4b,
     rl_grpo_qwen3_30b_a3b,
 )
 from .reviews import judged_reviews
+from .shapes import qwen3_vl_4b, smolvlm_shapes
 from .sorting import alphabet_sort
 from .word_problems import dapo_math, gsm8k
 
@@ -21,8 +23,11 @@ __all__ = [
     "judged_reviews",
     "quickstart",
     "qwen3_4b_async",
+    "qwen3_4b_async_npu",
+    "qwen3_vl_4b",
     "rl_grpo_qwen3_0_6b_flex_batch_invariant",
     "rl_grpo_qwen3_0_6b_varlen_batch_invariant",
     "rl_grpo_qwen3_4b",
     "rl_grpo_qwen3_30b_a3b",
+    "smolvlm_shapes",
 ]

@@ -67,6 +67,15 @@ def qwen3_4b_async() -> rlmesh.Config:
 
 
 @rlmesh.register
+def qwen3_4b_async_npu() -> rlmesh.Config:
+    """The same on four of Ascend's 910B, with the portable kernels. It has never run on them."""
+    config = qwen3_4b_async()
+    config.device, config.cluster.gpu, config.trainer.microbatch_tokens = "npu", "910B", 2048
+    config.trainer.offload_optimizer = True
+    return config
+
+
+@rlmesh.register
 def rl_grpo_qwen3_30b_a3b() -> rlmesh.Config:
     """Qwen3-30B-A3B: every role at TP 4, EP 4, and the optimizer in 310 GB of host memory."""
     config = _on_one_node("Qwen/Qwen3-30B-A3B")

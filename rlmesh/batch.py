@@ -33,18 +33,21 @@ class Example(NamedTuple):
         return BatchSize(len(examples), num_tokens, max_tokens)
 
 
-def trajectories(episode: Episode, is_stale: bool = False) -> list[Trajectory]:
+def trajectories(episode: Episode, is_off_policy: bool = False) -> list[Trajectory]:
     """Only sampled tokens carry a loss."""
     found, total = [], episode.sampled_tokens
     for tokens, listed in episode.sequences if total else ():
         logprobs = np.array(listed, np.float32)  # None becomes NaN
         sampled = np.flatnonzero(~np.isnan(logprobs))
-        others = total - len(sampled)
-        found.append(
-            Trajectory(
-                np.array(tokens, np.int32), sampled, logprobs[sampled], 0.0, others, is_stale
-            )
+        trajectory = Trajectory(
+            np.array(tokens, np.int32),
+            sampled,
+            logprobs[sampled],
+            other_tokens=total - len(sampled),
+            is_off_policy=is_off_policy,
+            images=episode.images,
         )
+        found.append(trajectory)
     return found
 
 

@@ -114,7 +114,8 @@ class Collector:
         examples, timed = list[Example](), batch.timed
 
         async def consult_reference(episodes: list[Episode]) -> None:
-            examples.extend(Example(e, trajectories(e, batch.is_stale), []) for e in episodes)
+            is_off_policy = batch.is_stale or not self.config.exact
+            examples.extend(Example(e, trajectories(e, is_off_policy), []) for e in episodes)
             if self.config.algorithm.kl and (sequences := Example.sequences(examples)):
                 scoring = self.meshes.reference_logprobs([t for _, t, _ in sequences], temperature)
                 found = await timed.of("reference", scoring)

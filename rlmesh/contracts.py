@@ -55,6 +55,19 @@ class Sampling:
         return 1.0 / (self.temperature or 1.0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    """A picture in a prompt."""
+
+    name: str  # its path or URL, or "image" where the row holds the picture itself
+    digest: str  # SHA-256 of `data`
+    data: bytes = field(repr=False)  # its file, which each rank decodes
+    tokens: tuple[int, ...] = field(repr=False)  # what stands for it in the prompt
+    token: int = field(repr=False)  # those among them that its features replace
+    grid: tuple[int, int] | None = field(repr=False)  # their rows and columns, if RoPE knows those
+    thumbnail: bytes = field(repr=False)  # a JPEG file
+
+
 @dataclass(frozen=True)
 class Request:
     """One turn for the generator to sample. With the weights, it fixes the result."""
@@ -65,6 +78,7 @@ class Request:
     noise_key: tuple[int, ...]  # seed, stream, the prompt's draw number, sample, turn
     end_tokens: tuple[int, ...] = ()
     stop_texts: tuple[str, ...] = ()
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -86,8 +100,9 @@ class Trajectory:
     generator_logprobs: np.ndarray  # fp32, one for each of `sampled`
     advantage: float = 0.0
     other_tokens: int = 0  # sampled in its episode's other sequences
-    is_stale: bool = False  # sampled with weights from before its step
+    is_off_policy: bool = False  # sampled with weights from before its step, or not exactly
     proximal_logprobs: np.ndarray | None = None  # the trainer's as the step began, if it has moved
+    images: tuple[Image, ...] = ()  # all before the first sampled token
 
 
 class BatchSize(NamedTuple):
@@ -140,6 +155,7 @@ class Episode:
     sequences: list[TokenSequence] = field(repr=False)  # several if a template rewrote the history
     completion: str  # the last turn's text
     finish: Finish
+    images: tuple[Image, ...] = ()  # of the prompt, whose messages have an <image> for each
     result: Any = None  # what the task's episode function returned
     rewards: dict[str, float | None] = field(default_factory=dict)
     verdicts: dict[str, str] = field(default_factory=dict)  # of judges, by their rewards' names

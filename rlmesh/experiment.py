@@ -5,6 +5,7 @@ import atexit
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -21,7 +22,7 @@ from rlmesh.report.charts import curve_names, curves
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.table import MetricsTable
 from rlmesh.supervisor import Supervisor
-from rlmesh.tasks.prompts import Prompt, Prompts, as_messages, render
+from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.rollout import Stream
 from rlmesh.weights import store
 
@@ -103,21 +104,24 @@ class Experiment:
         self,
         prompt: str | list[Message],
         *,
+        images: Any = None,
         temperature: float | None = None,
         task: str | None = None,
     ) -> Episode:
-        """Answer a text or messages, with the system message and tools of `task` or the first."""
+        """Answer a text or messages, with the system message and tools of `task` or the first.
+
+        `images` are one picture or a list, in any form that a row may have.
+        """
         source = self._plan.train[0] if task is None else self._task(task)
         temperature = self._plan.config.rollout.temperature if temperature is None else temperature
         check_range("temperature", temperature, GREEDY_OR_TEMPERATURE)
-        messages = as_messages(prompt, source.split.task.system, "the prompt")
-        tokens = render(messages, self._plan.chat, source.split, "the prompt")
-        if len(tokens) > source.max_length:
+        drawn = source.given(prompt, images)
+        if len(drawn.tokens) > source.max_length:
             raise ConfigError(
-                f"the prompt has {len(tokens)} tokens; "
+                f"the prompt has {len(drawn.tokens)} tokens; "
                 f"rollout.max_context leaves {source.max_length}"
             )
-        drawn = Prompt(source.task, None, next(self._sample_draws), messages, tokens)
+        drawn = replace(drawn, draw=next(self._sample_draws))
 
         def answer() -> Awaitable[list[Episode]]:
             collector = self._supervisor.loop.collector

@@ -28,7 +28,11 @@ def identity(plan: Plan) -> dict[str, Any]:
         "task": tasks if len(tasks) > 1 else next(iter(tasks.values())),
         "precision": plan.config.precision,
         "seed": plan.config.seed,
-        "trainer": {"lora_rank": spec.lora_rank, "lora_alpha": spec.lora_scale * spec.lora_rank},
+        "trainer": {
+            "lora_rank": spec.lora_rank,
+            "lora_alpha": spec.lora_scale * spec.lora_rank,
+            "vision": plan.config.trainer.vision,
+        },
     }
 
 
@@ -38,6 +42,7 @@ def _of_task(split: Split) -> dict[str, Any]:
         "data": f"{len(split.table.rows)} rows, {_digest(split.table.rows)}",
         "reward": sorted(function.name for function in split.rewards),
         "prompt": task.prompt if isinstance(task.prompt, str) else name_of(task.prompt),
+        "images": task.images,
         "system": task.system,
         "tools": [name_of(tool) for tool in task.tools],
         "episode": task.episode and name_of(task.episode),

@@ -92,7 +92,9 @@ class Judges:
         judge, name = sharing[0], str(sharing[0].name)
         try:
             tokenizer, spec = open_model(judge.model)
-            chat = Chat(tokenizer, ChatConfig(template_args=judge.chat_args), spec.folder)
+            chat = Chat(
+                tokenizer, ChatConfig(template_args=judge.chat_args), spec.folder, bool(spec.vision)
+            )
             own = max(
                 len(tokenizer.encode(f"{j.system}{j.template}")) + j.max_tokens for j in sharing
             )

@@ -14,18 +14,22 @@ from rlmesh.config.schema import AlgorithmConfig, Config, RolloutConfig
 from rlmesh.config.validation import tasks_of, validated
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.judges import Judges
+from rlmesh.kernels import devices, xformers
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.mesh.hardware import find_hardware
 from rlmesh.mesh.hosts import check_cluster
 from rlmesh.mesh.placement import Placement
-from rlmesh.mesh.sizing import check_fits, place
+from rlmesh.mesh.sizing import check_fits, matmul_shapes, place
+from rlmesh.models.checks import faults, require_exactness
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf import check_weights, find_model, fingerprint
+from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tokenizer import open_model
 from rlmesh.report.folder import check_out
 from rlmesh.report.sinks import check_sinks
 from rlmesh.tasks.chat import Chat
+from rlmesh.tasks.images import Images
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.split import Split
 
@@ -62,10 +66,14 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
         raise ConfigError("eval.every needs task.eval_data")
 
     tokenizer, spec = open_model(config.model)
-    chat = Chat(tokenizer, config.chat, spec.folder)
+    spec = _with_vision(spec, config)
+    chat = Chat(tokenizer, config.chat, spec.folder, bool(spec.vision))
+    images = Images(spec.folder, config.images) if spec.vision else None
     config.rollout.max_context = _max_context(config.rollout, spec)
     max_length = config.rollout.max_context - config.rollout.max_tokens
-    train, held = ([Prompts(s, n, chat, max_length) for n, s in part.items()] for part in splits)
+    train, held = (
+        [Prompts(s, n, chat, max_length, images) for n, s in part.items()] for part in splits
+    )
 
     measured = (islice(prompts.in_order(), _MEASURED_PROMPTS) for prompts in train)
     typical = round(mean(len(prompt.tokens) for prompt in chain(*measured)))
@@ -79,6 +87,7 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     placement = place(config, spec, hardware, typical, judges.models)
     if not dry_run:
         check_fits(placement)
+        _check_device(placement, config)
         hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
         spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
         check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[placement.kernels]))
@@ -91,6 +100,26 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
         "trainer": placement.trainer,
     }
     return Plan(replace(config, **resolved), chat, train, held, placement, judges)
+
+
+def _check_device(placement: Placement, config: Config) -> None:
+    """The portable kernels rely on an accelerator's own libraries, so those are tried first.
+
+    On other hosts, as everywhere, each step's gap is the check.
+    """
+    hardware, kernels, spec = placement.hardware, KERNELS[placement.kernels], placement.spec
+    if config.attention == "xformers":
+        if not kernels.fused:
+            raise ConfigError(
+                "attention='xformers' needs one of NVIDIA's cards, and kernels='auto'"
+            )
+        xformers.check_installed()
+    if hardware.device == "cpu" or kernels.fused or config.cluster.launcher != "local":
+        return
+    roles = (role for role in placement.roles if role.judge is None)
+    shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
+    require_exactness(faults(kernels, shapes, devices.claim(0)), hardware.name, config.exact)
+    torch.accelerator.empty_cache()
 
 
 def _check_loss(config: AlgorithmConfig) -> None:
@@ -111,6 +140,16 @@ def _check_loss(config: AlgorithmConfig) -> None:
             algorithm.token_losses(tokens)
     except RunError as error:
         raise ConfigError(str(error)) from error.__cause__
+
+
+def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
+    trainer, args = config.trainer, config.images.processor_args
+    if spec.vision is None:
+        if trainer.vision or args:
+            raise ConfigError("trainer.vision and images.processor_args need a vision model")
+        return spec
+    trainer.vision = trainer.vision or ("frozen" if trainer.lora_rank else "projector")
+    return replace(spec, vision=replace(spec.vision, trains=trainer.vision, processor_args=args))
 
 
 def _max_context(rollout: RolloutConfig, spec: ModelSpec) -> int:

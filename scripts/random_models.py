@@ -37,6 +37,29 @@ SMALL_QWEN3_MOE = SMALL_QWEN3 | {
     "moe_intermediate_size": 48,
     "norm_topk_prob": True,
 }
+_IMAGE = 259  # the first of the tokens that `save_processor` adds
+SMALL_QWEN3_VL = {
+    "model_type": "qwen3_vl",
+    "text_config": SMALL_QWEN3
+    | {"model_type": "qwen3_vl_text", "num_hidden_layers": 3}
+    | {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    },
+    "vision_config": {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
+    | {"patch_size": 4, "num_position_embeddings": 16, "out_hidden_size": SMALL["hidden_size"]}
+    | {"deepstack_visual_indexes": [0, 1]},
+    "image_token_id": _IMAGE,
+    "tie_word_embeddings": True,
+}
+SMALL_SMOLVLM = {
+    "model_type": "idefics3",
+    "text_config": SMALL | {"model_type": "llama"},
+    "vision_config": {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48}
+    | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
+    "scale_factor": 2,
+    "image_token_id": _IMAGE,
+    "pad_token_id": None,
+}
 # The published shapes.
 _QWEN3 = {
     "model_type": "qwen3",
@@ -64,6 +87,13 @@ SHAPES: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
 }
+SHAPES["Qwen/Qwen3-VL-4B-Instruct"] = {
+    "model_type": "qwen3_vl",
+    "text_config": SHAPES["Qwen/Qwen3-4B"] | {"model_type": "qwen3_vl_text"},
+    "vision_config": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
+    | {"out_hidden_size": 2560, "deepstack_visual_indexes": [5, 11, 17]},
+    "tie_word_embeddings": True,
+}
 
 
 def save_tokenizer(
@@ -88,12 +118,40 @@ def save_tokenizer(
     ).save_pretrained(folder)
 
 
+def save_processor(folder: Path, config: Any) -> None:
+    """With a tokenizer, and a template that takes only lists of parts, as SmolVLM's does."""
+    vision, is_qwen = config.vision_config, config.model_type == "qwen3_vl"
+    tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    if is_qwen:
+        tokens = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    image = "<|vision_start|><|image_pad|><|vision_end|>" if is_qwen else "<image>"
+    part = f"{{{{ '{image}' if p.type == 'image' else p.text }}}}"
+    template = TEMPLATE.replace(
+        "{{ m.content }}", f"{{% for p in m.content %}}{part}{{% endfor %}}"
+    )
+    save_tokenizer(folder, None, tokens)
+    tokenizer, patch = transformers.AutoTokenizer.from_pretrained(folder), vision.patch_size
+    if is_qwen:
+        size = {"shortest_edge": 16 * patch**2, "longest_edge": 256 * patch**2}
+        images = transformers.Qwen2VLImageProcessor(size=size, patch_size=patch)
+        videos = transformers.Qwen3VLVideoProcessor()
+        processor = transformers.Qwen3VLProcessor(images, tokenizer, videos, template)
+    else:
+        tile, whole = ({"longest_edge": n * vision.image_size} for n in (1, 2))
+        images = transformers.Idefics3ImageProcessor(size=whole, max_image_size=tile)
+        count = (vision.image_size // patch // config.scale_factor) ** 2
+        processor = transformers.Idefics3Processor(images, tokenizer, count, template)
+    processor.save_pretrained(folder)
+
+
 def save_model(
     folder: Path, shape: dict[str, Any], num_token_ids: int = 0, file_size: str = "5GB"
 ) -> Path:
     config = transformers.AutoConfig.for_model(**shape)
+    sees = "vision_config" in shape
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = kind.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
 
     def fill(name: str) -> None:
@@ -101,7 +159,7 @@ def save_model(
         # Uniform, as normal noise goes through a logarithm, which processors round differently.
         noise = np.random.default_rng(zlib.crc32(name.encode())).random(parameter.shape, np.float32)
         # Norms at 1 and biases at 0 would hide their misuse.
-        spread = 0.2 if parameter.dim() == 1 else config.initializer_range
+        spread = 0.2 if parameter.dim() == 1 else config.get_text_config().initializer_range
         parameter.data.copy_(
             torch.from_numpy(noise).sub_(0.5).mul_(spread * 12**0.5).add_("norm" in name)
         )
@@ -109,5 +167,5 @@ def save_model(
     with ThreadPoolExecutor() as pool:
         list(pool.map(fill, dict(model.named_parameters())))
     model.save_pretrained(folder, max_shard_size=file_size)
-    save_tokenizer(folder, size=num_token_ids)
+    save_processor(folder, config) if sees else save_tokenizer(folder, size=num_token_ids)
     return folder

@@ -4,6 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+import PIL.Image
+
 import rlmesh
 from rlmesh.config.schema import ChatConfig, ClusterConfig, EvalConfig, RolloutConfig
 from rlmesh.models.families import read_spec
@@ -16,6 +19,14 @@ _ROWS = [{"prompt": text} for text in ("One", "Two plus two", _SENTENCE, _SENTEN
 def share_of_even_ids(episode: rlmesh.Episode) -> float:
     pairs = zip(episode.tokens, episode.logprobs, strict=True)
     return fmean(token % 2 == 0 for token, logprob in pairs if logprob is not None)
+
+
+def noise_picture(seed: int) -> PIL.Image.Image:
+    """Of a size of its own."""
+    rng = np.random.default_rng(seed)
+    return PIL.Image.fromarray(
+        rng.integers(256, size=(*rng.integers(16, 48, 2), 3), dtype=np.uint8)
+    )
 
 
 def shrunk(config: rlmesh.Config, folder: Path) -> rlmesh.Config:
@@ -37,6 +48,14 @@ def shrunk(config: rlmesh.Config, folder: Path) -> rlmesh.Config:
         cluster=ClusterConfig(),
     )
     spec = read_spec(folder, num_token_ids=0)
+    if spec.vision is not None:
+        counts = enumerate((1, 0, 2, 1))
+        rows = [
+            _ROWS[n] | {"images": [noise_picture(n + k) for k in range(count)]}
+            for n, count in counts
+        ]
+        small.task, small.chat = rlmesh.Task(rows, share_of_even_ids), ChatConfig()
+        small.rollout.max_context = min(4096, spec.max_positions)
     for role in (small.trainer, small.generator, small.reference):
         if role.tp > 1:  # the nearest that still shards
             sizes = possible_tp(spec)[1:] or [1]

@@ -26,7 +26,7 @@ from rlmesh.config.flags import apply_flags
 from rlmesh.models.families import read_spec
 from rlmesh.scaling.channel import ask
 from scripts.driver import lines, result, start_hosts
-from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
+from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, SMALL_QWEN3_VL, save_model
 from scripts.small_run import shrunk
 
 CHECKOUT = Path(__file__).parents[1]
@@ -38,6 +38,7 @@ class Case:
     flags: str
     like: str | None = None  # the one-rank case whose first step this one must repeat
     experts: bool = False
+    images: bool = False
     hosts: int = 1
     then: str | None = None  # the flags with which it resumes after step 2
     staleness: int = 0
@@ -96,6 +97,13 @@ CASES = {
         "--precision fp8 --trainer.dp 2 --trainer.tp 2 --trainer.ep 2 --generator.tp 2",
         "fp8_moe_one_rank",
         experts=True,
+    ),
+    "vision_one_rank": Case("--trainer.vision all", images=True),
+    "vision": Case(
+        "--trainer.vision all --trainer.dp 2 --generator.tp 2",
+        "vision_one_rank",
+        images=True,
+        then="--trainer.dp 1 --trainer.tp 2",
     ),
     "flex_one_rank": Case("--attention flex"),
     "flex": Case("--attention flex --trainer.tp 2 --generator.tp 2", "flex_one_rank"),
@@ -270,8 +278,11 @@ def main():
     chosen = (
         CASES if options.test_name == "all" else (options.test_name, CASES[options.test_name].like)
     )
+    seeing = save_model(out / "random-qwen3-vl", SMALL_QWEN3_VL)
     models = {
-        name: sparse if case.experts else dense for name, case in CASES.items() if name in chosen
+        name: sparse if case.experts else seeing if case.images else dense
+        for name, case in CASES.items()
+        if name in chosen
     }
     configs = {name: config_of(name, model) for name, model in models.items()}
     ranks = {

@@ -144,7 +144,7 @@ def config(model_folder):
     ("changes", "message"),
     [
         ({"steps": 2.5}, "steps=2.5: input should be a valid integer"),
-        ({"device": "gpu"}, "device='gpu': input should be 'auto', 'cpu' or 'cuda'"),
+        ({"device": "gpu"}, "device='gpu': input should be 'auto', 'cpu', 'cuda' or 'npu'"),
         ({"trainer": {"lr": 1.0}}, "set config.trainer.FIELD"),
         ({"task": "rows.jsonl"}, "pass an rlmesh.Task"),
         ({"task": [rlmesh.Task([], len)] * 2}, "each task of a mix needs a name of its own"),

@@ -20,7 +20,7 @@ from rlmesh.models.sharding import Ranks, Sharding, checked_sharding
 from rlmesh.plan import make_plan
 from rlmesh.weights import store
 from rlmesh.weights.packs import Index
-from scripts.random_models import SHAPES, save_tokenizer
+from scripts.random_models import SHAPES, save_processor, save_tokenizer
 from tests import tiny
 
 
@@ -44,13 +44,13 @@ def test_roles_get_gpus_of_their_own_and_the_reference_is_the_first_to_share():
 
 def test_a_group_uses_nccl_where_its_own_ranks_have_distinct_gpus():
     [trainer] = seated(2, trainer=4)
-    assert [trainer.backend(ranks) for ranks in ([0, 1], [2, 3], [0, 2], range(4))] == [
+    assert [trainer.backend("cuda", ranks) for ranks in ([0, 1], [2, 3], [0, 2], range(4))] == [
         "nccl",
         "nccl",
         "gloo",
         "gloo",
     ]
-    assert seated(0, trainer=2)[0].backend([0, 1]) == "gloo"
+    assert seated(0, trainer=2)[0].backend("cpu", [0, 1]) == "gloo"
 
 
 def test_roles_fill_one_host_after_another():
@@ -97,16 +97,16 @@ def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model
 @pytest.mark.parametrize("name", [name for name in registered() if "qwen3" in name])
 def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
     config = registered()[name]()
-    transformers.AutoConfig.for_model(**SHAPES[config.model]).save_pretrained(tmp_path)
-    save_tokenizer(tmp_path)
+    (shape := transformers.AutoConfig.for_model(**SHAPES[config.model])).save_pretrained(tmp_path)
+    save_processor(tmp_path, shape) if "_vl_" in name else save_tokenizer(tmp_path)
     config.model, config.chat.template_args = tmp_path, {}
     placement = make_plan(config, dry_run=True).placement
     check_fits(placement)
-    num_gpus = 4 if name == "qwen3_4b_async" else 8
-    assert placement.hardware == Hardware("cuda", "H100", 1, (79 * GIB,) * num_gpus)
-    assert len(placement.planned_bytes()) == num_gpus
-    assert "over nccl" in placement.describe()
-    assert placement.limits.cache_tokens > 32 * 8 * 1024 // config.generator.replicas
+    num_gpus = 4 if "async" in name else 2 if "_vl_" in name else 8
+    assert len(placement.planned_bytes()) == placement.hardware.num_devices == num_gpus
+    assert "gloo" not in placement.describe()
+    step_tokens = 32 * 8 * config.rollout.max_tokens
+    assert placement.limits.cache_tokens > step_tokens // config.generator.replicas
     if config.trainer.offload_optimizer:
         config.trainer.offload_optimizer = False
         with pytest.raises(rlmesh.ConfigError, match="does not fit"):

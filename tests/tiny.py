@@ -71,9 +71,17 @@ def default_kernels(folder, device):
 
 
 def decoder(
-    folder, device=CPU, trainable=False, kernels=None, ranks=Ranks(), lora_rank=0, fp8=False
+    folder,
+    device=CPU,
+    trainable=False,
+    kernels=None,
+    ranks=Ranks(),
+    lora_rank=0,
+    fp8=False,
+    vision=None,
 ):
     spec = replace(spec_of(folder), lora_rank=lora_rank, lora_scale=2.0, fp8=fp8)
+    spec = replace(spec, vision=replace(spec.vision, trains=vision)) if vision else spec
     model = Decoder(spec, kernels or kernel_set(kernels_name(folder, device), in_fp8=fp8), ranks)
     return load_weights(model.allocate(device, MAX_CONTEXT + 16, trainable))
 
@@ -82,7 +90,7 @@ def trainer(folder, device=CPU, kl=0.0, kernels=None, ranks=Ranks(), fp8=False, 
     config = TrainerConfig(
         **{"lr": 1e-2, "microbatch_tokens": 4096, "max_grad_norm": 1e9, **settings}
     )
-    model = decoder(folder, device, True, kernels, ranks, config.lora_rank, fp8)
+    model = decoder(folder, device, True, kernels, ranks, config.lora_rank, fp8, config.vision)
     return Trainer(model, config, AlgorithmConfig(kl=kl))
 
 
@@ -126,6 +134,7 @@ def trajectories(requests, samples):
             len(request.prompt) + np.arange(len(sample.tokens)),
             sample.logprobs,
             advantage=index % 3 - 0.8,
+            images=request.images,
         )
         for index, (request, sample) in enumerate(zip(requests, samples, strict=True))
     ]

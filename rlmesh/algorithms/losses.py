@@ -9,7 +9,7 @@ from torch import Tensor
 from rlmesh.kernels.ordered import ordered_sum
 
 _EXP_LIMIT = 10.0
-_MAX_STALE_WEIGHT = 5.0
+_MAX_WEIGHT = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class SampledTokens:
     sequence_lengths: list[int]  # how many of the tokens each sequence has, in order
     clip_low: float
     clip_high: float
-    proximal_logprobs: Tensor | None = None  # for a stale batch, the trainer's as its step began
+    proximal_logprobs: Tensor | None = None  # if stale or inexact: the trainer's as its step began
 
     @property
     def log_ratios(self) -> Tensor:
@@ -70,13 +70,13 @@ def kl_divergence(tokens: SampledTokens) -> Tensor:
     assert tokens.reference_logprobs is not None
     log_ratio = tokens.reference_logprobs - tokens.untruncated_logprobs
     values = (_tame_exp(log_ratio) - 1 - log_ratio).clamp(min=0)
-    return weighted_if_stale(values, tokens, token_ratios)
+    return weighted_if_off_policy(values, tokens, token_ratios)
 
 
-def weighted_if_stale(
+def weighted_if_off_policy(
     values: Tensor, tokens: SampledTokens, ratios: Callable[[SampledTokens], Tensor]
 ) -> Tensor:
-    """Times the ratio from the generator's weights to those with which the step began.
+    """Truncated importance sampling: times the ratio from the generator to the step's start.
 
     That factor is kept out of the clipping (Hilton et al., 2021), which would stop the gradient
     of all that the steps between have begun to learn.
@@ -84,7 +84,7 @@ def weighted_if_stale(
     if tokens.proximal_logprobs is None:
         return values
     drift = ratios(replace(tokens, trainer_logprobs=tokens.proximal_logprobs))
-    return values * drift.clamp(max=_MAX_STALE_WEIGHT)
+    return values * drift.clamp(max=_MAX_WEIGHT)
 
 
 def _tame_exp(x: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class Algorithm:
     def token_losses(self, tokens: SampledTokens) -> Tensor:
         if self.loss is None:
             values = self.surrogate(tokens, self.step_ratios(tokens))
-            return losses.weighted_if_stale(values, tokens, self.ratios)
+            return losses.weighted_if_off_policy(values, tokens, self.ratios)
         values = _call("loss", self.loss, tokens)
         if not isinstance(values, Tensor) or values.shape != tokens.advantages.shape:
             raise RunError("algorithm.loss must return a tensor with one value for each token")

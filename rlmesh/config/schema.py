@@ -18,6 +18,15 @@ class ChatConfig:
 
 
 @dataclass(slots=True, kw_only=True)
+class ImagesConfig:
+    """How a prompt's pictures are read."""
+
+    max_pixels: int = 50_000_000  # of a file, before the model's processor resizes it
+    fetch_urls: bool = False  # download those that the data names by an http(s) URL
+    processor_args: dict[str, Any] = field(default_factory=dict)  # such as size; as a flag, JSON
+
+
+@dataclass(slots=True, kw_only=True)
 class RolloutConfig:
     """What is sampled for each step."""
 
@@ -72,6 +81,8 @@ class TrainerConfig:
     )
     lora_rank: int = 0  # train only adapters of this rank; 0 trains all weights
     lora_alpha: float | None = None  # they are scaled by lora_alpha / lora_rank; None is 1
+    # What learns of a vision model's image side. None is the projector, or with LoRA nothing.
+    vision: Literal["frozen", "projector", "all"] | None = None
     dp: int = 1  # data-parallel shares of the batch, with FSDP; there are dp * tp ranks
     tp: int = 1  # ranks that divide heads, MLP and vocabulary
     ep: int | None = None  # of those dp * tp ranks, how many divide the experts; None is the most
@@ -152,14 +163,16 @@ class Config:
     out: str | Path | None = None  # the run folder, which resumes; None is outputs/NAME-TIMESTAMP
     checkpoint_every: int = 50  # steps, and whenever training stops; 0 writes none at all
     checkpoints_kept: int = 3
-    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes a GPU where there is one
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"  # auto takes any accelerator there is
     precision: Literal["bf16", "fp8"] = "bf16"  # of the layers' matmuls, in every role
     export_precision: Literal["bf16", "fp8"] = "bf16"  # of those weights in model/
     kernels: Literal["auto", "triton", "torch-bf16", "torch-fp32", "torch-fp64"] = "auto"
-    attention: Literal["varlen", "flex"] = "varlen"  # rlmesh's own kernel, or FlexAttention
+    # rlmesh's own kernel, FlexAttention, or xformers' for training alone, which sets exact=False.
+    attention: Literal["varlen", "flex", "xformers"] = "varlen"
     exact: bool = True  # stop at the first log-prob on which trainer and generator differ
     profile_step: int | None = None  # save each rank's profiler trace of this step in logs/
     chat: ChatConfig = field(default_factory=ChatConfig)
+    images: ImagesConfig = field(default_factory=ImagesConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)

@@ -27,6 +27,8 @@ class Task:
         eval_data: Held-out rows, in any of the forms of `data`.
         eval_reward: Scores the held-out rows, where that should differ from `reward`.
         prompt: The column that holds text or chat messages, or a function of the row.
+        images: The column that holds a row's pictures, for a vision model. By default it is
+            `images` or `image`.
         system: A system message, for prompts that bring none.
         tools: Functions that the model may call.
         episode: `async def play(chat, <columns>)`, which talks to the policy through a
@@ -41,6 +43,7 @@ class Task:
     eval_data: Data | None = None
     eval_reward: Reward | None = None
     prompt: str | Callable[[Row], str | list[Message]] = "prompt"
+    images: str | None = None
     system: str | None = None
     tools: Sequence[Callable[..., Any]] = ()
     episode: Callable[..., Awaitable[Any]] | None = None

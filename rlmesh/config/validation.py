@@ -50,6 +50,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         lambda value: value > 0,
         [
             "profile_step",
+            "images.max_pixels",
             "checkpoints_kept",
             "autoscale.queue",
             "autoscale.wait_s",
@@ -113,6 +114,9 @@ def validated(config: Config) -> Config:
         raise ConfigError("rollout.rescore needs rollout.staleness: without it all are checked")
     if config.trainer.lora_alpha and not config.trainer.lora_rank:
         raise ConfigError("trainer.lora_alpha needs trainer.lora_rank")
+    if config.trainer.lora_rank and config.trainer.vision not in (None, "frozen"):
+        raise ConfigError("with trainer.lora_rank only the adapters learn; drop trainer.vision")
+    config.exact &= config.attention != "xformers"
     config.task = _checked_tasks(config.task)
     return config
 

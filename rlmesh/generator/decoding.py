@@ -1,7 +1,6 @@
-"""Several decode steps in a row that never leave the device, each a replay of one CUDA graph."""
+"""Several decode steps in a row that never leave the device, each a replay of one graph."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,9 @@ from rlmesh.generator.sampler import Settings, sample
 from rlmesh.generator.sharing import max_tiles, shared_keys
 from rlmesh.generator.work import Chunk, Limits
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
+from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.layout import Layout, SharedKeys, Span
+from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Batch, Decoder
 
 _MIN_SHARING_SIZE = 32  # fewer sequences leave the device room to read a prompt for each
@@ -29,7 +30,7 @@ class Decoding:
 
     def __init__(
         self, decoder: Decoder, cache: Tensor, limits: Limits, size: int, truncates: bool,
-        graph_pool: Any,
+        graphs: Graphs | None,
     ) -> None:  # fmt: skip
         self.decoder, self.cache, self.truncates = decoder, cache, truncates
         device = decoder.device
@@ -43,27 +44,24 @@ class Decoding:
                 self.layout, shared=SharedKeys(zeros(max_tiles(size), 3), zeros(size))
             )
         self.tokens = torch.zeros(size, dtype=torch.int64, device=device)
+        self.shifts = torch.zeros_like(self.tokens)  # of RoPE's positions, after images
         self.settings = Settings.of([Sampling()] * size, device)
         self.step = torch.zeros(1, dtype=torch.int64, device=device)
         self.sampled = self.tokens.new_zeros(limits.decode_steps, size)
         self.logprobs = torch.zeros_like(self.sampled, dtype=torch.float32)
-        self.uniforms = self.tokens.new_zeros(limits.decode_steps, size, 2, dtype=torch.float64)
-        self.graph = None if graph_pool is None else self._capture(graph_pool)
-
-    def _capture(self, pool: Any) -> torch.cuda.CUDAGraph:
-        self._advance()  # kernels compile here, which they may not do in a capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-            self._advance()
-        return graph
+        self.uniforms = self.tokens.new_zeros(
+            limits.decode_steps, size, 2, dtype=widest_float(device)
+        )
+        self._take_step = self._advance if graphs is None else graphs.capture(self._advance)
 
     def _advance(self) -> None:
         decoder, positions, page_size = self.decoder, self.layout.positions, self.layout.page_size
         pages = self.page_table.gather(1, (positions // page_size).long()[:, None])[:, 0]
         slots = pages.long() * page_size + positions % page_size
-        hidden = decoder(
-            Batch(self.tokens, self.layout, cache=self.cache, slots=slots, fixed_shapes=True)
-        )
+        batch = Batch(self.tokens, self.layout, cache=self.cache, slots=slots, fixed_shapes=True)
+        if decoder.rotary_axes is not None:
+            batch = replace(batch, rotary=(positions + self.shifts)[:, None].expand(-1, 3))
+        hidden = decoder(batch)
         logits, uniforms = decoder.logits(hidden, decoder.head), self.uniforms[self.step][0]
         tokens, logprobs = sample(
             logits, self.settings, uniforms, self.truncates, decoder.kernels, decoder.ranks.tp
@@ -92,6 +90,10 @@ class Decoding:
             *self.settings,
         ]
         values = [tokens, positions, pages, uniforms, *Settings.of(samplings, torch.device("cpu"))]
+        if self.decoder.rotary_axes is not None:
+            shifts = [c.visual.rotary[0, 0] - c.start if c.visual else 0 for c in chunks]
+            buffers.append(self.shifts)
+            values.append(np.pad(shifts, (0, size - len(chunks))))
         if self.layout.shared is not None:
             buffers += self.layout.shared
             values += shared_keys(
@@ -101,7 +103,7 @@ class Decoding:
             buffer.copy_(torch.as_tensor(value))
         self.step.zero_()
         for _ in range(max(len(chunk.uniforms) for chunk in chunks)):
-            self._advance() if self.graph is None else self.graph.replay()
+            self._take_step()
 
     def collect(self) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and log-probs [size, decode steps], valid as far as each chunk had uniforms."""

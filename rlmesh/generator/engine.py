@@ -24,6 +24,7 @@ from rlmesh.contracts import Request
 from rlmesh.generator.decoding import Decoding
 from rlmesh.generator.runner import Runner
 from rlmesh.generator.work import Chunk, Limits
+from rlmesh.models.visual import Shown
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Turn:
     request: Request
     uniforms: np.ndarray  # [max_tokens, 2]
     tokens: list[int]  # prompt included; it may run past the turn's end
+    shown: Shown | None
     logprobs: list[np.ndarray] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     ahead: tuple[list[int], np.ndarray] | None = None  # sampled, and not yet asked for
@@ -44,7 +46,8 @@ class Turn:
     def chunk(self, start: int, num_tokens: int, num_samples: int) -> Chunk:
         wanted = num_samples if start + num_tokens == len(self.tokens) else 0
         tokens, uniforms = self.tokens[start : start + num_tokens], self.unused_uniforms[:wanted]
-        return Chunk(tokens, start, self.pages, self.request.sampling, uniforms)
+        visual = self.shown.between(start, start + num_tokens) if self.shown else None
+        return Chunk(tokens, start, self.pages, self.request.sampling, uniforms, visual)
 
     def advance(self) -> list[int]:
         """Take the tokens that were sampled ahead, if there are any."""

@@ -16,6 +16,7 @@ from rlmesh.errors import RunError
 from rlmesh.generator.runner import Runner
 from rlmesh.generator.sampler import noise
 from rlmesh.models.tokenizer import load_tokenizer
+from rlmesh.models.visual import Shown
 
 
 class Generator:
@@ -65,14 +66,20 @@ class Generator:
     def _submit(self, name: str, request: Request) -> None:
         assert 0 < len(request.prompt) <= self.limits.max_context - request.max_tokens
         uniforms = noise(request.noise_key, request.max_tokens)
-        self.turns[name] = Turn(request, uniforms, list(request.prompt))
+        shown = Shown(request.prompt, request.images) if request.images else None
+        self.turns[name] = Turn(request, uniforms, list(request.prompt), shown)
+        # vLLM tells pages apart by their ids, so it is given an id of its own for each image.
+        ids = list(request.prompt)
+        for image, places in shown.places if shown else ():
+            for place in places.tolist():
+                ids[place] = int(f"1{image.digest}", 16)
         ends = SamplingParams(
             max_tokens=request.max_tokens, stop_token_ids=list(request.end_tokens)
         )
         self.engine.add_request(
             EngineRequest(
                 name,
-                request.prompt,
+                ids,
                 ends,
                 pooling_params=None,
                 cache_salt=f"version {self.version}",  # keys of other weights never match

@@ -6,8 +6,11 @@ import torch
 from rlmesh.generator.decoding import Decoding, bucket
 from rlmesh.generator.sampler import Settings, sample
 from rlmesh.generator.work import Chunk, Limits
+from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.layout import Layout, Span
+from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Batch, Decoder
+from rlmesh.models.visual import visual_inputs
 
 
 class Runner:
@@ -18,13 +21,10 @@ class Runner:
         spec, slots = decoder.spec, limits.num_pages * limits.page_size
         shape = (spec.num_layers, 2, slots, decoder.num_kv_heads, spec.head_dim)
         self.cache = torch.empty(shape, dtype=decoder.kernels.dtype, device=decoder.device)
-        self.graph_pool = torch.cuda.graph_pool_handle() if self._captures() else None
+        parts = (decoder.kernels, decoder.ranks.tp, decoder.ranks.ep)
+        captures = decoder.device.type != "cpu" and all(part.capturable for part in parts)
+        self.graphs = Graphs() if captures else None
         self.decodings: dict[tuple[int, bool], Decoding] = {}
-
-    def _captures(self) -> bool:
-        decoder, ranks = self.decoder, self.decoder.ranks
-        parts = (decoder.kernels, ranks.tp, ranks.ep)
-        return decoder.device.type == "cuda" and all(part.capturable for part in parts)
 
     def prefill(self, chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray]:
         """Compute any chunks. Returns a token and its log-prob for each that has uniforms."""
@@ -66,6 +66,7 @@ class Runner:
             outputs=torch.from_numpy(last_rows[ready]).to(device),
             cache=self.cache,
             slots=torch.from_numpy(np.concatenate(slots)).to(device),
+            **visual_inputs(spans, [chunk.visual for chunk in chunks], device),
         )
         hidden = decoder(batch)
         if not ready:
@@ -73,7 +74,9 @@ class Runner:
         tokens, logprobs = sample(
             decoder.logits(hidden, decoder.head),
             Settings.of([chunks[index].sampling for index in ready], device),
-            torch.from_numpy(np.stack([chunks[index].uniforms[0] for index in ready])).to(device),
+            torch.from_numpy(np.stack([chunks[index].uniforms[0] for index in ready])).to(
+                device, widest_float(device)
+            ),
             _truncates(chunks),
             decoder.kernels,
             decoder.ranks.tp,
@@ -82,11 +85,9 @@ class Runner:
 
     @torch.no_grad()
     def _decode(self, chunks: list[Chunk]) -> Decoding:
-        key = (bucket(len(chunks)) if self._captures() else len(chunks), _truncates(chunks))
+        key = (bucket(len(chunks)) if self.graphs else len(chunks), _truncates(chunks))
         if key not in self.decodings:
-            self.decodings[key] = Decoding(
-                self.decoder, self.cache, self.limits, *key, self.graph_pool
-            )
+            self.decodings[key] = Decoding(self.decoder, self.cache, self.limits, *key, self.graphs)
         self.decodings[key].launch(chunks)
         return self.decodings[key]
 

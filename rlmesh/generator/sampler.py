@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlmesh.contracts import Sampling
+from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.collectives import Group
@@ -26,7 +27,7 @@ class Settings(NamedTuple):
     scales: Tensor  # fp32
     greedy: Tensor  # bool
     top_k: Tensor  # int64
-    top_p: Tensor  # fp64
+    top_p: Tensor  # the device's widest float
 
     @staticmethod
     def of(samplings: list[Sampling], device: torch.device) -> "Settings":
@@ -34,7 +35,7 @@ class Settings(NamedTuple):
             torch.tensor([s.scale for s in samplings], dtype=torch.float32, device=device),
             torch.tensor([s.temperature == 0 for s in samplings], dtype=torch.bool, device=device),
             torch.tensor([s.top_k for s in samplings], dtype=torch.int64, device=device),
-            torch.tensor([s.top_p for s in samplings], dtype=torch.float64, device=device),
+            torch.tensor([s.top_p for s in samplings], dtype=widest_float(device), device=device),
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlmesh.contracts import Sampling
+from rlmesh.models.visual import Visual
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +43,4 @@ class Chunk:
     pages: list[int]
     sampling: Sampling
     uniforms: np.ndarray  # [n, 2]: for the next n tokens; none while the prompt goes on
+    visual: Visual | None = None  # where the sequence has images

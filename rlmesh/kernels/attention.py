@@ -266,12 +266,16 @@ def attention_torch(
 
     outs = []
     for start in range(0, len(queries), _TILES_AT_ONCE):
-        tiles = slice(start, start + _TILES_AT_ONCE)
+        tiles: Any = slice(start, start + _TILES_AT_ONCE)
+        if not q.is_cpu:  # there the number of products may choose the kernel: repeat the last
+            tiles = torch.arange(start, tiles.stop, device=q.device).clamp(max=len(queries) - 1)
         inputs = (queries[tiles], positions[tiles], page_start[tiles], k, v, layout, scale)
         # Past two blocks the backward pass walks again, or memory would grow quadratically.
         redo = k.requires_grad and positions[tiles].max() >= 2 * KEY_BLOCK
         outs.append(checkpoint(_walk, *inputs, use_reentrant=False) if redo else _walk(*inputs))
-    out = torch.cat(outs).to(q.dtype).transpose(1, 2)[within < count]  # [T * G, KV, head_dim]
+    out = (
+        torch.cat(outs)[: len(queries)].to(q.dtype).transpose(1, 2)[within < count]
+    )  # [T * G, KV, head_dim]
     return out.view(T, -1, KV, dim).transpose(1, 2).reshape(T, H, dim)
 
 

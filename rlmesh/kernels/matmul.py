@@ -145,12 +145,14 @@ def cancelling_operands(
 
 def matmul_torch(x: Tensor, weight: Tensor, bias: Tensor | None, operands: torch.dtype) -> Tensor:
     """The same through the device's own library, which gets its operands as `operands`."""
-    out, sizes = x.new_empty(len(x), len(weight)), _piece_sizes(len(x))
-    pieces = [_pad_rows(piece.to(operands)) for piece in x.split(sizes)]
+    # An accelerator's library has a kernel for every shape, so it is given one shape for each K.
+    heights, width = (PORTABLE_ROWS, 16) if x.is_cpu else (PORTABLE_ROWS[-1:], PORTABLE_COLUMNS)
+    out, sizes = x.new_empty(len(x), len(weight)), _piece_sizes(len(x), heights)
+    pieces = [_pad_rows(piece.to(operands), heights) for piece in x.split(sizes)]
     for start in range(0, len(weight), PORTABLE_COLUMNS):
         columns = slice(start, start + PORTABLE_COLUMNS)
         weight_piece = weight[columns].to(operands)
-        if spare := -len(weight_piece) % 16:  # libraries have other code for a few columns too
+        if spare := -len(weight_piece) % width:  # libraries have other code for a few columns too
             weight_piece = F.pad(weight_piece, (0, 0, 0, spare))
         for piece, target in zip(pieces, out[:, columns].split(sizes), strict=True):
             result = F.linear(piece, weight_piece)[: len(target), : target.shape[1]]
@@ -158,17 +160,17 @@ def matmul_torch(x: Tensor, weight: Tensor, bias: Tensor | None, operands: torch
     return out
 
 
-def _piece_sizes(M: int) -> list[int]:
+def _piece_sizes(M: int, heights: tuple[int, ...]) -> list[int]:
     """A further piece costs about as much as 32 rows of padding."""
     sizes = []
-    while not any(0 <= rows - M <= 32 for rows in PORTABLE_ROWS):
-        sizes.append(max(rows for rows in PORTABLE_ROWS if rows < M))
+    while heights[0] < M and not any(0 <= rows - M <= 32 for rows in heights):
+        sizes.append(max(rows for rows in heights if rows < M))
         M -= sizes[-1]
     return [*sizes, M]
 
 
-def _pad_rows(x: Tensor) -> Tensor:
-    rows = next(rows for rows in PORTABLE_ROWS if rows >= len(x))
+def _pad_rows(x: Tensor, heights: tuple[int, ...]) -> Tensor:
+    rows = next(rows for rows in heights if rows >= len(x))
     return F.pad(x, (0, 0, 0, rows - len(x)))
 
 

@@ -20,6 +20,7 @@ from rlmesh.kernels import (
     routing,
     softmax,
     swiglu,
+    xformers,
 )
 from rlmesh.kernels.layout import Layout
 from rlmesh.kernels.quantize import Quantized
@@ -50,6 +51,7 @@ class Kernels:
     capturable: bool  # nothing waits for the device, so a CUDA graph can hold a forward pass
     fused: bool  # an operation keeps nothing but its inputs and outputs for the backward pass
     fp8_tensor_cores: bool = False  # the model is in FP8, and its matmuls run on these
+    operands: torch.dtype = torch.bfloat16  # what the device's own matmul is given
     wide: torch.dtype = torch.float32  # of the arithmetic between two roundings
     dtype: torch.dtype = torch.bfloat16  # of weights and activations
     arrange: Callable[[Layout], Any] = lambda layout: layout  # as `attention` wants it, once a pass
@@ -85,6 +87,7 @@ def _portable(operands: torch.dtype) -> Kernels:
         tile_rows=attention.SMALL_TILE_ROWS,
         capturable=False,
         fused=False,
+        operands=operands,
         wide=wide,
     )
 
@@ -130,6 +133,8 @@ def kernel_set(name: str, attention_backend: str = "varlen", in_fp8: bool = Fals
         )
     if attention_backend == "varlen":
         return kernels
+    if attention_backend == "xformers":
+        return replace(kernels, attention=xformers.attention, arrange=xformers.Sequences.of)
     from rlmesh.kernels import flex  # it imports torch's compiler, which takes seconds
 
     attend = flex.flex if kernels.fused else partial(flex.flex_torch, operands=kernels.wide)

@@ -6,6 +6,7 @@ Each is built in `start`, whose errors reach the driver as errors. A constructor
 import ctypes
 import signal
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ from safetensors import SafetensorError
 from rlmesh.contracts import BatchSize, Gradient, Request, Sample, Sampling, Trajectory
 from rlmesh.errors import RunError
 from rlmesh.generator.runner import Runner
+from rlmesh.kernels import devices
 from rlmesh.kernels.sets import kernel_set
 from rlmesh.mesh.placement import Placement
 from rlmesh.mesh.seating import Role
@@ -53,15 +55,19 @@ class Assignment:
             max(torch.get_num_threads() // max(sum(s.host == seat.host for s in peers), 1), 1)
         )
         if seat.gpu is not None:
-            torch.accelerator.set_device_index(seat.gpu)
+            devices.claim(seat.gpu)
         if role.sharding.size > 1:
             store = dist.FileStore(str(self.rendezvous), role.sharding.size)
             dist.init_process_group(
                 "gloo", store=store, rank=self.rank, world_size=role.sharding.size
             )
-        ranks = Ranks.connect(role.sharding, placement.spec, role.backend)
+        ranks = Ranks.connect(
+            role.sharding, placement.spec, partial(role.backend, placement.hardware.device)
+        )
         spec = replace(placement.spec, lora_rank=0) if role.kind == "reference" else placement.spec
-        decoder = Decoder(spec, kernel_set(placement.kernels, placement.attention, spec.fp8), ranks)
+        decoder = Decoder(
+            spec, kernel_set(placement.kernels, placement.attention_of(role), spec.fp8), ranks
+        )
         device = torch.device(
             placement.hardware.device + ("" if seat.gpu is None else f":{seat.gpu}")
         )
@@ -88,8 +94,9 @@ class GeneratorActor(_RankActor):
     @endpoint
     async def start(self, assignment: Assignment) -> None:
         decoder = assignment.take_seat()
-        if decoder.spec.lora_rank or assignment.role.judge:  # these the trainer does not send
-            load_weights(decoder)
+        held = pieces(decoder)
+        if assignment.role.judge or len(changing(held, decoder.spec)) < len(held):
+            load_weights(decoder)  # for those that the trainer does not send
         self.runner = Runner(decoder, assignment.placement.limits)
         self.fetcher, self.generator = Fetcher(self.runner.decoder, assignment.route), None
         if assignment.rank == 0:
@@ -122,9 +129,9 @@ class TrainerActor(_RankActor):
     async def start(self, assignment: Assignment) -> None:
         decoder, config = load_weights(assignment.take_seat()), assignment.placement.trainer
         self.trainer = Trainer(decoder, config, assignment.placement.algorithm)
-        device = torch.device("cpu") if config.offload_optimizer else decoder.device
+        on_card = decoder.kernels.fused and not config.offload_optimizer
         num_versions = assignment.placement.num_versions
-        self.publisher = Publisher(decoder, assignment.route, device, num_versions)
+        self.publisher = Publisher(decoder, assignment.route, on_card, num_versions)
         self.moments = {f"moment{n}": self.trainer.optimizer.moment_pieces(n) for n in (1, 2)}
         TrainerActor.here = self
         # A scheduler may send SIGTERM to the whole job, and the driver then wants a checkpoint.

@@ -8,10 +8,13 @@ import torch
 
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError, suggest
+from rlmesh.kernels import devices, nvidia
 
 GIB = 1 << 30
-# The memory that each card offers a program, in GiB.
-CARDS = {"A10G": 22, "L40S": 44, "A100-40": 39, "A100-80": 79, "H100": 79, "H200": 139}
+# Each card's device type in torch, and the memory that it offers a program, in GiB.
+_NVIDIA = {"A10G": 22, "L40S": 44, "A100-40": 39, "A100-80": 79, "H100": 79, "H200": 139}
+CARDS = {name: ("cuda", size) for name, size in _NVIDIA.items()}
+CARDS |= {"MI300X": ("cuda", 191), "910B": ("npu", 60)}
 # Dense bf16 TFLOP/s from the data sheets, by the first of these that is in a card's name.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
 _PEAKS |= {"A100": 312, "L40S": 362, "A10G": 70}
@@ -25,6 +28,7 @@ class Hardware:
     name: str
     hosts: int
     free_bytes: tuple[int, ...]  # of each device of a host
+    is_nvidia: bool = False
 
     @property
     def num_devices(self) -> int:
@@ -50,32 +54,31 @@ def find_hardware(config: Config, as_named: bool) -> Hardware:
             f"cluster.gpu={cluster.gpu!r} is not known; {suggest(cluster.gpu, CARDS)}"
         )
     hosts, local = len(cluster.workers) or cluster.hosts, cluster.launcher == "local"
-    if config.device != "cpu":
-        if cluster.gpu is not None and (as_named or not local):
-            return Hardware(
-                "cuda", cluster.gpu, hosts, (CARDS[cluster.gpu] * GIB,) * cluster.gpus_per_host
-            )
-        if local and torch.cuda.is_available():
-            if torch.cuda.get_device_capability(0) < (8, 0) and config.kernels in (
-                "auto",
-                "triton",
-            ):
-                raise ConfigError("this GPU has no bf16; set kernels='torch-fp32', or device='cpu'")
-            free = tuple(map(_free_on_gpu, range(torch.cuda.device_count())))
-            return Hardware("cuda", torch.cuda.get_device_name(0), 1, free)
-    if config.device == "cuda":
-        cause = (
-            "torch finds no CUDA device" if local else "cluster.gpu does not name the hosts' card"
-        )
-        raise ConfigError(f"device='cuda', but {cause}")
-    return Hardware("cpu", "CPU", hosts, (_free_on_host(),))
+    found = Hardware("cpu", "CPU", hosts, (_free_on_host(),))
+    if config.device != "cpu" and cluster.gpu is not None and (as_named or not local):
+        kind, size = CARDS[cluster.gpu]
+        free = (size * GIB,) * cluster.gpus_per_host
+        found = Hardware(kind, cluster.gpu, hosts, free, cluster.gpu in _NVIDIA)
+    elif config.device != "cpu" and local:
+        found = _own_accelerators(config) or found
+    if config.device not in ("auto", found.device):
+        cause = "torch finds no such device" if local else "cluster.gpu names no such card"
+        raise ConfigError(f"device={config.device!r}, but {cause}")
+    return found
 
 
-def _free_on_gpu(index: int) -> int:
-    # mem_get_info would cost the driver a CUDA context of its own.
-    return torch.cuda.get_device_properties(index).total_memory - torch.cuda.device_memory_used(
-        index
+def _own_accelerators(config: Config) -> Hardware | None:
+    """Those that the maker's variable, such as ASCEND_RT_VISIBLE_DEVICES, lets torch see."""
+    if (kind := devices.accelerator()) is None:
+        return None
+    module, is_nvidia = torch.get_device_module(kind), nvidia.is_present()
+    if is_nvidia and not nvidia.has_bf16() and config.kernels in ("auto", "triton"):
+        raise ConfigError("this GPU has no bf16; set kernels='torch-fp32', or device='cpu'")
+    free = (
+        nvidia.free_bytes(index) if is_nvidia else module.mem_get_info(index)[0]
+        for index in range(torch.accelerator.device_count())
     )
+    return Hardware(kind, module.get_device_name(0), 1, tuple(free), is_nvidia)
 
 
 def _free_on_host() -> int:

@@ -9,6 +9,7 @@ from rlmesh.generator.work import Limits
 from rlmesh.mesh.hardware import GIB
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.distribution import SORTED_LOGITS
+from rlmesh.models.vision import CACHE_BYTES_PER_WEIGHT
 from rlmesh.trainer.scoring import chunk_logits
 
 _TRUNCATION_BYTES = 48  # for each logit that top-k and top-p sort at a time
@@ -40,6 +41,9 @@ class Footprint:
         spec, ranks, (dense, experts) = self.decoder.spec, self.decoder.ranks, self._parameters
         masters = dense // ranks.dp.size + experts // ranks.expert_copies.size
         head, frozen = self.decoder.head.numel(), 0
+        weights = self.decoder.vision.parameters() if self.decoder.vision else ()
+        fixed = 0 if spec.lora_rank else sum(p.numel() for p in weights if not p.requires_grad)
+        masters -= fixed // ranks.dp.size
         if spec.lora_rank:
             adapters = sum(p.numel() for p in self.decoder.parameters() if p.requires_grad)
             masters, frozen, head = adapters // ranks.dp.size, 2 * masters, head // 4
@@ -47,7 +51,7 @@ class Footprint:
         state = frozen + masters * (
             8 if offload and self.device.type != "cpu" else 16 + 2 * num_versions
         )
-        state += self._fp8[1] + self._fp8[2]
+        state += self._fp8[1] + self._fp8[2] + 2 * fixed
         # The head and a layer also exist whole: in bf16, and as fp32 gradients in flight.
         whole = 14 * head + 8 * (dense + experts) // spec.num_layers
         if recompute:
@@ -72,8 +76,11 @@ class Footprint:
 
     @property
     def _process(self) -> int:
-        """Python with its libraries, or a CUDA context with its workspaces."""
-        return GIB // 2 if self.device.type == "cpu" else GIB
+        """Python with its libraries, or a device's context, and a vision tower at work."""
+        tower = sum(p.numel() for p in self.decoder.vision.tower) if self.decoder.vision else 0
+        return (GIB // 2 if self.device.type == "cpu" else GIB) + tower * (
+            6 + CACHE_BYTES_PER_WEIGHT
+        )
 
     @cached_property
     def _parameters(self) -> tuple[int, int]:

@@ -52,6 +52,11 @@ class Placement:
             self, spec=own.spec, kernels=own.kernels, limits=own.limits, attention="varlen"
         )
 
+    def attention_of(self, role: Role) -> str:
+        """xformers' has no cache, and serves only the trainer and the reference."""
+        is_sampling = role.kind in ("generator", "judge")
+        return "varlen" if is_sampling and self.attention == "xformers" else self.attention
+
     def with_roles(self, *more: Role) -> "Placement":
         return replace(self, roles=[*self.roles, *more])
 
@@ -74,7 +79,7 @@ class Placement:
             for place in role.seats:
                 planned[place] += self.rank_bytes[role.pool]
         if self.hardware.hosts == 1 and not self.trainer.offload_optimizer:
-            # A generator rank needs a CUDA context on each other GPU that it copies weights from.
+            # A generator rank needs a context on each other GPU that it copies weights from.
             readers = [s for role in self.roles_of("generator") for s in role.seats]
             for place in set(self.roles[0].seats):
                 planned[place] += _CONTEXT_BYTES * sum(reader != place for reader in readers)
@@ -119,7 +124,7 @@ class Placement:
             for rank in range(role.sharding.size)
         )
         used = {
-            f"{name} over {role.backend(ranks)}": None
+            f"{name} over {role.backend(self.hardware.device, ranks)}": None
             for members in groups
             for name, ranks in members.items()
             if name in vars(role.sharding) and len(ranks) > 1

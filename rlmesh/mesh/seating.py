@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from rlmesh.kernels.devices import backend as device_backend
 from rlmesh.mesh.hardware import Hardware
 from rlmesh.models.sharding import Sharding
 
@@ -31,14 +32,14 @@ class Role:
         """What it has in common with its fellow replicas."""
         return self.judge or self.kind
 
-    def backend(self, ranks: Iterable[int]) -> str:
-        """NCCL needs a GPU for each of a group's ranks."""
+    def backend(self, device_type: str, ranks: Iterable[int]) -> str:
+        """An accelerator's own needs a device for each of a group's ranks."""
         seats = [self.seats[rank] for rank in ranks]
-        return "nccl" if seats[0].gpu is not None and len(set(seats)) == len(seats) else "gloo"
+        return device_backend(device_type) if len(set(seats)) == len(seats) else "gloo"
 
 
 def all_seats(hardware: Hardware) -> list[Seat]:
-    gpus = range(len(hardware.free_bytes)) if hardware.device == "cuda" else [None]
+    gpus = range(len(hardware.free_bytes)) if hardware.device != "cpu" else [None]
     return [Seat(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
 
 
@@ -57,7 +58,7 @@ def seat(shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware) -> 
         for replica in range(count):
             start = first + replica * sharding.size
             places = [
-                start + rank if hardware.device == "cuda" else len(roles)
+                start + rank if hardware.device != "cpu" else len(roles)
                 for rank in range(sharding.size)
             ]
             name = f"{kind}{replica}" if count > 1 else kind
@@ -72,7 +73,7 @@ def vacancies(size: int, roles: list[Role], hardware: Hardware) -> list[tuple[Se
     """Where a further mesh could sit, those places first that have the fewest ranks."""
     devices, taken = all_seats(hardware), Counter(s for role in roles for s in role.seats)
     places = [(device,) * size for device in devices]
-    if hardware.device == "cuda":
+    if hardware.device != "cpu":
         starts = range(0, max(len(devices) - size, 0) + 1, size)
         places = [tuple(devices[(n + r) % len(devices)] for r in range(size)) for n in starts]
     places.reverse()  # of equally empty ones the last, which are furthest from the trainer

@@ -1,9 +1,11 @@
 """Decide the devices, the kernels and every size, before any process starts."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 
 from rlmesh.config.judge import Judge
 from rlmesh.config.schema import Config
@@ -11,6 +13,7 @@ from rlmesh.config.validation import tasks_of
 from rlmesh.contracts import Sampling
 from rlmesh.errors import ConfigError
 from rlmesh.generator.work import Limits
+from rlmesh.kernels import devices
 from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels
 from rlmesh.mesh.hardware import Hardware
 from rlmesh.mesh.memory import Footprint
@@ -37,6 +40,7 @@ def place(
         for number in range(judge.replicas):
             seats = vacancies(judge.sharding.size, roles, hardware)[0]
             roles.append(Role("judge", replica_name(name, number), judge.sharding, seats, name))
+    _check_seats(roles, hardware)
     kernels = _kernels(config, spec, hardware, list(ranks.values()))
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
     footprints = {
@@ -140,6 +144,16 @@ def check_fits(placement: Placement) -> None:
         )
 
 
+def _check_seats(roles: list[Role], hardware: Hardware) -> None:
+    """Ranks that share a device talk over gloo, which takes the tensors of few."""
+    if hardware.device not in dist.Backend.backend_capability["gloo"]:
+        for role in (role for role in roles if len(set(role.seats)) < len(role.seats)):
+            raise ConfigError(
+                f"the {role.name}'s {len(role.seats)} ranks each need a device of their own, and "
+                f"there are {hardware.num_devices}"
+            )
+
+
 def _shardings(config: Config, spec: ModelSpec) -> dict[Kind, Sharding]:
     trainer, generator, reference = config.trainer, config.generator, config.reference
     shardings: dict[Kind, Sharding] = {
@@ -152,11 +166,25 @@ def _shardings(config: Config, spec: ModelSpec) -> dict[Kind, Sharding]:
 
 
 def _kernels(config: Config, spec: ModelSpec, hardware: Hardware, ranks: list[Ranks]) -> str:
-    if hardware.device == "cuda":
-        return "triton" if config.kernels == "auto" else config.kernels
-    if config.kernels == "triton":
-        raise ConfigError("kernels='triton' needs a CUDA device; use 'auto'")
-    if config.kernels != "auto":
-        return config.kernels
+    if not devices.has_all_floats(hardware.device) and (spec.fp8 or config.kernels == "torch-fp64"):
+        raise ConfigError(f"the {hardware.name} has no FP8 or fp64; drop precision and kernels")
+    if config.attention != "varlen" and hardware.device != "cpu" and not hardware.is_nvidia:
+        raise ConfigError(f"attention={config.attention!r} needs one of NVIDIA's cards")
+    return choose_kernels(config.kernels, hardware, lambda: matmul_shapes(spec, ranks))
+
+
+def matmul_shapes(spec: ModelSpec, ranks: Iterable[Ranks]) -> set[tuple[int, int]]:
     decoders = [Decoder(spec, KERNELS["torch-fp32"], shard) for shard in ranks]
-    return choose_cpu_kernels(set().union(*(decoder.matmul_shapes() for decoder in decoders)))
+    return set().union(*(decoder.matmul_shapes() for decoder in decoders))
+
+
+def choose_kernels(
+    wanted: str, hardware: Hardware, shapes: Callable[[], set[tuple[int, int]]]
+) -> str:
+    if wanted == "triton" and not hardware.is_nvidia:
+        raise ConfigError("kernels='triton' needs one of NVIDIA's cards; use 'auto'")
+    if wanted != "auto":
+        return wanted
+    if hardware.device == "cpu":
+        return choose_cpu_kernels(shapes())
+    return "triton" if hardware.is_nvidia else "torch-bf16"

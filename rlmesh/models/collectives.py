@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlmesh.kernels.nvidia import CAPTURABLE_BACKEND
+
 _Value = TypeVar("_Value")
 
 
@@ -65,7 +67,7 @@ class Group:
     @property
     def capturable(self) -> bool:
         """Whether a CUDA graph can hold its operations."""
-        return self.size == 1 or dist.get_backend(self.handle) == "nccl"
+        return self.size == 1 or dist.get_backend(self.handle) == CAPTURABLE_BACKEND
 
     def stack(self, x: Tensor) -> Tensor:
         """Every rank's x, as [size, ...]."""
@@ -101,10 +103,10 @@ class Group:
         return values
 
     def collect(self, value: _Value) -> list[_Value]:
-        """Every rank's Python value on the first rank, and nothing on the others."""
+        """Every rank's Python value on the first rank, and nothing on the others. For `world`."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
-            dist.gather_object(value, values or None, group=self.handle, group_dst=0)
+            dist.gather_object(value, values or None, dst=0, group=self.handle)
         return values
 
     def announce(self, value: _Value) -> _Value:

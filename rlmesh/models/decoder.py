@@ -1,5 +1,6 @@
 """The decoder that the generator, the trainer and the reference all run, on any sharding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ from rlmesh.models.experts import Experts, MixtureOfExperts
 from rlmesh.models.linear import Linear, Matrices, Shard
 from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
+from rlmesh.models.vision import Vision
+from rlmesh.models.visual import Part
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Batch:
     cache: Tensor | None = None  # [layers, 2, slots, KV, head_dim]: the generator's keys and values
     slots: Tensor | None = None  # [T], int64: where in the cache each token belongs
     fixed_shapes: bool = False  # no shape may depend on the tokens, as in a CUDA graph
+    images: Sequence[Part] = ()
+    rotary: Tensor | None = None  # [T, 3], int64: RoPE's positions, if not those of the layout
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,7 @@ class Decoder(nn.Module):
     """One rank's shard of a model. It is built without storage, and `allocate` gives it some."""
 
     rotations: Tensor  # [2, positions, head_dim / 2]: cos and sin, always fp32
+    rotary_axes: Tensor | None  # [head_dim / 2]: which of a token's three positions turns each pair
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks = Ranks()) -> None:
         super().__init__()
@@ -149,6 +155,7 @@ class Decoder(nn.Module):
             self.untied_head = (
                 None if spec.tied_head else nn.Parameter(torch.empty(rows, spec.width))
             )
+            self.vision = Vision(spec, kernels) if spec.vision else None
             if spec.lora_rank:
                 self.to(kernels.dtype).requires_grad_(False)
                 for linear in (m for m in self.matrices() if isinstance(m, Linear)):
@@ -188,6 +195,8 @@ class Decoder(nn.Module):
         )
         rotations = np.stack([np.cos(angles), np.sin(angles)]) * self.spec.rope_scale
         self.rotations = torch.from_numpy(rotations).float().to(device)
+        axes = self.spec.vision and self.spec.vision.rotary_axes
+        self.rotary_axes = torch.tensor(axes, device=device) if axes else None
         return self
 
     @property
@@ -210,12 +219,15 @@ class Decoder(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden states of `batch.outputs`: [rows, D]."""
-        rotation = Rotation(*(table[batch.layout.positions] for table in self.rotations))
+        rotation = self._rotation(batch)
         layout, recompute = (
             self.kernels.arrange(batch.layout),
             self.recompute and torch.is_grad_enabled(),
         )
         residual = _times(self._embed(batch.tokens).float(), self.spec.embedding_scale)
+        rows, deep = batch.tokens, list[Tensor]()
+        if self.vision is not None and not batch.fixed_shapes:
+            residual, rows, deep = self.vision(residual, batch.images)
         update = torch.zeros_like(residual, dtype=self.kernels.dtype)
         for index, layer in enumerate(self.layers):
             cache = None
@@ -223,6 +235,8 @@ class Decoder(nn.Module):
                 cache = CacheWrite(batch.cache[index, 0], batch.cache[index, 1], batch.slots)
             context = _Context(layout, rotation, cache, batch.fixed_shapes)
             update, residual = layer(update, residual, context, recompute)
+            if index < len(deep):
+                residual = residual.index_add(0, rows, deep[index])
         hidden, _ = self.norm(update, residual)
         if batch.outputs is not None:
             # A group reads its prompt's last row. Embedding sums that gradient in a fixed order.
@@ -234,6 +248,12 @@ class Decoder(nn.Module):
         logits = self.kernels.matmul(hidden, head, None)
         logits[:, max(self.spec.num_token_ids - self.vocab.start, 0) :] = -torch.inf
         return logits
+
+    def _rotation(self, batch: Batch) -> Rotation:
+        if batch.rotary is None or self.rotary_axes is None:
+            return Rotation(*(table[batch.layout.positions] for table in self.rotations))
+        positions = batch.rotary[:, self.rotary_axes]
+        return Rotation(*(table.gather(0, positions) for table in self.rotations))
 
     def _embed(self, tokens: Tensor) -> Tensor:
         rows = tokens - self.vocab.start

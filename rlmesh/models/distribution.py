@@ -67,7 +67,7 @@ def truncate(
 ) -> Tensor:  # fmt: skip
     """Set to -inf what each row's top-k, and then its top-p, leaves out, but never `spared` [R].
 
-    top_k [R] is int64, where 0 keeps all; top_p [R] is fp64, where 1 keeps all. Ties keep the
+    top_k [R] is int64, where 0 keeps all; top_p [R] is a float, where 1 keeps all. Ties keep the
     lower id. Unlike the softmax, this has to gather whole rows.
     """
     num_rows, parts = max(SORTED_LOGITS // (logits.shape[1] * tp.size), 1), []

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -42,6 +43,7 @@ def export(
     with _replacing(folder, writes) as new:
         if writes:
             _copy_small_files(spec.folder, new, chat_template)
+            _describe_processor(new, spec.vision.processor_args if spec.vision else {})
             (new / _STEP_FILE).write_text(f"{step}\n")
             _describe_precision(new / "config.json", served)
         files = _files({name: piece for name, piece in whole.items() if not is_adapter(name)})
@@ -97,6 +99,17 @@ def _copy_small_files(source: Path, target: Path, chat_template: str | None) -> 
             shutil.copyfile(file, target / file.name)
     if chat_template is not None:
         (target / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+        (target / "chat_template.json").unlink(missing_ok=True)
+
+
+def _describe_processor(folder: Path, image_args: dict[str, Any]) -> None:
+    """So that the model is shown pictures as it was in training."""
+    for file in (folder / "preprocessor_config.json", folder / "processor_config.json"):
+        if image_args and file.exists():
+            settings = json.loads(file.read_bytes())
+            own = settings if file.name.startswith("pre") else settings.get("image_processor", {})
+            own.update(image_args)
+            file.write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _describe_precision(file: Path, served: dict[str, Piece]) -> None:

@@ -11,7 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rlmesh.errors import ConfigError
 from rlmesh.models.fp8 import BLOCK_FP8
-from rlmesh.models.spec import ModelSpec
+from rlmesh.models.spec import ModelSpec, VisionSpec
 
 
 def _biases(config: Any) -> dict[str, Any]:
@@ -49,14 +49,35 @@ def _granite_moe(config: Any) -> dict[str, Any]:
     }
 
 
+def _llama(config: Any) -> dict[str, Any]:
+    return _biases(config) | {"mlp_bias": config.mlp_bias}
+
+
+def _smolvlm(config: Any) -> dict[str, Any]:
+    vision = VisionSpec(tower="model.vision_model.", projector=("model.connector.",))
+    return _llama(config) | {"prefix": "model.text_model", "vision": vision}
+
+
+def _qwen3_vl(config: Any) -> dict[str, Any]:
+    """The pairs take time, row and column in turn, until the last two have had their share."""
+    sections = config.rope_parameters.get("mrope_section", [24, 20, 20])
+    axes = (n % 3 if n // 3 < sections[n % 3] else 0 for n in range(_head_dim(config) // 2))
+    mergers = ("model.visual.merger.", "model.visual.deepstack_merger_list.")
+    vision = VisionSpec(tower="model.visual.", projector=mergers, rotary_axes=tuple(axes))
+    return _qwen3(config) | {"prefix": "model.language_model", "vision": vision}
+
+
 # By model_type: the architecture's name, and what sets the family apart.
 _FAMILIES: dict[str, tuple[str, Callable[[Any], dict[str, Any]]]] = {
-    "llama": ("LlamaForCausalLM", lambda config: _biases(config) | {"mlp_bias": config.mlp_bias}),
+    "llama": ("LlamaForCausalLM", _llama),
     "qwen2": ("Qwen2ForCausalLM", lambda config: {"qkv_bias": True}),
     "qwen3": ("Qwen3ForCausalLM", _qwen3),
     "qwen3_moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
     "granitemoe": ("GraniteMoeForCausalLM", _granite_moe),
+    "idefics3": ("Idefics3ForConditionalGeneration", _smolvlm),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", _qwen3_vl),
 }
+_DECODERS = {"idefics3": "llama", "qwen3_vl": "qwen3_vl_text"}  # the model_type of `text_config`
 
 # Keys of config.json that change the model's function, with the values that the decoder implements.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -72,7 +93,8 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def read_spec(folder: Path, num_token_ids: int) -> ModelSpec:
-    config = read_config(folder)
+    whole = read_config(folder)
+    config = _decoder_of(whole)
     frequencies, rope_scale = _rope(config)
     rope = config.rope_parameters
     stretched = rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)
@@ -90,10 +112,10 @@ def read_spec(folder: Path, num_token_ids: int) -> ModelSpec:
             config.max_position_embeddings, int(stretched) if rope["rope_type"] == "yarn" else 0
         ),
         norm_eps=config.rms_norm_eps,
-        tied_head=config.tie_word_embeddings,
+        tied_head=whole.tie_word_embeddings,
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=rope_scale,
-        **{"attention_scale": _head_dim(config) ** -0.5} | _FAMILIES[config.model_type][1](config),
+        **{"attention_scale": _head_dim(config) ** -0.5} | _FAMILIES[whole.model_type][1](config),
     )
 
 
@@ -113,9 +135,10 @@ def read_config(folder: Path) -> Any:
     architecture = _FAMILIES[raw["model_type"]][0]
     if raw.get("architectures") not in (None, [architecture]):
         raise refuse("architectures", raw["architectures"], f"use {architecture}")
-    for key, values in _IMPLEMENTED.items():
-        if raw.get(key) is not None and raw[key] not in values:
-            raise refuse(key, raw[key])
+    for part in (raw, raw.get("text_config")):
+        for key, values in _IMPLEMENTED.items() if isinstance(part, dict) else ():
+            if part is not None and part.get(key) is not None and part[key] not in values:
+                raise refuse(key, part[key])
     if (given := raw.get("quantization_config")) is not None:
         stated = {"fmt": "e4m3", "activation_scheme": "dynamic"} | (
             given if isinstance(given, dict) else {}
@@ -123,10 +146,13 @@ def read_config(folder: Path) -> Any:
         if any(stated.get(key) != value for key, value in BLOCK_FP8.items()):
             raise refuse("quantization_config", given, "only FP8 in blocks of 128 x 128 is")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(f"transformers refuses {file}: {error}") from None
 
+    config = _decoder_of(whole)
+    if config.model_type != _DECODERS.get(whole.model_type, whole.model_type):
+        raise refuse("text_config.model_type", config.model_type)
     rope = config.rope_parameters
     if rope.get("rope_type") not in _ROPE_TYPES:
         raise refuse("rope_type", rope.get("rope_type"), f"use {', '.join(_ROPE_TYPES)}")
@@ -141,7 +167,11 @@ def read_config(folder: Path) -> Any:
         raise refuse("num_key_value_heads", config.num_key_value_heads, "it must divide the heads")
     if _head_dim(config) % 2 or _head_dim(config) > 256:
         raise refuse("head_dim", _head_dim(config), "it must be even and at most 256")
-    return config
+    return whole
+
+
+def _decoder_of(config: Any) -> Any:
+    return config.text_config if config.model_type in _DECODERS else config
 
 
 def _head_dim(config: Any) -> int:

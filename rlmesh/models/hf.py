@@ -16,10 +16,10 @@ from rlmesh.errors import ConfigError, RunError
 from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized, dequantize
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import SCALES, quantize_weight, served_pieces
-from rlmesh.models.pieces import EMBEDDING, HEAD, pieces
+from rlmesh.models.pieces import HEAD, embedding_name, pieces
 
 INDEX = "model.safetensors.index.json"
-# The config and the tokenizer. No Python file is ever fetched or run.
+# The config, the tokenizer and the processor. No Python file is ever fetched or run.
 SMALL_FILES = [
     *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer*.json"),
     *(
@@ -29,6 +29,7 @@ SMALL_FILES = [
         "vocab.json",
         "merges.txt",
     ),
+    *("*processor_config.json", "chat_template.json"),
 ]
 _PLAIN_DTYPES = ("BF16", "F16", "F32")
 _WEIGHT_FILES = ["model*.safetensors", INDEX]
@@ -107,7 +108,8 @@ def check_weights(decoder: Decoder) -> None:
     for name, reader in found.items():
         stored = reader.get_slice(name)
         if name == HEAD and decoder.spec.tied_head:
-            if not torch.equal(reader.get_tensor(name), found[EMBEDDING].get_tensor(EMBEDDING)):
+            embedding = embedding_name(decoder.spec)
+            if not torch.equal(reader.get_tensor(name), found[embedding].get_tensor(embedding)):
                 raise ConfigError(f"{folder}: tie_word_embeddings is set, but {name} differs")
         elif name not in expected:
             if not name.endswith(

@@ -12,7 +12,7 @@ from rlmesh.models.experts import Experts
 from rlmesh.models.linear import Linear, Shard
 from rlmesh.models.spec import ModelSpec
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HEAD = "lm_head.weight"
 _NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 _LINEARS = {
     "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -92,7 +92,13 @@ def is_adapter(name: str) -> bool:
 
 def changing(held: dict[str, Piece], spec: ModelSpec) -> dict[str, Piece]:
     """Those that training changes."""
-    return {name: piece for name, piece in held.items() if is_adapter(name) or not spec.lora_rank}
+    if spec.lora_rank:
+        return {name: piece for name, piece in held.items() if is_adapter(name)}
+    return {n: piece for n, piece in held.items() if not (spec.vision and spec.vision.is_frozen(n))}
+
+
+def embedding_name(spec: ModelSpec) -> str:
+    return f"{spec.prefix}.embed_tokens.weight"
 
 
 def local_rows(tensor: Any) -> tuple[Tensor, range]:
@@ -120,9 +126,9 @@ def _places(decoder: Decoder) -> Iterator[_Place]:
     spec, tp = decoder.spec, decoder.ranks.tp
     vocab, norm = decoder.vocab._replace(total=spec.vocab_size), Shard.of(spec.width, tp, tp)
     linears = _GRANITE_LINEARS if spec.stacked_experts else _LINEARS
-    yield _Place(EMBEDDING, decoder.embedding, 0, vocab)
+    yield _Place(embedding_name(spec), decoder.embedding, 0, vocab)
     for index, layer in enumerate(decoder.layers):
-        prefix = f"model.layers.{index}"
+        prefix = f"{spec.prefix}.layers.{index}"
         for path, module in layer.named_modules():
             if path in _NORMS:
                 yield _Place(f"{prefix}.{_NORMS[path]}.weight", module.weight, 0, norm)
@@ -139,9 +145,11 @@ def _places(decoder: Decoder) -> Iterator[_Place]:
                         Shard.of(spec.head_dim, tp, tp),
                     )
                     yield _Place(name, module.head_norm, row, whole, slice(None))
-    yield _Place("model.norm.weight", decoder.norm.weight, 0, norm)
+    yield _Place(f"{spec.prefix}.norm.weight", decoder.norm.weight, 0, norm)
     if decoder.untied_head is not None:
         yield _Place(HEAD, decoder.untied_head, 0, vocab)
+    for name, weight in decoder.vision.named_weights() if decoder.vision else ():
+        yield _Place(name, weight, 0, Shard.of(len(weight), tp, tp))
 
 
 def _linear_places(linear: Linear, names: list[str], tp: Group) -> Iterator[_Place]:

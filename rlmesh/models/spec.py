@@ -2,6 +2,23 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionSpec:
+    """How a model takes images. Its tower and projector are as the folder's config.json says."""
+
+    tower: str  # how the names of its tensors begin
+    projector: tuple[str, ...]  # likewise, and these win
+    rotary_axes: tuple[int, ...] = field(default=(), repr=False)  # by frequency: time, row, column
+    trains: str = "frozen"  # as `trainer.vision`
+    processor_args: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def is_frozen(self, name: str) -> bool:
+        if name.startswith(self.projector):
+            return self.trains == "frozen"
+        return name.startswith(self.tower) and self.trains != "all"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +53,8 @@ class ModelSpec:
     expert_width: int = 0
     normalize_routing: bool = True  # the chosen experts' weights add up to 1
     stacked_experts: bool = False  # the folder has one tensor for all experts, as Granite's does
+    prefix: str = "model"  # of the decoder's tensors in the folder
+    vision: VisionSpec | None = None
     fp8: bool = False  # attention, MLP and experts multiply quantised numbers
     lora_rank: int = (
         0  # of the adapters on attention and dense MLPs, which are then all that learns

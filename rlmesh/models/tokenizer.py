@@ -9,6 +9,7 @@ from rlmesh.errors import ConfigError
 from rlmesh.models.families import read_config, read_spec
 from rlmesh.models.hf import find_model
 from rlmesh.models.spec import ModelSpec
+from rlmesh.models.towers import load_processor
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -18,7 +19,12 @@ def open_model(model: str | Path) -> tuple[Any, ModelSpec]:
     folder = find_model(model, with_weights=False)
     read_config(folder)  # an unknown family should be named before its tokenizer is tried
     tokenizer = load_tokenizer(folder)
-    return tokenizer, read_spec(folder, max(tokenizer.get_vocab().values()) + 1)
+    spec = read_spec(folder, max(tokenizer.get_vocab().values()) + 1)
+    if spec.vision is not None:
+        tokenizer.chat_template = (
+            load_processor(folder, {}).chat_template or tokenizer.chat_template
+        )
+    return tokenizer, spec
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import shutil
+from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime
@@ -16,7 +17,7 @@ from typing import IO, Any
 
 from rlmesh.config.record import as_json, differences
 from rlmesh.config.schema import Config
-from rlmesh.contracts import Episode, Metrics
+from rlmesh.contracts import Episode, Image, Metrics
 from rlmesh.errors import ConfigError
 from rlmesh.report.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, check_format
 from rlmesh.report.durable import replace_text, sync
@@ -53,7 +54,7 @@ _EPISODE_KEYS = (
 
 
 def episode_lines(step: int, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
-    """One for each sequence. Only an episode's first has its messages."""
+    """One for each sequence. Only an episode's first has its messages and images."""
     lines = []
     for episode in episodes:
         shared = {"step": step} | {key: getattr(episode, key) for key in _EPISODE_KEYS}
@@ -64,7 +65,14 @@ def episode_lines(step: int, episodes: Sequence[Episode]) -> list[dict[str, Any]
                     "messages": episode.messages,
                     "prompt_messages": episode.prompt_messages,
                 }
+            if number == 0 and episode.images:
+                lines[-1]["images"] = [_listed(i, episode.episode == 0) for i in episode.images]
     return lines
+
+
+def _listed(image: Image, with_thumbnail: bool) -> dict[str, str]:
+    line = {"name": image.name, "sha256": image.digest}
+    return line | ({"thumbnail": b64encode(image.thumbnail).decode()} if with_thumbnail else {})
 
 
 def check_out(out: str | Path | None) -> None:
@@ -204,7 +212,7 @@ class RunFolder:
         record = {
             "format_version": FORMAT_VERSION,
             "config": as_json(config) | {"out": str(self.path)},
-            "packages": {name: _version(name) for name in _PACKAGES},
+            "packages": package_versions(),
             "identity": self.identity,
             "resumes": [],
         }
@@ -239,6 +247,10 @@ def _up_to(step: int, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
         if found:
             yield int(found[1]), text
     file.truncate(end)
+
+
+def package_versions() -> dict[str, str | None]:
+    return {name: _version(name) for name in _PACKAGES}
 
 
 def _version(package: str) -> str | None:

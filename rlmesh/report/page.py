@@ -11,8 +11,10 @@ from rlmesh.report.charts import Runs, curve_names, curves, timeline
 from rlmesh.report.progress import printable
 
 _KEPT_STEPS, _KEPT_GROUPS, _KEPT_EPISODES, _KEPT_CHARACTERS = 16, 8, 16, 3000
+_KEPT_IMAGES = 8
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
@@ -24,6 +26,7 @@ table { border-collapse: collapse; width: 100%; margin: 6px 0 12px }
 th, td { text-align: left; vertical-align: top; padding: 4px 10px; border-top: 1px solid #8884 }
 td:last-child { width: 65% } small { opacity: .7 }
 pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 13px }
+img { margin: 6px 6px 0 0; outline: 1px solid #8884 }
 .up { color: #009e73 } .down { color: #d55e00 }
 .warning { border-left: 4px solid #e69f00; padding: 4px 10px; background: #e69f0022 }
 </style>"""
@@ -80,8 +83,14 @@ def _group(episodes: list[dict[str, Any]]) -> str:
     heading = f"{task}row {first['row']}, {spread}: {' '.join(prompt[-1]['content'].split())[:90]}"
     rows = "".join(map(_row, episodes[:_KEPT_EPISODES]))
     columns = "<tr><th>Reward<th>Advantage<th>Finish<th>Completion"
-    body = f"{_messages(prompt)}<table>{columns}{rows}</table>"
+    images = "".join(map(_thumbnail, first.get("images", [])[:_KEPT_IMAGES]))
+    body = f"{images and f'<div>{images}</div>'}{_messages(prompt)}<table>{columns}{rows}</table>"
     return f"<details><summary>{as_text(heading)}</summary>{body}</details>"
+
+
+def _thumbnail(image: dict[str, str]) -> str:
+    name, data = as_text(image["name"]), escape(image.get("thumbnail", ""))
+    return f'<img alt="{name}" title="{name}" src="data:image/jpeg;base64,{data}">'
 
 
 def _row(episode: dict[str, Any]) -> str:

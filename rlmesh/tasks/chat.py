@@ -8,9 +8,9 @@ from typing import Any
 from renderers import config_from_name, create_renderer
 
 from rlmesh.config.schema import ChatConfig
-from rlmesh.contracts import Message
+from rlmesh.contracts import Image, Message
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.tasks import tool_text
+from rlmesh.tasks import marks, tool_text
 from rlmesh.tasks.tools import ToolCall
 
 # The renderers written for the families that the decoder runs.
@@ -25,28 +25,33 @@ Schemas = Sequence[dict[str, Any]]  # of tools
 class Chat:
     """It has no renderer where `chat.template` is None, and then takes plain text."""
 
-    def __init__(self, tokenizer: Any, config: ChatConfig, folder: Path) -> None:
-        self.tokenizer, self.renderer = tokenizer, None
+    def __init__(
+        self, tokenizer: Any, config: ChatConfig, folder: Path, takes_images: bool = False
+    ) -> None:
+        self.tokenizer, self.renderer, self.takes_images = tokenizer, None, takes_images
         ends = {tokenizer.eos_token_id, *_listed_end_tokens(folder)}
         if config.template is not None:
             if config.template != "auto":
                 if "{" not in config.template:
                     raise ConfigError(f"chat.template={config.template!r} is not a Jinja template")
                 tokenizer.chat_template = config.template
-            self.renderer = _choose_renderer(tokenizer, config)
+            self.renderer = _choose_renderer(tokenizer, config, takes_images)
             ends.update(self.renderer.get_stop_token_ids(), self._turn_end())
         self.end_tokens = tuple(sorted(ends - {None}))
 
-    def render(self, messages: list[Message], tools: Schemas = ()) -> list[int]:
+    def render(
+        self, messages: list[Message], tools: Schemas = (), images: Sequence[Image] = ()
+    ) -> list[int]:
         """The prompt for the assistant's next turn."""
         if self.renderer is not None:
             messages, schemas = self._for_the_template(messages, tools)
-            return list(
-                self.renderer.render_ids(messages, tools=schemas, add_generation_prompt=True)
-            )
-        if tools or [message["role"] for message in messages] != ["user"]:
+            messages = marks.in_parts(messages, len(images)) if self.takes_images else messages
+            ids = self.renderer.render_ids(messages, tools=schemas, add_generation_prompt=True)
+            return marks.expanded(list(ids), images)
+        if tools or images or [message["role"] for message in messages] != ["user"]:
             raise ValueError(
-                "with chat.template=None a prompt is one text, without a system message or tools"
+                "with chat.template=None a prompt is one text, without a system message, "
+                "tools or images"
             )
         text, start = messages[0]["content"], self.tokenizer.bos_token
         return self.tokenizer.encode(
@@ -88,7 +93,7 @@ class Chat:
 
     def follow(
         self, prompt: list[int], sampled: list[int], messages: list[Message], new: list[Message],
-        tools: Schemas,
+        tools: Schemas, images: Sequence[Image] = (),
     ) -> list[int]:  # fmt: skip
         """The prompt after a turn, which is the last of `messages`, and after `new` ones.
 
@@ -103,7 +108,7 @@ class Chat:
                 )
                 return list(bridge.token_ids) if bridge else self.render(messages + new, tools)
             if (suffix := self._suffix(messages, new, tools)) is None:
-                return self.render(messages + new, tools)
+                return self.render(messages + new, tools, images)
         except Exception as error:
             raise RunError(
                 f"the chat template cannot render an episode's next turn: {error}"
@@ -156,7 +161,10 @@ class Chat:
     def _turn_end(self) -> list[int]:
         """The special token with which the template closes an answer, if it has one."""
         assert self.renderer is not None
-        ids = self.renderer.render_ids([*_QUESTION, {"role": "assistant", "content": "Answer"}])
+        messages = [*_QUESTION, {"role": "assistant", "content": "Answer"}]
+        ids = self.renderer.render_ids(
+            marks.in_parts(messages, 0) if self.takes_images else messages
+        )
         after = self.tokenizer.decode(ids).rpartition("Answer")[2].lstrip()
         added = self.tokenizer.added_tokens_decoder.items()
         return [id_ for id_, token in added if token.special and after.startswith(token.content)]
@@ -173,7 +181,7 @@ def _listed_end_tokens(folder: Path) -> list[int]:
     return ends
 
 
-def _choose_renderer(tokenizer: Any, config: ChatConfig) -> Any:
+def _choose_renderer(tokenizer: Any, config: ChatConfig, takes_images: bool) -> Any:
     """`renderers` goes by hub name. Here one is chosen if it writes what the template writes."""
 
     def create(name: str) -> Any:
@@ -182,8 +190,11 @@ def _choose_renderer(tokenizer: Any, config: ChatConfig) -> Any:
         )
 
     def ids(renderer: Any, messages: list[Message]) -> list[int]:
+        messages = marks.in_parts(messages, 0) if takes_images else messages
         return renderer.render_ids(messages, add_generation_prompt=True)
 
+    if takes_images and config.renderer not in ("auto", "default"):
+        raise ConfigError("a vision model is rendered by its chat template; drop chat.renderer")
     if config.renderer in ("auto", "default") and not tokenizer.chat_template:
         raise ConfigError(
             "the model has no chat template; give chat.template one, or None for plain text"
@@ -202,7 +213,7 @@ def _choose_renderer(tokenizer: Any, config: ChatConfig) -> Any:
         raise ConfigError(
             f"chat.renderer={config.renderer!r} cannot render for this model: {error}"
         ) from None
-    for name in _FAMILY_RENDERERS if config.renderer == "auto" else ():
+    for name in _FAMILY_RENDERERS if config.renderer == "auto" and not takes_images else ():
         try:
             if all(ids(create(name), probe) == ids(chosen, probe) for probe in _PROBES):
                 return create(name)

@@ -37,6 +37,7 @@ class Transcript:
         self.turns: list[Sample] = []
         self.refusals = 0  # of turns past a limit
         self._prompt = prompt.tokens  # of the last turn, or before any of the first
+        self._images = prompt.images
 
     async def answer(self) -> str:
         """Take turns until one calls no tool."""
@@ -72,9 +73,13 @@ class Transcript:
     def _next_prompt(self) -> list[int]:
         if self.turns:
             last = self._prompt, self.turns[-1].tokens
-            return self.chat.follow(*last, self.messages, self.unanswered, self.tools.schemas)
+            return self.chat.follow(
+                *last, self.messages, self.unanswered, self.tools.schemas, self._images
+            )
         if self.unanswered:
-            return self.chat.render(self.messages + self.unanswered, self.tools.schemas)
+            return self.chat.render(
+                self.messages + self.unanswered, self.tools.schemas, self._images
+            )
         return self._prompt
 
     def _check_turns(self) -> None:

@@ -24,6 +24,7 @@ class Table:
     name: str
     rows: list[Row]
     lines: list[int] | None = None  # of each row, in its file
+    folder: Path = Path()  # from which its relative paths count
 
     def __getitem__(self, index: int) -> Columns:
         return Columns(self.rows[index])
@@ -80,7 +81,7 @@ def _open_named(name: str | PathLike[str], field: str, wanted: Sequence[str], sp
         rows, lines = files.read(path, wanted)
     except OSError as error:
         raise ConfigError(f"{field}: cannot read {path}: {error.strerror or error}") from None
-    table = Table(str(path), rows, lines)
+    table = Table(str(path), rows, lines, path.parent.absolute())
     return table if lines else _checked(table)  # lines were checked as they were read
 
 

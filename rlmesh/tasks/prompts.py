@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlmesh.contracts import Message
+from rlmesh.contracts import Columns, Image, Message
 from rlmesh.errors import ConfigError, describe_user_error, suggest
+from rlmesh.tasks import image_files, marks
 from rlmesh.tasks.chat import Chat
+from rlmesh.tasks.images import Images
 from rlmesh.tasks.split import Split
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -21,9 +24,10 @@ class Prompt:
     draw: int  # how many draws came before it in its stream; part of its samples' noise key
     messages: list[Message]
     tokens: list[int]
+    images: tuple[Image, ...] = ()
 
 
-def as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
+def _as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
     """A text or a list of chat messages, as the conversation that the assistant answers."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
@@ -37,8 +41,6 @@ def as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
         )
     if messages[-1]["role"] == "assistant":
         raise ConfigError(f"{where}: the prompt ends with the assistant's answer; remove that")
-    if not messages[-1]["content"].strip():
-        raise ConfigError(f"{where}: the prompt is empty")
     first = (
         []
         if system is None or messages[0]["role"] == "system"
@@ -48,37 +50,33 @@ def as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
     return [*first, *({k: v for k, v in m.items() if v is not None} for m in messages)]
 
 
-def render(messages: list[Message], chat: Chat, split: Split, where: str) -> list[int]:
-    try:
-        tokens = chat.render(messages, split.tools.schemas)
-    except Exception as error:
-        raise ConfigError(f"{where} cannot be rendered: {error}") from None
-    if not tokens:
-        raise ConfigError(f"{where} renders as no tokens")
-    return tokens
-
-
 def _is_message(message: Any) -> bool:
     is_mapping = isinstance(message, dict | Mapping)
     return (
         is_mapping
         and isinstance(message.get("role"), str)
-        and isinstance(message.get("content"), str)
+        and isinstance(message.get("content"), str | list | tuple)
     )
 
 
 class Prompts:
     """Rows are checked at once, and rendered when drawn. One over `max_length` is skipped."""
 
-    def __init__(self, split: Split, task: int, chat: Chat, max_length: int) -> None:
-        """`task` is its number in the mix."""
+    def __init__(
+        self, split: Split, task: int, chat: Chat, max_length: int, images: Images | None = None
+    ) -> None:
+        """`task` is its number in the mix. `images` is None unless the model takes any."""
         self.split, self.task, self.chat, self.max_length = split, task, chat, max_length
+        self.images, self._column = images, _image_column(split, images is not None)
         table, source = split.table, split.task.prompt
         for row, value in enumerate(
             table.column(source, "task.prompt") if isinstance(source, str) else table.rows
         ):
-            if not (isinstance(value, str) and value.strip()):
-                self._messages(row)
+            if images or not (isinstance(value, str) and value.strip()):
+                _, pictures = self._content(*self._values(row), table.place(row))
+                for picture in pictures if images else ():
+                    assert images is not None
+                    images.check(picture, table.folder, table.place(row))
         self._order = (-1, -1, np.arange(0))
         if next(self.in_order(), None) is None:
             shortest = min(len(self._render(row, 0).tokens) for row in range(len(table.rows)))
@@ -106,13 +104,17 @@ class Prompts:
             self._order = (seed, epoch, rng.permutation(num_rows))
         return int(self._order[2][index])
 
-    def _render(self, row: int, draw: int) -> Prompt:
-        messages, where = self._messages(row), self.split.table.place(row)
-        return Prompt(
-            self.task, row, draw, messages, render(messages, self.chat, self.split, where)
-        )
+    def given(self, prompt: Any, images: Any) -> Prompt:
+        """One that is no row, with this task's system message and tools."""
+        return Prompt(self.task, None, 0, *self._compose(prompt, images, Path(), "the prompt"))
 
-    def _messages(self, row: int) -> list[Message]:
+    def _render(self, row: int, draw: int) -> Prompt:
+        table = self.split.table
+        parts = self._compose(*self._values(row), table.folder, table.place(row))
+        return Prompt(self.task, row, draw, *parts)
+
+    def _values(self, row: int) -> tuple[Any, Any]:
+        """Its prompt and its images, as the data has them."""
         source, table = self.split.task.prompt, self.split.table
         try:
             prompt = table[row][source] if isinstance(source, str) else source(table.copy(row))
@@ -120,4 +122,55 @@ class Prompts:
             raise ConfigError(
                 f"on {table.place(row)}, task.prompt raised {describe_user_error(error)}"
             ) from error
-        return as_messages(prompt, self.split.task.system, table.place(row))
+        return prompt, self._column and table[row].get(self._column)
+
+    def _content(self, prompt: Any, images: Any, where: str) -> tuple[list[Message], list[Any]]:
+        """Messages of text, and a picture for each of their marks."""
+        messages, own = _as_messages(prompt, self.split.task.system, where), list[Any]()
+        for message in messages:
+            is_text = isinstance(message["content"], str)
+            message["content"], found = marks.flatten(message["content"], where)
+            own += [] if is_text and self.images is None else map(image_files.unwrapped, found)
+        try:
+            pictures = marks.place(messages, own, image_files.listed(images), where)
+        except ValueError as error:
+            raise ConfigError(f"{where}: its list of images is not valid JSON ({error})") from None
+        if pictures and self.images is None:
+            raise ConfigError(f"{where} has an image, and the model takes only text")
+        if not messages[-1]["content"].strip():
+            raise ConfigError(f"{where}: the prompt is empty")
+        return messages, pictures
+
+    def _compose(
+        self, prompt: Any, given: Any, folder: Path, where: str
+    ) -> tuple[list[Message], list[int], tuple[Image, ...]]:
+        messages, pictures = self._content(prompt, given, where)
+        images = tuple(self.images.open(p, folder, where) for p in pictures) if self.images else ()
+        try:
+            tokens = self.chat.render(messages, self.split.tools.schemas, images)
+        except Exception as error:
+            raise ConfigError(f"{where} cannot be rendered: {error}") from None
+        if not tokens:
+            raise ConfigError(f"{where} renders as no tokens")
+        if images and tokens.count(id_ := images[0].token) > sum(
+            i.tokens.count(id_) for i in images
+        ):
+            spelt = self.chat.tokenizer.decode([id_])
+            raise ConfigError(
+                f"{where} spells out {spelt}; mark an image's place with {marks.MARK}"
+            )
+        return messages, tokens, images
+
+
+def _image_column(split: Split, takes_images: bool) -> str | None:
+    """A row without it is text."""
+    named, table = split.task.images, split.table
+    if not takes_images:
+        if named is not None:
+            raise ConfigError(f"task.images={named!r}, but the model takes only text")
+        return None
+    columns = Columns(dict.fromkeys(name for row in table.rows for name in row))
+    if named is not None and named not in columns:
+        hint = suggest(named, map(str, columns))
+        raise ConfigError(f"task.images={named!r} is in no row of {table.name}; {hint}")
+    return named or next((name for name in ("images", "image") if name in columns), None)

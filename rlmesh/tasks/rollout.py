@@ -101,7 +101,7 @@ class Rollout:
         def sample(tokens: list[int], max_tokens: int, turn: int) -> Awaitable[Sample]:
             key = (self.seed, int(self.stream), prompt.draw, index, turn)
             ends = self.chat.end_tokens, self.config.stop
-            return ticket.sample(Request(tokens, max_tokens, sampling, key, *ends))
+            return ticket.sample(Request(tokens, max_tokens, sampling, key, *ends, prompt.images))
 
         transcript = Transcript(prompt, self.chat, split.tools, self.pool, self.config, sample)
         result = None
@@ -122,6 +122,7 @@ class Rollout:
             sequences=transcript.sequences or [unsampled],
             completion=transcript.messages[-1]["content"] if transcript.turns else "",
             finish=transcript.finish,
+            images=prompt.images,
             result=result,
         )
 

@@ -35,6 +35,8 @@ class Split:
             raise ConfigError(f"{field}.system must be a text, not {type(task.system).__name__}")
         if not isinstance(task.prompt, str) and not callable(task.prompt):
             raise ConfigError(f"{field}.prompt must be a column's name or a function of the row")
+        if not isinstance(task.images, str | None):
+            raise ConfigError(f"{field}.images must be a column's name")
         own = held_out and task.eval_reward is not None
         reward: Any = task.eval_reward if own else task.reward
         rewards = reward_functions(reward, f"{field}.{'eval_reward' if own else 'reward'}")

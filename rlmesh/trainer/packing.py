@@ -1,4 +1,4 @@
-"""Trajectories into micro-batches, where neighbours with one prompt share its rows."""
+"""Trajectories into micro-batches, where each shares its beginning with the one before."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,27 +10,21 @@ from torch import Tensor
 from rlmesh.contracts import Trajectory
 from rlmesh.kernels.layout import Layout, Span, on_device
 from rlmesh.models.decoder import Batch, Decoder
-
-
-def _prompt(trajectory: Trajectory) -> np.ndarray:
-    return trajectory.tokens[: trajectory.sampled[0]]
-
-
-def _rest(trajectory: Trajectory) -> np.ndarray:
-    """The inputs after the prompt. The last sampled token is only ever a target."""
-    return trajectory.tokens[trajectory.sampled[0] : trajectory.sampled[-1]]
-
-
-def _shares_prompt(trajectories: Sequence[Trajectory], index: int) -> bool:
-    return index > 0 and np.array_equal(
-        _prompt(trajectories[index - 1]), _prompt(trajectories[index])
-    )
+from rlmesh.models.visual import Shown, Visual, visual_inputs
 
 
 def added_positions(trajectories: Sequence[Trajectory], index: int) -> range:
-    """Those of a trajectory's inputs that it does not share with the one before."""
-    sampled = trajectories[index].sampled
-    return range(sampled[0] if _shares_prompt(trajectories, index) else 0, sampled[-1])
+    """Those of a trajectory's inputs that it does not share with the one before.
+
+    What is shared may be a system message, a group's prompt, or some of an answer too. The last
+    sampled token is only ever a target.
+    """
+    this, last = trajectories[index], trajectories[index - 1]
+    length = min(this.sampled[-1], last.sampled[-1]) if index else 0
+    differs = this.tokens[:length] != last.tokens[:length]
+    if this.images != last.images:
+        differs |= this.tokens[:length] == (this.images or last.images)[0].token
+    return range(differs.argmax() if differs.any() else length, this.sampled[-1])
 
 
 def microbatches(trajectories: Sequence[Trajectory], max_tokens: int) -> Iterator[slice]:
@@ -68,20 +62,20 @@ def deal(trajectories: Sequence[Trajectory], max_tokens: int, num_ranks: int) ->
 def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[Batch, Tensor]:
     """One forward pass whose outputs predict the sampled tokens, and those tokens."""
     spans: list[Span] = []
+    visuals: list[Visual | None] = []
     tokens, outputs = [], []
     readers_end = np.empty(sum(int(t.sampled[-1]) for t in trajectories), np.int32)
-    end = 0
+    rows, end = np.arange(0), 0
     for index, trajectory in enumerate(trajectories):
-        prompt, rest = _prompt(trajectory), _rest(trajectory)
-        if not _shares_prompt(trajectories, index):
-            prompt_rows = np.arange(end, end + len(prompt))
-            spans.append(Span(0, len(prompt), prompt_rows))
-            tokens.append(prompt)
-            end += len(prompt)
-        rows = np.concatenate([prompt_rows, np.arange(end, end + len(rest))])  # by position
-        spans.append(Span(len(prompt), len(rest), rows))
-        tokens.append(rest)
-        end += len(rest)
+        added = added_positions(trajectories, index)
+        rows = np.concatenate(
+            [rows[: added.start], np.arange(end, end + len(added))]
+        )  # by position
+        spans.append(Span(added.start, len(added), rows))
+        tokens.append(trajectory.tokens[added.start : added.stop])
+        shown = Shown(trajectory.tokens, trajectory.images) if trajectory.images else None
+        visuals.append(shown.between(added.start, added.stop) if shown else None)
+        end += len(added)
         readers_end[rows] = end
         outputs.append(rows[trajectory.sampled - 1])  # a row predicts the token after it
 
@@ -91,4 +85,5 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[Batch, T
     layout = Layout.of(spans, 1, decoder.group, decoder.kernels.tile_rows, decoder.device)
     layout = replace(layout, readers_end=joined([readers_end[:end]]))
     targets = joined([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])
-    return Batch(joined(tokens).long(), layout, joined(outputs)), targets.long()
+    visual = visual_inputs(spans, visuals, decoder.device)
+    return Batch(joined(tokens).long(), layout, joined(outputs), **visual), targets.long()

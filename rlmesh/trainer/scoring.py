@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlmesh.contracts import Sampling, Trajectory
+from rlmesh.kernels.devices import widest_float
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.distribution import Softmax, truncate
 from rlmesh.trainer.packing import pack
@@ -40,7 +41,7 @@ def _softmaxes(
         variants = [logits]
         if sampling.truncates:
             top_k = torch.full_like(scales, sampling.top_k, dtype=torch.int64)
-            top_p = torch.full_like(scales, sampling.top_p, dtype=torch.float64)
+            top_p = torch.full_like(scales, sampling.top_p, dtype=widest_float(scales.device))
             # Older weights may have sampled a token that these would drop: it stays possible.
             variants.append(truncate(logits, scales, top_k, top_p, kernels, tp, targets[rows]))
         yield rows, [Softmax.of(variant, scales, kernels, tp) for variant in variants]

@@ -149,7 +149,7 @@ class Trainer:
             return on_device(np.concatenate(arrays), self.decoder.device).to(wide)
 
         scores = score(self.decoder, microbatch, sampling)
-        proximal = scores.logprobs.detach().to(wide) if microbatch[0].is_stale else None
+        proximal = scores.logprobs.detach().to(wide) if microbatch[0].is_off_policy else None
         if kept := [t.proximal_logprobs for t in microbatch if t.proximal_logprobs is not None]:
             proximal = tensor(kept)
         tokens = SampledTokens(

@@ -49,16 +49,15 @@ class Route:
 class Publisher:
     """Keeps `num_versions` copies of the weights. A new version takes the oldest one's memory."""
 
-    def __init__(
-        self, decoder: Decoder, route: Route, device: torch.device, num_versions: int
-    ) -> None:
-        """`device` is where shared memory is taken."""
+    def __init__(self, decoder: Decoder, route: Route, on_card: bool, num_versions: int) -> None:
+        """Unless `on_card`, the copies are in the host's memory."""
         self.decoder, self.route, spec = decoder, route, decoder.spec
         self._find_pieces()
         self.index, self.keys = Index.of(self.held), dict[int, list[str]]()
         size = max(self.index.size, 1) * torch.bfloat16.itemsize
-        home = torch.device("cpu") if route.between_hosts else device
-        self.slots = [allocate(size, home) for _ in range(num_versions)]
+        self.slots = [
+            allocate(size, on_card and not route.between_hosts) for _ in range(num_versions)
+        ]
         readers = range(route.generator.size) if route.between_hosts else ()
         shards = (
             Decoder(spec, decoder.kernels, Ranks.of(route.generator, r, spec)) for r in readers
@@ -141,12 +140,15 @@ class Fetcher:
     def __init__(self, decoder: Decoder, route: Route) -> None:
         self.route, self.rank, self.device = route, decoder.ranks.world.rank, decoder.device
         self.pieces = changing(served_pieces(decoder), decoder.spec)
+        self.vision = decoder.vision
         self.readings: dict[Region, Copy] = {}
 
     async def fetch(self, published: list[Published]) -> bool:
         """Whether all weights are now that version's. If not, it has to be published whole."""
         read = self._receive if self.route.between_hosts else self._copy
         written = sum(await asyncio.gather(*map(read, published)))
+        if self.vision is not None:
+            self.vision.renew()
         return written == sum(piece.tensor.numel() for piece in self.pieces.values())
 
     async def _copy(self, part: Published) -> int:

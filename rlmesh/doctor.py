@@ -1,0 +1,78 @@
+"""Show what a run would use on this machine, and whether it would be exact there."""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Sequence
+from typing import get_args, get_type_hints
+
+from rlmesh.config.schema import Config
+from rlmesh.errors import ConfigError
+from rlmesh.report.folder import package_versions
+from rlmesh.report.progress import say
+
+# A small model's projections, a large one's longest sum, and a head.
+_WEIGHT_SHAPES = {(960, 576), (576, 1536), (4096, 1024), (1024, 12288), (9216, 1024)}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 0 exact mode holds, 1 it does not, 2 a bad flag or model."""
+    parser = argparse.ArgumentParser("python -m rlmesh.doctor", description=__doc__)
+    for field in ("device", "kernels"):
+        choices = get_args(get_type_hints(Config)[field])
+        parser.add_argument(f"--{field}", choices=choices, default="auto", help="as in a config")
+    parser.add_argument("--model", help="check its matmuls, in place of some common ones")
+    options = parser.parse_args(arguments)
+    say(f"{'Python':<17}{platform.python_version()}")
+    for name, version in package_versions().items():
+        say(f"{name:<17}{version or 'not installed'}")
+    try:
+        return _examine(Config(task=None, **vars(options)))
+    except ConfigError as error:
+        say(f"error: {error}", sys.stderr)
+        return 2
+
+
+def _examine(config: Config) -> int:
+    import torch
+
+    from rlmesh.kernels import devices
+    from rlmesh.kernels.sets import KERNELS
+    from rlmesh.mesh.hardware import GIB, find_hardware
+    from rlmesh.mesh.sizing import choose_kernels, matmul_shapes
+    from rlmesh.models.checks import faults
+    from rlmesh.models.sharding import Ranks
+    from rlmesh.models.tokenizer import open_model
+    from rlmesh.weights import store
+
+    hardware = find_hardware(config, as_named=False)
+    shapes = (
+        matmul_shapes(open_model(config.model)[1], [Ranks()]) if config.model else _WEIGHT_SHAPES
+    )
+    kernels = KERNELS[name := choose_kernels(config.kernels, hardware, lambda: shapes)]
+    free = ", ".join(f"{size / GIB:.1f}" for size in hardware.free_bytes)
+    memory = "the card's memory" if kernels.fused else "the host's shared memory"
+    lines = {
+        "Devices": f"{hardware.num_devices} x {hardware.name} ({hardware.device}), {free} GiB free",
+        **{key: value for key, value in os.environ.items() if key.endswith("_VISIBLE_DEVICES")},
+        "Collectives": devices.backend(hardware.device),
+        "Weights": f"{memory}, by handles in "
+        + ("TorchStore" if store.is_installed() else "actor messages; one host only"),
+        "Kernels": name,
+    }
+    say("\n" + "".join(f"{label:<16} {text}\n" for label, text in lines.items()))
+    found = faults(
+        kernels, shapes, torch.device("cpu") if hardware.device == "cpu" else devices.claim(0)
+    )
+    for operation, fault in found.items():
+        say(f"{operation:<17}{fault or 'keeps its bits'}")
+    if any(found.values()):
+        say("\nExact mode does not hold. Try other --kernels, or train with exact=False.")
+        return 1
+    say("\nExact mode holds.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,153 @@
+"""Other accelerators, the doctor, and training that is not exact."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import rlmesh
+from rlmesh import doctor
+from rlmesh.configs import qwen3_4b_async_npu
+from rlmesh.contracts import Sampling
+from rlmesh.kernels import xformers
+from rlmesh.kernels.sets import KERNELS, kernel_set
+from rlmesh.models.checks import faults, require_exactness
+from rlmesh.plan import make_plan
+from scripts.random_models import SHAPES, save_tokenizer
+from scripts.small_run import shrunk
+from tests import tiny
+from tests.test_kernels import (
+    DEVICE,
+    TRITON,
+    assert_forms_agree,
+    branching_layout,
+    randn,
+    split_k_at_few_rows,
+)
+
+PORTABLE = KERNELS["torch-fp32"]
+
+
+def test_only_the_kernels_call_cuda():
+    package = Path(rlmesh.__file__).parent
+    calls = re.compile(r"torch\.cuda|cuda\.bindings|\.is_cuda|\.cuda\(|\"nccl\"")
+    folders = {f.parent.name for f in package.rglob("*.py") if calls.search(f.read_text())}
+    assert folders == {"kernels"}
+
+
+def off_in_a_small_batch(operation):
+    def wrong(x, *args):
+        out = operation(x, *args)
+        scale = 1.01 if len(x) < 100 else 1
+        return tuple(part * scale for part in out) if isinstance(out, tuple) else out * scale
+
+    return wrong
+
+
+@pytest.mark.parametrize(
+    ("field", "name"),
+    [
+        ("attention", "attention"),
+        ("add_norm", "norm"),
+        ("rope", "rope"),
+        ("swiglu", "activation"),
+        ("block_sums", "log-softmax"),
+    ],
+)
+def test_the_checks_find_the_one_operation_that_depends_on_its_batch(field, name):
+    kernels = replace(PORTABLE, **{field: off_in_a_small_batch(getattr(PORTABLE, field))})
+    assert [name for name, fault in faults(kernels, [], tiny.CPU).items() if fault] == [name]
+
+
+def test_the_doctor_says_whether_exact_mode_holds(model_folder, capsys, monkeypatch):
+    flags = ["--device", "cpu", "--kernels", "torch-fp32", "--model", str(model_folder())]
+    assert doctor.main(flags) == 0
+    said = capsys.readouterr().out
+    assert all(part in said for part in ("vllm", "1 x CPU", "TorchStore", "Exact mode holds"))
+    monkeypatch.setitem(
+        KERNELS, "torch-fp32", replace(PORTABLE, matmul=split_k_at_few_rows, swiglu=None)
+    )
+    assert doctor.main(flags) == 1
+    said = capsys.readouterr().out
+    assert re.search(r"matmul +its bits depend.*activation +it fails.*does not hold", said, re.S)
+    assert doctor.main(["--device", "npu"]) == 2
+
+
+def test_where_it_does_not_hold_a_run_goes_on_only_without_exact(capsys):
+    found = faults(replace(PORTABLE, matmul=split_k_at_few_rows), [(64, 96)], tiny.CPU)
+    with pytest.raises(rlmesh.ConfigError, match=r"on the card \(matmul: its bits.*exact=False"):
+        require_exactness(found, "card", exact=True)
+    require_exactness(found, "card", exact=False)
+    assert "exact mode does not hold" in "".join(capsys.readouterr())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["triton", "torch-bf16"])
+def test_the_operations_keep_their_bits_on_this_card(name):
+    assert doctor.main(["--kernels", name]) == 0
+
+
+def test_the_ascend_config_is_planned_for_the_portable_kernels(tmp_path):
+    config = qwen3_4b_async_npu()
+    transformers.AutoConfig.for_model(**SHAPES[config.model]).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    config.model, config.chat.template_args = tmp_path, {}
+    placement = make_plan(config, dry_run=True).placement
+    assert (placement.hardware.device, placement.kernels) == ("npu", "torch-bf16")
+    for changes, message in [
+        ({"precision": "fp8"}, "has no FP8"),
+        ({"kernels": "triton"}, "needs one of NVIDIA's"),
+        ({"trainer": replace(config.trainer, dp=8)}, "each need a device of their own"),
+    ]:
+        with pytest.raises(rlmesh.ConfigError, match=message):
+            make_plan(replace(config, **changes), dry_run=True)
+
+
+def test_xformers_sets_exact_to_false_and_needs_a_card(model_folder):
+    config = shrunk(rlmesh.Config(model="", task=None, attention="xformers"), model_folder())
+    plan = make_plan(config, dry_run=True)
+    assert (config.exact, plan.config.exact) == (True, False)
+    used = {role.kind: plan.placement.attention_of(role) for role in plan.placement.roles}
+    assert used == {"trainer": "xformers", "generator": "varlen", "reference": "xformers"}
+    with pytest.raises(rlmesh.ConfigError, match="attention='xformers' needs one of NVIDIA's"):
+        make_plan(replace(config, device="cpu"))
+
+
+def test_the_mask_for_xformers_shows_each_token_exactly_its_own_past():
+    layout = branching_layout(1, 16)
+    key_rows, mask = xformers.Sequences.of(layout)
+    visible = mask.materialize((153, len(key_rows)), device=DEVICE).isfinite().int()
+    seen, rows = (
+        visible.new_zeros(153, 153).index_add_(1, key_rows, visible),
+        torch.arange(153, device=DEVICE),
+    )
+    assert torch.equal(seen, ((rows[:, None] >= rows) & (rows[:, None] < layout.readers_end)).int())
+
+
+@pytest.mark.gpu
+def test_xformers_matches_varlen_to_rounding():
+    def attend(kernels, *qkv):
+        kernels = kernel_set("triton", "xformers") if kernels is TRITON else kernels
+        return kernels.attention(*qkv, kernels.arrange(branching_layout(2, kernels.tile_rows)), 0.1)
+
+    assert_forms_agree(attend, randn(153, 4, 128), randn(153, 2, 128), randn(153, 2, 128))
+
+
+@pytest.mark.parametrize(
+    ("gap", "weight"), [(0.0, 1.0), (0.5, np.exp(0.5)), (-1.0, np.exp(-1)), (3.0, 5.0)]
+)
+def test_a_gap_weights_the_gradient_by_its_ratio_up_to_five(model_folder, gap, weight):
+    folder, requests = model_folder(), tiny.group(tiny.random_tokens(9), 3, 4)
+    batch = tiny.trajectories(requests, tiny.generator(tiny.decoder(folder)).generate(requests))
+    inexact = [
+        replace(t, generator_logprobs=t.generator_logprobs - gap, is_off_policy=True) for t in batch
+    ]
+    exact, corrected = (
+        tiny.trainer(folder).backward(b, None, Sampling()) for b in (batch, inexact)
+    )
+    assert corrected.norm / exact.norm == pytest.approx(weight, rel=0.01)
+    assert corrected.clipped == 0

@@ -1,0 +1,173 @@
+"""Pictures as rows name them and as people save them, and what is said of bad ones."""
+
+import base64
+import io
+import json
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import PIL.Image
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+import rlmesh
+from rlmesh.config.schema import ChatConfig, ImagesConfig
+from rlmesh.models.pictures import as_rgb, open_picture
+from rlmesh.models.tokenizer import open_model
+from rlmesh.tasks import images
+from rlmesh.tasks.chat import Chat
+from rlmesh.tasks.prompts import Prompts
+from rlmesh.tasks.split import Split
+from scripts.random_models import SMALL_QWEN3_VL, save_model
+from scripts.small_run import noise_picture, share_of_even_ids
+
+FIRST, SECOND = noise_picture(0), noise_picture(1)
+
+
+def saved(picture, kind="PNG", **options):
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def pixels(data):
+    return np.asarray(as_rgb(open_picture(data)))
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    folder = save_model(tmp_path_factory.mktemp("model"), SMALL_QWEN3_VL)
+    chat = Chat(open_model(folder)[0], ChatConfig(), folder, takes_images=True)
+
+    def of(data, sees=True, column=None, **settings):
+        split = Split.open(rlmesh.Task(data, share_of_even_ids, images=column), "task", False)
+        reader = images.Images(folder, ImagesConfig(**settings)) if sees else None
+        return Prompts(split, 0, chat, 4000, reader)
+
+    return of
+
+
+def test_a_picture_is_turned_as_its_exif_data_says():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    assert np.array_equal(pixels(saved(FIRST, exif=exif)), np.rot90(FIRST, -1))
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "kind", "options", "expected"),
+    [
+        ("RGBA", (255, 0, 0, 0), "PNG", {}, (255, 255, 255)),
+        ("RGBA", (0, 0, 0, 51), "WEBP", {"lossless": True}, (204, 204, 204)),
+        ("LA", (9, 0), "PNG", {}, (255, 255, 255)),
+        ("P", 0, "GIF", {"transparency": 0}, (255, 255, 255)),
+        ("L", 77, "JPEG", {}, (77, 77, 77)),
+        ("1", 1, "BMP", {}, (255, 255, 255)),
+        ("I;16", 0x4000, "PNG", {}, (64, 64, 64)),
+        ("CMYK", (0, 255, 255, 0), "JPEG", {}, (255, 0, 0)),
+        ("CMYK", (255, 0, 255, 0), "TIFF", {}, (0, 255, 0)),
+    ],
+)
+def test_every_mode_gives_the_colour_that_a_person_sees(mode, colour, kind, options, expected):
+    assert (pixels(saved(PIL.Image.new(mode, (8, 8), colour), kind, **options)) == expected).all()
+
+
+def test_every_way_to_name_two_pictures_gives_the_same_prompt(prompts, tmp_path):
+    (tmp_path / "in").mkdir()
+    files, paths = [saved(FIRST), saved(SECOND)], ["in/a.png", "in/b b.png"]
+    for path, data in zip(paths, files, strict=True):
+        (tmp_path / path).write_bytes(data)
+    text, cell = "<image><image>Which?", json.dumps(paths).replace('"', '""')
+    (tmp_path / "rows.csv").write_text(f'prompt,Images\nWhich?,"{cell}"\n')
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": text, "image": paths}))
+    stored = [{"bytes": files[0], "path": "gone.png"}, {"bytes": None, "path": paths[1]}]
+    table = pyarrow.Table.from_pylist([{"prompt": text, "images": stored}])
+    parquet.write_table(table, tmp_path / "rows.parquet")
+    embedded = {"url": f"data:image/png;base64,{base64.b64encode(files[1]).decode()}"}
+    parts = [{"type": "image"}, {"type": "image_url", "image_url": embedded}]
+    message = {"role": "user", "content": [*parts, {"type": "text", "text": "Which?"}]}
+    sources = [
+        *(tmp_path / f"rows.{suffix}" for suffix in ("csv", "jsonl", "parquet")),
+        [{"prompt": "Which?", "images": [FIRST, files[1]]}],
+        [{"prompt": [message], "images": tmp_path / paths[0]}],
+    ]
+    found = [prompts(source).prompt(0, 0) for source in sources]
+    for prompt in found:
+        assert (prompt.tokens, prompt.messages[0]["content"]) == (found[0].tokens, text)
+        for image, picture in zip(prompt.images, (FIRST, SECOND), strict=True):
+            assert np.array_equal(pixels(image.data), picture)
+
+
+@pytest.mark.parametrize("nothing", [None, "", [], "[]", {"bytes": None, "path": None}])
+def test_a_row_without_a_picture_is_text(prompts, nothing):
+    assert prompts([{"prompt": "Hi", "image": nothing}]).prompt(0, 0).images == ()
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"image": "gone.png"}, "cannot use the image 'gone.png': there is no file"),
+        ({"image": b"<svg/>"}, "cannot use an image: it is not a PNG, JPEG"),
+        ({"image": saved(FIRST)[:200]}, "cannot use an image: image file is truncated"),
+        (
+            {"image": saved(FIRST.resize((90, 80)))},
+            "90 x 80 pixels are more than images.max_pixels",
+        ),
+        ({"image": FIRST.resize((90, 80))}, "90 x 80 pixels"),
+        ({"image": 7}, "it is a int, and not a path"),
+        ({"image": '["a.png"'}, "not valid JSON"),
+        (
+            {"image": FIRST, "prompt": "<image><image>"},
+            "has 1 images, and its prompt has places for 2",
+        ),
+        ({"prompt": "What is <image>?"}, "has 0 images"),
+        ({"image": FIRST, "prompt": "<|image_pad|>"}, "spells out <.image_pad.>"),
+        ({"image": FIRST.resize((1, 300))}, "aspect ratio"),
+    ],
+)
+def test_a_bad_picture_is_named_with_its_row(prompts, row, message):
+    with pytest.raises(rlmesh.ConfigError, match=f"row 1 of task.data.*{message}"):
+        prompts([{"prompt": "Fine"}, {"prompt": "Look", **row}], max_pixels=5000).prompt(1, 0)
+
+
+def test_a_picture_past_those_that_are_decoded_at_once_is_named_when_drawn(prompts, monkeypatch):
+    monkeypatch.setattr(images, "_CHECKED_PIXELS", 0)
+    task = prompts([{"prompt": "Fine"}, {"prompt": "Look", "image": saved(FIRST)[:200]}])
+    with pytest.raises(rlmesh.ConfigError, match=r"row 1 of task.data.*truncated"):
+        task.prompt(1, 0)
+
+
+def test_a_url_is_fetched_only_where_the_config_allows_it(prompts, tmp_path):
+    FIRST.save(tmp_path / "a.png")
+    asked = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            asked.append(self.path)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.png"
+        rows = [{"prompt": "Look", "image": f"{url}?key=secret"}]
+        with pytest.raises(rlmesh.ConfigError, match=r"a.png': it is a URL; set images.fetch_urls"):
+            prompts(rows)
+        assert not asked
+        [image] = prompts(rows, fetch_urls=True).prompt(0, 0).images
+        server.shutdown()
+    assert (image.name, image.data) == (url, (tmp_path / "a.png").read_bytes())
+
+
+def test_settings_that_cannot_apply_are_refused(prompts):
+    rows = [{"prompt": "<image> is a tag", "photo": FIRST}]
+    assert prompts(rows, sees=False).prompt(0, 0).images == ()
+    assert len(prompts(rows, column="photo").prompt(0, 0).images) == 1
+    pictured = [{"prompt": [{"role": "user", "content": [{"type": "image", "image": FIRST}]}]}]
+    for arguments, settings, message in [
+        ((rows, False, "photo"), {}, "the model takes only text"),
+        ((pictured, False), {}, "row 0 of task.data has an image, and the model takes only text"),
+        ((rows, True, "foto"), {}, "did you mean 'photo'"),
+        ((rows,), {"processor_args": {"sise": 1}}, "did you mean 'size'"),
+    ]:
+        with pytest.raises(rlmesh.ConfigError, match=message):
+            prompts(*arguments, **settings)

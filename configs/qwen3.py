@@ -71,7 +71,6 @@ def qwen3_4b_async_npu() -> rlmesh.Config:
     """The same on four of Ascend's 910B, with the portable kernels. It has never run on them."""
     config = qwen3_4b_async()
     config.device, config.cluster.gpu, config.trainer.microbatch_tokens = "npu", "910B", 2048
-    config.trainer.offload_optimizer = True
     return config
 
 

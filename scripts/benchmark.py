@@ -33,6 +33,7 @@ def main() -> int:
         "fp8": comparisons.fp8_generation,
         "fp8-update": comparisons.fp8_update,
         "step": comparisons.step,
+        "inexact": comparisons.inexact,
         "start": comparisons.start,
         "growth": comparisons.growth,
         "32k": comparisons.long_episode,

@@ -43,6 +43,8 @@ class Case:
     then: str | None = None  # the flags with which it resumes after step 2
     staleness: int = 0
     judges: int = 0  # the most replicas of its judge
+    unbroken: bool = False  # all of it must be that of its one-rank case
+    needs_card: bool = False
 
 
 CASES = {
@@ -71,6 +73,7 @@ CASES = {
         "--autoscale.queue 4 --autoscale.sustain-s 0 --autoscale.cooldown-s 0 --autoscale.idle-s 3",
         "judge_one_rank",
         judges=2,
+        unbroken=True,
     ),
     "lora_one_rank": Case("--trainer.lora-rank 4"),
     "lora": Case("--trainer.lora-rank 4 --trainer.tp 2 --generator.tp 2", "lora_one_rank"),
@@ -86,6 +89,9 @@ CASES = {
         experts=True,
     ),
     "fp8_one_rank": Case("--precision fp8"),
+    "fp8_resumes_exactly": Case(
+        "--precision fp8", "fp8_one_rank", then="--generator.tp 2", unbroken=True
+    ),
     "fp8_resumes": Case(
         "--precision fp8 --trainer.dp 2 --generator.tp 4",
         "fp8_one_rank",
@@ -107,6 +113,10 @@ CASES = {
     ),
     "flex_one_rank": Case("--attention flex"),
     "flex": Case("--attention flex --trainer.tp 2 --generator.tp 2", "flex_one_rank"),
+    "portable_one_rank": Case("--kernels torch-bf16", needs_card=True),
+    "portable": Case(
+        "--kernels torch-bf16 --trainer.dp 2 --generator.tp 2", "portable_one_rank", needs_card=True
+    ),
 }
 
 
@@ -230,8 +240,8 @@ def fault(case, run, model, one_rank, rounding):
         changes = [(e["to"], e["reason"].partition(":")[0]) for e in lines(run / "scaling.jsonl")]
         if (changes[0], changes[-1]) != ((case.judges, "autoscaler"), (1, "autoscaler")):
             return "the autoscaler did not grow the pool and then shrink it"
-        if result(run) != result(one_rank):
-            return "its episodes, losses or weights are not those of a fixed pool"
+    if case.unbroken and result(run) != result(one_rank):
+        return "its episodes, losses or weights are not those of its one-rank case"
     ratio = metrics[0]["grad_norm"] / lines(one_rank / "metrics.jsonl")[0]["grad_norm"]
     return (
         None
@@ -260,7 +270,7 @@ def main():
     parser.add_argument(
         "--hf_assets_path", type=Path, help="a model folder; else small random Qwen3s"
     )
-    parser.add_argument("--test_name", choices=["all", *CASES], default="all")
+    parser.add_argument("--test_name", nargs="+", choices=["all", *CASES], default=["all"])
     parser.add_argument("--jobs", type=int, default=1, help="cases to run at once")
     options = parser.parse_args()
     out, given = options.out.resolve(), options.hf_assets_path
@@ -275,9 +285,8 @@ def main():
     dense = given.resolve() if given else save_model(out / "random-qwen3", SMALL_QWEN3)
     sparse = dense if given_has_experts else save_model(out / "random-qwen3-moe", SMALL_QWEN3_MOE)
 
-    chosen = (
-        CASES if options.test_name == "all" else (options.test_name, CASES[options.test_name].like)
-    )
+    named = CASES if "all" in options.test_name else options.test_name
+    chosen = {*named, *(CASES[name].like for name in named)}
     seeing = save_model(out / "random-qwen3-vl", SMALL_QWEN3_VL)
     models = {
         name: sparse if case.experts else seeing if case.images else dense
@@ -289,16 +298,17 @@ def main():
         name: c.trainer.dp * c.trainer.tp + c.generator.replicas * c.generator.tp
         for name, c in configs.items()
     }
+    lacking = {name: f"{count} ranks" for name, count in ranks.items() if count > options.ngpu}
+    if not torch.accelerator.is_available():
+        lacking |= {name: "an accelerator" for name in models if CASES[name].needs_card}
     # A trained model's gradient is more sensitive. SmolLM2's norm moves by 1% from tp=1 to tp=3 in
     # bf16, and by 0.002% with activations in fp32.
     rounding, failed = 0.05 if given else 0.01, False
     print(f"{'case':<24}{'trainer':<16}{'generator':<18}{'seconds':>7}  result")
     with ThreadPoolExecutor(options.jobs) as pool:
-        runs = {
-            n: pool.submit(train, n, models[n], out / n) for n in models if ranks[n] <= options.ngpu
-        }
+        runs = {n: pool.submit(train, n, models[n], out / n) for n in models if n not in lacking}
         for name, config in configs.items():
-            seconds, verdict = 0, f"skipped: needs {ranks[name]} ranks"
+            seconds, verdict = 0, f"skipped: needs {lacking.get(name)}"
             if name in runs:
                 (status, seconds), like = runs[name].result(), CASES[name].like
                 one_rank = like and out / like / "run"

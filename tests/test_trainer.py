@@ -102,9 +102,24 @@ def test_only_sampled_tokens_are_targets_and_an_end_token_that_also_pads_is_one(
 
 
 def test_microbatches_count_a_shared_prompt_once_and_let_a_long_sequence_go_alone():
-    short, long = sequence([1] * 7, [4, 5, 6]), sequence([2] * 30, [29])
-    parts = microbatches([short] * 4 + [long, short], max_tokens=10)
+    short = [sequence([1] * 4 + [n] * 3, [4, 5, 6]) for n in range(2, 6)]
+    parts = microbatches([*short, sequence([2] * 30, [29]), short[0]], max_tokens=10)
     assert [(part.start, part.stop) for part in parts] == [(0, 3), (3, 4), (4, 5), (5, 6)]
+
+
+def test_any_common_beginning_is_computed_once_with_the_same_bits_and_gradient(
+    model_folder, device
+):
+    system, folder = tiny.random_tokens(70), model_folder()
+    ends = [[1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2], [7, 8, 9]]
+    batch = [sequence(system + end, range(71, 70 + len(end))) for end in ends]
+    batch = [replace(t, advantage=n - 1.5) for n, t in enumerate(batch)]
+    assert len(pack(batch, tiny.decoder(folder))[0].tokens) == 70 + 3 + 0 + 1 + 0 + 2
+    trainers = [tiny.trainer(folder, device, microbatch_tokens=size) for size in (4096, 1)]
+    shared, apart = (trainer.backward(batch, None, Sampling()) for trainer in trainers)
+    assert tiny.same_bits(shared.trainer_logprobs, apart.trainer_logprobs)
+    found, expected = map(flat_gradient, trainers)
+    assert (found - expected).norm() < 2 * torch.finfo(torch.bfloat16).eps * expected.norm()
 
 
 def test_one_two_or_seven_microbatches_give_the_same_loss_and_gradient(model_folder, device, batch):

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
 from rlmesh.generator.work import Limits
 from rlmesh.mesh.hardware import GIB
 from rlmesh.models.decoder import Decoder
@@ -20,7 +18,7 @@ class Footprint:
     """Bytes for the rank whose shard `decoder` is. It need not be allocated."""
 
     decoder: Decoder
-    device: torch.device
+    device: str  # its type
     truncates: bool
 
     @property
@@ -49,7 +47,7 @@ class Footprint:
             masters, frozen, head = adapters // ranks.dp.size, 2 * masters, head // 4
         # Masters and gradients in fp32; then Adam's two moments, and the published bf16 copies.
         state = frozen + masters * (
-            8 if offload and self.device.type != "cpu" else 16 + 2 * num_versions
+            8 if offload and self.device != "cpu" else 16 + 2 * num_versions
         )
         state += self._fp8[1] + self._fp8[2] + 2 * fixed
         # The head and a layer also exist whole: in bf16, and as fp32 gradients in flight.
@@ -78,9 +76,7 @@ class Footprint:
     def _process(self) -> int:
         """Python with its libraries, or a device's context, and a vision tower at work."""
         tower = sum(p.numel() for p in self.decoder.vision.tower) if self.decoder.vision else 0
-        return (GIB // 2 if self.device.type == "cpu" else GIB) + tower * (
-            6 + CACHE_BYTES_PER_WEIGHT
-        )
+        return (GIB // 2 if self.device == "cpu" else GIB) + tower * (6 + CACHE_BYTES_PER_WEIGHT)
 
     @cached_property
     def _parameters(self) -> tuple[int, int]:

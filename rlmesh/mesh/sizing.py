@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import torch
 import torch.distributed as dist
 
 from rlmesh.config.judge import Judge
@@ -44,9 +43,7 @@ def place(
     kernels = _kernels(config, spec, hardware, list(ranks.values()))
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
     footprints = {
-        kind: Footprint(
-            Decoder(spec, KERNELS[kernels], ranks[kind]), torch.device(hardware.device), truncates
-        )
+        kind: Footprint(Decoder(spec, KERNELS[kernels], ranks[kind]), hardware.device, truncates)
         for kind in shardings
     }
     assert rollout.max_context is not None
@@ -109,9 +106,7 @@ def size_judge(
     sharding = checked_sharding("Judge", spec, 1, judge.tp, judge.ep)
     ranks = Ranks.of(sharding, 0, spec)
     kernels = _kernels(config, spec, hardware, [ranks])
-    footprint = Footprint(
-        Decoder(spec, KERNELS[kernels], ranks), torch.device(hardware.device), False
-    )
+    footprint = Footprint(Decoder(spec, KERNELS[kernels], ranks), hardware.device, False)
     limits = generator_limits(hardware.device, max_context, 0)
     count = -(-config.rollout.prompts * config.rollout.group_size // judge.replicas)
     each = min(typical_tokens, max_context) + 2 * (limits.page_size + limits.decode_steps)

@@ -22,16 +22,16 @@ class Scores(NamedTuple):
     entropy: Tensor  # the sum over the tokens of this rank's share; 0 without gradients
 
 
-def chunk_logits(device: torch.device) -> int:
+def chunk_logits(device_type: str) -> int:
     """How many logits exist at one time."""
-    return 1 << (23 if device.type == "cpu" else 28)
+    return 1 << (23 if device_type == "cpu" else 28)
 
 
 def _softmaxes(
     decoder: Decoder, hidden: Tensor, head: Tensor, targets: Tensor, sampling: Sampling
 ) -> Iterator[tuple[slice, list[Softmax]]]:
     """For each chunk of rows: the untruncated softmax, then the truncated one if they differ."""
-    most = max(chunk_logits(hidden.device) // len(head), 16)
+    most = max(chunk_logits(hidden.device.type) // len(head), 16)
     num_rows = most - most % (256 if most > 256 else 16)  # whole tiles
     kernels, tp = decoder.kernels, decoder.ranks.tp
     for start in range(0, len(hidden), num_rows):

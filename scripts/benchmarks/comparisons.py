@@ -212,9 +212,9 @@ def fp8_update(bench: Bench) -> None:
     bench.race(f"Update in FP8, {name}, {work}", "bf16", seconds[0], seconds[1], 1.1)
 
 
-def step(bench: Bench) -> None:
-    """One id in 256 ends a turn, which spreads the lengths."""
-    work, spec = bench.sized(GRPO_STEP), bench.spec(SMALLEST)
+def _spread_lengths(bench: Bench, work: Work) -> rlmesh.Config:
+    """One id in 256 ends a turn."""
+    spec = bench.spec(SMALLEST)
     config = bench.config(work)
     config.model = Path(bench.folder())
     for file in spec.folder.iterdir():
@@ -222,12 +222,39 @@ def step(bench: Bench) -> None:
             (config.model / file.name).symlink_to(file)
     ends = {"eos_token_id": list(range(257, spec.vocab_size, 256))}
     (config.model / "generation_config.json").write_text(json.dumps(ends))
+    return config
+
+
+def step(bench: Bench) -> None:
+    config = _spread_lengths(bench, work := bench.sized(GRPO_STEP))
     with bench.start("rlmesh", "ours.Run", config) as run:
         run.call("run", UNTIMED_STEPS - 1)
         ours, sync_s = run.call("run", bench.repeats + 1), run.call("mean", "sync_seconds")
     figures, share = f"{sync_s:.3f} s | {ours.seconds:.2f} s", sync_s / ours.seconds
     bench.report("Weights, one host", "the step", figures, f"{share:.1%} of 2%", share < 0.02)
     _against_trl(bench, f"GRPO step, Qwen3-0.6B, {work} at most", config, ours, 16, 2.0)
+
+
+def inexact(bench: Bench) -> None:
+    """What exactness buys. The two start together, and take their steps in turn."""
+    work, steps = bench.sized(GRPO_STEP), bench.repeats + 1
+    with ExitStack() as stack:
+        configs = {
+            name: replace(_spread_lengths(bench, work), attention=name)
+            for name in ("varlen", "xformers")
+        }
+        runs = [stack.enter_context(bench.start(n, "ours.Run", c)) for n, c in configs.items()]
+        for run in runs:
+            run.call("run", UNTIMED_STEPS - 1)
+        seconds = [run.call("run", steps).seconds for run in runs]
+        figures = [
+            f"{time:.2f} s, update {run.call('mean', 'update_seconds'):.2f} s, weights "
+            f"{run.call('mean', 'sync_seconds'):.3f} s, "
+            f"gap {run.call('largest', 'logprob_gap'):.3g}"
+            for run, time in zip(runs, seconds, strict=True)
+        ]
+    label, ratio = f"GRPO step, Qwen3-0.6B, {work} at most", f"{seconds[1] / seconds[0]:.2f}x"
+    bench.report(label, "xformers", " | ".join(figures), ratio, True)
 
 
 def quickstart(bench: Bench) -> None:

@@ -34,7 +34,7 @@ def _rows(count: int, seed: int) -> list[dict[str, Any]]:
     for number in range(count):
         wanted, other = rng.sample(["circles", "squares"], 2)
         answer = number % 5 + 1
-        picture = _picture([wanted] * answer + [other] * rng.randint(1, 4), rng)
+        picture = _picture([wanted] * answer + [other] * rng.randint(1, 2), rng)
         prompt = f"How many {wanted} are there? Answer with a number."
         rows.append({"prompt": prompt, "image": picture, "answer": answer})
     return rows
@@ -55,9 +55,10 @@ def _counting(model: str, num_rows: int) -> rlmesh.Config:
 def smolvlm_shapes() -> rlmesh.Config:
     """SmolVLM-256M counts the circles among squares, and the squares among circles."""
     config = _counting("HuggingFaceTB/SmolVLM-256M-Instruct", 1000)
-    config.images.processor_args = {"do_image_splitting": False}  # 64 tokens, and not 1,100
+    # One tile of 64 tokens. By default a picture is enlarged and cut into 17.
+    config.images.processor_args = {"do_image_splitting": False, "size": {"longest_edge": 512}}
     config.rollout.prompts, config.rollout.max_tokens, config.rollout.max_context = 16, 8, 128
-    config.steps, config.trainer.lr = 60, 1e-5
+    config.steps, config.trainer.lr = 40, 1e-5
     return config
 
 

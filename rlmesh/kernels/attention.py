@@ -24,6 +24,7 @@ KEY_BLOCK = 64
 SMALL_TILE_ROWS = 16
 SHARED_TILE_ROWS = 64
 _TILES_AT_ONCE = 64  # in the portable form
+_PRODUCTS_AT_ONCE = 256  # likewise, on an accelerator
 
 
 @triton.jit
@@ -266,16 +267,12 @@ def attention_torch(
 
     outs = []
     for start in range(0, len(queries), _TILES_AT_ONCE):
-        tiles: Any = slice(start, start + _TILES_AT_ONCE)
-        if not q.is_cpu:  # there the number of products may choose the kernel: repeat the last
-            tiles = torch.arange(start, tiles.stop, device=q.device).clamp(max=len(queries) - 1)
+        tiles = slice(start, start + _TILES_AT_ONCE)
         inputs = (queries[tiles], positions[tiles], page_start[tiles], k, v, layout, scale)
         # Past two blocks the backward pass walks again, or memory would grow quadratically.
         redo = k.requires_grad and positions[tiles].max() >= 2 * KEY_BLOCK
         outs.append(checkpoint(_walk, *inputs, use_reentrant=False) if redo else _walk(*inputs))
-    out = (
-        torch.cat(outs)[: len(queries)].to(q.dtype).transpose(1, 2)[within < count]
-    )  # [T * G, KV, head_dim]
+    out = torch.cat(outs).to(q.dtype).transpose(1, 2)[within < count]  # [T * G, KV, head_dim]
     return out.view(T, -1, KV, dim).transpose(1, 2).reshape(T, H, dim)
 
 
@@ -291,14 +288,24 @@ def _walk(
         written = torch.minimum(keys, positions[:, -1:])  # later slots may hold anything
         pages = layout.pages[page_start + written // layout.page_size].long()
         slots = pages * layout.page_size + written % layout.page_size
-        scores = queries @ _gather(k, slots).to(queries.dtype).mT * scale
+        scores = _products(queries, _gather(k, slots).to(queries.dtype).mT) * scale
         scores = scores.masked_fill((keys > positions[..., None])[:, None], -math.inf)
         new_peak = torch.maximum(peak, scores.detach().amax(-1, keepdim=True))
         decay, weights = torch.exp(peak - new_peak), torch.exp(scores - new_peak)
         total = total * decay + ordered_sum(weights)
-        out = out * decay + weights @ _gather(v, slots).to(queries.dtype)
+        out = out * decay + _products(weights, _gather(v, slots).to(queries.dtype))
         peak = new_peak
     return out / total
+
+
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """For each tile and head. An accelerator's library chooses by their number and strides too."""
+    if a.is_cpu:
+        return a @ b
+    count = a.shape[:2].numel()
+    sides = (F.pad(x.flatten(0, 1), (0, 0, 0, 0, 0, -count % _PRODUCTS_AT_ONCE)) for x in (a, b))
+    pieces = map(torch.bmm, *(x.contiguous().split(_PRODUCTS_AT_ONCE) for x in sides))
+    return torch.cat(list(pieces))[:count].unflatten(0, a.shape[:2])
 
 
 def _gather(x: Tensor, rows: Tensor) -> Tensor:

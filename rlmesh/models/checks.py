@@ -30,7 +30,10 @@ def faults(
     """By operation: what is wrong with it, if anything."""
     rng = torch.Generator().manual_seed(0)
 
-    def noise(*shape: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
+    # The portable kernels take fp32 too, and then no rounding to bf16 hides a difference.
+    narrow = kernels.dtype if kernels.fused else torch.float32
+
+    def noise(*shape: int, dtype: torch.dtype = narrow) -> Tensor:
         return torch.randn(shape, generator=rng).to(device, dtype)
 
     T, weight, head_norm = _TOKENS, noise(1000), HeadNorm(noise(2, 128), 1e-6)
@@ -38,7 +41,9 @@ def faults(
     checks: dict[str, Callable[[], bool]] = {
         "matmul": lambda: all(keeps_its_bits(kernels, shape, device) for shape in weight_shapes),
         "experts' matmul": partial(_experts_agree, kernels, device),
-        "attention": lambda: _attention_agrees(kernels, noise(T, 8, 128), *noise(2, T, 4, 128)),
+        "attention": lambda: all(
+            _attention_agrees(kernels, noise(T, 8, dim), *noise(2, T, 4, dim)) for dim in (32, 128)
+        ),
         "norm": lambda: _rows_agree(
             lambda *x: kernels.add_norm(*x, weight, 1e-6), noise(T, 1000), wide(T, 1000)
         ),
@@ -95,7 +100,7 @@ def _experts_agree(kernels: Kernels, device: torch.device) -> bool:
 
 
 def _attention_agrees(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """A whole sequence, against chunks and single tokens of it with half of the heads."""
+    """A whole sequence, against chunks and single tokens of it and shards of its heads."""
 
     def attend(rows: slice, num_kv_heads: int) -> Tensor:
         span = Span(rows.start, rows.stop - rows.start, np.arange(len(k)))
@@ -108,5 +113,5 @@ def _attention_agrees(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> bool
     return all(
         torch.equal(attend(rows, count), whole[rows, : 2 * count])
         for rows in _PARTS
-        for count in (4, 2)
+        for count in (4, 2, 1)
     )

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,14 @@ from rlmesh.tasks import image_files
 
 # Before a run, this many pixels are decoded. Of the other pictures only the headers are read.
 _CHECKED_PIXELS = 300_000_000
-_REMEMBERED = 2048
+_REMEMBERED_SIZES = 1024
 _THUMBNAIL = (128, 128)
 
 
 class Images:
     def __init__(self, model: Path, config: ImagesConfig) -> None:
         self.config, self.processor = config, load_processor(model, config.processor_args)
-        self._measured: dict[str, Image] = {}  # by digest, without their data
+        self._measure = lru_cache(_REMEMBERED_SIZES)(self._tokens_and_grid)
         self._checked_pixels = 0
 
     def check(self, source: Any, folder: Path, where: str) -> None:
@@ -42,32 +42,27 @@ class Images:
     def open(self, source: Any, folder: Path, where: str) -> Image:
         with self._naming(source, where):
             data = image_files.read(source, folder)
-            digest = hashlib.sha256(data).hexdigest()
-            if digest not in self._measured:
-                if len(self._measured) >= _REMEMBERED:
-                    del self._measured[next(iter(self._measured))]
-                self._measured[digest] = self._measure(data, digest)
-        return replace(self._measured[digest], name=image_files.name_of(source), data=data)
-
-    def _measure(self, data: bytes, digest: str) -> Image:
-        picture, processor = as_rgb(self._within_limit(open_picture(data))), self.processor
-        found = processor(images=[picture], text=[processor.image_token], add_special_tokens=False)
-        grid = None
-        if "image_grid_thw" in found:
-            _, rows, columns = (
-                int(n) // processor.image_processor.merge_size for n in found["image_grid_thw"][0]
-            )
-            grid = rows, columns
+            picture = as_rgb(self._within_limit(open_picture(data)))
+            tokens, grid = self._measure(picture.size)
         picture.thumbnail(_THUMBNAIL)
         return Image(
-            name="",
-            digest=digest,
-            data=b"",
-            tokens=tuple(map(int, found["input_ids"][0])),
-            token=processor.image_token_id,
+            name=image_files.name_of(source),
+            digest=hashlib.sha256(data).hexdigest(),
+            data=data,
+            tokens=tokens,
+            token=self.processor.image_token_id,
             grid=grid,
             thumbnail=as_file(picture, "JPEG"),
         )
+
+    def _tokens_and_grid(self, size: tuple[int, int]) -> tuple[tuple[int, ...], Any]:
+        """They depend on nothing but a picture's size."""
+        processor, blank, grid = self.processor, PIL.Image.new("RGB", size), None
+        found = processor(images=[blank], text=[processor.image_token], add_special_tokens=False)
+        if "image_grid_thw" in found:
+            merged = found["image_grid_thw"][0][1:] // processor.image_processor.merge_size
+            grid = tuple(merged.tolist())
+        return tuple(map(int, found["input_ids"][0])), grid
 
     def _within_limit(self, picture: PIL.Image.Image) -> PIL.Image.Image:
         if picture.width * picture.height > self.config.max_pixels:

@@ -236,23 +236,18 @@ def step(bench: Bench) -> None:
 
 
 def inexact(bench: Bench) -> None:
-    """What exactness buys. The two start together, and take their steps in turn."""
-    work, steps = bench.sized(GRPO_STEP), bench.repeats + 1
-    with ExitStack() as stack:
-        configs = {
-            name: replace(_spread_lengths(bench, work), attention=name)
-            for name in ("varlen", "xformers")
-        }
-        runs = [stack.enter_context(bench.start(n, "ours.Run", c)) for n, c in configs.items()]
-        for run in runs:
+    """What exactness buys, and costs."""
+    work, seconds, figures = bench.sized(GRPO_STEP), [], []
+    for attention in ("varlen", "xformers"):
+        config = replace(_spread_lengths(bench, work), attention=attention)
+        with bench.start(attention, "ours.Run", config) as run:
             run.call("run", UNTIMED_STEPS - 1)
-        seconds = [run.call("run", steps).seconds for run in runs]
-        figures = [
-            f"{time:.2f} s, update {run.call('mean', 'update_seconds'):.2f} s, weights "
-            f"{run.call('mean', 'sync_seconds'):.3f} s, "
-            f"gap {run.call('largest', 'logprob_gap'):.3g}"
-            for run, time in zip(runs, seconds, strict=True)
-        ]
+            seconds.append(run.call("run", bench.repeats + 1).seconds)
+            update_s, sync_s = (run.call("mean", f"{part}_seconds") for part in ("update", "sync"))
+            gap = run.call("largest", "logprob_gap")
+        figures.append(
+            f"{seconds[-1]:.2f} s (update {update_s:.2f}, weights {sync_s:.3f}), gap {gap:.3g}"
+        )
     label, ratio = f"GRPO step, Qwen3-0.6B, {work} at most", f"{seconds[1] / seconds[0]:.2f}x"
     bench.report(label, "xformers", " | ".join(figures), ratio, True)
 

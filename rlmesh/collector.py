@@ -134,5 +134,6 @@ def _report_skipped(num_skipped: int, prompts: Prompts) -> None:
     if num_skipped:
         warn(
             f"skipped {num_skipped} prompts of {prompts.split.table.name} with more than "
-            f"{prompts.max_length} tokens; raise rollout.max_context to use them"
+            f"{prompts.max_length} tokens{' or a bad picture' if prompts.images else ''}; raise "
+            "rollout.max_context to use longer ones"
         )

@@ -70,7 +70,7 @@ def _examine(config: Config) -> int:
     if any(found.values()):
         say("\nExact mode does not hold. Try other --kernels, or train with exact=False.")
         return 1
-    say("\nExact mode holds.")
+    say("\nExact mode holds. A run itself checks FP8, FlexAttention and a vision tower.")
     return 0
 
 

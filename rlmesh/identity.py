@@ -13,15 +13,15 @@ from typing import Any
 from rlmesh.contracts import Row
 from rlmesh.plan import Plan
 from rlmesh.rewards.function import name_of
-from rlmesh.tasks.split import Split
+from rlmesh.tasks.prompts import Prompts
 
 _ROWS_AT_ONCE = 1000
 
 
 def identity(plan: Plan) -> dict[str, Any]:
     """Functions count by name, so that a run can go on after one is corrected."""
-    spec, splits = plan.placement.spec, [prompts.split for prompts in plan.train]
-    tasks = {split.task.name or "": _of_task(split) for split in splits}
+    spec = plan.placement.spec
+    tasks = {prompts.split.task.name or "": _of_task(prompts) for prompts in plan.train}
     return {
         "model": spec.fingerprint,
         "tasks": list(tasks),
@@ -36,13 +36,14 @@ def identity(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _of_task(split: Split) -> dict[str, Any]:
-    task = split.task
+def _of_task(prompts: Prompts) -> dict[str, Any]:
+    split, task = prompts.split, prompts.split.task
     return {
         "data": f"{len(split.table.rows)} rows, {_digest(split.table.rows)}",
         "reward": sorted(function.name for function in split.rewards),
         "prompt": task.prompt if isinstance(task.prompt, str) else name_of(task.prompt),
         "images": task.images,
+        "pictures": prompts.pictures.hexdigest()[:16] if prompts.images else None,
         "system": task.system,
         "tools": [name_of(tool) for tool in task.tools],
         "episode": task.episode and name_of(task.episode),

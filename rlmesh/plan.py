@@ -109,10 +109,6 @@ def _check_device(placement: Placement, config: Config) -> None:
     """
     hardware, kernels, spec = placement.hardware, KERNELS[placement.kernels], placement.spec
     if config.attention == "xformers":
-        if not kernels.fused:
-            raise ConfigError(
-                "attention='xformers' needs one of NVIDIA's cards, and kernels='auto'"
-            )
         xformers.check_installed()
     if hardware.device == "cpu" or kernels.fused or config.cluster.launcher != "local":
         return

@@ -9,7 +9,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 install() {
-  uv pip install --quiet --compile-bytecode --python "$1" "${@:2}"
+  uv pip install --quiet --python "$1" "${@:2}"
 }
 
 quickstart() {

@@ -109,12 +109,13 @@ def test_the_ascend_config_is_planned_for_the_portable_kernels(tmp_path):
 
 def test_xformers_sets_exact_to_false_and_needs_a_card(model_folder):
     config = shrunk(rlmesh.Config(model="", task=None, attention="xformers"), model_folder())
+    config.cluster.gpu = "H100"
     plan = make_plan(config, dry_run=True)
     assert (config.exact, plan.config.exact) == (True, False)
     used = {role.kind: plan.placement.attention_of(role) for role in plan.placement.roles}
     assert used == {"trainer": "xformers", "generator": "varlen", "reference": "xformers"}
     with pytest.raises(rlmesh.ConfigError, match="attention='xformers' needs one of NVIDIA's"):
-        make_plan(replace(config, device="cpu"))
+        make_plan(replace(config, device="cpu"), dry_run=True)
 
 
 def test_the_mask_for_xformers_shows_each_token_exactly_its_own_past():

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -19,6 +20,7 @@ from rlmesh.models.pictures import as_rgb, open_picture
 from rlmesh.models.tokenizer import open_model
 from rlmesh.tasks import images
 from rlmesh.tasks.chat import Chat
+from rlmesh.tasks.mix import draw
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.split import Split
 from scripts.random_models import SMALL_QWEN3_VL, save_model
@@ -41,8 +43,8 @@ def prompts(tmp_path_factory):
     folder = save_model(tmp_path_factory.mktemp("model"), SMALL_QWEN3_VL)
     chat = Chat(open_model(folder)[0], ChatConfig(), folder, takes_images=True)
 
-    def of(data, sees=True, column=None, **settings):
-        split = Split.open(rlmesh.Task(data, share_of_even_ids, images=column), "task", False)
+    def of(data, sees=True, column=None, reward=share_of_even_ids, **settings):
+        split = Split.open(rlmesh.Task(data, reward, images=column), "task", False)
         reader = images.Images(folder, ImagesConfig(**settings)) if sees else None
         return Prompts(split, 0, chat, 4000, reader)
 
@@ -99,7 +101,9 @@ def test_every_way_to_name_two_pictures_gives_the_same_prompt(prompts, tmp_path)
             assert np.array_equal(pixels(image.data), picture)
 
 
-@pytest.mark.parametrize("nothing", [None, "", [], "[]", {"bytes": None, "path": None}])
+@pytest.mark.parametrize(
+    "nothing", [None, "", np.nan, np.array([], object), [], "[]", {"bytes": None, "path": None}]
+)
 def test_a_row_without_a_picture_is_text(prompts, nothing):
     assert prompts([{"prompt": "Hi", "image": nothing}]).prompt(0, 0).images == ()
 
@@ -123,7 +127,6 @@ def test_a_row_without_a_picture_is_text(prompts, nothing):
         ),
         ({"prompt": "What is <image>?"}, "has 0 images"),
         ({"image": FIRST, "prompt": "<|image_pad|>"}, "spells out <.image_pad.>"),
-        ({"image": FIRST.resize((1, 300))}, "aspect ratio"),
     ],
 )
 def test_a_bad_picture_is_named_with_its_row(prompts, row, message):
@@ -131,11 +134,34 @@ def test_a_bad_picture_is_named_with_its_row(prompts, row, message):
         prompts([{"prompt": "Fine"}, {"prompt": "Look", **row}], max_pixels=5000).prompt(1, 0)
 
 
-def test_a_picture_past_those_that_are_decoded_at_once_is_named_when_drawn(prompts, monkeypatch):
+def test_a_picture_that_is_found_bad_only_when_drawn_is_named_and_skipped(
+    prompts, monkeypatch, capsys, tmp_path
+):
     monkeypatch.setattr(images, "_CHECKED_PIXELS", 0)
-    task = prompts([{"prompt": "Fine"}, {"prompt": "Look", "image": saved(FIRST)[:200]}])
-    with pytest.raises(rlmesh.ConfigError, match=r"row 1 of task.data.*truncated"):
-        task.prompt(1, 0)
+    FIRST.save(file := tmp_path / "a.png")
+    pictures = (file, saved(FIRST)[:200], FIRST.resize((1, 300)))
+    task = prompts([{"prompt": "Look", "image": picture} for picture in pictures])
+    drawn = draw([task], 0, [0], 2)
+    assert [prompt.row for prompt in drawn.prompts] == [0, 0]
+    assert drawn.skipped[0] >= 2
+    said = " ".join("".join(capsys.readouterr()).split())
+    assert re.search(r"row 1 of task.data: cannot use an image: image file is truncated", said)
+    assert re.search(r"row 2 of task.data: cannot use an image: absolute aspect ratio", said)
+    file.unlink()
+    with pytest.raises(rlmesh.RunError, match=r"no row of task.data can be used"):
+        draw([task], 0, [0], 1)
+
+
+def test_a_column_of_another_name_gets_a_warning_and_other_pictures_make_another_run(
+    prompts, capsys
+):
+    prompts([{"prompt": "Look", "photo": FIRST}])
+    assert "task.images" in "".join(capsys.readouterr())
+    first, again, other = (
+        prompts([{"prompt": "Look", "image": p}]).pictures.digest()
+        for p in (FIRST, FIRST.copy(), SECOND)
+    )
+    assert first == again != other
 
 
 def test_a_url_is_fetched_only_where_the_config_allows_it(prompts, tmp_path):
@@ -156,6 +182,15 @@ def test_a_url_is_fetched_only_where_the_config_allows_it(prompts, tmp_path):
         [image] = prompts(rows, fetch_urls=True).prompt(0, 0).images
         server.shutdown()
     assert (image.name, image.data) == (url, (tmp_path / "a.png").read_bytes())
+
+
+def test_a_judge_is_never_sent_a_pictures_bytes(prompts):
+    parts = [{"type": "image", "image": saved(FIRST)}, {"type": "text", "text": "What?"}]
+    rows = [{"prompt": [{"role": "user", "content": parts}], "image": None}]
+    split = prompts(rows, reward=rlmesh.Judge("model", "{prompt} {completion}", len)).split
+    assert split.rewards[0].question(split.table[0], "Noise") == "user: <image>What? Noise"
+    with pytest.raises(rlmesh.ConfigError, match=r"sees only text, so cannot be shown .image."):
+        prompts(rows, reward=rlmesh.Judge("model", "{image} {completion}", len))
 
 
 def test_settings_that_cannot_apply_are_refused(prompts):

@@ -105,6 +105,7 @@ def test_microbatches_count_a_shared_prompt_once_and_let_a_long_sequence_go_alon
     short = [sequence([1] * 4 + [n] * 3, [4, 5, 6]) for n in range(2, 6)]
     parts = microbatches([*short, sequence([2] * 30, [29]), short[0]], max_tokens=10)
     assert [(part.start, part.stop) for part in parts] == [(0, 3), (3, 4), (4, 5), (5, 6)]
+    assert len(list(microbatches(short[:1] * 4, max_tokens=10))) == 2  # for their 12 targets
 
 
 def test_any_common_beginning_is_computed_once_with_the_same_bits_and_gradient(

@@ -18,7 +18,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from rlmesh.kernels.attention import SMALL_TILE_ROWS, attention_torch
-from rlmesh.kernels.layout import Layout, Span
+from rlmesh.kernels.layout import Layout, Span, on_device
 
 # The backward kernel on Hopper takes no smaller blocks. The forward one walks them in halves.
 _BLOCK = 128
@@ -61,16 +61,16 @@ class Blocks:
                 needed = (start + offset + count - 1) // _BLOCK + 1
                 visits.append(Span(start + offset, count, listed[:needed]))
 
-        def on_device(arrays: list[Any]) -> Tensor:
-            return torch.from_numpy(np.concatenate(arrays)).to(layout.pages.device)
+        def joined(arrays: list[Any]) -> Tensor:
+            return on_device(np.concatenate(arrays), layout.pages.device)
 
         # A spare block of each kind: torch.compile would build another kernel for a count of 1.
         return Blocks(
             layout,
-            key_rows=on_device([*key_rows, key_rows[0]]),
-            key_starts=on_device([[*key_starts, 0]]),
-            query_tokens=on_device([*query_tokens, query_tokens[0]]),
-            token_queries=on_device(token_queries),
+            key_rows=joined([*key_rows, key_rows[0]]),
+            key_starts=joined([[*key_starts, 0]]),
+            query_tokens=joined([*query_tokens, query_tokens[0]]),
+            token_queries=joined(token_queries),
             visits=visits,
             differentiable=torch.is_grad_enabled(),
         )

@@ -165,7 +165,10 @@ def _kernels(config: Config, spec: ModelSpec, hardware: Hardware, ranks: list[Ra
         raise ConfigError(f"the {hardware.name} has no FP8 or fp64; drop precision and kernels")
     if config.attention != "varlen" and hardware.device != "cpu" and not hardware.is_nvidia:
         raise ConfigError(f"attention={config.attention!r} needs one of NVIDIA's cards")
-    return choose_kernels(config.kernels, hardware, lambda: matmul_shapes(spec, ranks))
+    name = choose_kernels(config.kernels, hardware, lambda: matmul_shapes(spec, ranks))
+    if config.attention == "xformers" and name != "triton":
+        raise ConfigError("attention='xformers' needs one of NVIDIA's cards, and kernels='auto'")
+    return name
 
 
 def matmul_shapes(spec: ModelSpec, ranks: Iterable[Ranks]) -> set[tuple[int, int]]:

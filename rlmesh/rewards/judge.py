@@ -67,6 +67,13 @@ def _text(value: Any) -> str:
         and value
         and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in value)
     ):
-        return "\n".join(f"{message['role']}: {message['content']}" for message in value)
+        return "\n".join(f"{message['role']}: {_said(message['content'])}" for message in value)
     is_data = isinstance(value, dict | list)
     return json.dumps(value, ensure_ascii=False, default=str) if is_data else str(value)
+
+
+def _said(content: Any) -> str:
+    """A part that is no text may hold a whole file, or a URL with a key."""
+    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+        return str(content)
+    return "".join(p["text"] if p.get("type") == "text" else f"<{p.get('type')}>" for p in content)

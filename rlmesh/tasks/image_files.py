@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import re
 from collections.abc import Mapping
 from os import PathLike
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
 
+import numpy as np
 import PIL.Image
 
 from rlmesh.models.pictures import as_file, as_rgb
@@ -21,12 +23,21 @@ def listed(value: Any) -> list[Any]:
     """A column's pictures. A CSV file holds several as a JSON list."""
     if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
         value = json.loads(value)
-    values = value if isinstance(value, list | tuple) else [value]
-    return [
-        v
-        for v in map(unwrapped, values)
-        if not (v is None or (isinstance(v, str) and not v.strip()))
-    ]
+    is_objects = isinstance(value, np.ndarray) and value.dtype == object  # as pandas has a list
+    values = value if is_objects or isinstance(value, list | tuple) else [value]
+    return [source for source in map(unwrapped, values) if not _is_nothing(source)]
+
+
+def _is_nothing(value: Any) -> bool:
+    is_blank = isinstance(value, str) and not value.strip()
+    return value is None or is_blank or (isinstance(value, float) and math.isnan(value))
+
+
+def likeness(source: Any) -> bytes:
+    """For a run's identity, which sees a text or bytes by itself. This must never change."""
+    if isinstance(source, PIL.Image.Image):
+        return source.tobytes()
+    return Path(source).name.encode() if isinstance(source, PathLike) else b""
 
 
 def unwrapped(source: Any) -> Any:

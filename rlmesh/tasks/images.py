@@ -22,6 +22,10 @@ _REMEMBERED_SIZES = 1024
 _THUMBNAIL = (128, 128)
 
 
+class PictureError(ConfigError):
+    """It names the row."""
+
+
 class Images:
     def __init__(self, model: Path, config: ImagesConfig) -> None:
         self.config, self.processor = config, load_processor(model, config.processor_args)
@@ -88,4 +92,4 @@ class Images:
                 else error
             )
             which = "an image" if name == "image" else f"the image {name!r:.200}"
-            raise ConfigError(f"{where}: cannot use {which}: {cause}") from None
+            raise PictureError(f"{where}: cannot use {which}: {cause}") from None

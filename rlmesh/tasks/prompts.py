@@ -1,5 +1,6 @@
 """Rows as rendered prompts, and the order in which training draws them."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from rlmesh.contracts import Columns, Image, Message
-from rlmesh.errors import ConfigError, describe_user_error, suggest
+from rlmesh.contracts import Columns, Image, Message, fold
+from rlmesh.errors import ConfigError, RunError, describe_user_error, suggest
+from rlmesh.report.progress import warn
+from rlmesh.rewards.judge import JudgeReward
 from rlmesh.tasks import image_files, marks
 from rlmesh.tasks.chat import Chat
-from rlmesh.tasks.images import Images
+from rlmesh.tasks.images import Images, PictureError
 from rlmesh.tasks.split import Split
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -67,7 +70,8 @@ class Prompts:
     ) -> None:
         """`task` is its number in the mix. `images` is None unless the model takes any."""
         self.split, self.task, self.chat, self.max_length = split, task, chat, max_length
-        self.images, self._column = images, _image_column(split, images is not None)
+        self.images, self._columns = images, _image_columns(split, images is not None)
+        self.pictures, self._unusable, count = hashlib.sha256(), set[int](), 0
         table, source = split.table, split.task.prompt
         for row, value in enumerate(
             table.column(source, "task.prompt") if isinstance(source, str) else table.rows
@@ -77,8 +81,12 @@ class Prompts:
                 for picture in pictures if images else ():
                     assert images is not None
                     images.check(picture, table.folder, table.place(row))
+                    self.pictures.update(image_files.likeness(picture))
+                    count += 1
+        if images and not count:
+            warn(f"{table.name} has no picture; if a column holds them, name it in task.images")
         self._order = (-1, -1, np.arange(0))
-        if next(self.in_order(), None) is None:
+        if not any(self._usable(row, 0) for row in range(len(table.rows))):
             shortest = min(len(self._render(row, 0).tokens) for row in range(len(table.rows)))
             raise ConfigError(
                 f"every prompt of {table.name} is too long: the shortest has {shortest} tokens, "
@@ -86,9 +94,14 @@ class Prompts:
             )
 
     def prompt(self, row: int, draw: int) -> Prompt | None:
-        """None if it does not fit."""
-        prompt = self._render(row, draw)
-        return prompt if len(prompt.tokens) <= self.max_length else None
+        """None if it does not fit, or has a picture that turns out to be bad."""
+        if prompt := self._usable(row, draw):
+            self._unusable.clear()
+            return prompt
+        self._unusable.add(row)
+        if len(self._unusable) == len(self.split.table.rows):
+            raise RunError(f"no row of {self.split.table.name} can be used any more")
+        return None
 
     def in_order(self, first_draw: int = 0) -> Iterator[Prompt]:
         """Every row that fits, once."""
@@ -106,7 +119,15 @@ class Prompts:
 
     def given(self, prompt: Any, images: Any) -> Prompt:
         """One that is no row, with this task's system message and tools."""
-        return Prompt(self.task, None, 0, *self._compose(prompt, images, Path(), "the prompt"))
+        return Prompt(self.task, None, 0, *self._compose(prompt, [images], Path(), "the prompt"))
+
+    def _usable(self, row: int, draw: int) -> Prompt | None:
+        try:
+            prompt = self._render(row, draw)
+        except PictureError as error:
+            warn(str(error))
+            return None
+        return prompt if len(prompt.tokens) <= self.max_length else None
 
     def _render(self, row: int, draw: int) -> Prompt:
         table = self.split.table
@@ -122,7 +143,7 @@ class Prompts:
             raise ConfigError(
                 f"on {table.place(row)}, task.prompt raised {describe_user_error(error)}"
             ) from error
-        return prompt, self._column and table[row].get(self._column)
+        return prompt, tuple(table[row].get(name) for name in self._columns)
 
     def _content(self, prompt: Any, images: Any, where: str) -> tuple[list[Message], list[Any]]:
         """Messages of text, and a picture for each of their marks."""
@@ -132,7 +153,9 @@ class Prompts:
             message["content"], found = marks.flatten(message["content"], where)
             own += [] if is_text and self.images is None else map(image_files.unwrapped, found)
         try:
-            pictures = marks.place(messages, own, image_files.listed(images), where)
+            pictures = marks.place(
+                messages, own, [p for value in images for p in image_files.listed(value)], where
+            )
         except ValueError as error:
             raise ConfigError(f"{where}: its list of images is not valid JSON ({error})") from None
         if pictures and self.images is None:
@@ -162,15 +185,19 @@ class Prompts:
         return messages, tokens, images
 
 
-def _image_column(split: Split, takes_images: bool) -> str | None:
-    """A row without it is text."""
+def _image_columns(split: Split, takes_images: bool) -> list[str]:
+    """A row without any of them is text."""
     named, table = split.task.images, split.table
     if not takes_images:
         if named is not None:
             raise ConfigError(f"task.images={named!r}, but the model takes only text")
-        return None
+        return []
     columns = Columns(dict.fromkeys(name for row in table.rows for name in row))
     if named is not None and named not in columns:
         hint = suggest(named, map(str, columns))
         raise ConfigError(f"task.images={named!r} is in no row of {table.name}; {hint}")
-    return named or next((name for name in ("images", "image") if name in columns), None)
+    names = [named] if named else ["images", "image"]
+    for judge in (reward.signature for reward in split.rewards if isinstance(reward, JudgeReward)):
+        if shown := set(map(fold, judge.columns)) & set(map(fold, names)):
+            raise ConfigError(f"{judge.label} sees only text, so cannot be shown {{{min(shown)}}}")
+    return names

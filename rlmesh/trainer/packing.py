@@ -28,14 +28,15 @@ def added_positions(trajectories: Sequence[Trajectory], index: int) -> range:
 
 
 def microbatches(trajectories: Sequence[Trajectory], max_tokens: int) -> Iterator[slice]:
-    """Cut the batch into runs of at most `max_tokens` rows. A longer sequence goes alone."""
-    start = num_rows = 0
+    """Runs of at most `max_tokens` rows, and as many targets. A longer sequence goes alone."""
+    start = num_rows = num_targets = 0
     for index, trajectory in enumerate(trajectories):
         alone = int(trajectory.sampled[-1])
         added = len(added_positions(trajectories, index))
-        if index > start and num_rows + added > max_tokens:
+        num_targets += len(trajectory.sampled)
+        if index > start and max(num_rows + added, num_targets) > max_tokens:
             yield slice(start, index)
-            start, num_rows, added = index, 0, alone
+            start, num_rows, num_targets, added = index, 0, len(trajectory.sampled), alone
         num_rows += added
     if trajectories:
         yield slice(start, len(trajectories))

@@ -15,6 +15,7 @@ from rlmesh.config.validation import tasks_of, validated
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.judges import Judges
 from rlmesh.kernels import devices, xformers
+from rlmesh.kernels.quantize import BLOCK
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.mesh.hardware import find_hardware
 from rlmesh.mesh.hosts import check_cluster
@@ -27,6 +28,7 @@ from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tokenizer import open_model
 from rlmesh.report.folder import check_out
+from rlmesh.report.progress import warn
 from rlmesh.report.sinks import check_sinks
 from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.images import Images
@@ -82,6 +84,8 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
         spec, lora_rank=rank, lora_scale=alpha / rank if alpha else 1.0, lora_seed=config.seed
     )
     spec = replace(spec, fp8=config.precision == "fp8")
+    if config.export_precision == "fp8":
+        _warn_of_partial_blocks(spec)
     every_split = [split for part in splits for split in part.values()]
     judges = Judges(every_split, config, hardware, typical + config.rollout.max_tokens)
     placement = place(config, spec, hardware, typical, judges.models)
@@ -116,6 +120,16 @@ def _check_device(placement: Placement, config: Config) -> None:
     shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
     require_exactness(faults(kernels, shapes, devices.claim(0)), hardware.name, config.exact)
     torch.accelerator.empty_cache()
+
+
+def _warn_of_partial_blocks(spec: ModelSpec) -> None:
+    heads = (count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads))
+    sides = (spec.width, spec.expert_width or spec.mlp_width, *heads)
+    if partial := [side for side in sides if side > BLOCK and side % BLOCK]:
+        warn(
+            f"transformers cannot load this FP8 export on a CPU, as {partial[0]} is no multiple of "
+            f"{BLOCK}; for that, run again with the same out and export_precision='bf16'"
+        )
 
 
 def _check_loss(config: AlgorithmConfig) -> None:

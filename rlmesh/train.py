@@ -69,6 +69,8 @@ def _describe(config: Config) -> None:
     [prompt] = draw(plan.train, plan.config.seed, [0] * len(plan.train), 1).prompts
     say(json.dumps(as_json(plan.config), indent=2, ensure_ascii=False))
     say(f"\n{plan.placement.describe()}")
+    for prompts in (prompts for prompts in plan.train + plan.held_out if prompts.images):
+        say(f"Pictures in {prompts.split.table.name}: {prompts.num_pictures}")
     say(f"\nThe first prompt, row {prompt.row}, in {len(prompt.tokens)} tokens:")
     say(plan.chat.tokenizer.decode(prompt.tokens))
     check_fits(plan.placement)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations import finegrained_fp8
 
+import rlmesh
 from rlmesh.contracts import Sampling
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import fp8, fp8_backward
@@ -21,9 +22,11 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.export import export
 from rlmesh.models.fp8 import quantize_weight, served_pieces
 from rlmesh.models.hf import check_weights
+from rlmesh.plan import make_plan
 from rlmesh.trainer.reference import Reference
 from rlmesh.weights.packs import Index
 from scripts.random_models import save_model
+from scripts.small_run import shrunk
 from tests import tiny
 from tests.test_kernels import DEVICE, DTYPE, randn
 
@@ -224,6 +227,12 @@ def test_transformers_loads_an_fp8_export_with_the_weights_that_rlmesh_does(tmp_
     plain = AutoModelForCausalLM.from_pretrained(exported(folder, tmp_path / "bf16", in_fp8=False))
     for key, weight in plain.state_dict().items():
         assert torch.equal(model.state_dict()[key], weight), key
+
+
+def test_an_export_that_transformers_cannot_load_on_a_cpu_is_warned_of(model_folder, capsys):
+    config = shrunk(rlmesh.Config(model="", task=None, export_precision="fp8"), model_folder())
+    make_plan(config, dry_run=True)
+    assert "160 is no multiple" in " ".join("".join(capsys.readouterr()).split())
 
 
 def test_fp8_values_without_their_scales_are_refused(model_folder, tmp_path):

@@ -119,13 +119,14 @@ def test_a_row_without_a_picture_is_text(prompts, nothing):
             "90 x 80 pixels are more than images.max_pixels",
         ),
         ({"image": FIRST.resize((90, 80))}, "90 x 80 pixels"),
+        ({"image": "['a.png']"}, "write a list of images as"),
         ({"image": 7}, "it is a int, and not a path"),
-        ({"image": '["a.png"'}, "not valid JSON"),
+        ({"image": '["a.png"'}, "write a list of images as"),
         (
             {"image": FIRST, "prompt": "<image><image>"},
-            "has 1 images, and its prompt has places for 2",
+            "2 <image> to fill, and the row has 1$",
         ),
-        ({"prompt": "What is <image>?"}, "has 0 images"),
+        ({"prompt": "What is <image>?"}, "and the row has 0$"),
         ({"image": FIRST, "prompt": "<|image_pad|>"}, "spells out <.image_pad.>"),
     ],
 )

@@ -142,10 +142,12 @@ def grouped_matmul(x: Tensor, weights: Quantized, ends: Tensor) -> Tensor:
 
 
 def emulated(
-    x: Tensor, weight: Quantized, last: Tensor | None, product: Callable[..., Tensor]
+    x: Tensor, weight: Quantized, bias_or_ends: Tensor | None, product: Callable[..., Tensor]
 ) -> Tensor:
     """Either of those without FP8 instructions: `product`, an exact one, on the same numbers."""
-    return product(dequantize(quantize_torch(x), x.dtype), dequantize(weight, x.dtype), last)
+    return product(
+        dequantize(quantize_torch(x), x.dtype), dequantize(weight, x.dtype), bias_or_ends
+    )
 
 
 def has_tensor_cores() -> bool:

@@ -162,12 +162,15 @@ def _shardings(config: Config, spec: ModelSpec) -> dict[Kind, Sharding]:
 
 def _kernels(config: Config, spec: ModelSpec, hardware: Hardware, ranks: list[Ranks]) -> str:
     if not devices.has_all_floats(hardware.device) and (spec.fp8 or config.kernels == "torch-fp64"):
-        raise ConfigError(f"the {hardware.name} has no FP8 or fp64; drop precision and kernels")
+        lacks, field = ("FP8", "precision") if spec.fp8 else ("fp64", "kernels")
+        raise ConfigError(f"the {hardware.name} has no {lacks}; leave {field} at its default")
     if config.attention != "varlen" and hardware.device != "cpu" and not hardware.is_nvidia:
         raise ConfigError(f"attention={config.attention!r} needs one of NVIDIA's cards")
     name = choose_kernels(config.kernels, hardware, lambda: matmul_shapes(spec, ranks))
     if config.attention == "xformers" and name != "triton":
-        raise ConfigError("attention='xformers' needs one of NVIDIA's cards, and kernels='auto'")
+        raise ConfigError(
+            "attention='xformers' needs one of NVIDIA's cards, with the Triton kernels"
+        )
     return name
 
 

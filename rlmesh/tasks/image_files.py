@@ -21,7 +21,7 @@ _FETCH_TIMEOUT_S = 30
 
 def listed(value: Any) -> list[Any]:
     """A column's pictures. A CSV file holds several as a JSON list."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
+    if isinstance(value, str) and re.match(r"\s*\[\s*['\"\]]", value):
         value = json.loads(value)
     is_objects = isinstance(value, np.ndarray) and value.dtype == object  # as pandas has a list
     values = value if is_objects or isinstance(value, list | tuple) else [value]

@@ -38,7 +38,7 @@ def place(messages: list[Message], own: list[Any], listed: list[Any], where: str
         return listed
     if (empty := sum(source is None for source in own)) != len(listed):
         raise ConfigError(
-            f"{where} has {len(listed)} images, and its prompt has places for {empty}"
+            f"{where}: the prompt has {empty} {MARK} to fill, and the row has {len(listed)}"
         )
     rest = iter(listed)
     return [next(rest) if source is None else source for source in own]

@@ -71,7 +71,7 @@ class Prompts:
         """`task` is its number in the mix. `images` is None unless the model takes any."""
         self.split, self.task, self.chat, self.max_length = split, task, chat, max_length
         self.images, self._columns = images, _image_columns(split, images is not None)
-        self.pictures, self._unusable, count = hashlib.sha256(), set[int](), 0
+        self.pictures, self.num_pictures, self._unusable = hashlib.sha256(), 0, set[int]()
         table, source = split.table, split.task.prompt
         for row, value in enumerate(
             table.column(source, "task.prompt") if isinstance(source, str) else table.rows
@@ -82,8 +82,8 @@ class Prompts:
                     assert images is not None
                     images.check(picture, table.folder, table.place(row))
                     self.pictures.update(image_files.likeness(picture))
-                    count += 1
-        if images and not count:
+                    self.num_pictures += 1
+        if images and not self.num_pictures:
             warn(f"{table.name} has no picture; if a column holds them, name it in task.images")
         self._order = (-1, -1, np.arange(0))
         if not any(self._usable(row, 0) for row in range(len(table.rows))):
@@ -153,11 +153,12 @@ class Prompts:
             message["content"], found = marks.flatten(message["content"], where)
             own += [] if is_text and self.images is None else map(image_files.unwrapped, found)
         try:
-            pictures = marks.place(
-                messages, own, [p for value in images for p in image_files.listed(value)], where
-            )
+            listed = [picture for value in images for picture in image_files.listed(value)]
         except ValueError as error:
-            raise ConfigError(f"{where}: its list of images is not valid JSON ({error})") from None
+            raise ConfigError(
+                f'{where}: write a list of images as ["a.png", "b.png"] ({error})'
+            ) from None
+        pictures = marks.place(messages, own, listed, where)
         if pictures and self.images is None:
             raise ConfigError(f"{where} has an image, and the model takes only text")
         if not messages[-1]["content"].strip():

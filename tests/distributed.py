@@ -75,7 +75,7 @@ def generator_on(model):
 def send_weights(trainer_model, generator, version):
     """Through host memory, as a process cannot open its own CUDA handles."""
     route = Route(None, Sharding(), between_hosts=False)
-    part = asyncio.run(Publisher(trainer_model, route, tiny.CPU, 1).publish(version))
+    part = asyncio.run(Publisher(trainer_model, route, False, 1).publish(version))
     parts = trainer_model.ranks.world.share(part)
     assert asyncio.run(Fetcher(generator.decoder, route).fetch(parts))
     generator.version = version

@@ -120,7 +120,7 @@ def test_dry_run_shows_the_resolved_config_the_placement_and_the_prompt(run, tmp
             "every prompt of rows.jsonl is too long",
         ),
         ("--config mine.py:mine --eval.every 2", "needs task.eval_data"),
-        ("--config mine.py:mine --kernels triton", "needs a CUDA device"),
+        ("--config mine.py:mine --kernels triton", "needs one of NVIDIA"),
         ("--config mine.py:mine --model ./missing", "model='./missing' is not a folder"),
         ("--config mine.py:mine --out .", "out='.' exists and is not an empty folder"),
         ("--config mine.py:mine --out rows.jsonl/run", "cannot create the run folder"),

@@ -122,7 +122,7 @@ class Server(BaseHTTPRequestHandler):
         server.attempts[script] += 1
         server.at_once.append(script)
         server.most = max(server.most, len(server.at_once))
-        time.sleep(3 if word == "slow" else 0.05)
+        time.sleep(10 if word == "slow" else 0.05)
         server.at_once.remove(script)
         if (word := server.replies.get(word, word)) is None:
             return  # which hangs up
@@ -181,7 +181,7 @@ def judged(plan, server, monkeypatch):
 def test_an_endpoint_is_asked_again_when_it_is_slow_busy_broken_or_empty(judged, server):
     cured = ["slow 1", "429 429 2", "500 503 3", "empty odd 4"]
     lasting = ["slow", "429", "500", "empty", "400"]
-    episodes, warnings, _ = judged(*cured, *lasting, timeout_s=1)
+    episodes, warnings, _ = judged(*cured, *lasting, timeout_s=5)
     assert [episode.reward for episode in episodes] == [2, 3, 4, 5] + [None] * 5
     assert [server.attempts[script] for script in cured + lasting] == [2] + [3] * 7 + [1]
     assert "leaving out 5 episodes" in warnings[0]

@@ -17,6 +17,7 @@ GUARD = "tests/test_bitwise_parity.py::TestBitwiseParityVarlen"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
+@pytest.mark.processes
 def test_every_layout_of_four_ranks():
     distributed.torchrun(4, GUARD, HF_ASSETS_PATH="")
 

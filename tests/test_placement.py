@@ -103,9 +103,14 @@ def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
     placement = make_plan(config, dry_run=True).placement
     check_fits(placement)
     num_gpus = 4 if "async" in name else 2 if "_vl_" in name else 8
-    assert len(placement.planned_bytes()) == placement.hardware.num_devices == num_gpus
+    assert len(placement.planned_bytes()) == num_gpus
+    if name.endswith("_npu"):
+        assert placement.hardware == Hardware("npu", "910B", 1, (60 * GIB,) * num_gpus)
+    else:
+        assert placement.hardware == Hardware("cuda", "H100", 1, (79 * GIB,) * num_gpus, True)
+        assert "over nccl" in placement.describe()
     assert "gloo" not in placement.describe()
-    step_tokens = 32 * 8 * config.rollout.max_tokens
+    step_tokens = 32 * 8 * (128 if "_vl_" in name else 1024)
     assert placement.limits.cache_tokens > step_tokens // config.generator.replicas
     if config.trainer.offload_optimizer:
         config.trainer.offload_optimizer = False

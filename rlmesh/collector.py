@@ -76,6 +76,9 @@ class Collector:
         weights = {task.split.task.name: task.split.task.weight for task in self.plan.held_out}
         return summarize(version, episodes, config, weights, len(self.plan.train) > 1)
 
+    def is_off_policy(self, batch: Batch) -> bool:
+        return batch.is_stale or not self.config.exact
+
     def rollout(
         self, tasks: Sequence[Prompts], stream: Stream, temperature: float, version: int
     ) -> Rollout:
@@ -114,7 +117,7 @@ class Collector:
         examples, timed = list[Example](), batch.timed
 
         async def consult_reference(episodes: list[Episode]) -> None:
-            is_off_policy = batch.is_stale or not self.config.exact
+            is_off_policy = self.is_off_policy(batch)
             examples.extend(Example(e, trajectories(e, is_off_policy), []) for e in episodes)
             if self.config.algorithm.kl and (sequences := Example.sequences(examples)):
                 scoring = self.meshes.reference_logprobs([t for _, t, _ in sequences], temperature)

@@ -46,7 +46,7 @@ class Loop:
                 line["stale_logprob_gap"] = await self._rescore(batch, parts)
             if parts:
                 with timed("update"):
-                    is_off_policy = batch.is_stale or not config.exact
+                    is_off_policy = self.collector.is_off_policy(batch)
                     if is_off_policy and len(parts) * config.algorithm.epochs > 1:
                         await self._note_proximal_logprobs(parts)
                     gradient, line["logprob_gap"] = await self._backward(parts[0], is_fresh)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rlmesh.kernels.layout import Layout
+from rlmesh.kernels.layout import Layout, take_rows
 from rlmesh.kernels.matmul import device_limits
 from rlmesh.kernels.ordered import ordered_sum
 
@@ -310,5 +310,4 @@ def _products(a: Tensor, b: Tensor) -> Tensor:
 
 def _gather(x: Tensor, rows: Tensor) -> Tensor:
     """x [rows, KV, head_dim] at rows [tiles, n], as [tiles, KV, n, head_dim]."""
-    # Unlike indexing, embedding sums its gradient in a fixed order on every device.
-    return F.embedding(rows, x.flatten(1)).unflatten(2, x.shape[1:]).transpose(1, 2).contiguous()
+    return take_rows(x, rows).transpose(1, 2).contiguous()

@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental import _config as shapes_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from rlmesh.kernels.attention import SMALL_TILE_ROWS, attention_torch
-from rlmesh.kernels.layout import Layout, Span, on_device
+from rlmesh.kernels.layout import Layout, Span, on_device, take_rows
 
 # The backward kernel on Hopper takes no smaller blocks. The forward one walks them in halves.
 _BLOCK = 128
@@ -99,11 +98,6 @@ class Blocks:
         )
 
 
-def _take(x: Tensor, rows: Tensor) -> Tensor:
-    # Unlike indexing, embedding sums its gradient in a fixed order on every device.
-    return F.embedding(rows, x.flatten(1)).unflatten(1, x.shape[1:])
-
-
 @cache
 def _compiled() -> Callable[..., Any]:
     # Uncompiled, it ignores the block lists. With fullgraph, too many variants is an error instead.
@@ -116,11 +110,12 @@ def flex(q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float) -> Tenso
     """As `attention.attention`, for a layout in blocks."""
     rows = (blocks.query_tokens, blocks.key_rows, blocks.key_rows)
     inputs = [
-        _take(x, r)[None].transpose(1, 2).contiguous() for x, r in zip((q, k, v), rows, strict=True)
+        take_rows(x, r)[None].transpose(1, 2).contiguous()
+        for x, r in zip((q, k, v), rows, strict=True)
     ]
     options = {"scale": scale, "enable_gqa": True, "kernel_options": _KERNEL_OPTIONS}
     out = _compiled()(*inputs, block_mask=blocks.mask, **options)
-    return _take(out[0].transpose(0, 1), blocks.token_queries)
+    return take_rows(out[0].transpose(0, 1), blocks.token_queries)
 
 
 def flex_torch(
@@ -128,5 +123,5 @@ def flex_torch(
 ) -> Tensor:
     """FlexAttention has no backward pass on a CPU: the portable walk visits the same blocks."""
     layout = Layout.of(blocks.visits, _BLOCK, q.shape[1] // k.shape[1], SMALL_TILE_ROWS, q.device)
-    k, v = (_take(x.to(operands) if x.requires_grad else x, blocks.key_rows) for x in (k, v))
+    k, v = (take_rows(x.to(operands) if x.requires_grad else x, blocks.key_rows) for x in (k, v))
     return attention_torch(q, k, v, layout, scale, operands)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -13,6 +14,11 @@ def on_device(values: np.ndarray, device: torch.device) -> Tensor:
     """Without waiting for the device, so that Python can stay ahead of it."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """x[rows], but with a gradient that is summed in a fixed order."""
+    return F.embedding(rows, x.flatten(1)).unflatten(-1, x.shape[1:])
 
 
 class Span(NamedTuple):

@@ -6,11 +6,10 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rlmesh.errors import ConfigError
-from rlmesh.kernels.layout import Layout
+from rlmesh.kernels.layout import Layout, take_rows
 
 _RUNTIME = "nvidia-cuda-runtime-cu12"
 
@@ -56,7 +55,7 @@ class Sequences(NamedTuple):
 def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
     """As `attention.attention`. Its backward pass needs a key head for each query head."""
     group = q.shape[1] // k.shape[1]
-    k, v = (F.embedding(sequences.key_rows, x.flatten(1)).unflatten(1, x.shape[1:]) for x in (k, v))
+    k, v = (take_rows(x, sequences.key_rows) for x in (k, v))
     k, v = (x[None, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
     attend = _operations().memory_efficient_attention
     return attend(q[None], k, v, sequences.mask, scale=scale)[0]

@@ -54,8 +54,7 @@ class Assignment:
         torch.set_num_threads(
             max(torch.get_num_threads() // max(sum(s.host == seat.host for s in peers), 1), 1)
         )
-        if seat.gpu is not None:
-            devices.claim(seat.gpu)
+        device = torch.device("cpu") if seat.gpu is None else devices.claim(seat.gpu)
         if role.sharding.size > 1:
             store = dist.FileStore(str(self.rendezvous), role.sharding.size)
             dist.init_process_group(
@@ -67,9 +66,6 @@ class Assignment:
         spec = replace(placement.spec, lora_rank=0) if role.kind == "reference" else placement.spec
         decoder = Decoder(
             spec, kernel_set(placement.kernels, placement.attention_of(role), spec.fp8), ranks
-        )
-        device = torch.device(
-            placement.hardware.device + ("" if seat.gpu is None else f":{seat.gpu}")
         )
         return decoder.allocate(device, placement.limits.max_positions, role.kind == "trainer")
 

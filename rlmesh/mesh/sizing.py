@@ -141,8 +141,10 @@ def check_fits(placement: Placement) -> None:
 
 def _check_seats(roles: list[Role], hardware: Hardware) -> None:
     """Ranks that share a device talk over gloo, which takes the tensors of few."""
-    if hardware.device not in dist.Backend.backend_capability["gloo"]:
-        for role in (role for role in roles if len(set(role.seats)) < len(role.seats)):
+    if hardware.device in dist.Backend.backend_capability["gloo"]:
+        return
+    for role in roles:
+        if len(set(role.seats)) < len(role.seats):
             raise ConfigError(
                 f"the {role.name}'s {len(role.seats)} ranks each need a device of their own, and "
                 f"there are {hardware.num_devices}"

@@ -180,7 +180,7 @@ class Decoder(nn.Module):
             self.to(self.kernels.dtype).requires_grad_(False)
             for weight in (m.get_parameter(name) for m in self.quantized() for name in m.rows):
                 weight.data = weight.data.to(quantize.DTYPE)
-        elif self.ranks.dp.size > 1 or self.ranks.expert_copies.size > 1:
+        elif self.ranks.need_fsdp:
             from rlmesh.models.fsdp import shard_masters
 
             shard_masters(self, list(self.layers), self.ranks, self.kernels.dtype, device)

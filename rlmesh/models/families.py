@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -135,10 +136,10 @@ def read_config(folder: Path) -> Any:
     architecture = _FAMILIES[raw["model_type"]][0]
     if raw.get("architectures") not in (None, [architecture]):
         raise refuse("architectures", raw["architectures"], f"use {architecture}")
-    for part in (raw, raw.get("text_config")):
-        for key, values in _IMPLEMENTED.items() if isinstance(part, dict) else ():
-            if part is not None and part.get(key) is not None and part[key] not in values:
-                raise refuse(key, part[key])
+    parts = [part for part in (raw, raw.get("text_config")) if isinstance(part, dict)]
+    for part, (key, values) in product(parts, _IMPLEMENTED.items()):
+        if part.get(key) is not None and part[key] not in values:
+            raise refuse(key, part[key])
     if (given := raw.get("quantization_config")) is not None:
         stated = {"fmt": "e4m3", "activation_scheme": "dynamic"} | (
             given if isinstance(given, dict) else {}

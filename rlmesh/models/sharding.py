@@ -96,6 +96,11 @@ class Ranks:
     kv_copies: Group = Group()  # those of `tp` that hold the same KV head
     expert_copies: Group = Group()  # those that are given the same experts
 
+    @property
+    def need_fsdp(self) -> bool:
+        """Whether several of a trainer's ranks would otherwise hold the same masters."""
+        return self.dp.size > 1 or self.expert_copies.size > 1
+
     @staticmethod
     def of(
         sharding: Sharding,

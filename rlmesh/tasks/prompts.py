@@ -78,8 +78,8 @@ class Prompts:
         ):
             if images or not (isinstance(value, str) and value.strip()):
                 _, pictures = self._content(*self._values(row), table.place(row))
-                for picture in pictures if images else ():
-                    assert images is not None
+                for picture in pictures:
+                    assert images is not None  # or `_content` would have refused them
                     images.check(picture, table.folder, table.place(row))
                     self.pictures.update(image_files.likeness(picture))
                     self.num_pictures += 1
@@ -193,10 +193,11 @@ def _image_columns(split: Split, takes_images: bool) -> list[str]:
         if named is not None:
             raise ConfigError(f"task.images={named!r}, but the model takes only text")
         return []
-    columns = Columns(dict.fromkeys(name for row in table.rows for name in row))
-    if named is not None and named not in columns:
-        hint = suggest(named, map(str, columns))
-        raise ConfigError(f"task.images={named!r} is in no row of {table.name}; {hint}")
+    if named is not None:
+        columns = Columns(dict.fromkeys(name for row in table.rows for name in row))
+        if named not in columns:
+            hint = suggest(named, map(str, columns))
+            raise ConfigError(f"task.images={named!r} is in no row of {table.name}; {hint}")
     names = [named] if named else ["images", "image"]
     for judge in (reward.signature for reward in split.rewards if isinstance(reward, JudgeReward)):
         if shown := set(map(fold, judge.columns)) & set(map(fold, names)):

@@ -72,8 +72,8 @@ class Publisher:
 
     async def publish(self, version: int) -> Published:
         """Of the masters. Between hosts it sends the changes since the version before, if any."""
-        ranks, slot = self.decoder.ranks, version % len(self.slots)
-        if ranks.dp.size > 1 or ranks.expert_copies.size > 1:  # FSDP may have moved them
+        slot = version % len(self.slots)
+        if self.decoder.ranks.need_fsdp:  # which may have moved them
             self._find_pieces()
         published = None
         if self.route.between_hosts and version - 1 in self.keys:

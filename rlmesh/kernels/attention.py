@@ -256,8 +256,8 @@ def attention_torch(
     assert layout.tile_rows == SMALL_TILE_ROWS
     (T, H, dim), KV = q.shape, k.shape[1]
     first, count, page_start = layout.tiles.long()[:, :, None].unbind(1)
-    within = torch.arange(SMALL_TILE_ROWS, device=q.device)
-    rows = first + torch.minimum(within, count - 1)  # [tiles, 16]; spare rows repeat the last
+    within = torch.arange(int(count.max()), device=q.device)
+    rows = first + torch.minimum(within, count - 1)  # [tiles, rows]; spare rows repeat the last
     positions = layout.positions[rows // (H // KV)].long()
     queries = _gather(
         q.view(T, KV, -1, dim).transpose(1, 2).reshape(-1, KV, dim).to(operands), rows
@@ -280,7 +280,7 @@ def _walk(
     queries: Tensor, positions: Tensor, page_start: Tensor, k: Tensor, v: Tensor, layout: Layout,
     scale: float,
 ) -> Tensor:  # fmt: skip
-    """Take queries [tiles, KV, 16, head_dim] at positions [tiles, 16] through their keys."""
+    """Take queries [tiles, KV, rows, head_dim] at positions [tiles, rows] through their keys."""
     peak = queries.new_full((*queries.shape[:3], 1), -math.inf)
     total, out = torch.zeros_like(peak), torch.zeros_like(queries)
     for start in range(0, int(positions.max()) + 1, KEY_BLOCK):
@@ -300,6 +300,8 @@ def _walk(
 
 def _products(a: Tensor, b: Tensor) -> Tensor:
     """For each tile and head. An accelerator's library chooses by their number and strides too."""
+    if (height := a.shape[2]) < SMALL_TILE_ROWS:
+        return _products(F.pad(a, (0, 0, 0, SMALL_TILE_ROWS - height)), b)[:, :, :height]
     if a.is_cpu:
         return a @ b
     count = a.shape[:2].numel()

@@ -4,7 +4,7 @@ On a GPU the Triton kernel defines the result. cuBLAS is faster, and stands in f
 those shapes at which it has been seen to give the same bits.
 """
 
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -155,9 +155,24 @@ def matmul_torch(x: Tensor, weight: Tensor, bias: Tensor | None, operands: torch
         if spare := -len(weight_piece) % width:  # libraries have other code for a few columns too
             weight_piece = F.pad(weight_piece, (0, 0, 0, spare))
         for piece, target in zip(pieces, out[:, columns].split(sizes), strict=True):
-            result = F.linear(piece, weight_piece)[: len(target), : target.shape[1]]
+            result = _library_product(piece, weight_piece)[: len(target), : target.shape[1]]
             target.copy_(result if bias is None else result + bias[columns])
     return out
+
+
+def _library_product(x: Tensor, weight: Tensor) -> Tensor:
+    """With few rows, a CPU's library is up to a quarter faster at the transposed product."""
+    is_few = x.is_cpu and x.dtype == torch.float32 and len(x) <= 64
+    if is_few and _transposed_agrees(len(x), *weight.shape, torch.get_num_threads()):
+        return F.linear(weight, x).T
+    return F.linear(x, weight)
+
+
+@cache
+def _transposed_agrees(M: int, N: int, K: int, num_threads: int) -> bool:
+    operands = cancelling_operands(M, N, K, torch.bfloat16, torch.device("cpu"))
+    x, weight = (operand.float() for operand in operands)
+    return torch.equal(F.linear(weight, x).T, F.linear(x, weight))
 
 
 def _piece_sizes(M: int, heights: tuple[int, ...]) -> list[int]:
@@ -185,10 +200,16 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def add_matmul_torch(total: Tensor, a: Tensor, b: Tensor, operands: torch.dtype) -> None:
-    total += backward_matmul_torch(a, b, total.dtype, operands)
+    b = b.to(operands)
+    for part, rows in zip(total.split(PORTABLE_COLUMNS), a.split(PORTABLE_COLUMNS), strict=True):
+        part += torch.mm(rows.to(operands), b).to(total.dtype)
 
 
 def backward_matmul_torch(
     a: Tensor, b: Tensor, dtype: torch.dtype, operands: torch.dtype
 ) -> Tensor:
-    return torch.mm(a.to(operands), b.to(operands)).to(dtype)
+    if operands.itemsize < 4:  # too coarse for partial sums, and nothing is upcast
+        return torch.mm(a.to(operands), b.to(operands)).to(dtype)
+    pieces = zip(a.split(PORTABLE_COLUMNS, 1), b.split(PORTABLE_COLUMNS), strict=True)
+    products = (torch.mm(left.to(operands), right.to(operands)) for left, right in pieces)
+    return reduce(Tensor.add_, products).to(dtype)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -43,6 +44,8 @@ def on_one_machine(cluster: ClusterConfig) -> bool:
 def environment(config: Config) -> dict[str, str]:
     """For every process of a run."""
     variables = dict(_LOOPBACK) if on_one_machine(config.cluster) else {}
+    if config.device == "cpu":  # torch then asks for huge pages, which spares most page faults
+        variables["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
     if config.rollout.staleness:  # roles then compete for cores, and an idle thread must not spin
         variables["OMP_WAIT_POLICY"] = "passive"
     return variables

@@ -1,6 +1,6 @@
 """Log-probs of sampled tokens, with the logits made and dropped a chunk at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,24 +27,25 @@ def chunk_logits(device_type: str) -> int:
     return 1 << (23 if device_type == "cpu" else 28)
 
 
+def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
+    most = max(chunk_logits(hidden.device.type) // len(head), 16)
+    num_rows = most - most % min(1 << most.bit_length() - 1, 256)  # whole tiles
+    return [slice(start, start + num_rows) for start in range(0, len(hidden), num_rows)]
+
+
 def _softmaxes(
     decoder: Decoder, hidden: Tensor, head: Tensor, targets: Tensor, sampling: Sampling
-) -> Iterator[tuple[slice, list[Softmax]]]:
-    """For each chunk of rows: the untruncated softmax, then the truncated one if they differ."""
-    most = max(chunk_logits(hidden.device.type) // len(head), 16)
-    num_rows = most - most % (256 if most > 256 else 16)  # whole tiles
-    kernels, tp = decoder.kernels, decoder.ranks.tp
-    for start in range(0, len(hidden), num_rows):
-        rows = slice(start, start + num_rows)
-        logits = decoder.logits(hidden[rows], head)
-        scales = logits.new_full((len(logits),), sampling.scale, dtype=torch.float32)
-        variants = [logits]
-        if sampling.truncates:
-            top_k = torch.full_like(scales, sampling.top_k, dtype=torch.int64)
-            top_p = torch.full_like(scales, sampling.top_p, dtype=widest_float(scales.device))
-            # Older weights may have sampled a token that these would drop: it stays possible.
-            variants.append(truncate(logits, scales, top_k, top_p, kernels, tp, targets[rows]))
-        yield rows, [Softmax.of(variant, scales, kernels, tp) for variant in variants]
+) -> list[Softmax]:
+    """The untruncated softmax, then the truncated one if they differ."""
+    kernels, tp, logits = decoder.kernels, decoder.ranks.tp, decoder.logits(hidden, head)
+    scales = logits.new_full((len(logits),), sampling.scale, dtype=torch.float32)
+    variants = [logits]
+    if sampling.truncates:
+        top_k = torch.full_like(scales, sampling.top_k, dtype=torch.int64)
+        top_p = torch.full_like(scales, sampling.top_p, dtype=widest_float(scales.device))
+        # Older weights may have sampled a token that these would drop: it stays possible.
+        variants.append(truncate(logits, scales, top_k, top_p, kernels, tp, targets))
+    return [Softmax.of(variant, scales, kernels, tp) for variant in variants]
 
 
 class _Logprobs(torch.autograd.Function):
@@ -60,11 +61,13 @@ class _Logprobs(torch.autograd.Function):
         ctx.decoder, ctx.sampling, head = decoder, sampling, head.to(hidden.dtype)
         ctx.save_for_backward(hidden, head, targets)
         chunks, entropy = [], hidden.new_zeros((), dtype=torch.float32)
-        for rows, softmaxes in _softmaxes(decoder, hidden, head, targets, sampling):
+        for rows in _chunks(hidden, head):
+            softmaxes = _softmaxes(decoder, hidden[rows], head, targets[rows], sampling)
             chunks.append(torch.stack([softmax.logprobs(targets[rows]) for softmax in softmaxes]))
             if ctx.needs_input_grad[0]:
                 lse = softmaxes[0].peak + softmaxes[0].log_total
                 entropy += decoder.kernels.entropy(softmaxes[0].logits, sampling.scale, lse).sum()
+        ctx.kept = [softmaxes]  # the backward pass begins with the last chunk
         ctx.mark_non_differentiable(entropy)
         return torch.cat(chunks, dim=1), entropy
 
@@ -74,7 +77,9 @@ class _Logprobs(torch.autograd.Function):
         kernels, scale = ctx.decoder.kernels, ctx.sampling.scale
         d_hidden = torch.empty_like(hidden)
         d_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, softmaxes in _softmaxes(ctx.decoder, hidden, head, targets, ctx.sampling):
+        for rows in reversed(_chunks(hidden, head)):
+            inputs = ctx.decoder, hidden[rows], head, targets[rows], ctx.sampling
+            softmaxes = ctx.kept.pop() if ctx.kept else _softmaxes(*inputs)
             terms = []
             for softmax, grad in zip(softmaxes, grads[:, rows], strict=True):
                 # grad * scale * (one-hot - p), where 1 - p is formed before anything is rounded

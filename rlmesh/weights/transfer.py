@@ -58,6 +58,7 @@ class Publisher:
         self.slots = [
             allocate(size, on_card and not route.between_hosts) for _ in range(num_versions)
         ]
+        self.announced: set[Region] = set()  # the slots whose handles are in the store
         readers = range(route.generator.size) if route.between_hosts else ()
         shards = (
             Decoder(spec, decoder.kernels, Ranks.of(route.generator, r, spec)) for r in readers
@@ -89,16 +90,20 @@ class Publisher:
         """Of a version's copy, for a reader that has any other."""
         if self.route.between_hosts:
             return await self._send(version, self.copy_of(version), None)
-        key, handle = self._key(version, "handle"), Handle(self._slot(version)[1], self.index)
+        # A slot's handle serves all its versions: asking the store takes longer than a GPU's copy.
+        handle = Handle(self._slot(version)[1], self.index)
         if self.route.store is None:
-            return Published(key, handle)
-        await self._put(version, key, handle)
-        return Published(key)
+            return Published(handle.region.id, handle)
+        if handle.region not in self.announced:
+            await self._store.put(handle.region.id, handle)
+            self.announced.add(handle.region)
+        return Published(handle.region.id)
 
     async def _send(
         self, version: int, held: dict[str, Piece], before: dict[str, Piece] | None
     ) -> Published:
-        key, num_bytes = self._key(version, "whole" if before is None else "changes"), 0
+        form, num_bytes = "whole" if before is None else "changes", 0
+        key = f"{version}/{form}/{self.decoder.ranks.world.rank}"
         for reader, indices in enumerate(self.messages):
             contents = []
             for number, index in enumerate(indices):
@@ -122,9 +127,6 @@ class Publisher:
         memory, region = self.slots[version % len(self.slots)]
         return memory.view(torch.bfloat16), region
 
-    def _key(self, version: int, form: str) -> str:
-        return f"{version}/{form}/{self.decoder.ranks.world.rank}"
-
     @property
     def _store(self) -> Store:
         assert self.route.store is not None
@@ -141,7 +143,7 @@ class Fetcher:
         self.route, self.rank, self.device = route, decoder.ranks.world.rank, decoder.device
         self.pieces = changing(served_pieces(decoder), decoder.spec)
         self.vision = decoder.vision
-        self.readings: dict[Region, Copy] = {}
+        self.readings: dict[str, Copy] = {}  # by the key of their handle
 
     async def fetch(self, published: list[Published]) -> bool:
         """Whether all weights are now that version's. If not, it has to be published whole."""
@@ -152,11 +154,11 @@ class Fetcher:
         return written == sum(piece.tensor.numel() for piece in self.pieces.values())
 
     async def _copy(self, part: Published) -> int:
-        handle = part.handle or await self._get(part.key)
-        if handle.region not in self.readings:
+        if part.key not in self.readings:
+            handle = part.handle or await self._get(part.key)
             memory = handle.region.map().view(torch.bfloat16)
-            self.readings[handle.region] = handle.contents.reading(memory, self.pieces)
-        return self.readings[handle.region]()
+            self.readings[part.key] = handle.contents.reading(memory, self.pieces)
+        return self.readings[part.key]()
 
     async def _receive(self, part: Published) -> int:
         written = 0

@@ -24,16 +24,21 @@ DEVICE = torch.device("cuda", RANK % GPUS) if GPUS else tiny.CPU
 def torchrun(num_ranks, *pytest_arguments, **environment):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     tests = ["-m", "pytest", "-qxs", "-p", "no:cacheprovider", *pytest_arguments]
-    result = subprocess.run(
+    process = subprocess.Popen(
         [sys.executable, *launcher, f"--nproc-per-node={num_ranks}", *tests],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
-    assert result.returncode == 0, result.stdout
-    assert result.stdout.count(" passed") == num_ranks, result.stdout
-    return result.stdout
+    with process:
+        try:
+            output = process.communicate()[0]
+        finally:
+            process.terminate()  # at a time limit it then ends its ranks, as it cannot if killed
+    assert process.returncode == 0, output
+    assert output.count(" passed") == num_ranks, output
+    return output
 
 
 def join():

@@ -18,6 +18,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @pytest.mark.processes
+@pytest.mark.timeout(1500)  # 200 s with two cores to itself, and it seldom has them
 def test_every_layout_of_four_ranks():
     distributed.torchrun(4, GUARD, HF_ASSETS_PATH="")
 

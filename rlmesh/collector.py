@@ -50,7 +50,9 @@ class Collector:
         for step in range(first, max(min(first + config.rollout.staleness, last_step), first) + 1):
             if step not in self._ahead:
                 version = max(step - 1 - config.rollout.staleness, min(self.meshes.versions.kept))
-                drawn = draw(self.plan.train, config.seed, position, config.rollout.prompts)
+                drawn = await asyncio.to_thread(  # as pictures take time to fetch and decode
+                    draw, self.plan.train, config.seed, position, config.rollout.prompts
+                )
                 batch = Batch(step, version, drawn, Stopwatch(self._began), [])
                 self._ahead[step] = batch, asyncio.create_task(self._fill(batch))
             position = self._ahead[step][0].drawn.position
@@ -68,7 +70,8 @@ class Collector:
     async def evaluate(self, version: int) -> Evaluation:
         config, prompts, first_draw = self.config.eval, list[Prompt](), 0
         for task in self.plan.held_out:
-            fitting, num_rows = list(task.in_order(first_draw)), len(task.split.table.rows)
+            fitting = await asyncio.to_thread(list[Prompt], task.in_order(first_draw))
+            num_rows = len(task.split.table.rows)
             _report_skipped(num_rows - len(fitting), task)
             prompts, first_draw = prompts + fitting, first_draw + num_rows
         rollout = self.rollout(self.plan.held_out, Stream.EVAL, config.temperature, version)
@@ -104,7 +107,9 @@ class Collector:
                 break
             first = ((batch.step - 1) * rounds + round_) * config.prompts
             count = min(2 * missing, config.prompts)
-            spares = draw_spares(self.plan.train, self.config.seed, first, count)
+            spares = await asyncio.to_thread(
+                draw_spares, self.plan.train, self.config.seed, first, count
+            )
             await self._add(batch, spares, Stream.SPARE)
         wanted = [group for group in groups if is_instructive(group) or not rounds]
         for group in wanted[: config.prompts]:

@@ -58,6 +58,11 @@ class Experiment:
         except BaseException:
             self.close()
             raise
+        if config.profile_step and not self.step < config.profile_step <= config.steps:
+            progress.warn(
+                f"profile_step={config.profile_step} is not among the steps to come: the run is "
+                f"at step {self.step} of {config.steps}"
+            )
         atexit.register(self.close)  # after Monarch's own handler, so that it runs before it
 
     @property

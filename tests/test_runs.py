@@ -146,11 +146,22 @@ def test_without_torchstore_or_a_reference_step_1_is_the_same(
     finished, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(store, "is_installed", lambda: False)
-    config = replace(runs.letters(), out=tmp_path, steps=2)
+    config, running = replace(runs.letters(), out=tmp_path, steps=2, profile_step=3), []
     config.algorithm.kl = 0
+
+    def slow_to_draw(row):
+        """As a picture may be. The run has to answer meanwhile."""
+        for run in running:
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), run._events).result(30)
+        return row["prompt"]
+
+    config.task.prompt = slow_to_draw
     with rlmesh.Experiment(config) as run:
+        running.append(run)
         assert [(m["logprob_gap"], m["kl"]) for m in run.train().metrics] == [(0.0, None)] * 2
-    assert "TorchStore is not installed" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "TorchStore is not installed" in printed.out
+    assert "profile_step=3 is not among the steps to come" in printed.err
     assert not (tmp_path / "logs/reference.log").exists()
     assert lines(tmp_path / "episodes.jsonl")[:24] == lines(finished[0] / "episodes.jsonl")[:24]
 

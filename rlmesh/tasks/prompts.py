@@ -111,11 +111,11 @@ class Prompts:
     def shuffled(self, seed: int, number: int) -> int:
         """The row that comes after so many others. Each epoch has its own shuffle."""
         epoch, index = divmod(number, num_rows := len(self.split.table.rows))
-        if self._order[:2] != (seed, epoch):
+        if (order := self._order)[:2] != (seed, epoch):  # an abandoned draw may still be running
             key = (epoch, self.task) if self.task else (epoch,)
             rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
-            self._order = (seed, epoch, rng.permutation(num_rows))
-        return int(self._order[2][index])
+            order = self._order = (seed, epoch, rng.permutation(num_rows))
+        return int(order[2][index])
 
     def given(self, prompt: Any, images: Any) -> Prompt:
         """One that is no row, with this task's system message and tools."""

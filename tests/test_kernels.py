@@ -70,6 +70,27 @@ def test_portable_matmul_covers_weights_wider_than_one_piece():
     assert_equal_to_rounding(ORACLE.matmul(x, weight, bias), x.double() @ weight.double().T + bias)
 
 
+def test_portable_gradients_cover_operands_longer_than_one_piece():
+    a, b, total = randn(9000, 3).cpu(), randn(9000, 8).cpu(), torch.ones(9000, 8)
+    kernels = KERNELS["torch-fp32"]
+    found = kernels.backward_matmul(a.T, b, torch.float32)
+    torch.testing.assert_close(found, a.T.float() @ b.float(), atol=0.01, rtol=0)
+    kernels.add_matmul(total, a, b[:3])
+    torch.testing.assert_close(total, 1 + a.float() @ b[:3].float())
+
+
+def test_the_transposed_product_is_not_used_where_it_has_other_bits(monkeypatch):
+    x, weight = matmul.cancelling_operands(256, 80, 96, torch.bfloat16, CPU)
+    product, linear = KERNELS["torch-fp32"].matmul, matmul.F.linear
+
+    def backwards_if_transposed(a, b):
+        return linear(a.flip(1), b.flip(1)) if len(a) == 80 else linear(a, b)
+
+    expected = linear(x[:16].float(), weight.float()).bfloat16()
+    monkeypatch.setattr(matmul.F, "linear", backwards_if_transposed)
+    assert torch.equal(product(x[:16], weight, None), expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(960, 576), (1024, 3072), (6144, 1024), (100, 300)])
 def test_every_matmul_tile_gives_the_same_bits(shape, monkeypatch):

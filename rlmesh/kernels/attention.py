@@ -259,9 +259,8 @@ def attention_torch(
     within = torch.arange(int(count.max()), device=q.device)
     rows = first + torch.minimum(within, count - 1)  # [tiles, rows]; spare rows repeat the last
     positions = layout.positions[rows // (H // KV)].long()
-    queries = _gather(
-        q.view(T, KV, -1, dim).transpose(1, 2).reshape(-1, KV, dim).to(operands), rows
-    )
+    by_row = q.view(T, KV, -1, dim).transpose(1, 2).reshape(-1, KV, dim)
+    queries = _gather(by_row.to(operands), rows, operands)
     if k.requires_grad:  # so that a key's gradient is summed before it is rounded
         k, v = k.to(operands), v.to(operands)
 
@@ -288,12 +287,12 @@ def _walk(
         written = torch.minimum(keys, positions[:, -1:])  # later slots may hold anything
         pages = layout.pages[page_start + written // layout.page_size].long()
         slots = pages * layout.page_size + written % layout.page_size
-        scores = _products(queries, _gather(k, slots).to(queries.dtype).mT) * scale
+        scores = _products(queries, _gather(k, slots, queries.dtype).mT) * scale
         scores = scores.masked_fill((keys > positions[..., None])[:, None], -math.inf)
         new_peak = torch.maximum(peak, scores.detach().amax(-1, keepdim=True))
         decay, weights = torch.exp(peak - new_peak), torch.exp(scores - new_peak)
         total = total * decay + ordered_sum(weights)
-        out = out * decay + _products(weights, _gather(v, slots).to(queries.dtype))
+        out = out * decay + _products(weights, _gather(v, slots, queries.dtype))
         peak = new_peak
     return out / total
 
@@ -310,6 +309,7 @@ def _products(a: Tensor, b: Tensor) -> Tensor:
     return torch.cat(list(pieces))[:count].unflatten(0, a.shape[:2])
 
 
-def _gather(x: Tensor, rows: Tensor) -> Tensor:
+def _gather(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """x [rows, KV, head_dim] at rows [tiles, n], as [tiles, KV, n, head_dim]."""
-    return take_rows(x, rows).transpose(1, 2).contiguous()
+    found = take_rows(x, rows).transpose(1, 2)
+    return found.to(dtype, memory_format=torch.contiguous_format, copy=True)

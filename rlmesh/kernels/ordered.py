@@ -15,7 +15,7 @@ class _OrderedSum(torch.autograd.Function):
         if half != width:
             x = F.pad(x, (0, half - width))
         while half := half // 2:
-            x = x[..., :half] + x[..., half:]
+            x = torch.add(*x.chunk(2, -1))
         return x
 
     @staticmethod

@@ -18,7 +18,8 @@ def main() -> int:
     # Here, as each contender's process imports this file, and must not start with torch loaded.
     import torch
     from benchmarks import comparisons
-    from benchmarks.comparisons import GRPO_STEP, SMALLEST, Bench, generation
+    from benchmarks.bench import SMALLEST, Bench
+    from benchmarks.comparisons import GRPO_STEP, generation
     from benchmarks.work import Work
 
     def sampling(name: str, targets: dict[Work, float], layers: int = 0) -> Callable[[Bench], None]:
@@ -35,13 +36,13 @@ def main() -> int:
         "step": comparisons.step,
         "inexact": comparisons.inexact,
         "start": comparisons.start,
-        "growth": comparisons.growth,
         "32k": comparisons.long_episode,
     }
     on_a_cpu = {
         "quickstart": comparisons.quickstart,
         "staleness": comparisons.staleness,
         "hosts": comparisons.hosts,
+        "growth": comparisons.growth,
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -58,7 +59,7 @@ def main() -> int:
         "--tiny", action="store_true", help="try the GPU rows on a toy model, anywhere"
     )
     options, on_gpu = parser.parse_args(), torch.cuda.is_available()
-    chosen = options.rows or list(rows if on_gpu else on_a_cpu)
+    chosen = options.rows or list(rows if on_gpu or options.tiny else on_a_cpu)
     if unknown := set(chosen) - set(rows | on_a_cpu):
         parser.error(f"there is no row {min(unknown)!r}")
     if not (on_gpu or options.tiny) and (need_gpu := set(chosen) & set(rows)):

@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 from benchmarks.work import Work
 from random_models import SHAPES, save_model
-from small_run import share_of_even_ids
 
 import rlmesh
 from rlmesh.config.flags import apply_flags
@@ -30,13 +29,9 @@ def main() -> None:
     )
 
     work = Work(32, 8, options.prompt_tokens, 512)
-    rows = work.rows(1024)
     with tempfile.TemporaryDirectory() as scratch:
-        model, task = Path(scratch, "model"), rlmesh.Task(rows, share_of_even_ids)
-        config = rlmesh.Config(model=model, task=task, out=Path(scratch, "run"), steps=4)
-        config.chat.template, config.algorithm.kl = None, 0.01
-        config.rollout.prompts, config.rollout.group_size = work.prompts, work.samples
-        config.rollout.max_tokens = work.new_tokens
+        config = work.config(model := Path(scratch, "model"), Path(scratch, "run"))
+        config.steps, config.rollout.max_context = 4, None
         config = apply_flags(config, flags, "time_steps.py", "", ())
         save_model(model, shape, num_token_ids=shape["vocab_size"])
         with rlmesh.Experiment(config) as run:

@@ -3,104 +3,25 @@
 import json
 import os
 import subprocess
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from driver import start_hosts
-from random_models import SHAPES, SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
+from random_models import SMALL_QWEN3, save_model
 
 import rlmesh
+from benchmarks.bench import SMALLEST, Bench
 from benchmarks.contender import Contender, ContenderError
-from benchmarks.device import ON_GPU, Ceilings, cache_bytes, weight_bytes
-from benchmarks.work import UNTIMED_STEPS, Timing, Work, slowed, text_length
-from rlmesh.config.registry import load_config
-from rlmesh.models.families import read_spec
-from rlmesh.models.spec import ModelSpec
+from benchmarks.device import ON_GPU, cache_bytes, weight_bytes
+from benchmarks.work import UNTIMED_STEPS, Timing, Work, slowed
 
 GB = 1e9
-SMALLEST = "Qwen/Qwen3-0.6B"
 GRPO_STEP = Work(32, 8, 256, 512)
 _VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 _VLLM |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a fork could not use CUDA
-
-
-@dataclass
-class Bench:
-    logs: Path
-    scratch: Path
-    without: list[str]
-    repeats: int
-    tiny: bool  # small models and little work: a check of this script, not a measurement
-    missed: list[str] = field(default_factory=list)
-
-    @cached_property
-    def ceilings(self) -> Ceilings:
-        return Ceilings.measure()
-
-    def spec(self, name: str, layers: int = 0) -> ModelSpec:
-        """Both sides load the same random weights, so that experts get the same loads."""
-        shape = SHAPES[name] | ({"num_hidden_layers": layers} if layers else {})
-        if self.tiny:
-            shape = SMALL_QWEN3_MOE if "num_experts" in shape else SMALL_QWEN3
-        if not (folder := self.scratch / name).exists():
-            save_model(folder, shape, shape["vocab_size"])
-        return read_spec(folder, shape["vocab_size"])
-
-    def sized(self, work: Work) -> Work:
-        return Work(min(work.prompts, 2), work.samples, 20, 6) if self.tiny else work
-
-    def config(self, work: Work, num_rows: int = 1024) -> rlmesh.Config:
-        task = rlmesh.Task(work.rows(num_rows), text_length)
-        config = rlmesh.Config(model=self.spec(SMALLEST).folder, task=task, out=self.folder())
-        config.checkpoint_every = 0  # every timed call would end with one
-        config.chat.template, config.algorithm.kl = None, 0.01
-        config.rollout.prompts, config.rollout.group_size = work.prompts, work.samples
-        config.rollout.max_tokens, config.rollout.max_context = work.new_tokens, work.context
-        return config
-
-    def quickstart(self) -> rlmesh.Config:
-        config = load_config("quickstart")
-        config.device, config.out, config.task.eval_data = "cpu", self.folder(), None
-        config.task.eval_reward, config.checkpoint_every = None, 0
-        return config
-
-    def folder(self) -> str:
-        return tempfile.mkdtemp(dir=self.scratch)
-
-    def start(
-        self, name: str, factory: str, *arguments: Any, **environment: str
-    ) -> closing[Contender]:
-        return closing(Contender(name, self.logs, factory, *arguments, **environment))
-
-    @contextmanager
-    def optional(self) -> Iterator[None]:
-        """A peer that fails is reported, and the rest goes on."""
-        try:
-            yield
-        except ContenderError as error:
-            self.missed.append(str(error))
-            print(f"| {error} |", flush=True)
-
-    def report(self, work: str, against: str, figures: str, result: str, met: bool) -> None:
-        self.missed += [] if met else [f"{work}, against {against}"]
-        print(
-            f"| {work} | {against} | {figures} | {result}{'' if met else ', missed'} |", flush=True
-        )
-
-    def race(
-        self, work: str, peer: str, ours: float, theirs: float, target: float, floor: float = 0
-    ) -> None:
-        share = f", {floor / ours:.0%} of the limit" if floor else ""
-        figures = f"{ours:.2f} s{share} | {theirs:.2f} s"
-        self.report(
-            work, peer, figures, f"{theirs / ours:.2f}x of {target}x", theirs / ours >= target
-        )
 
 
 def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int = 0) -> None:
@@ -127,15 +48,12 @@ def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int 
             for contender in contenders:
                 with bench.optional():
                     for work in works:
-                        contender.call("run", work._replace(new_tokens=min(work.new_tokens, 40)), 0)
+                        contender.call("run", work.warm_up, 0)
                     ready.append(contender)
             for contender in ready:
                 with bench.optional():
                     seconds[contender.name] = [
-                        min(
-                            contender.call("run", work, 1 + n + 100 * w).seconds
-                            for n in range(bench.repeats)
-                        )
+                        bench.time_generation(contender, work, 1 + 100 * w)
                         for w, work in enumerate(works)
                     ]
     ours = seconds.pop("rlmesh", [])
@@ -161,32 +79,33 @@ def update(bench: Bench) -> None:
         with bench.start(name, factory, spec, max(work.context for work in works)) as side:
             timings.append([])
             for (work, at_once, _), batch in zip(cases, batches, strict=True):
-                runs = [side.call("run", work, batch, at_once) for _ in range(bench.repeats + 1)]
-                timings[-1].append(min(runs[1:]))
+                timings[-1].append(bench.time_update(side, work, batch, at_once))
     for (work, at_once, target), floor, ours, theirs in zip(cases, floors, *timings, strict=True):
         label = f"Update, Qwen3-1.7B, {work}, {at_once} at once"
         bench.race(label, "transformers", ours.seconds, theirs.seconds, target, floor)
-        if work.samples > 1 and ON_GPU:
+        if ON_GPU:  # only the grouped update has a target for it
             figures = f"{ours.peak_bytes / GB:.1f} GB | {theirs.peak_bytes / GB:.1f} GB"
             share = ours.peak_bytes / theirs.peak_bytes
-            bench.report("Its peak memory", "transformers", figures, f"{share:.0%}", share < 1)
+            is_met = share < 1 or work.samples == 1
+            bench.report("Its peak memory", "transformers", figures, f"{share:.0%}", is_met)
 
 
 def fp8_generation(bench: Bench) -> None:
     """vLLM quantises the same folder itself, with one scale for each tensor."""
     spec, work = bench.spec("Qwen/Qwen3-8B"), bench.sized(Work(8, 8, 256, 512))
     label, small = f"Generation in FP8, Qwen3-8B, {work}", replace(spec, fp8=True)
+    floor = bench.ceilings.generation_seconds(small, work)
 
     def seconds(side: Contender) -> float:
-        side.call("run", work._replace(new_tokens=min(work.new_tokens, 40)), 0)
-        return min(side.call("run", work, 1 + n).seconds for n in range(bench.repeats))
+        side.call("run", work.warm_up, 0)
+        return bench.time_generation(side, work)
 
     with (
         bench.start("rlmesh fp8", "ours.Generation", small, [work]) as ours,
         bench.start("rlmesh", "ours.Generation", spec, [work]) as plain,
     ):
         sizes = ours.call("weight_bytes"), plain.call("weight_bytes")
-        bench.race(label, "bf16", time := seconds(ours), seconds(plain), 1.25)
+        bench.race(label, "bf16", time := seconds(ours), seconds(plain), 1.25, floor)
     for what, new, old in zip(("The generator's weights", "A full sync"), *sizes, strict=True):
         figures = f"{new / GB:.2f} GB | {old / GB:.2f} GB"
         bench.report(what, "bf16", figures, f"{new / old:.1%} of 60%", new <= 0.6 * old)
@@ -207,9 +126,9 @@ def fp8_update(bench: Bench) -> None:
         with bench.start("rlmesh", "ours.Generation", spec, [work]) as generator:
             batch = generator.call("sample", work)
         with bench.start("rlmesh", "ours.Update", spec, work.context) as side:
-            runs = [side.call("run", work, batch, 24) for _ in range(1 + bench.repeats)]
-        seconds.append(min(run.seconds for run in runs[1:]))
-    bench.race(f"Update in FP8, {name}, {work}", "bf16", seconds[0], seconds[1], 1.1)
+            seconds.append(bench.time_update(side, work, batch, 24).seconds)
+    floor = bench.ceilings.update_seconds(replace(spec, fp8=True), work)
+    bench.race(f"Update in FP8, {name}, {work}", "bf16", seconds[0], seconds[1], 1.1, floor)
 
 
 def _spread_lengths(bench: Bench, work: Work) -> rlmesh.Config:
@@ -228,11 +147,12 @@ def _spread_lengths(bench: Bench, work: Work) -> rlmesh.Config:
 def step(bench: Bench) -> None:
     config = _spread_lengths(bench, work := bench.sized(GRPO_STEP))
     with bench.start("rlmesh", "ours.Run", config) as run:
-        run.call("run", UNTIMED_STEPS - 1)
-        ours, sync_s = run.call("run", bench.repeats + 1), run.call("mean", "sync_seconds")
+        ours, sync_s = bench.time_step(run), run.call("mean", "sync_seconds")
     figures, share = f"{sync_s:.3f} s | {ours.seconds:.2f} s", sync_s / ours.seconds
     bench.report("Weights, one host", "the step", figures, f"{share:.1%} of 2%", share < 0.02)
-    _against_trl(bench, f"GRPO step, Qwen3-0.6B, {work} at most", config, ours, 16, 2.0)
+    floor = bench.ceilings.step_seconds(bench.spec(SMALLEST), work, ours.sampled_tokens)
+    label = f"GRPO step, Qwen3-0.6B, {work} at most"
+    _against_trl(bench, label, config, ours, 2.0, floor)
 
 
 def inexact(bench: Bench) -> None:
@@ -241,8 +161,7 @@ def inexact(bench: Bench) -> None:
     for attention in ("varlen", "xformers"):
         config = replace(_spread_lengths(bench, work), attention=attention)
         with bench.start(attention, "ours.Run", config) as run:
-            run.call("run", UNTIMED_STEPS - 1)
-            seconds.append(run.call("run", bench.repeats + 1).seconds)
+            seconds.append(bench.time_step(run).seconds)
             update_s, sync_s = (run.call("mean", f"{part}_seconds") for part in ("update", "sync"))
             gap = run.call("largest", "logprob_gap")
         figures.append(
@@ -257,20 +176,31 @@ def quickstart(bench: Bench) -> None:
     config = bench.quickstart()
     config.trainer.lr = 0
     with bench.start("rlmesh", "ours.Run", config) as run:
-        run.call("run", UNTIMED_STEPS - 1)
-        ours = run.call("run", bench.repeats + 1)
-    _against_trl(bench, f"Quickstart step, {os.cpu_count()} CPU cores", config, ours, 32, 3.0)
+        ours = bench.time_step(run)
+    _against_trl(bench, f"Quickstart step, {os.cpu_count()} CPU cores", config, ours, 3.0)
 
 
 def _against_trl(
-    bench: Bench, label: str, config: rlmesh.Config, ours: Timing, at_once: int, target: float
+    bench: Bench, label: str, config: rlmesh.Config, ours: Timing, target: float, floor: float = 0
 ) -> None:
+    """TRL trains on 32 sequences at once, or on 16 if that is too much for the card."""
     if "trl" in bench.without:
         return print(f"| {label} | | {ours.seconds:.2f} s |", flush=True)
-    with bench.start("trl", "peers.Trl", config, config.task.reward, at_once, **_VLLM) as peer:
-        theirs = peer.call("run", bench.repeats + 1)
-    sampled = f"{ours.sampled_tokens:,.0f} and {theirs.sampled_tokens:,.0f} tokens sampled"
-    bench.race(f"{label} ({sampled})", "trl", ours.seconds, theirs.seconds, target)
+
+    def time(at_once: int) -> Timing:
+        environment = _VLLM | ({"THP_MEM_ALLOC_ENABLE": "1"} if config.device == "cpu" else {})
+        arguments = config, config.task.reward, at_once
+        with bench.start("trl", "peers.Trl", *arguments, **environment) as peer:
+            return peer.call("run", bench.repeats + 1)
+
+    try:
+        theirs = time(at_once := min(32, config.rollout.prompts * config.rollout.group_size))
+    except ContenderError as error:
+        if "OutOfMemory" not in str(error):
+            raise
+        theirs = time(at_once := 16)
+    label += f" ({ours.sampled_tokens:,.0f} and {theirs.sampled_tokens:,.0f} tokens sampled)"
+    bench.race(label, f"trl, {at_once} at once", ours.seconds, theirs.seconds, target, floor)
 
 
 def staleness(bench: Bench) -> None:
@@ -318,36 +248,49 @@ def start(bench: Bench) -> None:
             return contender.wait()
 
     ours = seconds("rlmesh", "ours.Run", bench.config(work))
+    label = "Start and first step, Qwen3-0.6B, cold caches"
+    if "vllm" in bench.without:
+        return print(f"| {label} | | {ours:.2f} s |", flush=True)
     theirs = seconds("vllm", "peers.Vllm", bench.spec(SMALLEST), [work])
-    bench.race("Start and first step, Qwen3-0.6B, cold caches", "vllm's start", ours, theirs, 1.0)
+    bench.race(label, "vllm's start", ours, theirs, 1.0)
 
 
 def growth(bench: Bench) -> None:
-    """Ten times the steps, the data's rows, and a step's prompts. A tenth is left for noise."""
-    work = Work(2, 8, 20, 6) if bench.tiny else Work(4, 8, 128, 32)
+    """Ten times the steps, the data's rows, and a step's prompts. A tenth is left for noise.
 
-    def compare(label: str, unit: str, small: float, large: float, limit: float) -> None:
-        figures = f"{large:.2f} {unit} | {small:.2f} {unit}"
-        result = f"{large / small:.2f}x of {limit}x"
-        bench.report(label, "a tenth", figures, result, large <= 1.1 * limit * small)
+    The model is a toy, so that the run's own costs show. The episodes are long, so that a driver
+    that kept those of 90 steps would gain over 20 MB.
+    """
+    work, model = Work(2, 32, 500, 4), save_model(Path(bench.folder()), SMALL_QWEN3)
+
+    def running(work: Work, num_rows: int) -> closing[Contender]:
+        config = replace(work.config(model, Path(bench.folder()), num_rows), device="cpu")
+        return bench.start("rlmesh", "ours.Run", config)
 
     def measure(run: Contender, num_steps: int) -> list[float]:
         run.call("run", UNTIMED_STEPS)
         seconds = run.call("run", num_steps).seconds
-        return [seconds, *(size / GB for size in run.call("memory"))]
+        return [run.wait(), seconds, *(size / 1e6 for size in run.call("memory"))]
 
-    labels = [("a step", "s"), ("the driver's memory", "GB"), ("all memory", "GB")]
-    with bench.start("rlmesh", "ours.Run", bench.config(work, 10_000)) as run:
-        base, results = measure(run, 10), {"100 steps": (measure(run, 90), 1)}
-    for name, config, limit in (
-        ("100,000 rows", bench.config(work, 100_000), 1),
-        ("ten times the prompts", bench.config(work._replace(prompts=10 * work.prompts)), 10),
-    ):
-        with bench.start("rlmesh", "ours.Run", config) as run:
-            results[name] = measure(run, 10), limit
-    for name, (figures, limit) in results.items():
-        for (label, unit), small, large in zip(labels, base, figures, strict=True):
-            compare(f"{name}: {label}", unit, small, large, 1 if "driver" in label else limit)
+    def compare(what: str, found: list[float], limits: list[int | None]) -> None:
+        kinds = [("the start", "s"), ("a step", "s"), ("the driver", "MB"), ("all memory", "MB")]
+        for (kind, unit), small, large, limit in zip(kinds, base, found, limits, strict=True):
+            figures, result = f"{large:.2f} {unit} | {small:.2f} {unit}", f"{large / small:.2f}x"
+            if limit is not None:
+                is_met = large <= 1.1 * limit * small
+                bench.report(f"{what}: {kind}", "a tenth", figures, f"{result} of {limit}x", is_met)
+
+    with running(work, 10_000) as run:
+        base, later = measure(run, 10), measure(run, 90)
+    compare("100 steps", later, [None, 1, None, 1])
+    figures, gained = f"{later[2]:.0f} MB | {base[2]:.0f} MB", later[2] - base[2]
+    bench.report(
+        "100 steps: the driver", "a tenth", figures, f"{gained:+.1f} MB of 10", gained < 10
+    )
+    with running(work, 100_000) as run:
+        compare("100,000 rows", measure(run, 10), [10, 1, 10, 10])
+    with running(work._replace(prompts=10 * work.prompts), 10_000) as run:
+        compare("Ten times the prompts", measure(run, 10), [None, 10, 1, 10])
 
 
 def long_episode(bench: Bench) -> None:

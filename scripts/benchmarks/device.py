@@ -31,7 +31,8 @@ def cache_bytes(spec: ModelSpec, num_tokens: int) -> int:
 
 def weight_bytes(spec: ModelSpec) -> int:
     """What a decoding step reads if it uses every expert."""
-    return 2 * (layer_weights(spec, spec.num_experts) + spec.vocab_size * spec.width)
+    layers = layer_weights(spec, spec.num_experts)
+    return (1 if spec.fp8 else 2) * layers + 2 * spec.vocab_size * spec.width
 
 
 class Ceilings(NamedTuple):
@@ -64,9 +65,18 @@ class Ceilings(NamedTuple):
     def update_seconds(self, spec: ModelSpec, work: Work) -> float:
         return 3 * sum(_flops(spec, work)) / self.flops
 
+    def step_seconds(self, spec: ModelSpec, work: Work, sampled_tokens: float) -> float:
+        """Generation, the reference and the update, as if all samples had the mean length."""
+        even = work._replace(new_tokens=round(sampled_tokens / (work.prompts * work.samples)))
+        return self.generation_seconds(spec, even) + 4 / 3 * self.update_seconds(spec, even)
+
 
 def _flops(spec: ModelSpec, work: Work) -> tuple[int, int]:
-    """Of a forward pass over the prompts, each once, and of one over the samples."""
-    prompt = forward_flops(spec, range(work.prompt_tokens), 0)
+    """Of a forward pass over the prompts, each once, and of one over the samples.
+
+    One in FP8 counts as half, as the tensor cores are rated at twice the speed there.
+    """
+    spared = layer_weights(spec, spec.experts_per_token) * spec.fp8  # for each token
+    prompt = forward_flops(spec, range(work.prompt_tokens), 0) - spared * work.prompt_tokens
     sample = forward_flops(spec, range(work.prompt_tokens, work.context), work.new_tokens)
-    return work.prompts * prompt, work.prompts * work.samples * sample
+    return work.prompts * prompt, work.prompts * work.samples * (sample - spared * work.new_tokens)

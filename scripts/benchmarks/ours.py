@@ -98,6 +98,7 @@ class Run:
     """A whole run, which is stopped by any gap."""
 
     def __init__(self, config: rlmesh.Config) -> None:
+        self.on_gpu = ON_GPU and config.device != "cpu"
         self.experiment = rlmesh.Experiment(config)
         self.metrics = self.experiment.train(steps=1).metrics
 
@@ -112,12 +113,12 @@ class Run:
         return fmean(line[key] or 0 for line in self.metrics)
 
     def largest(self, key: str) -> float:
-        return max(line[key] or 0 for line in self.metrics)
+        return max(value for line in self.metrics if (value := line[key]) is not None)
 
     def memory(self) -> tuple[int, int]:
         """The driver's bytes, and those in use on the GPU or else by all of the run's processes."""
         driver = psutil.Process()
-        if ON_GPU:
+        if self.on_gpu:
             return driver.memory_info().rss, torch.cuda.device_memory_used(0)
         family = [driver, *driver.children(recursive=True)]
         return driver.memory_info().rss, sum(p.memory_full_info().pss for p in family)

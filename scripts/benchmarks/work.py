@@ -5,9 +5,12 @@ import string
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+
+import rlmesh
 
 UNTIMED_STEPS = 2  # of a whole run, in which kernels compile and graphs are captured
 
@@ -29,6 +32,20 @@ class Work(NamedTuple):
     def cache_tokens(self) -> int:
         """Room for all of it at once, each prompt counted once, and a few pages to spare."""
         return self.prompts * (self.prompt_tokens + self.samples * (self.new_tokens + 64))
+
+    @property
+    def warm_up(self) -> "Work":
+        return self._replace(new_tokens=min(self.new_tokens, 40))
+
+    def config(self, model: Path, out: Path, num_rows: int = 1024) -> rlmesh.Config:
+        """GRPO with a KL term, on a random model."""
+        task = rlmesh.Task(self.rows(num_rows), text_length)
+        config = rlmesh.Config(model=model, task=task, out=out)
+        config.checkpoint_every = 0  # every timed call would end with one
+        config.chat.template, config.algorithm.kl = None, 0.01
+        config.rollout.prompts, config.rollout.group_size = self.prompts, self.samples
+        config.rollout.max_tokens, config.rollout.max_context = self.new_tokens, self.context
+        return config
 
     def token_ids(self, seed: int) -> list[list[int]]:
         """Another seed gives other prompts, so that no repeat finds them in a cache."""

@@ -1,0 +1,98 @@
+"""What all rows share: models, configs, contenders, and the printing of results."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from random_models import SHAPES, SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
+
+import rlmesh
+from benchmarks.contender import Contender, ContenderError
+from benchmarks.device import Ceilings
+from benchmarks.work import UNTIMED_STEPS, Timing, Work
+from rlmesh.config.registry import load_config
+from rlmesh.models.families import read_spec
+from rlmesh.models.spec import ModelSpec
+
+SMALLEST = "Qwen/Qwen3-0.6B"
+
+
+@dataclass
+class Bench:
+    logs: Path
+    scratch: Path
+    without: list[str]
+    repeats: int
+    tiny: bool  # small models and little work: a check of this script, not a measurement
+    missed: list[str] = field(default_factory=list)
+
+    @cached_property
+    def ceilings(self) -> Ceilings:
+        return Ceilings.measure()
+
+    def spec(self, name: str, layers: int = 0) -> ModelSpec:
+        """Both sides load the same random weights, so that experts get the same loads."""
+        shape = SHAPES[name] | ({"num_hidden_layers": layers} if layers else {})
+        if self.tiny:
+            shape = SMALL_QWEN3_MOE if "num_experts" in shape else SMALL_QWEN3
+        if not (folder := self.scratch / name).exists():
+            save_model(folder, shape, shape["vocab_size"])
+        return read_spec(folder, shape["vocab_size"])
+
+    def sized(self, work: Work) -> Work:
+        return Work(min(work.prompts, 2), work.samples, 20, 6) if self.tiny else work
+
+    def config(self, work: Work, num_rows: int = 1024) -> rlmesh.Config:
+        return work.config(self.spec(SMALLEST).folder, Path(self.folder()), num_rows)
+
+    def quickstart(self) -> rlmesh.Config:
+        config = load_config("quickstart")
+        config.device, config.out, config.task.eval_data = "cpu", self.folder(), None
+        config.task.eval_reward, config.checkpoint_every = None, 0
+        return config
+
+    def folder(self) -> str:
+        return tempfile.mkdtemp(dir=self.scratch)
+
+    def start(
+        self, name: str, factory: str, *arguments: Any, **environment: str
+    ) -> closing[Contender]:
+        return closing(Contender(name, self.logs, factory, *arguments, **environment))
+
+    def time_generation(self, side: Contender, work: Work, first_seed: int = 1) -> float:
+        return min(side.call("run", work, first_seed + n).seconds for n in range(self.repeats))
+
+    def time_update(self, side: Contender, *arguments: Any) -> Timing:
+        return min([side.call("run", *arguments) for _ in range(1 + self.repeats)][1:])
+
+    def time_step(self, run: Contender) -> Timing:
+        run.call("run", UNTIMED_STEPS - 1)  # its start has taken one
+        return run.call("run", self.repeats + 1)
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """A peer that fails is reported, and the rest goes on."""
+        try:
+            yield
+        except ContenderError as error:
+            self.missed.append(str(error))
+            print(f"| {error} |", flush=True)
+
+    def report(self, work: str, against: str, figures: str, result: str, met: bool) -> None:
+        self.missed += [] if met else [f"{work}, against {against}"]
+        print(
+            f"| {work} | {against} | {figures} | {result}{'' if met else ', missed'} |", flush=True
+        )
+
+    def race(
+        self, work: str, peer: str, ours: float, theirs: float, target: float, floor: float = 0
+    ) -> None:
+        share = f", {floor / ours:.0%} of the limit" if floor else ""
+        figures = f"{ours:.2f} s{share} | {theirs:.2f} s"
+        self.report(
+            work, peer, figures, f"{theirs / ours:.2f}x of {target}x", theirs / ours >= target
+        )

@@ -4,7 +4,7 @@ On a GPU the Triton kernel defines the result. cuBLAS is faster, and stands in f
 those shapes at which it has been seen to give the same bits.
 """
 
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -147,16 +147,20 @@ def matmul_torch(x: Tensor, weight: Tensor, bias: Tensor | None, operands: torch
     """The same through the device's own library, which gets its operands as `operands`."""
     # An accelerator's library has a kernel for every shape, so it is given one shape for each K.
     heights, width = (PORTABLE_ROWS, 16) if x.is_cpu else (PORTABLE_ROWS[-1:], PORTABLE_COLUMNS)
-    out, sizes = x.new_empty(len(x), len(weight)), _piece_sizes(len(x), heights)
-    pieces = [_pad_rows(piece.to(operands), heights) for piece in x.split(sizes)]
-    for start in range(0, len(weight), PORTABLE_COLUMNS):
-        columns = slice(start, start + PORTABLE_COLUMNS)
+    (M, _), N = x.shape, weight.shape[0]
+    out, pieces = x.new_empty(M, N), []
+    for rows, height in _pieces(M, heights):
+        piece = x.new_zeros(height, x.shape[1], dtype=operands)
+        piece[: rows.stop - rows.start] = x[rows]
+        pieces.append((rows, piece))
+    for start in range(0, N, PORTABLE_COLUMNS):
+        columns = slice(start, end := min(start + PORTABLE_COLUMNS, N))
         weight_piece = weight[columns].to(operands)
-        if spare := -len(weight_piece) % width:  # libraries have other code for a few columns too
+        if spare := (start - end) % width:  # libraries have other code for a few columns too
             weight_piece = F.pad(weight_piece, (0, 0, 0, spare))
-        for piece, target in zip(pieces, out[:, columns].split(sizes), strict=True):
-            result = _library_product(piece, weight_piece)[: len(target), : target.shape[1]]
-            target.copy_(result if bias is None else result + bias[columns])
+        for rows, piece in pieces:
+            result = _library_product(piece, weight_piece)[: rows.stop - rows.start, : end - start]
+            out[rows, columns] = result if bias is None else result + bias[columns]
     return out
 
 
@@ -175,18 +179,14 @@ def _transposed_agrees(M: int, N: int, K: int, num_threads: int) -> bool:
     return torch.equal(F.linear(weight, x).T, F.linear(x, weight))
 
 
-def _piece_sizes(M: int, heights: tuple[int, ...]) -> list[int]:
-    """A further piece costs about as much as 32 rows of padding."""
-    sizes = []
-    while heights[0] < M and not any(0 <= rows - M <= 32 for rows in heights):
-        sizes.append(max(rows for rows in heights if rows < M))
-        M -= sizes[-1]
-    return [*sizes, M]
-
-
-def _pad_rows(x: Tensor, heights: tuple[int, ...]) -> Tensor:
-    rows = next(rows for rows in heights if rows >= len(x))
-    return F.pad(x, (0, 0, 0, rows - len(x)))
+@lru_cache(1024)
+def _pieces(M: int, heights: tuple[int, ...]) -> list[tuple[slice, int]]:
+    """Each one's rows, and its padded height. A further piece costs about 32 rows of padding."""
+    pieces, done = [], 0
+    while heights[0] < M - done and not any(0 <= rows - M + done <= 32 for rows in heights):
+        height = max(rows for rows in heights if rows < M - done)
+        pieces.append((slice(done, done := done + height), height))
+    return [*pieces, (slice(done, M), next(rows for rows in heights if rows >= M - done))]
 
 
 def backward_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

@@ -54,8 +54,12 @@ def block_sums(logits: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return peaks, sums
 
 
+def _scaled(logits: Tensor, scale: Tensor | float) -> Tensor:
+    return logits.to(torch.float32, copy=True).mul_(scale)
+
+
 def block_sums_torch(logits: Tensor, scales: Tensor, wide: torch.dtype) -> tuple[Tensor, Tensor]:
-    blocks = (logits.float() * scales[:, None]).unflatten(1, (-1, VOCAB_BLOCK))
+    blocks = _scaled(logits, scales[:, None]).unflatten(1, (-1, VOCAB_BLOCK))
     peaks = blocks.amax(-1)
     shift = peaks.masked_fill(peaks == -torch.inf, 0.0)
     return peaks, ordered_sum(blocks.sub_(shift[..., None]).to(wide).exp_())[..., 0].float()
@@ -73,7 +77,7 @@ def softmax_times(logits: Tensor, scale: float, lse: Tensor, factors: Tensor) ->
 def softmax_times_torch(
     logits: Tensor, scale: float, lse: Tensor, factors: Tensor, wide: torch.dtype
 ) -> Tensor:
-    shifted = (logits.float() * scale).sub_(lse[:, None])
+    shifted = _scaled(logits, scale).sub_(lse[:, None])
     return shifted.to(wide).exp_().mul_(factors[:, None]).to(logits.dtype)
 
 
@@ -87,5 +91,5 @@ def entropy(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
 
 
 def entropy_torch(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
-    logprobs = (logits.float() * scale).sub_(lse[:, None]).clamp_(min=-1e4)
+    logprobs = _scaled(logits, scale).sub_(lse[:, None]).clamp_(min=-1e4)
     return -logprobs.exp().mul_(logprobs).sum(1)

@@ -288,7 +288,7 @@ def growth(bench: Bench) -> None:
         "100 steps: the driver", "a tenth", figures, f"{gained:+.1f} MB of 10", gained < 10
     )
     with running(work, 100_000) as run:
-        compare("100,000 rows", measure(run, 10), [10, 1, 10, 10])
+        compare("100,000 rows", measure(run, 10), [10, 1, 1, 1])
     with running(work._replace(prompts=10 * work.prompts), 10_000) as run:
         compare("Ten times the prompts", measure(run, 10), [None, 10, 1, 10])
 

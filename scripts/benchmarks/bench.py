@@ -88,11 +88,17 @@ class Bench:
             f"| {work} | {against} | {figures} | {result}{'' if met else ', missed'} |", flush=True
         )
 
+    def alone(self, work: str, ours: float, floor: float = 0) -> None:
+        print(f"| {work} | | {_our_time(ours, floor)} |", flush=True)
+
     def race(
         self, work: str, peer: str, ours: float, theirs: float, target: float, floor: float = 0
     ) -> None:
-        share = f", {floor / ours:.0%} of the limit" if floor else ""
-        figures = f"{ours:.2f} s{share} | {theirs:.2f} s"
+        figures = f"{_our_time(ours, floor)} | {theirs:.2f} s"
         self.report(
             work, peer, figures, f"{theirs / ours:.2f}x of {target}x", theirs / ours >= target
         )
+
+
+def _our_time(seconds: float, floor: float) -> str:
+    return f"{seconds:.2f} s" + (f", {floor / seconds:.0%} of the limit" if floor else "")

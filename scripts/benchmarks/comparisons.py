@@ -62,7 +62,7 @@ def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int 
         for peer, theirs in seconds.items():
             bench.race(label, peer, time, theirs[n], target if peer == "vllm" else 1.0, floors[n])
         if not seconds:
-            print(f"| {label} | | {time:.2f} s, {floors[n] / time:.0%} of the limit |", flush=True)
+            bench.alone(label, time, floors[n])
 
 
 def update(bench: Bench) -> None:
@@ -185,7 +185,7 @@ def _against_trl(
 ) -> None:
     """TRL trains on 32 sequences at once, or on 16 if that is too much for the card."""
     if "trl" in bench.without:
-        return print(f"| {label} | | {ours.seconds:.2f} s |", flush=True)
+        return bench.alone(label, ours.seconds)
 
     def time(at_once: int) -> Timing:
         environment = _VLLM | ({"THP_MEM_ALLOC_ENABLE": "1"} if config.device == "cpu" else {})
@@ -250,7 +250,7 @@ def start(bench: Bench) -> None:
     ours = seconds("rlmesh", "ours.Run", bench.config(work))
     label = "Start and first step, Qwen3-0.6B, cold caches"
     if "vllm" in bench.without:
-        return print(f"| {label} | | {ours:.2f} s |", flush=True)
+        return bench.alone(label, ours)
     theirs = seconds("vllm", "peers.Vllm", bench.spec(SMALLEST), [work])
     bench.race(label, "vllm's start", ours, theirs, 1.0)
 

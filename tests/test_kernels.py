@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from rlmesh.generator.sharing import shared_keys
-from rlmesh.kernels import long_decode, matmul
+from rlmesh.kernels import attention, long_decode, matmul
 from rlmesh.kernels.layout import Layout, SharedKeys, Span
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
@@ -211,6 +211,17 @@ def test_attention_matches_torch_and_plain_masked_softmax(H, KV, dim):
     heads_first = [x.double().transpose(0, 1) for x in qkv]
     plain = torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True)
     assert_equal_to_rounding(attend(ORACLE, *qkv), plain.transpose(0, 1))
+
+
+@pytest.mark.parametrize("common_keys", [1, 70, 153])
+def test_the_gradient_of_common_keys_may_be_summed_in_parts(common_keys, monkeypatch):
+    monkeypatch.setattr(attention, "_READERS_IN_A_PART", 50)
+
+    def attend(kernels, *qkv):
+        layout = replace(branching_layout(2, kernels.tile_rows), common_keys=common_keys)
+        return kernels.attention(*qkv, layout, 0.1)
+
+    assert_forms_agree(attend, randn(153, 4, 24), randn(153, 2, 24), randn(153, 2, 24))
 
 
 @pytest.mark.parametrize("name", ["torch-fp32", pytest.param("triton", marks=pytest.mark.gpu)])

@@ -23,6 +23,8 @@ from rlmesh.kernels.ordered import ordered_sum
 KEY_BLOCK = 64
 SMALL_TILE_ROWS = 16
 SHARED_TILE_ROWS = 64
+_READERS_IN_A_PART = 1024  # of a common block of keys, in the backward pass
+_MOST_PARTS = 64  # of all those blocks together
 _TILES_AT_ONCE = 64  # in the portable form
 _PRODUCTS_AT_ONCE = 256  # likewise, on an accelerator
 
@@ -157,16 +159,23 @@ def _query_gradient_kernel(
     _store_vectors(d_q_ptr, heads, d_q * scale, inside, DIM, BLOCK)
 
 
-@triton.jit(do_not_specialize=["T"])
+@triton.jit(do_not_specialize=["T", "num_common", "num_parts"])
 def _key_gradient_kernel(
     q_ptr, k_ptr, v_ptr, d_out_ptr, lse_ptr, along_ptr, d_k_ptr, d_v_ptr, readers_end_ptr,
-    T, scale, scale_log2,
+    T, num_common, num_parts, scale, scale_log2,
     H: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """One program owns a block of keys and visits all their readers, so nothing is atomic."""
+    """A program visits the readers of a block of keys, and has outputs of its own: no atomics.
+
+    The first `num_common` blocks come `num_parts` times, each with a share of their readers.
+    """
     G: tl.constexpr = H // KV
-    keys = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
+    place = tl.program_id(1)
+    block, part, stride = place - num_common * (num_parts - 1), 0, ROWS
+    if place < num_common * num_parts:
+        block, part, stride = place % num_common, place // num_common, ROWS * num_parts
+    keys = block * KEYS + tl.arange(0, KEYS)
     offsets = keys.to(tl.int64) * KV + tl.program_id(0)
     k = load_vectors(k_ptr, offsets, keys < T, DIM, BLOCK)
     v = load_vectors(v_ptr, offsets, keys < T, DIM, BLOCK)
@@ -174,7 +183,7 @@ def _key_gradient_kernel(
     end = tl.max(readers_end)
     d_k = tl.zeros((KEYS, BLOCK), tl.float32)
     d_v = tl.zeros((KEYS, BLOCK), tl.float32)
-    for start in range(tl.program_id(1) * KEYS * G, end, ROWS):
+    for start in range(block * KEYS * G + part * ROWS, end, stride):
         rows = start + tl.arange(0, ROWS)
         heads = _head_offsets(rows, H, KV)
         q = load_vectors(q_ptr, heads, rows < end, DIM, BLOCK)
@@ -186,6 +195,7 @@ def _key_gradient_kernel(
         d_v = tl.dot(weights.to(q.dtype), d_out, d_v)
         d_scores = weights * (tl.dot(v, tl.trans(d_out)) - along[None, :])
         d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
+    offsets += (place - block) * KEYS * KV
     _store_vectors(d_k_ptr, offsets, d_k * scale, keys < T, DIM, BLOCK)
     _store_vectors(d_v_ptr, offsets, d_v, keys < T, DIM, BLOCK)
 
@@ -231,17 +241,25 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         layout, scales = ctx.layout, (ctx.scale, ctx.scale / math.log(2))
-        d_q, d_k, d_v, along = map(torch.empty_like, (q, k, v, lse))
-        d_out, (T, KV, _) = d_out.contiguous(), k.shape
+        d_q, along = torch.empty_like(q), torch.empty_like(lse)
+        d_out, (T, KV, dim) = d_out.contiguous(), k.shape
         _query_gradient_kernel[(KV, len(layout.tiles))](
             q, k, v, out, d_out, lse, along, d_q, layout.tiles, layout.positions, layout.pages,
             *scales, ROWS=layout.tile_rows, KEYS=KEY_BLOCK, **_launch(q, k, 8, 5),
         )  # fmt: skip
-        _key_gradient_kernel[(KV, triton.cdiv(T, KEY_BLOCK))](
-            q, k, v, d_out, lse, along, d_k, d_v, layout.readers_end, T,
+        # One program alone would keep the card waiting at keys that the whole batch reads.
+        num_common = min(triton.cdiv(layout.common_keys, KEY_BLOCK), T // KEY_BLOCK)
+        num_parts = max(min(T // _READERS_IN_A_PART, _MOST_PARTS // max(num_common, 1)), 1)
+        spare = (num_parts - 1) * num_common * KEY_BLOCK
+        both = k.new_empty(2, spare + T, KV, dim)
+        _key_gradient_kernel[(KV, triton.cdiv(spare + T, KEY_BLOCK))](
+            q, k, v, d_out, lse, along, *both, layout.readers_end, T, num_common, num_parts,
             *scales, ROWS=32, KEYS=KEY_BLOCK, **_launch(q, k, 4, 3),
         )  # fmt: skip
-        return d_q, d_k, d_v, None, None
+        if spare:
+            parts = both[:, : spare + num_common * KEY_BLOCK].unflatten(1, (num_parts, -1))
+            parts[:, -1] = parts.sum(1)
+        return d_q, *both[:, spare:], None, None
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:

@@ -57,6 +57,7 @@ class Layout:
     readers_end: Tensor | None = None
     shared: SharedKeys | None = None  # a hint for speed, which a kernel may ignore
     max_keys: int = 0  # another, unless 0: every span is one token, with at most so many keys
+    common_keys: int = 0  # another: so many first keys are read up to the batch's end
 
     @staticmethod
     def of(

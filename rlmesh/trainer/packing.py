@@ -84,7 +84,8 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[Batch, T
         return on_device(np.concatenate(arrays), decoder.device)
 
     layout = Layout.of(spans, 1, decoder.group, decoder.kernels.tile_rows, decoder.device)
-    layout = replace(layout, readers_end=joined([readers_end[:end]]))
+    common_keys = int((rows == np.arange(len(rows))).sum())
+    layout = replace(layout, readers_end=joined([readers_end[:end]]), common_keys=common_keys)
     targets = joined([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])
     visual = visual_inputs(spans, visuals, decoder.device)
     return Batch(joined(tokens).long(), layout, joined(outputs), **visual), targets.long()

@@ -257,8 +257,10 @@ def test_between_hosts_only_changes_travel_but_to_a_new_generator_and_the_store_
         ranks(run.out, "store")[0].kill()
         run.train(steps=2)
     assert [line["stale_logprob_gap"] for line in run.metrics[2:]] == [0.0] * 5
-    assert "restarting from the last checkpoint" in capsys.readouterr().err
+    said = capsys.readouterr()
+    assert "restarting from the last checkpoint" in said.err
 
+    assert said.out.count(str(run.out / "logs/trace-*.json.gz")) == 1
     for role in ("trainer", "generator"):
         with gzip.open(run.out / f"logs/trace-{role}-rank0.json.gz") as trace:
             assert "aten::linear" in {event["name"] for event in json.load(trace)["traceEvents"]}

@@ -85,6 +85,8 @@ def test_a_groups_prompt_is_packed_once(model_folder):
     assert packed.layout.readers_end.tolist() == [5, 5, 4, 4, 5, 6]
     assert packed.outputs.tolist() == [1, 2, 3, 1, 1, 4, 5]
     assert targets.tolist() == [3, 4, 5, 6, 7, 8, 10]
+    assert packed.layout.common_keys == 0
+    assert pack(group, tiny.decoder(model_folder()))[0].layout.common_keys == 2
 
 
 def test_only_sampled_tokens_are_targets_and_an_end_token_that_also_pads_is_one(model_folder):

@@ -257,6 +257,7 @@ class _Attention(torch.autograd.Function):
             *scales, ROWS=32, KEYS=KEY_BLOCK, **_launch(q, k, 4, 3),
         )  # fmt: skip
         if spare:
+            # The last part lies on the real rows. Each was rounded, which adds a little noise.
             parts = both[:, : spare + num_common * KEY_BLOCK].unflatten(1, (num_parts, -1))
             parts[:, -1] = parts.sum(1)
         return d_q, *both[:, spare:], None, None

@@ -24,6 +24,7 @@ from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.mesh.router import Router
 from rlmesh.mesh.versions import FixedVersion, Versions
 from rlmesh.report.checkpoints import Checkpoint, Files
+from rlmesh.report.progress import say
 from rlmesh.weights import store
 from rlmesh.weights.transfer import Route
 
@@ -155,6 +156,8 @@ class Meshes:
         await on_each(lambda mesh: mesh.call("start_profile"))
         yield
         await on_each(lambda mesh: mesh.call_each("save_profile", partial(trace, mesh)))
+        if wanted:
+            say(f"The profiler's traces: {self.site.logs / 'trace-*.json.gz'}")
 
     async def export(
         self, folder: Path, chat_template: str | None, in_fp8: bool, step: int

@@ -2,10 +2,13 @@
 
     uv run python scripts/benchmark.py [ROW ...]
 
-It exits with 1 if a target is missed. docs/performance.md explains the rows.
+It exits with 1 if a target is missed or a side fails, and says which.
+docs/performance.md explains the rows.
 """
 
 import argparse
+import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,10 +16,13 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+_PEERS = ("vllm", "vllm-invariant", "transformers", "trl", "xformers")
+
 
 def main() -> int:
     # Here, as each contender's process imports this file, and must not start with torch loaded.
     import torch
+    import transformers
     from benchmarks import comparisons
     from benchmarks.bench import SMALLEST, Bench
     from benchmarks.comparisons import GRPO_STEP, generation
@@ -51,19 +57,29 @@ def main() -> int:
         "rows", nargs="*", help=f"on a GPU: {' '.join(rows)}; on a CPU: {' '.join(on_a_cpu)}"
     )
     parser.add_argument(
-        "--without", nargs="+", default=[], choices=["vllm", "vllm-invariant", "trl"]
+        "--without",
+        nargs="+",
+        default=[],
+        choices=_PEERS,
+        help="peers to leave out, after the rows",
     )
-    parser.add_argument("--repeats", type=int, default=2, help="of which the fastest counts")
-    parser.add_argument("--logs", type=Path, default=Path("outputs/benchmark"), help="of each side")
+    parser.add_argument("--repeats", type=int, default=2, help="at least 1; the fastest counts")
+    parser.add_argument(
+        "--logs", type=Path, default=Path("outputs/benchmark"), help="where sides log"
+    )
     parser.add_argument(
         "--tiny", action="store_true", help="try the GPU rows on a toy model, anywhere"
     )
     options, on_gpu = parser.parse_args(), torch.cuda.is_available()
     chosen = options.rows or list(rows if on_gpu or options.tiny else on_a_cpu)
     if unknown := set(chosen) - set(rows | on_a_cpu):
-        parser.error(f"there is no row {min(unknown)!r}")
+        parser.error(f"there is no row {min(unknown)!r}; there are {' '.join(rows | on_a_cpu)}")
     if not (on_gpu or options.tiny) and (need_gpu := set(chosen) & set(rows)):
-        parser.error(f"the row {min(need_gpu)!r} needs a GPU")
+        parser.error(f"the row {min(need_gpu)!r} needs a GPU; --tiny tries it on a toy model")
+    try:
+        options.logs.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--logs: cannot make the folder {options.logs}: {error.strerror}")
 
     versions = {d.name.lower(): d.version for d in metadata.distributions()}
     packages = [
@@ -72,12 +88,13 @@ def main() -> int:
         if p in versions
     ]
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}; {', '.join(packages)}")
-    print(
-        "\n| Work | Against | rlmesh | It | Result, of the target |\n|---|---|---|---|---|",
-        flush=True,
-    )
-    options.logs.mkdir(parents=True, exist_ok=True)
+    if options.tiny:
+        print("With --tiny the GPU rows run on a toy model, and no target is judged.")
+        print("" if on_gpu else "vLLM and xformers need a GPU, and are left out.\n", end="")
+    print("\n| Work | Against | rlmesh | The other | Result | Target |\n" + "|---" * 6 + "|")
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TMPDIR"] = scratch  # the sides are killed, and cannot tidy up
         bench = Bench(
             options.logs, Path(scratch), options.without, max(options.repeats, 1), options.tiny
         )
@@ -87,8 +104,14 @@ def main() -> int:
     if on_gpu:
         bandwidth, flops = bench.ceilings
         print(f"\nLimits as measured: {bandwidth / 1e12:.2f} TB/s and {flops / 1e12:.0f} TFLOP/s.")
-    return int(bool(bench.missed))
+    problems = [f"Missed: {what}" for what in bench.missed] + bench.failed
+    print("", *problems, sep="\n")
+    return int(bool(problems))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the sides are ended too
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

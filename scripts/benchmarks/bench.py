@@ -1,24 +1,26 @@
 """What all rows share: models, configs, contenders, and the printing of results."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from random_models import SHAPES, SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
 
 import rlmesh
 from benchmarks.contender import Contender, ContenderError
-from benchmarks.device import Ceilings
+from benchmarks.device import ON_GPU, Ceilings
 from benchmarks.work import UNTIMED_STEPS, Timing, Work
 from rlmesh.config.registry import load_config
 from rlmesh.models.families import read_spec
 from rlmesh.models.spec import ModelSpec
 
 SMALLEST = "Qwen/Qwen3-0.6B"
+_NEED_A_GPU = ("vllm", "vllm-invariant", "xformers")
+T = TypeVar("T")
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Bench:
     repeats: int
     tiny: bool  # small models and little work: a check of this script, not a measurement
     missed: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
 
     @cached_property
     def ceilings(self) -> Ceilings:
@@ -75,30 +78,40 @@ class Bench:
 
     @contextmanager
     def optional(self) -> Iterator[None]:
-        """A peer that fails is reported, and the rest goes on."""
+        """A side that fails is reported, and the rest goes on."""
         try:
             yield
         except ContenderError as error:
-            self.missed.append(str(error))
+            self.failed.append(str(error))
             print(f"| {error} |", flush=True)
 
-    def report(self, work: str, against: str, figures: str, result: str, met: bool) -> None:
-        self.missed += [] if met else [f"{work}, against {against}"]
-        print(
-            f"| {work} | {against} | {figures} | {result}{'' if met else ', missed'} |", flush=True
-        )
+    def takes_part(self, side: str) -> bool:
+        return side not in self.without and (ON_GPU or side not in _NEED_A_GPU)
 
-    def alone(self, work: str, ours: float, floor: float = 0) -> None:
-        print(f"| {work} | | {_our_time(ours, floor)} |", flush=True)
+    def of_peer(self, peer: str, measure: Callable[[], T]) -> T | None:
+        """None if it is left out or fails, so that our own figure is still printed."""
+        with self.optional():
+            if self.takes_part(peer):
+                return measure()
+        return None
+
+    def report(
+        self, work: str, against: str, figures: str, result: str, target: str = "", met: bool = True
+    ) -> None:
+        verdict = "" if self.tiny else target + ("" if met else ": missed")
+        if not (met or self.tiny):
+            self.missed.append(f"{work}, against {against}")
+        print(f"| {work} | {against} | {figures} | {result} | {verdict} |", flush=True)
 
     def race(
-        self, work: str, peer: str, ours: float, theirs: float, target: float, floor: float = 0
-    ) -> None:
-        figures = f"{_our_time(ours, floor)} | {theirs:.2f} s"
+        self, work: str, peer: str, ours: float, theirs: float | None, target: float = 0,
+        floor: float = 0,
+    ) -> None:  # fmt: skip
+        """`floor` is the least time that the hardware allows."""
+        time = f"{ours:.2f} s" + (f", {floor / ours:.0%} of the limit" if floor else "")
+        if theirs is None:
+            return self.report(work, "", f"{time} | ", "")
+        ratio, wanted = theirs / ours, f"{target}x" if target else ""
         self.report(
-            work, peer, figures, f"{theirs / ours:.2f}x of {target}x", theirs / ours >= target
+            work, peer, f"{time} | {theirs:.2f} s", f"{ratio:.2f}x", wanted, ratio >= target
         )
-
-
-def _our_time(seconds: float, floor: float) -> str:
-    return f"{seconds:.2f} s" + (f", {floor / seconds:.0%} of the limit" if floor else "")

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from driver import start_hosts
@@ -32,7 +32,7 @@ def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int 
         "vllm-invariant": ("peers.Vllm", _VLLM | {"VLLM_BATCH_INVARIANT": "1"}),
     }
     floors = [bench.ceilings.generation_seconds(spec, work) for work in works]
-    names, seconds = [side for side in sides if side not in bench.without], {}
+    names, seconds = [side for side in sides if bench.takes_part(side)], {}
     # As many as fit start together, since that takes most of the time.
     needed = weight_bytes(spec) + cache_bytes(spec, max(w.cache_tokens for w in works)) + 7 * GB
     together = max(int(torch.cuda.mem_get_info()[0] / needed), 1) if ON_GPU else 1
@@ -62,7 +62,7 @@ def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int 
         for peer, theirs in seconds.items():
             bench.race(label, peer, time, theirs[n], target if peer == "vllm" else 1.0, floors[n])
         if not seconds:
-            bench.alone(label, time, floors[n])
+            bench.race(label, "", time, None, floor=floors[n])
 
 
 def update(bench: Bench) -> None:
@@ -71,23 +71,31 @@ def update(bench: Bench) -> None:
     grouped = Work(8, 8, 1024, 256)
     cases = [(grouped, 8, 2.0), (grouped, 2, 2.0), (Work(16, 1, 3840, 256), 2, 0.9)]
     cases = [(bench.sized(work), at_once, target) for work, at_once, target in cases]
-    works, timings = [work for work, _, _ in cases], list[list[Timing]]()
+    works = [work for work, _, _ in cases]
     floors = [bench.ceilings.update_seconds(spec, work) for work in works]
     with bench.start("rlmesh", "ours.Generation", spec, works) as generator:
         batches = [generator.call("sample", work) for work in works]
-    for name, factory in (("rlmesh", "ours.Update"), ("transformers", "peers.Transformers")):
+
+    def timings(name: str, factory: str) -> list[Timing]:
         with bench.start(name, factory, spec, max(work.context for work in works)) as side:
-            timings.append([])
-            for (work, at_once, _), batch in zip(cases, batches, strict=True):
-                timings[-1].append(bench.time_update(side, work, batch, at_once))
-    for (work, at_once, target), floor, ours, theirs in zip(cases, floors, *timings, strict=True):
+            return [
+                bench.time_update(side, work, batch, at_once)
+                for (work, at_once, _), batch in zip(cases, batches, strict=True)
+            ]
+
+    own = timings("rlmesh", "ours.Update")
+    peer = bench.of_peer("transformers", lambda: timings("transformers", "peers.Transformers"))
+    for n, (work, at_once, target) in enumerate(cases):
+        ours, theirs = own[n], peer[n] if peer else None
         label = f"Update, Qwen3-1.7B, {work}, {at_once} at once"
-        bench.race(label, "transformers", ours.seconds, theirs.seconds, target, floor)
-        if ON_GPU:  # only the grouped update has a target for it
+        bench.race(
+            label, "transformers", ours.seconds, theirs and theirs.seconds, target, floors[n]
+        )
+        if ON_GPU and theirs:
             figures = f"{ours.peak_bytes / GB:.1f} GB | {theirs.peak_bytes / GB:.1f} GB"
             share = ours.peak_bytes / theirs.peak_bytes
-            is_met = share < 1 or work.samples == 1
-            bench.report("Its peak memory", "transformers", figures, f"{share:.0%}", is_met)
+            verdict = ("100%", share < 1) if work.samples > 1 else ()
+            bench.report(f"{label}: memory", "transformers", figures, f"{share:.0%}", *verdict)
 
 
 def fp8_generation(bench: Bench) -> None:
@@ -108,13 +116,10 @@ def fp8_generation(bench: Bench) -> None:
         bench.race(label, "bf16", time := seconds(ours), seconds(plain), 1.25, floor)
     for what, new, old in zip(("The generator's weights", "A full sync"), *sizes, strict=True):
         figures = f"{new / GB:.2f} GB | {old / GB:.2f} GB"
-        bench.report(what, "bf16", figures, f"{new / old:.1%} of 60%", new <= 0.6 * old)
-    if "vllm" not in bench.without:
+        bench.report(what, "bf16", figures, f"{new / old:.1%}", "60%", new <= 0.6 * old)
+    if bench.takes_part("vllm"):
         with bench.start("vllm", "peers.Vllm", small, [work], **_VLLM) as peer:
-            theirs = seconds(peer)
-        bench.report(
-            label, "vllm in FP8", f"{time:.2f} s | {theirs:.2f} s", f"{theirs / time:.2f}x", True
-        )
+            bench.race(label, "vllm in FP8", time, seconds(peer))
 
 
 def fp8_update(bench: Bench) -> None:
@@ -149,7 +154,7 @@ def step(bench: Bench) -> None:
     with bench.start("rlmesh", "ours.Run", config) as run:
         ours, sync_s = bench.time_step(run), run.call("mean", "sync_seconds")
     figures, share = f"{sync_s:.3f} s | {ours.seconds:.2f} s", sync_s / ours.seconds
-    bench.report("Weights, one host", "the step", figures, f"{share:.1%} of 2%", share < 0.02)
+    bench.report("Weights, one host", "the step", figures, f"{share:.1%}", "2%", share < 0.02)
     floor = bench.ceilings.step_seconds(bench.spec(SMALLEST), work, ours.sampled_tokens)
     label = f"GRPO step, Qwen3-0.6B, {work} at most"
     _against_trl(bench, label, config, ours, 2.0, floor)
@@ -157,18 +162,20 @@ def step(bench: Bench) -> None:
 
 def inexact(bench: Bench) -> None:
     """What exactness buys, and costs."""
-    work, seconds, figures = bench.sized(GRPO_STEP), [], []
-    for attention in ("varlen", "xformers"):
+    work = bench.sized(GRPO_STEP)
+
+    def measure(attention: Literal["varlen", "xformers"]) -> tuple[float, str]:
         config = replace(_spread_lengths(bench, work), attention=attention)
         with bench.start(attention, "ours.Run", config) as run:
-            seconds.append(bench.time_step(run).seconds)
-            update_s, sync_s = (run.call("mean", f"{part}_seconds") for part in ("update", "sync"))
+            seconds, update_s = bench.time_step(run).seconds, run.call("mean", "update_seconds")
             gap = run.call("largest", "logprob_gap")
-        figures.append(
-            f"{seconds[-1]:.2f} s (update {update_s:.2f}, weights {sync_s:.3f}), gap {gap:.3g}"
-        )
-    label, ratio = f"GRPO step, Qwen3-0.6B, {work} at most", f"{seconds[1] / seconds[0]:.2f}x"
-    bench.report(label, "xformers", " | ".join(figures), ratio, True)
+        return seconds, f"{seconds:.2f} s (update {update_s:.2f}), gap {gap:.3g}"
+
+    label, (seconds, figures) = f"GRPO step, Qwen3-0.6B, {work} at most", measure("varlen")
+    if theirs := bench.of_peer("xformers", lambda: measure("xformers")):
+        bench.report(label, "xformers", f"{figures} | {theirs[1]}", f"{theirs[0] / seconds:.2f}x")
+    else:
+        bench.report(label, "", f"{figures} | ", "")
 
 
 def quickstart(bench: Bench) -> None:
@@ -184,21 +191,22 @@ def _against_trl(
     bench: Bench, label: str, config: rlmesh.Config, ours: Timing, target: float, floor: float = 0
 ) -> None:
     """TRL trains on 32 sequences at once, or on 16 if that is too much for the card."""
-    if "trl" in bench.without:
-        return bench.alone(label, ours.seconds)
 
-    def time(at_once: int) -> Timing:
+    def time(at_once: int) -> tuple[Timing, int]:
         environment = _VLLM | ({"THP_MEM_ALLOC_ENABLE": "1"} if config.device == "cpu" else {})
         arguments = config, config.task.reward, at_once
-        with bench.start("trl", "peers.Trl", *arguments, **environment) as peer:
-            return peer.call("run", bench.repeats + 1)
+        try:
+            with bench.start("trl", "peers.Trl", *arguments, **environment) as peer:
+                return peer.call("run", bench.repeats + 1), at_once
+        except ContenderError as error:
+            if "OutOfMemory" not in str(error) or at_once <= 16:
+                raise
+        return time(16)
 
-    try:
-        theirs = time(at_once := min(32, config.rollout.prompts * config.rollout.group_size))
-    except ContenderError as error:
-        if "OutOfMemory" not in str(error):
-            raise
-        theirs = time(at_once := 16)
+    num_sequences = config.rollout.prompts * config.rollout.group_size
+    if not (found := bench.of_peer("trl", lambda: time(min(32, num_sequences)))):
+        return bench.race(label, "", ours.seconds, None, floor=floor)
+    theirs, at_once = found
     label += f" ({ours.sampled_tokens:,.0f} and {theirs.sampled_tokens:,.0f} tokens sampled)"
     bench.race(label, f"trl, {at_once} at once", ours.seconds, theirs.seconds, target, floor)
 
@@ -234,7 +242,7 @@ def hosts(bench: Bench) -> None:
     whole = Path(str(config.out), "model", "model.safetensors").stat().st_size
     figures, share = f"{sent / 1e6:.1f} MB | {whole / 1e6:.0f} MB", sent / whole
     label = "Weights between hosts, SmolLM2-135M, the largest of steps 2 to 10"
-    bench.report(label, "the model", figures, f"{share:.1%} of 15%", share < 0.15)
+    bench.report(label, "the model", figures, f"{share:.1%}", "15%", share < 0.15)
 
 
 def start(bench: Bench) -> None:
@@ -248,11 +256,10 @@ def start(bench: Bench) -> None:
             return contender.wait()
 
     ours = seconds("rlmesh", "ours.Run", bench.config(work))
-    label = "Start and first step, Qwen3-0.6B, cold caches"
-    if "vllm" in bench.without:
-        return bench.alone(label, ours)
-    theirs = seconds("vllm", "peers.Vllm", bench.spec(SMALLEST), [work])
-    bench.race(label, "vllm's start", ours, theirs, 1.0)
+    theirs = bench.of_peer(
+        "vllm", lambda: seconds("vllm", "peers.Vllm", bench.spec(SMALLEST), [work])
+    )
+    bench.race("Start and first step, Qwen3-0.6B, cold caches", "vllm's start", ours, theirs, 1.0)
 
 
 def growth(bench: Bench) -> None:
@@ -278,14 +285,14 @@ def growth(bench: Bench) -> None:
             figures, result = f"{large:.2f} {unit} | {small:.2f} {unit}", f"{large / small:.2f}x"
             if limit is not None:
                 is_met = large <= 1.1 * limit * small
-                bench.report(f"{what}: {kind}", "a tenth", figures, f"{result} of {limit}x", is_met)
+                bench.report(f"{what}: {kind}", "a tenth", figures, result, f"{limit}x", is_met)
 
     with running(work, 10_000) as run:
         base, later = measure(run, 10), measure(run, 90)
     compare("100 steps", later, [None, 1, None, 1])
     figures, gained = f"{later[2]:.0f} MB | {base[2]:.0f} MB", later[2] - base[2]
     bench.report(
-        "100 steps: the driver", "a tenth", figures, f"{gained:+.1f} MB of 10", gained < 10
+        "100 steps: the driver", "a tenth", figures, f"{gained:+.1f} MB", "10 MB", gained < 10
     )
     with running(work, 100_000) as run:
         compare("100,000 rows", measure(run, 10), [10, 1, 1, 1])
@@ -298,4 +305,4 @@ def long_episode(bench: Bench) -> None:
     with bench.start("rlmesh", "ours.Run", bench.config(work, 4)) as run:
         norm, in_use = run.call("mean", "grad_norm"), run.call("memory")[1] / GB
     result = f"gradient norm {norm:.2f}"
-    bench.report(f"Training on {work}", "", f"{in_use:.1f} GB | ", result, norm > 0)
+    bench.report(f"Training on {work}", "", f"{in_use:.1f} GB | ", result, "It trains", norm > 0)

@@ -41,7 +41,8 @@ class Contender:
 
     def call(self, method: str, *arguments: Any) -> Any:
         self.wait()
-        self._pipe.send((method, arguments))
+        with contextlib.suppress(ConnectionError):  # it has died, as the answer will say
+            self._pipe.send((method, arguments))
         return self._answer()
 
     def close(self) -> None:
@@ -55,7 +56,7 @@ class Contender:
     def _answer(self) -> Any:
         try:
             answer = self._pipe.recv()
-        except EOFError:
+        except (EOFError, ConnectionError):
             answer = ContenderError("its process died")
         if isinstance(answer, ContenderError):
             raise ContenderError(f"{self.name} failed: {answer}; see {self.log_file}")
@@ -68,6 +69,7 @@ def _serve(
     with log_file.open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
+    print(f"== {time.strftime('%F %T')} {factory}", flush=True)
     os.environ.update(environment)
     try:
         module, name = factory.split(".")

@@ -26,6 +26,7 @@ def main() -> int:
     from benchmarks import comparisons
     from benchmarks.bench import SMALLEST, Bench
     from benchmarks.comparisons import GRPO_STEP, generation
+    from benchmarks.growth import growth
     from benchmarks.work import Work
 
     def sampling(name: str, targets: dict[Work, float], layers: int = 0) -> Callable[[Bench], None]:
@@ -48,7 +49,7 @@ def main() -> int:
         "quickstart": comparisons.quickstart,
         "staleness": comparisons.staleness,
         "hosts": comparisons.hosts,
-        "growth": comparisons.growth,
+        "growth": growth,
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -63,7 +64,7 @@ def main() -> int:
         choices=_PEERS,
         help="peers to leave out, after the rows",
     )
-    parser.add_argument("--repeats", type=int, default=2, help="at least 1; the fastest counts")
+    parser.add_argument("--repeats", type=int, default=2, help="how often each side is timed")
     parser.add_argument(
         "--logs", type=Path, default=Path("outputs/benchmark"), help="where sides log"
     )
@@ -95,10 +96,9 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TMPDIR"] = scratch  # the sides are killed, and cannot tidy up
-        bench = Bench(
-            options.logs, Path(scratch), options.without, max(options.repeats, 1), options.tiny
-        )
+        bench = Bench(options.logs, Path(scratch), options.without, max(options.repeats, 1))
         for row in chosen:
+            bench.row, bench.tiny = row, options.tiny and row in rows
             with bench.optional():
                 (rows | on_a_cpu)[row](bench)
     if on_gpu:

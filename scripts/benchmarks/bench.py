@@ -29,9 +29,10 @@ class Bench:
     scratch: Path
     without: list[str]
     repeats: int
-    tiny: bool  # small models and little work: a check of this script, not a measurement
+    tiny: bool = False  # small models and little work: a check of this script, not a measurement
     missed: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
+    row: str = ""  # the one that is running
 
     @cached_property
     def ceilings(self) -> Ceilings:
@@ -82,7 +83,7 @@ class Bench:
         try:
             yield
         except ContenderError as error:
-            self.failed.append(str(error))
+            self.failed.append(f"In {self.row}, {error}")
             print(f"| {error} |", flush=True)
 
     def takes_part(self, side: str) -> bool:

@@ -3,20 +3,19 @@
 import json
 import os
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from driver import start_hosts
-from random_models import SMALL_QWEN3, save_model
 
 import rlmesh
 from benchmarks.bench import SMALLEST, Bench
 from benchmarks.contender import Contender, ContenderError
 from benchmarks.device import ON_GPU, cache_bytes, weight_bytes
-from benchmarks.work import UNTIMED_STEPS, Timing, Work, slowed
+from benchmarks.work import Timing, Work, slowed
 
 GB = 1e9
 GRPO_STEP = Work(32, 8, 256, 512)
@@ -262,47 +261,11 @@ def start(bench: Bench) -> None:
     bench.race("Start and first step, Qwen3-0.6B, cold caches", "vllm's start", ours, theirs, 1.0)
 
 
-def growth(bench: Bench) -> None:
-    """Ten times the steps, the data's rows, and a step's prompts. A tenth is left for noise.
-
-    The model is a toy, so that the run's own costs show. The episodes are long, so that a driver
-    that kept those of 90 steps would gain over 20 MB.
-    """
-    work, model = Work(2, 32, 500, 4), save_model(Path(bench.folder()), SMALL_QWEN3)
-
-    def running(work: Work, num_rows: int) -> closing[Contender]:
-        config = replace(work.config(model, Path(bench.folder()), num_rows), device="cpu")
-        return bench.start("rlmesh", "ours.Run", config)
-
-    def measure(run: Contender, num_steps: int) -> list[float]:
-        run.call("run", UNTIMED_STEPS)
-        seconds = run.call("run", num_steps).seconds
-        return [run.wait(), seconds, *(size / 1e6 for size in run.call("memory"))]
-
-    def compare(what: str, found: list[float], limits: list[int | None]) -> None:
-        kinds = [("the start", "s"), ("a step", "s"), ("the driver", "MB"), ("all memory", "MB")]
-        for (kind, unit), small, large, limit in zip(kinds, base, found, limits, strict=True):
-            figures, result = f"{large:.2f} {unit} | {small:.2f} {unit}", f"{large / small:.2f}x"
-            if limit is not None:
-                is_met = large <= 1.1 * limit * small
-                bench.report(f"{what}: {kind}", "a tenth", figures, result, f"{limit}x", is_met)
-
-    with running(work, 10_000) as run:
-        base, later = measure(run, 10), measure(run, 90)
-    compare("100 steps", later, [None, 1, None, 1])
-    figures, gained = f"{later[2]:.0f} MB | {base[2]:.0f} MB", later[2] - base[2]
-    bench.report(
-        "100 steps: the driver", "a tenth", figures, f"{gained:+.1f} MB", "10 MB", gained < 10
-    )
-    with running(work, 100_000) as run:
-        compare("100,000 rows", measure(run, 10), [10, 1, 1, 1])
-    with running(work._replace(prompts=10 * work.prompts), 10_000) as run:
-        compare("Ten times the prompts", measure(run, 10), [None, 10, 1, 10])
-
-
 def long_episode(bench: Bench) -> None:
     work = bench.sized(Work(1, 2, 31_744, 1024))
     with bench.start("rlmesh", "ours.Run", bench.config(work, 4)) as run:
         norm, in_use = run.call("mean", "grad_norm"), run.call("memory")[1] / GB
+    if not norm > 0:
+        raise ContenderError(f"rlmesh failed: the gradient's norm is {norm}")
     result = f"gradient norm {norm:.2f}"
-    bench.report(f"Training on {work}", "", f"{in_use:.1f} GB | ", result, "It trains", norm > 0)
+    bench.report(f"Training on {work}", "", f"{in_use:.1f} GB | ", result, "It trains")

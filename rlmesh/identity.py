@@ -5,9 +5,10 @@ Run folders hold these values, so none may ever be computed differently. More ma
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from datetime import date, time, timedelta
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 from rlmesh.contracts import Row
@@ -50,10 +51,9 @@ def _of_task(prompts: Prompts) -> dict[str, Any]:
     }
 
 
-def _digest(rows: Sequence[Row]) -> str:
-    digest = hashlib.sha256()
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        part = rows[start : start + _ROWS_AT_ONCE]
+def _digest(rows: Iterable[Row]) -> str:
+    digest, rest = hashlib.sha256(), iter(rows)
+    while part := list(islice(rest, _ROWS_AT_ONCE)):
         digest.update(json.dumps(part, skipkeys=True, default=_plain).encode())
     return digest.hexdigest()[:16]
 

@@ -1,6 +1,9 @@
 """Rows from files as people save them, and from other libraries."""
 
 import json
+import resource
+import tracemalloc
+from pathlib import Path
 
 import datasets
 import pyarrow
@@ -8,6 +11,7 @@ import pytest
 from pyarrow import parquet
 
 from rlmesh import ConfigError, Task
+from rlmesh.identity import _digest
 from rlmesh.tasks.data import open_table
 from rlmesh.tasks.limits import MAX_CHARACTERS
 from rlmesh.tasks.split import Split
@@ -58,6 +62,42 @@ def test_parquet_a_dataset_and_a_folder_give_the_same_rows(tmp_path):
         assert pairs(data) == PAIRS
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a data set"])
+def test_rows_are_a_copy_on_disk_that_goes_with_its_table(tmp_path, name):
+    rows = [{"prompt": f"{n} é" + "a" * 1000} for n in range(2500)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    (tmp_path / "a.csv").write_text("\n".join(["prompt", *(row["prompt"] for row in rows)]))
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    data = datasets.Dataset.from_list(rows) if name == "a data set" else tmp_path / name
+    open_table(data, "data")  # whatever is imported on the way is not counted
+    descriptors = set(Path("/proc/self/fd").iterdir())
+    tracemalloc.start()
+    try:
+        table = open_table(data, "data")
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 100 * len(rows)
+    (tmp_path / name).write_text("changed")
+    assert list(table.rows) == rows
+    assert table[1234] == rows[1234]
+    assert _digest(table.rows) == "2807eb23422aae4b"  # as run folders have it
+    del table
+    assert set(Path("/proc/self/fd").iterdir()) <= descriptors
+
+
+def test_rows_without_room_on_disk_are_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text(JSONL)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(ConfigError, match=r"rows of .*a.jsonl in .*too large; set TMPDIR"):
+            pairs(tmp_path / "a.jsonl")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 def test_a_name_goes_to_datasets_with_its_subset_and_split(monkeypatch):
     asked = []
     loaded = datasets.Dataset.from_list(ROWS)
@@ -72,7 +112,7 @@ def test_a_name_goes_to_datasets_with_its_subset_and_split(monkeypatch):
 
 def test_a_header_is_found_without_any_wanted_column_and_one_object_is_one_row(tmp_path):
     (tmp_path / "a.csv").write_text("Title,,\n,question,answer\n0,a,1\n")
-    assert open_table(tmp_path / "a.csv", "data").rows == [{"question": "a", "answer": "1"}]
+    assert list(open_table(tmp_path / "a.csv", "data").rows) == [{"question": "a", "answer": "1"}]
     (tmp_path / "a.json").write_text('{"prompt": "a", "answer": "1", "tests": [{"in": 1}]}')
     assert pairs(tmp_path / "a.json") == [("a", "1")]
 

@@ -1,11 +1,14 @@
-"""A task's rows, from wherever they are, as one list of dicts."""
+"""A task's rows, from wherever they are, as one table of dicts."""
 
 import gc
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import repeat
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from rlmesh.contracts import Columns, Row
 from rlmesh.errors import ConfigError, suggest
 from rlmesh.tasks import files
 from rlmesh.tasks.limits import check_row
+from rlmesh.tasks.stored_rows import StoredRows
 
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
 
@@ -22,8 +26,8 @@ _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<subset>[^@]+))?(@(?
 @dataclass(frozen=True)
 class Table:
     name: str
-    rows: list[Row]
-    lines: list[int] | None = None  # of each row, in its file
+    rows: list[Row] | StoredRows
+    lines: Sequence[int] = ()  # of each row, in its file
     folder: Path = Path()  # from which its relative paths count
 
     def __getitem__(self, index: int) -> Columns:
@@ -35,7 +39,7 @@ class Table:
         return Columns({name: v if isinstance(v, str) else deepcopy(v) for name, v in values})
 
     def place(self, index: int) -> str:
-        line = "" if self.lines is None else f" (line {self.lines[index]})"
+        line = f" (line {self.lines[index]})" if self.lines else ""
         return f"row {index} of {self.name}{line}"
 
     def column(self, name: str, wanted_by: str, other_names: Sequence[str] = ()) -> Iterator[Any]:
@@ -60,8 +64,10 @@ def open_table(data: Data, field: str, wanted: Sequence[str] = (), split: str = 
     with _without_collection():
         if isinstance(data, str | PathLike):
             table = _open_named(data, field, wanted, split)
+        elif hasattr(data, "to_list") and hasattr(data, "column_names"):  # a datasets.Dataset
+            table = _stored(field, zip(data.to_list(), repeat(None)))
         else:
-            table = _checked(Table(field, _in_memory(data, field)))
+            table = _of_list(data, field)
     if not table.rows:
         raise ConfigError(f"{table.name} has no rows")
     return table
@@ -71,18 +77,38 @@ def _open_named(name: str | PathLike[str], field: str, wanted: Sequence[str], sp
     path = Path(name).expanduser()
     on_hub = isinstance(name, str) and _HUB_NAME.fullmatch(name)
     if on_hub and path.suffix.lower() not in files.SUFFIXES and not Path(path.parts[0]).exists():
-        return _checked(Table(str(name), _from_hub(field, split, **on_hub.groupdict())))
+        return _stored(str(name), zip(_from_hub(field, split, **on_hub.groupdict()), repeat(None)))
     if path.is_dir():
         found = [f for f in path.glob(f"{split}.*") if f.suffix.lower() in files.SUFFIXES]
         if len(found) != 1:
             raise ConfigError(f"{field}: the folder {path} must have one data file named {split}.*")
         path = found[0]
     try:
-        rows, lines = files.read(path, wanted)
+        rows = files.read(path, wanted)
     except OSError as error:
         raise ConfigError(f"{field}: cannot read {path}: {error.strerror or error}") from None
-    table = Table(str(path), rows, lines, path.parent.absolute())
-    return table if lines else _checked(table)  # lines were checked as they were read
+    return _stored(str(path), rows, path.parent.absolute())
+
+
+def _stored(name: str, rows: Iterable[tuple[Row, int | None]], folder: Path = Path()) -> Table:
+    """A row that comes with its line was checked as it was read."""
+    lines = array("q")
+
+    def checked() -> Iterator[Row]:
+        for index, (row, line) in enumerate(rows):
+            if line is None:
+                _check(row, index, name)
+            else:
+                lines.append(line)
+            yield row
+
+    try:
+        return Table(name, StoredRows(checked()), lines, folder)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot keep the rows of {name} in {tempfile.tempdir or 'a temporary folder'}: "
+            f"{error.strerror}; set TMPDIR to a folder with room for them"
+        ) from None
 
 
 def _from_hub(field: str, default_split: str, name: str, subset: Any, split: Any) -> list[Row]:
@@ -99,11 +125,13 @@ def _from_hub(field: str, default_split: str, name: str, subset: Any, split: Any
         raise ConfigError(f"{field}={name!r} is no file, and the hub says: {cause}") from None
 
 
-def _in_memory(data: Any, field: str) -> list[Row]:
-    if hasattr(data, "to_list") and hasattr(data, "column_names"):  # a datasets.Dataset
-        return data.to_list()
+def _of_list(data: Any, field: str) -> Table:
+    """Its values stay where they are: they may be any objects, and shared among rows."""
     if isinstance(data, Sequence) and all(isinstance(row, Mapping) for row in data):
-        return [dict(row) for row in data]
+        rows = [dict(row) for row in data]
+        for index, row in enumerate(rows):
+            _check(row, index, field)
+        return Table(field, rows)
     hint = {
         "DatasetDict": "; choose a split, as in data['train']",
         "DataFrame": "; pass data.to_dict('records')",
@@ -113,11 +141,9 @@ def _in_memory(data: Any, field: str) -> list[Row]:
     )
 
 
-def _checked(table: Table) -> Table:
-    for index, row in enumerate(table.rows):
-        if problem := check_row(row):
-            raise ConfigError(f"{table.place(index)} {problem}")
-    return table
+def _check(row: Row, index: int, name: str) -> None:
+    if problem := check_row(row):
+        raise ConfigError(f"row {index} of {name} {problem}")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ _DELIMITERS = ",;\t|"
 _HEAD_RECORDS = 50  # in which the header is looked for
 
 
-def read_delimited(file: Path, text: str, wanted: Sequence[str]) -> tuple[list[Row], list[int]]:
+def read_delimited(file: Path, text: str, wanted: Sequence[str]) -> Iterator[tuple[Row, int]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     delimiter, header_line, is_padded = _find_header(file, text, wanted)
     records = (r for r in _records(file, text, delimiter, is_padded) if r[0] >= header_line)
@@ -27,7 +27,6 @@ def read_delimited(file: Path, text: str, wanted: Sequence[str]) -> tuple[list[R
         raise ConfigError(f"{file}, line {header_line}: two columns are named {repeated[0]!r}")
     width = max((place + 1 for place, name in enumerate(names) if name), default=0)
 
-    rows, lines = [], []
     for number, cells in records:
         if len(cells) < width or any(map(str.strip, cells[width:])):
             hint = f"; put quotes around a cell that holds {delimiter!r}" * (len(cells) > width)
@@ -40,10 +39,9 @@ def read_delimited(file: Path, text: str, wanted: Sequence[str]) -> tuple[list[R
         if delimiter == "\t" and any("\n" in cell and cell.count("\t") >= width for cell in cells):
             warn(f"{file}, line {number}: a quoted cell holds what look like further rows")
         if cells != header:  # as where files were joined
-            rows.append(dict(zip(names, cells, strict=False)))
-            rows[-1].pop("", None)
-            lines.append(number)
-    return rows, lines
+            row = dict(zip(names, cells, strict=False))
+            row.pop("", None)
+            yield row, number
 
 
 def _records(

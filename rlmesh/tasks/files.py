@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,11 @@ _OTHER_FORMATS = {
 _UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 
 
-def read(file: Path, wanted: Sequence[str]) -> tuple[list[Row], list[int] | None]:
-    """The rows, and the line on which each starts, where that is known."""
+def read(file: Path, wanted: Sequence[str]) -> Iterator[tuple[Row, int | None]]:
+    """Each row, and the line on which it starts, where that is known."""
     content = file.read_bytes()
     if content.startswith(b"PAR1") or file.suffix.lower() == ".parquet":
-        return _read_parquet(file, content), None
+        return zip(_read_parquet(file, content), repeat(None))
     for magic, kind in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise ConfigError(f"{file} is {kind}; save it as CSV, JSON Lines or Parquet")
@@ -54,17 +55,18 @@ def _decode(file: Path, content: bytes) -> str:
     raise ConfigError(f"{file}, line {number}: the encoding is broken or mixed; save it as UTF-8")
 
 
-def _read_parquet(file: Path, content: bytes) -> list[Row]:
+def _read_parquet(file: Path, content: bytes) -> Iterator[Row]:
     import pyarrow
     from pyarrow import parquet
 
     try:
-        return parquet.read_table(pyarrow.BufferReader(content)).to_pylist()
+        for batch in parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(1000):
+            yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigError(f"{file} is not a whole Parquet file: {error}") from None
 
 
-def _read_json(file: Path, text: str, wanted: Sequence[str]) -> tuple[list[Row], list[int] | None]:
+def _read_json(file: Path, text: str, wanted: Sequence[str]) -> Iterator[tuple[Row, int | None]]:
     """One object a line, or one document: a list of objects, perhaps inside an object."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     first_line = text.lstrip().partition("\n")[0].rstrip()
@@ -88,18 +90,17 @@ def _read_json(file: Path, text: str, wanted: Sequence[str]) -> tuple[list[Row],
         document = lists[0] if len(lists) == 1 and not is_row else [document]
     if not _is_rows(document):
         raise ConfigError(f"{file} must hold a list of objects, or one object a line")
-    return document, None
+    return zip(document, repeat(None))
 
 
 def _is_rows(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def _read_json_lines(file: Path, text: str) -> tuple[list[Row], list[int]]:
-    rows, lines = [], []
+def _read_json_lines(file: Path, text: str) -> Iterator[tuple[Row, int]]:
     # Not splitlines(), which also breaks at characters that a JSON string may hold.
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line or line.isspace():
+    for number, match in enumerate(re.finditer("(?m)^.*", text), start=1):
+        if not (line := match[0]) or line.isspace():
             continue
         try:
             if len(line) > MAX_CHARACTERS:
@@ -114,6 +115,4 @@ def _read_json_lines(file: Path, text: str) -> tuple[list[Row], list[int]]:
             problem = f"expected one JSON object a line ({getattr(error, 'msg', error)})"
         if problem:
             raise ConfigError(f"{file}, line {number}: {problem}")
-        rows.append(row)
-        lines.append(number)
-    return rows, lines
+        yield row, number

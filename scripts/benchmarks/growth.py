@@ -1,5 +1,6 @@
 """Whether a run's time and memory grow faster than its work."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -24,13 +25,19 @@ def growth(bench: Bench) -> None:
     """
     work, model = Work(2, 32, 500, 4), save_model(Path(bench.folder()), SMALL_QWEN3)
 
-    def running(work: Work, num_rows: int) -> closing[Contender]:
+    def running(work: Work, num_rows: int, in_file: bool = False) -> closing[Contender]:
         config = replace(work.config(model, Path(bench.folder()), num_rows), device="cpu")
+        if in_file:
+            file = Path(bench.folder()) / "train.jsonl"
+            file.write_text("\n".join(map(json.dumps, work.rows(num_rows))))
+            config.task.data = file
         return bench.start("rlmesh", "ours.Run", config)
 
-    def compare(what: str, large: Contender, limits: list[int | None]) -> None:
+    def compare(
+        what: str, large: Contender, limits: list[int | None], in_file: bool = False
+    ) -> None:
         large.call("run", UNTIMED_STEPS)
-        with running(work, _ROWS) as small:
+        with running(work, _ROWS, in_file) as small:
             small.call("run", UNTIMED_STEPS)
             found = _measure_in_turns(large, small)
         for (kind, unit), more, less, limit in zip(_FIGURES, *found, limits, strict=True):
@@ -50,8 +57,9 @@ def growth(bench: Bench) -> None:
     figures, gained = f"{after:.0f} MB | {before:.0f} MB", after - before
     label = "Ten times the steps: the driver"
     bench.report(label, "its first tenth", figures, f"{gained:+.1f} MB", "10 MB", gained < 10)
-    with running(work, 10 * _ROWS) as run:
-        compare("rows", run, [10, 1, 1, 1])
+    for what, in_file in (("rows of a file", True), ("rows of a list", False)):
+        with running(work, 10 * _ROWS, in_file) as run:
+            compare(what, run, [10, 1, 1, 1], in_file)
     with running(work._replace(prompts=10 * work.prompts), _ROWS) as run:
         compare("prompts", run, [None, 10, 1, 10])
 

@@ -81,10 +81,32 @@ def test_rows_are_a_copy_on_disk_that_goes_with_its_table(tmp_path, name):
     assert held < 100 * len(rows)
     (tmp_path / name).write_text("changed")
     assert list(table.rows) == rows
-    assert table[1234] == rows[1234]
+    assert [table[1234], table[-2]] == [rows[1234], rows[-2]]
     assert _digest(table.rows) == "2807eb23422aae4b"  # as run folders have it
     del table
     assert set(Path("/proc/self/fd").iterdir()) <= descriptors
+
+
+def test_parquet_row_groups_with_nested_dictionaries_give_their_rows(tmp_path):
+    rows = [{"prompt": [{"role": role, "content": "a"}]} for role in ("user", "system", "tool")]
+    role = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
+    messages = pyarrow.list_(pyarrow.struct({"role": role, "content": pyarrow.string()}))
+    table = pyarrow.Table.from_pylist(rows, pyarrow.schema({"prompt": messages}))
+    parquet.write_table(table, tmp_path / "a.parquet", row_group_size=2)
+    assert list(open_table(tmp_path / "a.parquet", "data").rows) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("prompt", ["b"], "a.parquet: two columns are named 'prompt'"),
+        ("day", pyarrow.array([2**60], pyarrow.timestamp("us")), "a.parquet holds a value that"),
+    ],
+)
+def test_a_parquet_column_that_no_row_can_hold_is_refused(tmp_path, name, values, message):
+    parquet.write_table(pyarrow.table([["a"], values], ["prompt", name]), tmp_path / "a.parquet")
+    with pytest.raises(ConfigError, match=message):
+        open_table(tmp_path / "a.parquet", "data")
 
 
 def test_rows_without_room_on_disk_are_refused(tmp_path):

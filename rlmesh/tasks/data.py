@@ -1,5 +1,6 @@
 """A task's rows, from wherever they are, as one table of dicts."""
 
+import ctypes
 import gc
 import re
 import tempfile
@@ -70,6 +71,8 @@ def open_table(data: Data, field: str, wanted: Sequence[str] = (), split: str = 
             table = _of_list(data, field)
     if not table.rows:
         raise ConfigError(f"{table.name} has no rows")
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # or glibc keeps the memory that the rows took on their way to the disk
     return table
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
@@ -60,8 +61,16 @@ def _read_parquet(file: Path, content: bytes) -> Iterator[Row]:
     from pyarrow import parquet
 
     try:
-        for batch in parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(1000):
-            yield from batch.to_pylist()
+        reader = parquet.ParquetFile(pyarrow.BufferReader(content))
+        for name, count in Counter(reader.schema_arrow.names).items():
+            if count > 1:
+                raise ConfigError(f"{file}: two columns are named {name!r}")
+        # Across row groups, pyarrow 21 cannot read a nested field that has a dictionary.
+        for group in range(reader.num_row_groups):
+            for batch in reader.iter_batches(1000, [group]):
+                yield from batch.to_pylist()
+    except OverflowError as error:
+        raise ConfigError(f"{file} holds a value that Python cannot: {error}") from None
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigError(f"{file} is not a whole Parquet file: {error}") from None
 

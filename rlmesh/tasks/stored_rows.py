@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from rlmesh.contracts import Row
 
@@ -28,9 +29,12 @@ class StoredRows:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Row:
-        """Threads may read at once. `index` counts from the start."""
-        start, end = self._starts[index], self._starts[index + 1]
-        return pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        """Threads may read at once."""
+        index = range(len(self))[index]
+        return self._read(self._starts[index], self._starts[index + 1])
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self._read, self._starts, islice(self._starts, 1, None))
+
+    def _read(self, start: int, end: int) -> Row:
+        return pickle.loads(os.pread(self._file.fileno(), end - start, start))

@@ -145,8 +145,9 @@ def test_the_real_model_is_as_close_as_transformers_bf16(device):
 def test_in_fp32_every_tensors_gradient_is_that_of_transformers(model_folder, name, sampling):
     kernels = replace(KERNELS["torch-fp32"], dtype=torch.float32)
     model = tiny.decoder(model_folder(name), trainable=True, kernels=kernels)
-    logprobs, gradients = from_rlmesh(model, random_batch(), sampling)
-    truth = from_transformers(model_folder(name), torch.float32, tiny.CPU, random_batch(), sampling)
+    batch = random_batch(3)  # no token is within 1e-5 of a cut, where rounding would decide
+    logprobs, gradients = from_rlmesh(model, batch, sampling)
+    truth = from_transformers(model_folder(name), torch.float32, tiny.CPU, batch, sampling)
     torch.testing.assert_close(logprobs, truth[0], atol=2e-4, rtol=0)
     for tensor_name, gradient in truth[1].items():
         assert (gradients[tensor_name] - gradient).norm() <= 2e-4 * gradient.norm(), tensor_name

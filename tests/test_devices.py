@@ -63,6 +63,13 @@ def test_the_checks_find_the_one_operation_that_depends_on_its_batch(field, name
     assert [name for name, fault in faults(kernels, [], tiny.CPU).items() if fault] == [name]
 
 
+@pytest.mark.skipif("GenuineIntel" not in Path("/proc/cpuinfo").read_text(), reason="not Intel's")
+@pytest.mark.parametrize("name", ["torch-fp32", "torch-fp64"])
+def test_intels_processors_keep_the_bits_of_long_sums(name):
+    found = faults(KERNELS[name], [(256, 512), (4096, 1024), (1024, 3072)], tiny.CPU)
+    assert not any(found.values())
+
+
 def test_the_doctor_says_whether_exact_mode_holds(model_folder, capsys, monkeypatch):
     flags = ["--device", "cpu", "--kernels", "torch-fp32", "--model", str(model_folder())]
     assert doctor.main(flags) == 0

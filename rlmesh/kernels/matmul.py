@@ -4,6 +4,7 @@ On a GPU the Triton kernel defines the result. cuBLAS is faster, and stands in f
 those shapes at which it has been seen to give the same bits.
 """
 
+import os
 from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ PORTABLE_ROWS = (16, 32, 64, 128, 256)
 # Wider weights are taken in pieces of this many rows, which keeps an upcast copy small.
 PORTABLE_COLUMNS = 4096
 
+# On Intel's processors, only MKL's strict mode keeps the order of a long K whatever the rows and
+# threads. MKL reads this at its first call. Other makers' processors have no such mode.
+if "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""):
+    os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
 
 _ALIGNMENT = 256  # bytes; cuBLAS may choose another kernel for operands that have less
 

@@ -19,6 +19,8 @@ from benchmarks.work import Timing, Work, slowed
 
 GB = 1e9
 GRPO_STEP = Work(32, 8, 256, 512)
+# Huge pages, as rlmesh has, and not the strict MKL that a peer would inherit from it.
+_ON_A_CPU = {"THP_MEM_ALLOC_ENABLE": "1", "MKL_CBWR": "OFF"}
 _VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 _VLLM |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a fork could not use CUDA
 
@@ -192,7 +194,7 @@ def _against_trl(
     """TRL trains on 32 sequences at once, or on 16 if that is too much for the card."""
 
     def time(at_once: int) -> tuple[Timing, int]:
-        environment = _VLLM | ({"THP_MEM_ALLOC_ENABLE": "1"} if config.device == "cpu" else {})
+        environment = _VLLM | (_ON_A_CPU if config.device == "cpu" else {})
         arguments = config, config.task.reward, at_once
         try:
             with bench.start("trl", "peers.Trl", *arguments, **environment) as peer:

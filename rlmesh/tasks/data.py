@@ -34,11 +34,6 @@ class Table:
     def __getitem__(self, index: int) -> Columns:
         return Columns(self.rows[index])
 
-    def copy(self, index: int) -> Columns:
-        """For a user's function in this process, which may change it."""
-        values = self.rows[index].items()
-        return Columns({name: v if isinstance(v, str) else deepcopy(v) for name, v in values})
-
     def place(self, index: int) -> str:
         line = f" (line {self.lines[index]})" if self.lines else ""
         return f"row {index} of {self.name}{line}"
@@ -58,6 +53,11 @@ class Table:
                     )
                 spelling = Columns(row).spelling(name)
             yield row[spelling]
+
+
+def copy_row(row: Row) -> Columns:
+    """For a user's function in this process, which may change it."""
+    return Columns({name: v if isinstance(v, str) else deepcopy(v) for name, v in row.items()})
 
 
 def open_table(data: Data, field: str, wanted: Sequence[str] = (), split: str = "train") -> Table:

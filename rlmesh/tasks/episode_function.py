@@ -11,6 +11,7 @@ from rlmesh.errors import RunError
 from rlmesh.rewards.scoring import Failures
 from rlmesh.rewards.worker import timed_out
 from rlmesh.tasks.conversation import Conversation, Ended, Transcript
+from rlmesh.tasks.data import copy_row
 from rlmesh.tasks.split import Split
 
 
@@ -20,7 +21,7 @@ async def run_episode_function(
     """Returns its result. If it fails, the transcript's `finish` says so."""
     assert split.play is not None
     (play, signature), limit_s = split.play, transcript.config.reward_timeout_s
-    values, task = split.table.copy(row), asyncio.current_task()
+    values, task = copy_row(split.table[row]), asyncio.current_task()
     kind, detail, result = "returned", "", None
     try:
         async with asyncio.timeout(limit_s) as clock:

@@ -14,6 +14,7 @@ from rlmesh.report.progress import warn
 from rlmesh.rewards.judge import JudgeReward
 from rlmesh.tasks import image_files, marks
 from rlmesh.tasks.chat import Chat
+from rlmesh.tasks.data import copy_row
 from rlmesh.tasks.images import Images, PictureError
 from rlmesh.tasks.split import Split
 
@@ -137,13 +138,14 @@ class Prompts:
     def _values(self, row: int) -> tuple[Any, Any]:
         """Its prompt and its images, as the data has them."""
         source, table = self.split.task.prompt, self.split.table
+        values = table[row]
         try:
-            prompt = table[row][source] if isinstance(source, str) else source(table.copy(row))
+            prompt = values[source] if isinstance(source, str) else source(copy_row(values))
         except Exception as error:
             raise ConfigError(
                 f"on {table.place(row)}, task.prompt raised {describe_user_error(error)}"
             ) from error
-        return prompt, tuple(table[row].get(name) for name in self._columns)
+        return prompt, tuple(values.get(name) for name in self._columns)
 
     def _content(self, prompt: Any, images: Any, where: str) -> tuple[list[Message], list[Any]]:
         """Messages of text, and a picture for each of their marks."""

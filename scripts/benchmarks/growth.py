@@ -29,7 +29,7 @@ def growth(bench: Bench) -> None:
         config = replace(work.config(model, Path(bench.folder()), num_rows), device="cpu")
         if in_file:
             file = Path(bench.folder()) / "train.jsonl"
-            file.write_text("\n".join(map(json.dumps, work.rows(num_rows))))
+            file.write_text("\n".join(map(json.dumps, config.task.data)))
             config.task.data = file
         return bench.start("rlmesh", "ours.Run", config)
 

@@ -171,7 +171,8 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
 
         grown = [replica.name for replica in run.scale("judge", 3).replicas]
         assert [replica.name for replica in run.scale("judge", 3).replicas] == grown
-        until(lambda: {name for name, _ in answered} == set(grown))
+        # The one that started beside `failing` may have answered too, before that death was known.
+        until(lambda: {name for name, _ in answered} >= set(grown))
         until(lambda: run.pools()[1].replicas[1].episodes)
         ranks(tmp_path, grown[1])[0].kill()
         until(lambda: (grown[1], "restarting") in states())

@@ -105,6 +105,7 @@ def test_the_ascend_config_is_planned_for_the_portable_kernels(tmp_path):
     config.model, config.chat.template_args = tmp_path, {}
     placement = make_plan(config, dry_run=True).placement
     assert (placement.hardware.device, placement.kernels) == ("npu", "torch-bf16")
+    assert placement.devices_of(placement.roles[0]) == "NPU 0, NPU 1"
     for changes, message in [
         ({"precision": "fp8"}, "has no FP8"),
         ({"kernels": "triton"}, "needs one of NVIDIA's"),

@@ -115,7 +115,8 @@ class Placement:
         return ", ".join(dict.fromkeys(map(self._name, role.seats)))
 
     def _name(self, place: Seat) -> str:
-        device = "CPU" if place.gpu is None else f"GPU {place.gpu}"
+        kind = "GPU" if self.hardware.device == "cuda" else self.hardware.device.upper()
+        device = kind if place.gpu is None else f"{kind} {place.gpu}"
         return device if self.hardware.hosts == 1 else f"host {place.host} {device}"
 
     def _backends(self, role: Role) -> str:

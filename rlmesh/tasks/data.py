@@ -38,8 +38,10 @@ class Table:
         line = f" (line {self.lines[index]})" if self.lines else ""
         return f"row {index} of {self.name}{line}"
 
-    def column(self, name: str, wanted_by: str, other_names: Sequence[str] = ()) -> Iterator[Any]:
-        """Each row's value, and an error at the first row that has none."""
+    def column(
+        self, name: str, wanted_by: str, other_names: Sequence[str] = ()
+    ) -> Iterator[tuple[Row, Any]]:
+        """Each row with its value, and an error at the first row that has none."""
         spelling = name
         for index, row in enumerate(self.rows):
             if spelling not in row:
@@ -52,7 +54,7 @@ class Table:
                         + f" columns are {columns}"
                     )
                 spelling = Columns(row).spelling(name)
-            yield row[spelling]
+            yield row, row[spelling]
 
 
 def copy_row(row: Row) -> Columns:

@@ -74,11 +74,13 @@ class Prompts:
         self.images, self._columns = images, _image_columns(split, images is not None)
         self.pictures, self.num_pictures, self._unusable = hashlib.sha256(), 0, set[int]()
         table, source = split.table, split.task.prompt
-        for row, value in enumerate(
-            table.column(source, "task.prompt") if isinstance(source, str) else table.rows
+        for row, (values, prompt) in enumerate(
+            table.column(source, "task.prompt")
+            if isinstance(source, str)
+            else ((values, None) for values in table.rows)
         ):
-            if images or not (isinstance(value, str) and value.strip()):
-                _, pictures = self._content(*self._values(row), table.place(row))
+            if images or not (isinstance(prompt, str) and prompt.strip()):
+                _, pictures = self._content(*self._values(row, Columns(values)), table.place(row))
                 for picture in pictures:
                     assert images is not None  # or `_content` would have refused them
                     images.check(picture, table.folder, table.place(row))
@@ -132,13 +134,12 @@ class Prompts:
 
     def _render(self, row: int, draw: int) -> Prompt:
         table = self.split.table
-        parts = self._compose(*self._values(row), table.folder, table.place(row))
+        parts = self._compose(*self._values(row, table[row]), table.folder, table.place(row))
         return Prompt(self.task, row, draw, *parts)
 
-    def _values(self, row: int) -> tuple[Any, Any]:
+    def _values(self, row: int, values: Columns) -> tuple[Any, Any]:
         """Its prompt and its images, as the data has them."""
         source, table = self.split.task.prompt, self.split.table
-        values = table[row]
         try:
             prompt = values[source] if isinstance(source, str) else source(copy_row(values))
         except Exception as error:

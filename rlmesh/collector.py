@@ -13,10 +13,10 @@ from rlmesh.plan import Plan
 from rlmesh.report.evaluation import summarize
 from rlmesh.report.metrics import Stopwatch
 from rlmesh.report.progress import warn
-from rlmesh.rewards.pool import Pool
 from rlmesh.tasks.mix import Drawn, draw, draw_spares
 from rlmesh.tasks.prompts import Prompt, Prompts
 from rlmesh.tasks.rollout import Rollout, Stream
+from rlmesh.workers.pool import Pool
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from rlmesh.report.checkpoints import Checkpoint
 from rlmesh.report.metrics import elapsed
 from rlmesh.report.progress import chatter_to
 from rlmesh.report.recorder import Recorder
-from rlmesh.rewards.pool import Pool
 from rlmesh.saver import Saver
 from rlmesh.scaling.channel import listening
 from rlmesh.scaling.scaler import Scaler
+from rlmesh.workers.pool import Pool
 
 _Result = TypeVar("_Result")
 

@@ -20,9 +20,9 @@ from rlmesh.contracts import Columns
 from rlmesh.plan import make_plan
 from rlmesh.report.metrics import Stopwatch, episode_metrics
 from rlmesh.rewards.judge import JudgeReward, NoVerdictError
-from rlmesh.rewards.pool import Pool
 from rlmesh.rewards.scoring import Failures, score
 from rlmesh.tasks.questions import Questions
+from rlmesh.workers.pool import Pool
 from scripts.random_models import TEMPLATE
 from tests import tiny
 from tests.test_turns import chat_format

@@ -12,8 +12,8 @@ import pytest
 from rlmesh import ConfigError, RunError, rewards
 from rlmesh.contracts import Columns
 from rlmesh.rewards.listing import reward_functions
-from rlmesh.rewards.pool import Pool
 from rlmesh.rewards.scoring import Failures, score
+from rlmesh.workers.pool import Pool
 from tests import tiny
 
 

@@ -8,12 +8,12 @@ from pyarrow import parquet
 from rlmesh import ConfigError, Task
 from rlmesh.config.schema import ChatConfig, RolloutConfig
 from rlmesh.models.tokenizer import load_tokenizer
-from rlmesh.rewards.pool import Pool
 from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.mix import draw, draw_spares
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.rollout import Rollout, Stream
 from rlmesh.tasks.split import Split
+from rlmesh.workers.pool import Pool
 from scripts.random_models import END, START, TEMPLATE, save_tokenizer
 from tests import tiny
 

@@ -14,12 +14,12 @@ from rlmesh.batch import trajectories
 from rlmesh.config.schema import ChatConfig, RolloutConfig
 from rlmesh.contracts import Sample, Sampling
 from rlmesh.models.tokenizer import load_tokenizer
-from rlmesh.rewards.pool import Pool
 from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.rollout import Rollout, Stream
 from rlmesh.tasks.split import Split
 from rlmesh.tasks.tools import Tools
+from rlmesh.workers.pool import Pool
 from scripts.random_models import TEMPLATE, save_tokenizer
 from tests import tiny
 from tests.test_tasks import QWEN3_FORMAT, QWEN3_TOKENS

@@ -1,17 +1,12 @@
-"""Users' functions: the arguments that they ask for by name, and their way to a worker process."""
+"""Users' functions: their names, and the arguments that they ask for by name."""
 
 import inspect
-import io
-import marshal
-import uuid
 from collections.abc import Callable, Sequence
-from types import CodeType
-from typing import Any, Literal
-
-import cloudpickle
+from typing import Any
 
 from rlmesh.contracts import Columns
 from rlmesh.errors import ConfigError
+from rlmesh.workers.remote import Remote
 
 BUILT_IN = ("completion", "row", "episode")
 
@@ -19,13 +14,6 @@ BUILT_IN = ("completion", "row", "episode")
 def name_of(function: Any) -> str:
     named = getattr(function, "func", function)  # through functools.partial
     return getattr(named, "__name__", type(named).__name__).strip("<>")
-
-
-def is_async(function: Any) -> bool:
-    """An `async def`, or an object whose `__call__` is one."""
-    return callable(function) and any(
-        map(inspect.iscoroutinefunction, (function, function.__call__))
-    )
 
 
 class Signature:
@@ -49,28 +37,6 @@ class Signature:
         if self._takes_all:
             return {**row, **named, **built_in}
         return named | {name: value for name, value in built_in.items() if name in self._names}
-
-
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
-
-class Remote:
-    """A function as a worker gets it. A tool's result is made a text, and a reward's a number."""
-
-    def __init__(self, function: Any, kind: Literal["reward", "tool"], name: str) -> None:
-        self.kind, self.name, self.id = kind, name, uuid.uuid4().hex
-        self.is_async = is_async(function)
-        try:
-            _Pickler(buffer := io.BytesIO()).dump(function)
-        except Exception as error:
-            raise ConfigError(
-                f"{kind} {name} cannot be sent to a worker process: {error}"
-            ) from None
-        self.pickled = buffer.getvalue()
 
 
 class RewardFunction(Remote):

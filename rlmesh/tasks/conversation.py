@@ -7,10 +7,10 @@ from typing import NoReturn
 
 from rlmesh.config.schema import RolloutConfig
 from rlmesh.contracts import Finish, Message, Sample, TokenSequence
-from rlmesh.rewards.pool import Pool
 from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.prompts import Prompt
 from rlmesh.tasks.tools import ToolCall, Tools
+from rlmesh.workers.pool import Pool
 
 
 class Ended(BaseException):

@@ -9,10 +9,10 @@ from typing import Any
 
 from rlmesh.errors import RunError
 from rlmesh.rewards.scoring import Failures
-from rlmesh.rewards.worker import timed_out
 from rlmesh.tasks.conversation import Conversation, Ended, Transcript
 from rlmesh.tasks.data import copy_row
 from rlmesh.tasks.split import Split
+from rlmesh.workers.worker import timed_out
 
 
 async def run_episode_function(

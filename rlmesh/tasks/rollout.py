@@ -13,13 +13,13 @@ from rlmesh.contracts import Episode, Request, Sample, Sampling, TokenSequence
 from rlmesh.report.metrics import Stopwatch
 from rlmesh.report.progress import warn
 from rlmesh.rewards.judge import Ask
-from rlmesh.rewards.pool import Pool
 from rlmesh.rewards.scoring import Failures, score
 from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.conversation import Ended, Transcript
 from rlmesh.tasks.episode_function import run_episode_function
 from rlmesh.tasks.prompts import Prompt
 from rlmesh.tasks.split import Split
+from rlmesh.workers.pool import Pool
 
 
 class Stream(IntEnum):

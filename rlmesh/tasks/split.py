@@ -8,16 +8,11 @@ from typing import Any
 
 from rlmesh.config.task import Reward, Task
 from rlmesh.errors import ConfigError
-from rlmesh.rewards.function import (
-    BUILT_IN,
-    RewardFunction,
-    Signature,
-    is_async,
-    name_of,
-)
+from rlmesh.rewards.function import BUILT_IN, RewardFunction, Signature, name_of
 from rlmesh.rewards.listing import reward_functions
 from rlmesh.tasks.data import Table, open_table
 from rlmesh.tasks.tools import Tools
+from rlmesh.workers.remote import is_async
 
 
 @dataclass(frozen=True)

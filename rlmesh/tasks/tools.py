@@ -9,8 +9,9 @@ import docstring_parser
 import pydantic
 
 from rlmesh.errors import ConfigError, suggest
-from rlmesh.rewards.function import Remote, name_of
-from rlmesh.rewards.pool import Pool
+from rlmesh.rewards.function import name_of
+from rlmesh.workers.pool import Pool
+from rlmesh.workers.remote import Remote
 
 
 class ToolCall(NamedTuple):

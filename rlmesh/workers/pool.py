@@ -17,8 +17,8 @@ from typing import Any
 import cloudpickle
 
 from rlmesh.errors import RunError
-from rlmesh.rewards import worker
-from rlmesh.rewards.function import Remote
+from rlmesh.workers import worker
+from rlmesh.workers.remote import Remote
 
 _MAX_WORKERS = 8
 _MAX_CALLS_AT_ONCE = 256  # of an async function, in one worker

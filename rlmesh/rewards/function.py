@@ -31,6 +31,10 @@ class Signature:
         by_name = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._names = [p.name for p in by_name]
         self.columns = [p.name for p in by_name if p.default is p.empty and p.name not in built_in]
+        self.optional_columns = [
+            p.name for p in by_name if p.default is not p.empty and p.name not in built_in
+        ]
+        self.sees_whole_row = self._takes_all or "row" in self._names
 
     def arguments(self, row: Columns, /, **built_in: Any) -> dict[str, Any]:
         named = {name: row[name] for name in self._names if name in row}
@@ -42,4 +46,6 @@ class Signature:
 class RewardFunction(Remote):
     def __init__(self, function: Callable[..., Any], name: str, weight: float) -> None:
         self.signature, self.weight = Signature(function, f"reward {name}", BUILT_IN), weight
+        is_ours = str(getattr(function, "__module__", "")).startswith("rlmesh.rewards.")
+        self.built_in = name_of(function) if is_ours else None  # its name in `rlmesh.rewards`
         super().__init__(function, "reward", name)

@@ -15,6 +15,7 @@ from rlmesh.errors import ConfigError
 from rlmesh.models.pictures import FORMATS, as_file, as_rgb, open_picture
 from rlmesh.models.towers import load_processor
 from rlmesh.tasks import image_files
+from rlmesh.tasks.digests import digest
 
 # Before a run, this many pixels are decoded. Of the other pictures only the headers are read.
 _CHECKED_PIXELS = 300_000_000
@@ -32,16 +33,19 @@ class Images:
         self._measure = lru_cache(_REMEMBERED_SIZES)(self._tokens_and_grid)
         self._checked_pixels = 0
 
-    def check(self, source: Any, folder: Path, where: str) -> None:
-        """Quickly, and without fetching anything."""
+    def check(self, source: Any, folder: Path, where: str) -> str:
+        """Check a picture quickly, and return a digest of its contents, or of its unfetched URL."""
         with self._naming(source, where):
             if isinstance(source, PIL.Image.Image):
-                self._within_limit(source)
-            elif not image_files.is_url(source):
-                picture = self._within_limit(open_picture(image_files.read(source, folder)))
-                self._checked_pixels += picture.width * picture.height
-                if self._checked_pixels <= _CHECKED_PIXELS:
-                    picture.load()
+                return digest(self._within_limit(source))
+            if image_files.is_url(source):
+                return digest(source)
+            data = image_files.read(source, folder)
+            picture = self._within_limit(open_picture(data))
+            self._checked_pixels += picture.width * picture.height
+            if self._checked_pixels <= _CHECKED_PIXELS:
+                picture.load()
+            return digest(data)
 
     def open(self, source: Any, folder: Path, where: str) -> Image:
         with self._naming(source, where):

@@ -15,6 +15,7 @@ from rlmesh.rewards.judge import JudgeReward
 from rlmesh.tasks import image_files, marks
 from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.data import copy_row
+from rlmesh.tasks.digests import PromptDigest
 from rlmesh.tasks.images import Images, PictureError
 from rlmesh.tasks.split import Split
 
@@ -73,6 +74,8 @@ class Prompts:
         self.split, self.task, self.chat, self.max_length = split, task, chat, max_length
         self.images, self._columns = images, _image_columns(split, images is not None)
         self.pictures, self.num_pictures, self._unusable = hashlib.sha256(), 0, set[int]()
+        self.digest = PromptDigest(split.task.system)  # of every row's messages
+        self.picture_digest = hashlib.sha256()  # of the contents of every row's pictures
         table, source = split.table, split.task.prompt
         for row, (values, prompt) in enumerate(
             table.column(source, "task.prompt")
@@ -80,12 +83,17 @@ class Prompts:
             else ((values, None) for values in table.rows)
         ):
             if images or not (isinstance(prompt, str) and prompt.strip()):
-                _, pictures = self._content(*self._values(row, Columns(values)), table.place(row))
+                given = self._values(row, Columns(values))
+                messages, pictures = self._content(*given, table.place(row))
+                self.digest.add_messages(messages)
                 for picture in pictures:
                     assert images is not None  # or `_content` would have refused them
-                    images.check(picture, table.folder, table.place(row))
+                    contents = images.check(picture, table.folder, table.place(row))
+                    self.picture_digest.update(contents.encode())
                     self.pictures.update(image_files.likeness(picture))
                     self.num_pictures += 1
+            else:
+                self.digest.add_text(prompt)
         if images and not self.num_pictures:
             warn(f"{table.name} has no picture; if a column holds them, name it in task.images")
         self._order = (-1, -1, np.arange(0))

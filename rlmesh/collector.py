@@ -10,7 +10,7 @@ from rlmesh.batch import Example, is_instructive, trajectories
 from rlmesh.contracts import Episode, Evaluation, Progress
 from rlmesh.mesh.meshes import Meshes
 from rlmesh.plan import Plan
-from rlmesh.report.evaluation import summarize
+from rlmesh.report.evaluation import HeldOut, RewardInfo, summarize
 from rlmesh.report.metrics import Stopwatch
 from rlmesh.report.progress import warn
 from rlmesh.tasks.mix import Drawn, draw, draw_spares
@@ -68,16 +68,22 @@ class Collector:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def evaluate(self, version: int) -> Evaluation:
-        config, prompts, first_draw = self.config.eval, list[Prompt](), 0
+        config = self.config.eval
+        prompts: list[Prompt] = []
+        parts: list[HeldOut] = []
+        first_draw = 0
         for task in self.plan.held_out:
+            split = task.split
             fitting = await asyncio.to_thread(list[Prompt], task.in_order(first_draw))
-            num_rows = len(task.split.table.rows)
-            _report_skipped(num_rows - len(fitting), task)
-            prompts, first_draw = prompts + fitting, first_draw + num_rows
+            num_skipped = len(split.table.rows) - len(fitting)
+            _report_skipped(num_skipped, task)
+            rewards = [RewardInfo(f.name, f.weight, f.built_in) for f in split.rewards]
+            parts.append(HeldOut(split.task.name, split.task.weight, rewards, num_skipped))
+            prompts += fitting
+            first_draw += len(split.table.rows)
         rollout = self.rollout(self.plan.held_out, Stream.EVAL, config.temperature, version)
         episodes = await rollout.episodes(prompts, config.samples)
-        weights = {task.split.task.name: task.split.task.weight for task in self.plan.held_out}
-        return summarize(version, episodes, config, weights, len(self.plan.train) > 1)
+        return summarize(version, episodes, config, parts, len(self.plan.train) > 1)
 
     def is_off_policy(self, batch: Batch) -> bool:
         return batch.is_stale or not self.config.exact

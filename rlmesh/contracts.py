@@ -1,5 +1,6 @@
 """The records that cross between meshes, and those that users get back."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -125,6 +126,11 @@ class Gradient:
     clipped: float  # the share of those whose ratio is outside the clip range
     flops: int  # of one forward and one backward pass, each prompt counted once
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether it can be applied."""
+        return math.isfinite(self.norm)
+
 
 class Progress(NamedTuple):
     """All that the loop carries from one step to the next."""
@@ -194,9 +200,19 @@ class Evaluation:
     step: int
     reward: float | None  # the mean over episodes that were not left out
     rewards: dict[str, float | None]  # each function's own, unweighted; empty for a mix
-    pass_at: dict[int, float]  # by k: the chance that one of k samples of a row passes
+    pass_at: dict[int, float | None]  # by k: the chance that one of k samples of a row passes
     tasks: dict[str, "Evaluation"]  # for a mix, whose own figures are their weighted means
     episodes: list[Episode] = field(repr=False)
+    passed: int = 0  # episodes
+    deciding_rewards: tuple[str, ...] = ()  # those that must give 1 to pass; none if the total does
+    # Where there are several rewards: `pass_at` as each that is no penalty would have it alone.
+    pass_at_by_reward: dict[str, dict[int, float | None]] = field(default_factory=dict)
+    skipped_prompts: int = 0  # rows that were too long, or had a bad picture
+
+    @property
+    def left_out(self) -> int:
+        """How many episodes have no reward, and so count in neither `reward` nor `pass_at`."""
+        return sum(episode.reward is None for episode in self.episodes)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from rlmesh.config.task import Reward
 from rlmesh.config.validation import GREEDY_OR_TEMPERATURE, NOT_NEGATIVE, check_range
 from rlmesh.contracts import Episode, Evaluation, Message, Metrics, PoolStatus, Training
 from rlmesh.errors import ConfigError, RunError, suggest
-from rlmesh.identity import identity
+from rlmesh.identity import identity, reward_names
 from rlmesh.plan import make_plan
 from rlmesh.report import progress
 from rlmesh.report.charts import curve_names, curves
@@ -40,6 +40,8 @@ class Experiment:
     def __init__(self, config: Config) -> None:
         self._plan = make_plan(config)
         self._recorder = Recorder(self._plan.config, identity(self._plan))
+        if self._recorder.folder.changed_lr is not None:
+            self._plan.config.trainer.lr = self._recorder.folder.changed_lr
         progress.say(f"Run folder: {self.out}\n{self._plan.placement.describe()}")
         if not store.is_installed():
             progress.say("TorchStore is not installed: the weights' handles go in actor messages.")
@@ -139,21 +141,35 @@ class Experiment:
     def change(
         self, *, lr: float | None = None, reward: Reward | None = None, task: str | None = None
     ) -> None:
-        """Go on with another `trainer.lr`, or another reward. In a mix, name its `task`."""
+        """Go on with another `trainer.lr`, or another reward. In a mix, name its `task`.
+
+        A resumed run keeps the learning rate. It takes its rewards from its config, and says so.
+        """
         check_range("lr", lr, NOT_NEGATIVE)
+        new_lr = None if lr is None else float(lr)
         splits = []
+        number = 0
+        names = None
         if reward is not None:
             source = self._task(task)
             shares_it = source.split.task.eval_reward is None
             held_out = [p for p in self._plan.held_out if p.task == source.task and shares_it]
             splits = [(p, p.split.with_reward(reward)) for p in (source, *held_out)]
             self._plan.judges.check([split for _, split in splits])
+            number = source.task
+            names = reward_names(splits[0][1])
 
         def apply() -> None:
+            try:
+                self._recorder.folder.write_change(self.step, new_lr, number, names)
+            except OSError as error:
+                raise RunError(f"nothing was changed, as it cannot be recorded: {error}") from None
             for prompts, split in splits:
                 prompts.split = split
-            if lr is not None:
-                self._plan.config.trainer.lr = lr
+            if splits:
+                self._recorder.constant_rewards.forget(splits[0][1].task.name)
+            if new_lr is not None:
+                self._plan.config.trainer.lr = new_lr
 
         self._do(lambda: self._supervisor.change(apply))
 

@@ -1,7 +1,6 @@
 """The RL loop: one step."""
 
 import asyncio
-import math
 import time
 from dataclasses import replace
 
@@ -51,11 +50,11 @@ class Loop:
                         await self._note_proximal_logprobs(parts)
                     gradient, line["logprob_gap"] = await self._backward(parts[0], is_fresh)
                 gradients.append(gradient)
-            idle_steps = self._count_idle(gradients, batch)
 
             async with self.weights:
                 self.is_whole, rest = False, (parts * config.algorithm.epochs)[1:]
                 await timed.of("update", self._update(gradients, rest, lr))
+                idle_steps = self._count_idle(gradients, batch)
                 await timed.of("sync", meshes.versions.publish(step))
                 try:
                     await timed.of("sync", meshes.spread(step))
@@ -109,14 +108,12 @@ class Loop:
         self, gradients: list[Gradient], rest: list[list[Example]], lr: float
     ) -> None:
         """Apply the first gradient, and then find and apply those of the other minibatches."""
-        if gradients and math.isfinite(gradients[0].norm):
+        if gradients and gradients[0].is_finite:
             await self.meshes.apply(lr)
         for part in rest:
             gradients.append((await self._backward(part, is_fresh=False))[0])
-            if math.isfinite(gradients[-1].norm):
+            if gradients[-1].is_finite:
                 await self.meshes.apply(lr)
-            else:
-                warn(f"step {self.progress.step + 1} omits an update: the gradient is not finite")
 
     def _record(
         self, batch: Batch, gradients: list[Gradient], own: Metrics, last_step: int
@@ -129,14 +126,21 @@ class Loop:
         self.recorder.step(line | own, episodes, last_step)
 
     def _count_idle(self, gradients: list[Gradient], batch: Batch) -> int:
-        """The steps in a row that have made no update, with this one."""
-        if gradients and math.isfinite(gradients[0].norm):
+        """Report skipped updates, and return how many steps in a row have now made none."""
+        num_skipped = sum(not gradient.is_finite for gradient in gradients)
+        if num_skipped < len(gradients):
+            if num_skipped:
+                warn(
+                    f"step {batch.step} skips {num_skipped} of its {len(gradients)} updates: the "
+                    "gradient is not finite"
+                )
             return 0
         cause = "the gradient is not finite" if gradients else "every episode was left out"
         rewards = (example.episode.reward for group in batch.groups for example in group)
         if not gradients and any(reward is not None for reward in rewards):
             cause = "every group was filtered out, as all of its rewards were equal"
         if (idle_steps := self.progress.idle_steps + 1) >= _MAX_IDLE_STEPS:
+            self.is_whole = True  # this step has changed no weight
             raise RunError(f"{idle_steps} steps in a row made no update: {cause}")
         warn(f"step {batch.step} makes no update: {cause}")
         return idle_steps

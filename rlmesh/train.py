@@ -85,19 +85,24 @@ def _train(config: Config) -> None:
 
     with Experiment(config) as run:
         evaluations = run.train().evaluations
-    rewards = [evaluation.reward for evaluation in evaluations if evaluation.reward is not None]
-    if len(rewards) > 1:
-        say(f"eval_reward went from {rewards[0]:.3f} to {rewards[-1]:.3f}.")
+    scored = [evaluation for evaluation in evaluations if evaluation.reward is not None]
+    if len(scored) > 1:
+        first = scored[0]
+        last = scored[-1]
+        is_whole_run = first.step == 0 and last.step == config.steps
+        span = "" if is_whole_run else f" between steps {first.step} and {last.step}"
+        say(f"eval_reward went from {first.reward:.3f} to {last.reward:.3f}{span}.")
     say(f"The trained model is in {run.out / 'model'}, and the report in {run.out / 'report.html'}")
 
 
 def _interrupt(*_: object) -> None:
     """A further Ctrl-C exits at once, which harms no checkpoint and leaves no process.
 
-    A further SIGTERM is ignored: some schedulers send two.
+    A further SIGTERM or SIGHUP is ignored: some schedulers send two, as a closing terminal does.
     """
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGHUP, lambda *_: None)
     raise KeyboardInterrupt
 
 
@@ -105,4 +110,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as for a shell's background job
         signal.signal(signal.SIGINT, _interrupt)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
     sys.exit(main())

@@ -1,7 +1,11 @@
 """Real processes are killed and stopped, and a run still ends with the bits of an unbroken one."""
 
+import os
+import pty
 import random
 import signal
+import subprocess
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -110,6 +114,32 @@ def test_one_rank_of_the_only_generator_may_die_and_sigterm_saves_the_step(unbro
     ours, theirs = result(tmp_path), result(unbroken[0])
     assert ours["model"]
     assert ours["episodes"] == theirs["episodes"][: 24 * run.step]
+
+
+def test_a_terminal_that_closes_saves_the_step(tmp_path):
+    screen, terminal = pty.openpty()
+    config = f"{runs.__file__}:long_enough_to_hit"
+    flags = ["--config", config, "--out", tmp_path, "--algorithm.kl", "0", "--steps", "1000"]
+    process = subprocess.Popen(
+        ["setsid", "--ctty", sys.executable, "-m", "rlmesh.train", *flags],
+        stdin=terminal, stdout=terminal, stderr=terminal, env=os.environ | {"TERM": "xterm"},
+    )  # fmt: skip
+    os.close(terminal)
+    try:
+        written = b""
+        while b"step 2/1000" not in written:
+            written += os.read(screen, 4096)
+        started = workers(process.pid)
+        os.close(screen)  # from here on, every write fails
+        os.killpg(process.pid, signal.SIGHUP)  # as a shell passes it on to its job
+        assert process.wait(120) == 130
+    finally:
+        process.kill()
+    runs.assert_gone(started)
+    step = lines(tmp_path / "metrics.jsonl")[-1]["step"]
+    assert step >= 2
+    assert (tmp_path / f"checkpoints/step-{step}").exists()
+    assert int((tmp_path / "model/step.txt").read_text()) == step
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import shutil
 import signal
 import threading
 from contextlib import ExitStack
@@ -28,7 +29,12 @@ pytestmark = pytest.mark.usefixtures("whole_runs")
 def finished(tmp_path_factory, whole_runs):
     """The folders of seeds 0 and 1, which ran side by side, and what seed 0 printed."""
     folders = [tmp_path_factory.mktemp("run") for _ in range(2)]
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # they inherit this, as under nohup
     with runs.start(folders[0]) as first, runs.start(folders[1], "--seed", 1) as second:
+        signal.signal(signal.SIGHUP, handler)
+        first.reach(1)
+        for process in (first.process, *workers(first.process.pid)):
+            process.send_signal(signal.SIGHUP)
         assert (first.finish(), second.finish()) == (0, 0), first.output + second.output
     return *folders, first.output
 
@@ -211,6 +217,38 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
         load_file(f / "model.safetensors") for f in (run.out / "model", model_folder("llama"))
     )
     assert all(torch.equal(trained[name], original[name]) for name in original)
+
+
+def test_a_step_reports_the_updates_that_it_made_and_a_resume_keeps_a_changed_rate(
+    tmp_path, monkeypatch, capsys
+):
+    config = replace(runs.letters(), out=tmp_path / "run", steps=4)
+    config.algorithm.minibatches = 3
+    with rlmesh.Experiment(config) as run:
+        meshes = run._supervisor.loop.meshes
+        backward, found = meshes.backward, []
+
+        async def first_is_not_finite(inputs, references, *arguments):
+            if len(found) % 3 == 0:
+                references = [logprobs * float("nan") for logprobs in references]
+            found.append(await backward(inputs, references, *arguments))
+            return found[-1]
+
+        monkeypatch.setattr(meshes, "backward", first_is_not_finite)
+        metrics = run.train(steps=3).metrics
+        run.change(lr=0.003, reward=lambda completion: len(completion))
+        shutil.copytree(run.out, tmp_path / "as a kill leaves it")
+    assert [(line["updates"], line["skipped_updates"]) for line in metrics] == [(2, 1)] * 3
+    assert metrics[0]["grad_norm"] == (found[1].norm + found[2].norm) / 2
+    assert metrics[0]["loss"] == (found[1].loss + found[2].loss) / 2
+    said = capsys.readouterr().err
+    assert "step 3 skips 1 of its 3 updates" in said
+    assert "no update" not in said
+
+    with rlmesh.Experiment(replace(config, out=tmp_path / "as a kill leaves it")) as run:
+        assert [(line["step"], line["lr"]) for line in run.train().metrics] == [(4, 0.003)]
+    assert "Experiment.change set task.reward to ['lambda']" in capsys.readouterr().err
+    assert config.trainer.lr == 1e-2
 
 
 def test_a_run_interrupted_in_its_update_saves_the_step_that_it_records(

@@ -52,7 +52,9 @@ class EvalConfig:
     every: int = 0  # also after every so many steps; 0 is never
     samples: int = 1  # of each row
     temperature: float = 0.0  # 0 is greedy
-    pass_reward: float = 1.0  # the least reward that counts for pass@k
+    # The least total reward that passes, for pass@k. With None, exact_match or math_answer must
+    # give 1, or without those every reward that is no penalty.
+    pass_reward: float | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -161,6 +163,7 @@ class Config:
     steps: int = 100
     seed: int = 0
     out: str | Path | None = None  # the run folder, which resumes; None is outputs/NAME-TIMESTAMP
+    allow_changed_task: bool = False  # resume although rows, prompts, rewards or tools have changed
     checkpoint_every: int = 50  # steps, and whenever training stops; 0 writes none at all
     checkpoints_kept: int = 3
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"  # auto takes any accelerator there is

@@ -130,8 +130,10 @@ class TrainerActor(_RankActor):
         self.publisher = Publisher(decoder, assignment.route, on_card, num_versions)
         self.moments = {f"moment{n}": self.trainer.optimizer.moment_pieces(n) for n in (1, 2)}
         TrainerActor.here = self
-        # A scheduler may send SIGTERM to the whole job, and the driver then wants a checkpoint.
-        ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_IGN))
+        # A scheduler or a closing terminal signals the whole job, and the driver then wants a
+        # checkpoint.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_IGN))
 
     @endpoint
     async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:

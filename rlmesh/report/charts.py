@@ -10,7 +10,17 @@ from rlmesh.report.metrics import PHASES
 Runs = Mapping[str, Sequence[Metrics]]  # by name
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
-_MAIN = ("reward", "eval_", "loss", "kl", "entropy", "grad_norm", "logprob_gap", "sampled_tokens")
+_MAIN = (
+    "reward",
+    "eval_reward",
+    "eval_pass",
+    "loss",
+    "kl",
+    "entropy",
+    "grad_norm",
+    "logprob_gap",
+    "sampled_tokens",
+)
 _MAX_POINTS = 500
 _TIMELINE_STEPS = 20
 _TEXT = 'font-size="11" fill="currentColor"'

@@ -22,6 +22,15 @@ from rlmesh.errors import ConfigError
 from rlmesh.report.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, check_format
 from rlmesh.report.durable import replace_text, sync
 from rlmesh.report.progress import say, warn
+from rlmesh.report.resuming import (
+    Comparison,
+    Identity,
+    Record,
+    compare,
+    describe_positions,
+    inherit,
+    is_same_identity,
+)
 
 _BEFORE_TRAINING = {
     *("config.json", "metrics.jsonl", "episodes.jsonl", "scaling.jsonl", "report.html"),
@@ -95,17 +104,30 @@ def _lock(file: IO[bytes], out: str | Path | None, kind: int) -> None:
 
 
 class RunFolder:
-    def __init__(self, config: Config, identity: dict[str, Any]) -> None:
+    def __init__(self, config: Config, identity: Identity) -> None:
         """Claim `config.out`, or a new folder under outputs/. One that is refused is unchanged."""
-        self.identity, self._last_line = identity, (-1, 0)  # its step, and where it starts
+        self.identity = identity.record
+        self.changed_lr: float | None = None  # what `Experiment.change` set before a resume
+        self._last_line = (-1, 0)  # its step, and where it starts
         with ExitStack() as stack:
             try:
                 self.path = self._claim(config).resolve()
                 self._held = stack.enter_context((self.path / "episodes.jsonl").open("ab"))
                 _lock(self._held, config.out, fcntl.LOCK_EX)
                 self.checkpoints = Checkpoints(self.path)
-                earlier, self.first_checkpoint = self._earlier_run()
-                self._write_config(config, earlier)
+                self.first_checkpoint: Checkpoint | None = None
+                self._record: Record = {
+                    "format_version": FORMAT_VERSION,
+                    "config": as_json(config) | {"out": str(self.path)},
+                    "packages": package_versions(),
+                    "identity": self.identity,
+                    "former_identities": [],
+                    "resumes": [],
+                    "changes": [],
+                }
+                if earlier := self._earlier_run():
+                    self._resume(earlier, config, identity)
+                self._write_config(self._record)
                 (self.path / "logs").mkdir(exist_ok=True)
                 (self.path / "metrics.jsonl").open("a" if self.first_checkpoint else "w").close()
             except OSError as error:
@@ -150,6 +172,18 @@ class RunFolder:
         with (self.path / "scaling.jsonl").open("a") as file:
             file.write(json.dumps(event) + "\n")
 
+    def write_change(
+        self, step: int, lr: float | None, task: int, reward: list[str] | None
+    ) -> None:
+        """Record a call of `Experiment.change` on the disk, for a run that resumes after `step`."""
+        changes = list(self._record["changes"])
+        if lr is not None:
+            config_lr = self._record["config"]["trainer"]["lr"]
+            changes.append({"step": step, "lr": lr, "config_lr": config_lr})
+        if reward is not None:
+            changes.append({"step": step, "task": task, "reward": reward})
+        self._write_config(self._record | {"changes": changes})
+
     def sync(self) -> None:
         for name in ("episodes.jsonl", "metrics.jsonl", "."):
             sync(self.path / name)
@@ -169,67 +203,121 @@ class RunFolder:
             except FileExistsError:
                 continue
 
-    def _earlier_run(self) -> tuple[dict[str, Any] | None, Checkpoint | None]:
-        """Its config.json and its newest checkpoint. One that trained nothing does not count."""
-        file, has_episodes = self.path / "config.json", self._held.tell() > 0
-        is_untrained = (
-            not has_episodes and {p.name for p in self.path.iterdir()} <= _BEFORE_TRAINING
-        )
+    def _earlier_run(self) -> Record | None:
+        """Return its config.json. A run that trained nothing gives way to any other."""
+        file = self.path / "config.json"
+        names = {path.name for path in self.path.iterdir()}
+        is_untrained = self._held.tell() == 0 and names <= _BEFORE_TRAINING
         if is_untrained and not file.exists():
-            return None, None
+            return None
         try:
             record = json.loads(file.read_bytes())
-            version, identity = record["format_version"], dict(record["identity"])
+            version = record["format_version"]
+            record["identity"] = dict(record["identity"])
             record["resumes"] = list(record["resumes"])
+            for key in ("former_identities", "changes"):
+                record[key] = list(record.get(key, ()))
         except (OSError, ValueError, KeyError, TypeError):
             raise ConfigError(f"{self.path} is no run's folder, or {file} is damaged") from None
         check_format(self.path, version)
-        if is_untrained:
-            return None, None
-        self._check_identity(identity, self.path)
+        if is_untrained and not (record["changes"] and record["identity"] == self.identity):
+            return None
+        return record
+
+    def _resume(self, earlier: Record, config: Config, identity: Identity) -> None:
+        """Refuse the earlier run, or take over its newest checkpoint and its history."""
+
+        def check(theirs: Record, where: Path) -> Comparison:
+            return _check_identity(theirs, identity, earlier["changes"], config, where)
+
+        comparison = check(earlier["identity"], self.path)
+        known = list(earlier["former_identities"])
+        checkpoint = self.first_checkpoint = self._newest_checkpoint()
+        if checkpoint and not any(
+            is_same_identity(checkpoint.identity, one) for one in (*known, earlier["identity"])
+        ):
+            comparison.task_changes += check(checkpoint.identity, checkpoint.path).task_changes
+            known.append(checkpoint.identity)
+        if earlier["identity"] not in (*known, self.identity):
+            known.append(earlier["identity"])
+
+        step = checkpoint.progress.step if checkpoint else 0
+        allowed = config.allow_changed_task
+        inherited = inherit(earlier["changes"], step, config.trainer.lr, self.identity, allowed)
+        changed = differences(earlier.get("config"), self._record["config"])
+        changed.pop("allow_changed_task", None)
+        changed |= differences(earlier.get("packages"), self._record["packages"], "packages")
+        resume = {
+            "step": step,
+            "changed": changed,
+            "task_changes": comparison.task_changes,
+            "dropped_changes": [c for c in earlier["changes"] if c not in inherited.kept],
+        }
+        self.changed_lr = inherited.lr
+        self._record |= {
+            "former_identities": known,
+            "resumes": [*earlier["resumes"], resume],
+            "changes": inherited.kept,
+        }
+
+        listed = [f"{name}={new} (was {old})" for name, (old, new) in changed.items()]
+        say(", with ".join(filter(None, [f"Resuming after step {step}", ", ".join(listed)])))
+        if comparison.task_changes:
+            warn(f"going on with a changed task: {'; '.join(comparison.task_changes)}")
+        position = checkpoint.progress.position if checkpoint else ()
+        positions = describe_positions(earlier["identity"], self.identity, position)
+        for note in (*positions, *comparison.notes, *inherited.notes):
+            say(note)
+        for warning in inherited.warnings:
+            warn(warning)
+
+    def _newest_checkpoint(self) -> Checkpoint | None:
         for name in ("model", "adapter"):  # an export was killed between its two renames
             if (old := self.path / f".{name}.old").exists() and not (self.path / name).exists():
                 old.rename(self.path / name)
-        if checkpoint := self.checkpoints.newest():
-            self._check_identity(checkpoint.identity, checkpoint.path)
-        elif has_episodes and (self.path / "model").exists():
-            raise ConfigError(
-                f"{self.path} has a trained model and no checkpoint to go on from; choose another "
-                f"out, with model={str(self.path / 'model')!r} to start from those weights"
-            )
-        elif has_episodes:
+        checkpoint = self.checkpoints.newest()
+        if checkpoint is None and self._held.tell() > 0:
+            if (self.path / "model").exists():
+                raise ConfigError(
+                    f"{self.path} has a trained model and no checkpoint to go on from; choose "
+                    f"another out, with model={str(self.path / 'model')!r} to start from those "
+                    "weights"
+                )
             warn(f"{self.path} has no checkpoint yet, so its run starts again")
-        return record, checkpoint
+        return checkpoint
 
-    def _check_identity(self, theirs: dict[str, Any], where: Path) -> None:
-        for name, (old, new) in differences(theirs, self.identity).items():
-            raise ConfigError(
-                f"{where} belongs to another run: its {name} is {old!r:.80}, and this one's is "
-                f"{new!r:.80}; put that back to resume, or choose another out"
-            )
-
-    def _write_config(self, config: Config, earlier: dict[str, Any] | None) -> None:
-        record = {
-            "format_version": FORMAT_VERSION,
-            "config": as_json(config) | {"out": str(self.path)},
-            "packages": package_versions(),
-            "identity": self.identity,
-            "resumes": [],
-        }
-        if earlier is not None:
-            step = self.first_checkpoint.progress.step if self.first_checkpoint else 0
-            changed = differences(earlier.get("config"), record["config"])
-            changed |= differences(earlier.get("packages"), record["packages"], "packages")
-            record["resumes"] = [*earlier["resumes"], {"step": step, "changed": changed}]
-            listed = [f"{name}={new} (was {old})" for name, (old, new) in changed.items()]
-            say(", with ".join(filter(None, [f"Resuming after step {step}", ", ".join(listed)])))
+    def _write_config(self, record: Record) -> None:
         replace_text(self.path / "config.json", json.dumps(record, indent=2) + "\n")
+        sync(self.path)
+        self._record = record
 
     def _tidy(self) -> None:
         """Remove what was left half written."""
         self.checkpoints.drop_drafts()
         for name in (".model.new", ".adapter.new"):
             shutil.rmtree(self.path / name, ignore_errors=True)
+
+
+def _check_identity(
+    theirs: Record, identity: Identity, changes: list[Record], config: Config, where: Path
+) -> Comparison:
+    """Return what differs, or raise ConfigError if the run may not go on in spite of it."""
+    try:
+        comparison = compare(theirs, identity, changes)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"the identity in {where} is damaged: {error!r}") from None
+    if comparison.conflicts:
+        raise ConfigError(
+            f"{where} belongs to another run: {comparison.conflicts[0]}; put that back to resume, "
+            "or choose another out"
+        )
+    if comparison.task_changes and not config.allow_changed_task:
+        raise ConfigError(
+            f"{where} belongs to another run: {'; '.join(comparison.task_changes)}. Put that back "
+            "to resume, or choose another out. To go on from its weights with the changed task, "
+            "pass --allow-changed-task once (in Python, config.allow_changed_task = True)"
+        )
+    return comparison
 
 
 def finite(metrics: Metrics) -> Metrics:

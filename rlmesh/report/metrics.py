@@ -74,9 +74,10 @@ def episode_metrics(
         for name in episode.verdicts:
             key = f"unparsed_verdicts/{name}"
             line[key] = (line.get(key) or 0) + (episode.rewards[name] is None)
-    groups: dict[int, set[float | None]] = {}
+    groups: dict[int, set[float]] = {}
     for episode in episodes:
-        groups.setdefault(episode.group, {None}).add(episode.reward)
+        if episode.reward is not None:
+            groups.setdefault(episode.group, set()).add(episode.reward)
     num_tokens = sum(episode.sampled_tokens for episode in episodes)
     versions = [episode.version for episode in episodes if episode.version is not None]
     return line | {
@@ -86,22 +87,25 @@ def episode_metrics(
         "sampled_tokens_per_second": num_tokens / timed.seconds["generate"],
         "cut_off_episodes": sum(episode.finish == "length" for episode in episodes),
         "left_out_episodes": sum(episode.reward is None for episode in episodes),
-        "tied_groups": sum(len(rewards) <= 2 for rewards in groups.values()),
+        "tied_groups": sum(len(rewards) == 1 for rewards in groups.values()),
     }
 
 
 def update_metrics(
     gradients: Sequence[Gradient], timed: Stopwatch, peak_flops: float | None
 ) -> Metrics:
-    """Means over the step's updates."""
+    """Return means over the updates that were made, and how many were made and skipped."""
+    applied = [gradient for gradient in gradients if gradient.is_finite]
     seconds = timed.seconds["update"] or 1.0
-    num_tokens = sum(len(part) for gradient in gradients for part in gradient.trainer_logprobs)
+    num_tokens = sum(len(part) for gradient in applied for part in gradient.trainer_logprobs)
     return {
-        "loss": mean(gradient.loss for gradient in gradients),
-        "grad_norm": mean(gradient.norm for gradient in gradients),
-        "kl": mean(gradient.kl for gradient in gradients),
-        "entropy": mean(gradient.entropy for gradient in gradients),
-        "clipped": mean(gradient.clipped for gradient in gradients),
+        "loss": mean(gradient.loss for gradient in applied),
+        "grad_norm": mean(gradient.norm for gradient in applied),
+        "kl": mean(gradient.kl for gradient in applied),
+        "entropy": mean(gradient.entropy for gradient in applied),
+        "clipped": mean(gradient.clipped for gradient in applied),
+        "updates": len(applied),
+        "skipped_updates": len(gradients) - len(applied),
         "trained_tokens_per_second": num_tokens / seconds,
         "mfu": peak_flops and sum(gradient.flops for gradient in gradients) / seconds / peak_flops,
     }

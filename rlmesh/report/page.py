@@ -98,10 +98,12 @@ def _row(episode: dict[str, Any]) -> str:
     parts = "".join(f"<br><small>{as_text(name)} {_number(value)}</small>" for name, value in named)
     advantage, turns = episode["advantage"], episode["messages"][episode["prompt_messages"] :]
     direction = "" if not advantage else "up" if advantage > 0 else "down"
+    is_unused = advantage is None and episode["reward"] is not None  # resampling passed it over
+    shown = "not used" if is_unused else _number(advantage)
     verdicts = episode.get("verdicts", {}).items()
     turns += [{"role": f"verdict of {name}", "content": text} for name, text in verdicts]
     return (
-        f'<tr><td>{_number(episode["reward"])}{parts}<td class="{direction}">{_number(advantage)}'
+        f'<tr><td>{_number(episode["reward"])}{parts}<td class="{direction}">{shown}'
         f"<td>{as_text(episode['finish'])}<td>{_messages(turns)}"
     )
 

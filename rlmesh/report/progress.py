@@ -1,11 +1,12 @@
 """Progress in the terminal. No text from a model or a data file can act on the terminal."""
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO, cast
 
 from rlmesh.contracts import Evaluation, Metrics
 
@@ -17,15 +18,36 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+class _Output:
+    """A stream whose reader may leave, or whose terminal may close, without stopping the run."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._file.write(text)
+            self._file.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            # Or every later write would fail too, and Python's last flush with exit status 120.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._file.fileno())
+        return len(text)
+
+
 def say(text: str, file: TextIO | None = None) -> None:
     file = file or sys.stdout
+    if file is None:  # the process was started with it closed
+        return
     encoding = getattr(file, "encoding", None) or "utf-8"
-    with contextlib.suppress(BrokenPipeError):  # a reader that has left is no reason to stop a run
-        print(
-            printable(text).encode(encoding, "backslashreplace").decode(encoding),
-            file=file,
-            flush=True,
-        )
+    _Output(file).write(
+        printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n"
+    )
 
 
 def warn(text: str) -> None:
@@ -35,7 +57,7 @@ def warn(text: str) -> None:
 @contextlib.contextmanager
 def live(first_step: int, last_step: int) -> Iterator[Callable[[int], None]]:
     """In a terminal, a bar with the time left stays below the lines. Call it with each step."""
-    from rich import progress
+    from rich import console, progress
 
     if not (sys.stdout and sys.stdout.isatty()):
         yield lambda step: None
@@ -51,6 +73,7 @@ def live(first_step: int, last_step: int) -> Iterator[Callable[[int], None]]:
     )
     with progress.Progress(
         *columns,
+        console=console.Console(file=cast(TextIO, _Output(sys.stdout))),
         transient=True,
         refresh_per_second=2,
         speed_estimate_period=3600,
@@ -87,32 +110,42 @@ def show_step(metrics: Metrics, last_step: int) -> None:
     values = [
         f"{k} {metrics[k]:{form}}" for k, form in formats.items() if metrics.get(k) is not None
     ]
-    say("  ".join([f"step {metrics['step']}/{last_step}", *values, f"{metrics['seconds']:.1f} s"]))
+    values.append(f"{metrics['seconds']:.1f} s")
+    if left_out := metrics.get("left_out_episodes"):
+        values.append(f"({left_out} of {metrics['episodes']} episodes left out)")
+    say("  ".join([f"step {metrics['step']}/{last_step}", *values]))
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
     episodes = evaluation.episodes
     reward = "none" if evaluation.reward is None else f"{evaluation.reward:.3f}"
-    figures = [
-        f"pass@{k} {value:.3f}"
-        for k, value in evaluation.pass_at.items()
-        if len(evaluation.pass_at) > 1
-    ]
+    figures = [_tally(evaluation)]
+    if evaluation.left_out:
+        figures.append(f"{evaluation.left_out} of {len(episodes)} episodes left out")
+    if evaluation.skipped_prompts:
+        figures.append(f"{evaluation.skipped_prompts} rows skipped")
+    if len(evaluation.pass_at) > 1:
+        rates = evaluation.pass_at.items()
+        figures += [f"pass@{k} {rate:.3f}" for k, rate in rates if rate is not None]
     parts = {name: task.reward for name, task in evaluation.tasks.items()} or evaluation.rewards
-    figures += [
-        f"{name} {value:.3f}"
-        for name, value in parts.items()
-        if value is not None and len(parts) > 1
-    ]
-    if all(episode.reward in (0, 1) for episode in episodes):
-        tally = f"{sum(episode.reward == 1 for episode in episodes)} of {len(episodes)} right"
-    else:
-        tally = f"{len(episodes)} episodes"
-    details = ", ".join([tally, *figures])
-    say(f"held-out, after step {evaluation.step}: eval_reward {reward} ({details})")
+    if len(parts) > 1:
+        figures += [f"{name} {value:.3f}" for name, value in parts.items() if value is not None]
+    say(f"held-out, after step {evaluation.step}: eval_reward {reward} ({', '.join(figures)})")
     for episode in [episode for episode in episodes if episode.episode == 0][:_EXAMPLES]:
         asked = [message["content"] for message in episode.messages if message["role"] == "user"]
         say(f"    {_shorten(asked[-1] if asked else '')!r} -> {_shorten(episode.completion)!r}")
+
+
+def _tally(evaluation: Evaluation) -> str:
+    """Count the episodes that passed. They are "right" where one reward of 0 or 1 decides."""
+    scored = [episode for episode in evaluation.episodes if episode.reward is not None]
+    if not scored:
+        return "no episode scored"
+    tally = f"{evaluation.passed} of {len(scored)}"
+    values = [list(episode.rewards.values()) for episode in scored]
+    if all(value in ([0], [1]) for value in values) and values.count([1]) == evaluation.passed:
+        return f"{tally} right"
+    return f"{tally} passed {' and '.join(evaluation.deciding_rewards)}".rstrip()
 
 
 def _shorten(text: str) -> str:

@@ -2,17 +2,17 @@
 
 import time
 from contextlib import suppress
-from typing import Any
 
 from rlmesh.config.schema import Config
 from rlmesh.contracts import Episode, Evaluation, Metrics
 from rlmesh.report import progress
-from rlmesh.report.advice import Adviser
+from rlmesh.report.advice import Adviser, ConstantRewards, unmarked_penalties
 from rlmesh.report.checkpoints import Checkpoint
 from rlmesh.report.evaluation import evaluation_metrics
 from rlmesh.report.folder import RunFolder, episode_lines
 from rlmesh.report.metrics import before_training
 from rlmesh.report.page import Groups, write_page
+from rlmesh.report.resuming import Identity
 from rlmesh.report.scaling import scaling_section
 from rlmesh.report.sinks import Sink
 from rlmesh.report.table import MetricsTable
@@ -21,9 +21,11 @@ _PAGE_SHARE = 0.01  # of the run's time, at most, goes to rewriting its page
 
 
 class Recorder:
-    def __init__(self, config: Config, identity: dict[str, Any]) -> None:
+    def __init__(self, config: Config, identity: Identity) -> None:
         self.folder, self.metrics = RunFolder(config, identity), MetricsTable()
         self._adviser, self._groups, self._warnings = Adviser(config.rollout), Groups(), list[str]()
+        self.constant_rewards = ConstantRewards(config.steps, isinstance(config.task, list))
+        self._said_of_penalties: set[str] = set()
         names, project = dict.fromkeys(config.report.sinks), config.report.project
         self._sinks = [Sink(name, project, self.folder.path) for name in names]
         self._next_page = 0.0
@@ -35,6 +37,8 @@ class Recorder:
         if checkpoint and not any(line["step"] == step for line in self.metrics[-1:]):
             self.metrics.append(checkpoint.metrics)  # an evaluation was being added to it
             self.folder.write_metrics(checkpoint.metrics)
+        if checkpoint is self.folder.first_checkpoint:
+            self.constant_rewards.recall(self.metrics)
         if checkpoint and step not in self._groups.sections:
             progress.warn(f"episodes.jsonl does not reach step {step}; it goes on from there")
 
@@ -48,15 +52,23 @@ class Recorder:
         self._groups.add(step, lines)
         progress.show_step(metrics, last_step)
         for warning in self._adviser.review(step, episodes):
-            progress.warn(warning)
-            self._warnings = [*self._warnings[-3:], warning]
+            self._warn(warning)
+        for warning in self.constant_rewards.review(step, episodes):
+            self._warn(warning)
         self._publish(metrics)
 
     def evaluation(self, evaluation: Evaluation) -> None:
         if not self.metrics:
             self.metrics.append(before_training())
-        self.metrics[-1].update(added := evaluation_metrics(evaluation))
+        line = self.metrics[-1]
+        for key in [key for key in line if key.startswith("eval_")]:
+            del line[key]  # an earlier evaluation of this step may have had other rewards
+        line.update(added := evaluation_metrics(evaluation))
         progress.show_evaluation(evaluation)
+        for warning in unmarked_penalties(evaluation):
+            if warning not in self._said_of_penalties:
+                self._said_of_penalties.add(warning)
+                self._warn(warning)
         self._publish({"step": evaluation.step, **added})
 
     def scaling(self, pool: str, before: int, after: int, reason: str) -> None:
@@ -87,6 +99,10 @@ class Recorder:
             for sink in self._sinks:
                 sink.close()
             self.folder.close()
+
+    def _warn(self, warning: str) -> None:
+        progress.warn(warning)
+        self._warnings = [*self._warnings[-3:], warning]
 
     def _publish(self, added: Metrics) -> None:
         self.folder.write_metrics(self.metrics[-1])

@@ -7,7 +7,8 @@ from rlmesh.contracts import Metrics
 _COLUMNS = (
     "step",
     "reward",
-    "eval_",
+    "eval_reward",
+    "eval_pass",
     "loss",
     "kl",
     "entropy",

@@ -6,19 +6,14 @@ from collections.abc import Sized
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from rlmesh.config.task import Task
+from rlmesh.config.task import Task, is_list_of_files
 
 
 def as_json(value: Any) -> Any:
     """A config as plain data. A function stands as its name, and a list of rows as their number."""
     if isinstance(value, Task):
-        tables = {name: getattr(value, name) for name in ("data", "eval_data")}
-        counted = {
-            name: f"{len(rows)} rows"
-            for name, rows in tables.items()
-            if isinstance(rows, Sized) and not isinstance(rows, str)
-        }
-        return {f.name: as_json(counted.get(f.name, getattr(value, f.name))) for f in fields(value)}
+        data = {name: _describe_data(getattr(value, name)) for name in ("data", "eval_data")}
+        return {f.name: as_json(data.get(f.name, getattr(value, f.name))) for f in fields(value)}
     if is_dataclass(value):
         return {field.name: as_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
@@ -34,6 +29,15 @@ def as_json(value: Any) -> Any:
         if isinstance(value, os.PathLike)
         else getattr(value, "__name__", repr(value))
     )
+
+
+def _describe_data(data: Any) -> Any:
+    """Files stand as their names, rows as their number, and a stream of rows as its type."""
+    if data is None or isinstance(data, str | os.PathLike) or is_list_of_files(data):
+        return data
+    if isinstance(data, dict):  # a DatasetDict
+        return {split: _describe_data(rows) for split, rows in data.items()}
+    return f"{len(data)} rows" if isinstance(data, Sized) else type(data).__name__
 
 
 def differences(old: Any, new: Any, path: str = "") -> dict[str, list[Any]]:

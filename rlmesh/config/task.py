@@ -3,12 +3,19 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
-from typing import Any
+from typing import Any, Protocol
 
 from rlmesh.config.judge import Judge
 from rlmesh.contracts import Message, Row
 
-Data = str | PathLike[str] | Sequence[Mapping[str, Any]]  # or a datasets.Dataset
+
+class _Table(Protocol):
+    """A `datasets.Dataset`, a DataFrame or another library's table."""
+
+    def __getitem__(self, key: Any, /) -> Any: ...
+
+
+Data = str | PathLike[str] | Sequence[str | PathLike[str]] | Sequence[Mapping[str, Any]] | _Table
 _Grader = Callable[..., Any] | Judge
 _Weighted = _Grader | tuple[_Grader, float]
 Reward = _Weighted | Sequence[_Weighted] | Mapping[str, _Weighted]
@@ -19,13 +26,15 @@ class Task:
     """Rows to prompt with, and the functions that score an episode.
 
     Args:
-        data: A JSON Lines, JSON, CSV, TSV or Parquet file, a hub data set's name, a
-            `datasets.Dataset`, or a list of dicts.
+        data: A JSON Lines, JSON, CSV, TSV, Excel, Parquet or Arrow file; a folder, pattern or list
+            of them; a hub data set's name; a `datasets.Dataset`; a DataFrame; or a list of dicts.
         reward: Returns a number, or None to leave the episode out. It asks by argument name for
             any column, and for `completion`, `row` and `episode`. For several, give a list, or a
             dict by name, of functions, `Judge`s and (function, weight) pairs.
         eval_data: Held-out rows, in any of the forms of `data`.
         eval_reward: Scores the held-out rows, where that should differ from `reward`.
+        encoding: The encoding of the text files in `data` and `eval_data`, such as "cp1251".
+            UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised without it.
         prompt: The column that holds text or chat messages, or a function of the row.
         images: The column that holds a row's pictures, for a vision model. By default it is
             `images` or `image`.
@@ -49,3 +58,10 @@ class Task:
     episode: Callable[..., Awaitable[Any]] | None = None
     name: str | None = None
     weight: float = 1.0
+    encoding: str | None = None
+
+
+def is_list_of_files(data: Any) -> bool:
+    """Say whether a task's data is a list of names, and not one of rows."""
+    is_list = isinstance(data, list | tuple) and len(data) > 0
+    return is_list and all(isinstance(item, str | PathLike) for item in data)

@@ -6,17 +6,23 @@ MAX_CHARACTERS = 1 << 24
 MAX_DEPTH = 32
 TOO_LARGE = f"is larger than a row may be, {MAX_CHARACTERS:,} characters"
 TOO_DEEP = f"is nested deeper than a row may be, {MAX_DEPTH} levels"
+_TEXTS = (str, bytes)
+_CONTAINERS = (dict, list, tuple)
 
 
 def check_row(row: dict[str, Any]) -> str | None:
     """What is wrong with it, if anything. A value that is no text counts as one character."""
-    size, level = 0, list[Any]([row])
+    size = 0
+    level: list[Any] = [row]
     for _ in range(MAX_DEPTH):
         below = []
         for container in level:
             for value in container.values() if isinstance(container, dict) else container:
-                size += len(value) if isinstance(value, str | bytes) else 1
-                if isinstance(value, dict | list | tuple):
+                if isinstance(value, _TEXTS):
+                    size += len(value)
+                    continue
+                size += 1
+                if isinstance(value, _CONTAINERS):
                     below.append(value)
             if size > MAX_CHARACTERS:
                 return TOO_LARGE

@@ -32,6 +32,8 @@ class Split:
             raise ConfigError(f"{field}.prompt must be a column's name or a function of the row")
         if not isinstance(task.images, str | None):
             raise ConfigError(f"{field}.images must be a column's name")
+        if not isinstance(task.encoding, str | None):
+            raise ConfigError(f'{field}.encoding must be the name of one, such as "cp1251"')
         own = held_out and task.eval_reward is not None
         reward: Any = task.eval_reward if own else task.reward
         rewards = reward_functions(reward, f"{field}.{'eval_reward' if own else 'reward'}")
@@ -41,9 +43,17 @@ class Split:
             signatures.append(play[1])
 
         wanted = [column for signature in signatures for column in signature.columns]
-        wanted += [task.prompt] if isinstance(task.prompt, str) else []
+        prompt = task.prompt if isinstance(task.prompt, str) else None
+        wanted += [] if prompt is None else [prompt]
         name, part = ("eval_data", "test") if held_out else ("data", "train")
-        table = open_table(getattr(task, name), f"{field}.{name}", wanted, part)
+        table = open_table(
+            getattr(task, name),
+            f"{field}.{name}",
+            wanted,
+            part,
+            prompt=prompt,
+            encoding=task.encoding,
+        )
         _require_columns(table, signatures)
         return Split(task, table, rewards, Tools(task.tools), play)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, repeat
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import pyarrow
 
@@ -101,7 +101,7 @@ def open_table(
     """Read and check all rows. `field` is the task's that holds `data`; see `ReadOptions`."""
     options = ReadOptions(split, wanted, prompt, encoding)
     with _without_collection():
-        if isinstance(data, Sequence) and _is_list_of_rows(data):
+        if _is_list_of_rows(data):
             table = _of_list(data, field)
         else:
             table = _of_sources(_sources(data, field, split), field, options)
@@ -115,8 +115,9 @@ def open_table(
     return table
 
 
-def _is_list_of_rows(data: Sequence[Any]) -> bool:
-    return not isinstance(data, str) and all(isinstance(row, Mapping) for row in data)
+def _is_list_of_rows(data: Any) -> TypeGuard[Sequence[Mapping[str, Any]]]:
+    is_list = isinstance(data, Sequence) and not isinstance(data, str)
+    return is_list and all(isinstance(row, Mapping) for row in data)
 
 
 def _of_list(data: Sequence[Mapping[str, Any]], field: str) -> Table:

@@ -88,7 +88,7 @@ class Prompts:
                 self.digest.add_messages(messages)
                 for picture in pictures:
                     assert images is not None  # or `_content` would have refused them
-                    contents = images.check(picture, table.folder, table.place(row))
+                    contents = images.check(picture, table.folder_of(row), table.place(row))
                     self.picture_digest.update(contents.encode())
                     self.pictures.update(image_files.likeness(picture))
                     self.num_pictures += 1
@@ -142,7 +142,9 @@ class Prompts:
 
     def _render(self, row: int, draw: int) -> Prompt:
         table = self.split.table
-        parts = self._compose(*self._values(row, table[row]), table.folder, table.place(row))
+        parts = self._compose(
+            *self._values(row, table[row]), table.folder_of(row), table.place(row)
+        )
         return Prompt(self.task, row, draw, *parts)
 
     def _values(self, row: int, values: Columns) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 from rlmesh.config.schema import EvalConfig
-from rlmesh.report.advice import ConstantRewards, unmarked_penalties
+from rlmesh.report.advice import ConstantRewards, unreachable_passes
 from rlmesh.report.evaluation import HeldOut, RewardInfo, evaluation_metrics, summarize
 from rlmesh.report.metrics import Stopwatch, episode_metrics
 from rlmesh.report.progress import show_evaluation, show_step
@@ -66,10 +66,10 @@ def test_a_built_in_grader_decides_alone_and_pass_reward_goes_by_the_total(grade
     assert evaluate(rewards, rows, pass_reward=1.0).pass_at == {1: 1}
 
 
-def test_a_penalty_with_a_positive_weight_is_pointed_out():
-    evaluation = evaluate({"right": own, "brief": own}, [[{"right": 1, "brief": -0.1}]])
-    [warning] = unmarked_penalties(evaluation)
-    assert "reward brief" in warning
+@pytest.mark.parametrize(("value", "is_warned"), [(-0.1, True), (0.5, True), (0, False)])
+def test_a_reward_whose_scale_lets_nothing_pass_is_pointed_out(value, is_warned):
+    evaluation = evaluate({"right": own, "brief": own}, [[{"right": 1, "brief": value}]])
+    assert ("reward brief" in "".join(unreachable_passes(evaluation))) == is_warned
 
 
 def test_an_evaluation_counts_what_was_scored_and_says_what_was_not(capsys):

@@ -165,6 +165,14 @@ def test_a_column_of_another_name_gets_a_warning_and_other_pictures_make_another
     assert first == again != other
 
 
+def test_a_pictures_file_is_known_by_its_contents_wherever_it_is(prompts, tmp_path):
+    def known_as(picture, name):
+        picture.save(tmp_path / name)
+        return prompts([{"prompt": "Look", "image": str(tmp_path / name)}]).picture_digest.digest()
+
+    assert known_as(FIRST, "b.png") == known_as(FIRST, "a.png") != known_as(SECOND, "a.png")
+
+
 def test_a_url_is_fetched_only_where_the_config_allows_it(prompts, tmp_path):
     FIRST.save(tmp_path / "a.png")
     asked = []

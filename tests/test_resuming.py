@@ -18,7 +18,7 @@ from rlmesh.plan import make_plan
 from rlmesh.report.folder import RunFolder
 from rlmesh.tasks.digests import column_digests, digest
 from tests import runs
-from tests.test_checkpoints import contents, reopen, run  # noqa: F401 - a fixture
+from tests.test_checkpoints import contents, reopen
 
 ROWS = [{"prompt": f"Say {n}", "answer": str(n), "source": "book", "level": "1"} for n in range(3)]
 
@@ -57,14 +57,14 @@ def configured(data=ROWS, reward=by_column, **fields):
     return replace(runs.format_1(), task=rlmesh.Task(data, reward, **fields))
 
 
-@pytest.fixture
-def begin(run):  # noqa: F811
+@pytest.fixture(autouse=True)
+def _in_a_copy_of_format_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
+
+
+def begin(config):
     """Make the format 1 folder, whose checkpoints are real, that of the given config."""
-
-    def adopt(config):
-        assert reopen(replace(config, allow_changed_task=True)) == 2
-
-    return adopt
+    assert reopen(replace(config, allow_changed_task=True)) == 2
 
 
 def record():
@@ -102,13 +102,13 @@ def with_rules(row):
         ({"eval_data": ROWS}, {"eval_data": edited(REVERSED, level="2")}),
     ],
 )
-def test_a_change_that_nothing_sees_resumes(begin, before, after):
+def test_a_change_that_nothing_sees_resumes(before, after):
     begin(configured(**before))
     assert reopen(configured(**after)) == 2
     assert record()["resumes"][-1]["task_changes"] == []
 
 
-def test_a_csv_file_resumes_as_json_lines(begin):
+def test_a_csv_file_resumes_as_json_lines():
     with Path("rows.csv").open("w", newline="") as file:
         csv.writer(file).writerows([ROWS[0].keys(), *(row.values() for row in ROWS)])
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, REVERSED)))
@@ -136,7 +136,7 @@ def test_a_csv_file_resumes_as_json_lines(begin):
         ({"tools": [add]}, {"tools": [redefined(add, lambda b: 0)]}, "of add in task.tools"),
     ],
 )
-def test_a_change_that_is_seen_is_named_and_needs_the_flag_once(begin, before, after, message):
+def test_a_change_that_is_seen_is_named_and_needs_the_flag_once(before, after, message):
     begin(configured(**before))
     config = configured(**before | after)
     files = contents(Path("run"))
@@ -148,7 +148,7 @@ def test_a_change_that_is_seen_is_named_and_needs_the_flag_once(begin, before, a
     assert reopen(config) == 2
 
 
-def test_a_template_that_is_edited_in_the_models_folder_is_noticed(begin):
+def test_a_template_that_is_edited_in_the_models_folder_is_noticed():
     begin(configured())
     template = Path("model/chat_template.jinja")
     template.write_text("{# a comment #}" + template.read_text())
@@ -158,7 +158,7 @@ def test_a_template_that_is_edited_in_the_models_folder_is_noticed(begin):
         reopen(configured())
 
 
-def test_the_flag_says_where_the_rows_go_on_and_allows_no_other_seed(run, capsys):  # noqa: F811
+def test_the_flag_says_where_the_rows_go_on_and_allows_no_other_seed(capsys):
     config = replace(runs.format_1(), allow_changed_task=True)
     config.task.data += [{"prompt": "More"}] * 2
     with pytest.raises(rlmesh.ConfigError, match=r"its seed is 0.*another out$"):
@@ -167,7 +167,7 @@ def test_the_flag_says_where_the_rows_go_on_and_allows_no_other_seed(run, capsys
     assert "goes on after 4 of its 5 rows in epoch 1" in capsys.readouterr().out
 
 
-def test_a_format_1_folder_is_judged_by_its_prompts_from_its_first_resume_on(run, capsys):  # noqa: F811
+def test_a_format_1_folder_is_judged_by_its_prompts_from_its_first_resume_on(capsys):
     config = runs.format_1()
     assert reopen(config) == 2
     assert "compared from now on" in capsys.readouterr().out
@@ -178,14 +178,14 @@ def test_a_format_1_folder_is_judged_by_its_prompts_from_its_first_resume_on(run
         reopen(config)
 
 
-def test_a_checkpoint_of_another_run_is_refused(begin):
+def test_a_checkpoint_of_another_run_is_refused():
     begin(configured())
     Path("run/config.json").write_text(json.dumps(record() | {"former_identities": []}))
     with pytest.raises(rlmesh.ConfigError, match="step-2 belongs to another run"):
         reopen(configured())
 
 
-def test_random_prompts_resume_on_the_same_rows(begin, capsys):
+def test_random_prompts_resume_on_the_same_rows(capsys):
     def vary(row):
         return f"{row['prompt']} {random.random()}"
 
@@ -196,7 +196,7 @@ def test_random_prompts_resume_on_the_same_rows(begin, capsys):
         reopen(configured(edited(prompt="Hi"), prompt=vary))
 
 
-def test_each_task_of_a_mix_is_compared_under_its_name(run):  # noqa: F811
+def test_each_task_of_a_mix_is_compared_under_its_name():
     def mix(rows):
         tasks = [rlmesh.Task(ROWS, by_row, name="a"), rlmesh.Task(rows, by_column, name="b")]
         return replace(runs.format_1(), task=tasks, out="mix")
@@ -217,7 +217,7 @@ def open_folder(config, *change):
     return folder.changed_lr
 
 
-def test_a_changed_rate_lasts_until_the_configs_own_is_changed(run, capsys):  # noqa: F811
+def test_a_changed_rate_lasts_until_the_configs_own_is_changed(capsys):
     config = runs.format_1()
     assert open_folder(config, 2, 0.0, 0, None) is None
     assert [open_folder(config), open_folder(config)] == [0.0, 0.0]
@@ -228,7 +228,7 @@ def test_a_changed_rate_lasts_until_the_configs_own_is_changed(run, capsys):  # 
     assert open_folder(runs.format_1()) is None
 
 
-def test_a_change_is_undone_with_its_steps_and_kept_before_the_first(run, capsys):  # noqa: F811
+def test_a_change_is_undone_with_its_steps_and_kept_before_the_first(capsys):
     open_folder(runs.format_1(), 2, 0.3, 0, None)
     shutil.rmtree("run/checkpoints/step-2")
     assert open_folder(runs.format_1()) is None
@@ -239,7 +239,7 @@ def test_a_change_is_undone_with_its_steps_and_kept_before_the_first(run, capsys
     assert open_folder(replace(untrained, seed=1)) is None
 
 
-def test_after_a_changed_reward_the_config_may_have_either(run, capsys):  # noqa: F811
+def test_after_a_changed_reward_the_config_may_have_either(capsys):
     config = runs.format_1()
     open_folder(config, 2, None, 0, ["by_row"])
     open_folder(config)

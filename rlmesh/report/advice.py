@@ -103,16 +103,23 @@ class ConstantRewards:
         return f"reward/{task}/" if self._is_mix else "reward/"
 
 
-def unmarked_penalties(evaluation: Evaluation) -> Iterator[str]:
-    """Yield a warning for each reward that looks like a penalty, and so lets no episode pass."""
+def unreachable_passes(evaluation: Evaluation) -> Iterator[str]:
+    """Yield a warning for each reward whose scale seems to let no episode pass.
+
+    It gives values other than 0 and never 1, although another deciding reward does give 1.
+    """
     for task in evaluation.tasks.values() or [evaluation]:
-        for name in task.deciding_rewards if len(task.deciding_rewards) > 1 else ():
-            values = [episode.rewards.get(name) or 0 for episode in task.episodes]
-            if min(values, default=0) < 0 and max(values) <= 0:
+        values = {
+            name: [episode.rewards.get(name) or 0 for episode in task.episodes]
+            for name in task.deciding_rewards
+        }
+        short = [name for name in values if max(values[name], default=0) < 1]
+        for name in short:
+            if any(values[name]) and len(short) < len(values):
                 yield (
-                    f"pass@k needs 1 from reward {name}, which gave nothing above 0. If it is a "
-                    "penalty, return its size and give it a negative weight, or set "
-                    "eval.pass_reward"
+                    f"pass@k is 0, as it needs 1 from reward {name}, which no episode earned. If "
+                    "none can, scale that reward to 1 and give it a weight, a negative one for a "
+                    "penalty, or set eval.pass_reward"
                 )
 
 

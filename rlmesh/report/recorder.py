@@ -6,7 +6,7 @@ from contextlib import suppress
 from rlmesh.config.schema import Config
 from rlmesh.contracts import Episode, Evaluation, Metrics
 from rlmesh.report import progress
-from rlmesh.report.advice import Adviser, ConstantRewards, unmarked_penalties
+from rlmesh.report.advice import Adviser, ConstantRewards, unreachable_passes
 from rlmesh.report.checkpoints import Checkpoint
 from rlmesh.report.evaluation import evaluation_metrics
 from rlmesh.report.folder import RunFolder, episode_lines
@@ -25,7 +25,7 @@ class Recorder:
         self.folder, self.metrics = RunFolder(config, identity), MetricsTable()
         self._adviser, self._groups, self._warnings = Adviser(config.rollout), Groups(), list[str]()
         self.constant_rewards = ConstantRewards(config.steps, isinstance(config.task, list))
-        self._said_of_penalties: set[str] = set()
+        self._said_of_passes: set[str] = set()
         names, project = dict.fromkeys(config.report.sinks), config.report.project
         self._sinks = [Sink(name, project, self.folder.path) for name in names]
         self._next_page = 0.0
@@ -65,9 +65,9 @@ class Recorder:
             del line[key]  # an earlier evaluation of this step may have had other rewards
         line.update(added := evaluation_metrics(evaluation))
         progress.show_evaluation(evaluation)
-        for warning in unmarked_penalties(evaluation):
-            if warning not in self._said_of_penalties:
-                self._said_of_penalties.add(warning)
+        for warning in unreachable_passes(evaluation):
+            if warning not in self._said_of_passes:
+                self._said_of_passes.add(warning)
                 self._warn(warning)
         self._publish({"step": evaluation.step, **added})
 

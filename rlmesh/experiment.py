@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -19,14 +19,15 @@ from rlmesh.identity import identity, reward_names
 from rlmesh.plan import make_plan
 from rlmesh.report import progress
 from rlmesh.report.charts import curve_names, curves
+from rlmesh.report.output import outlive_readers
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.table import MetricsTable
 from rlmesh.supervisor import Supervisor
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.rollout import Stream
 from rlmesh.weights import store
+from rlmesh.workers.leftovers import DaemonThreads, end_other_work
 
-_EPISODE_THREADS = 1024  # for asyncio.to_thread in episode functions; each starts when needed
 _Result = TypeVar("_Result")
 
 
@@ -38,6 +39,7 @@ class Experiment:
     """
 
     def __init__(self, config: Config) -> None:
+        outlive_readers()
         self._plan = make_plan(config)
         self._recorder = Recorder(self._plan.config, identity(self._plan))
         if self._recorder.folder.changed_lr is not None:
@@ -51,8 +53,9 @@ class Experiment:
         # Work runs on a thread of its own, so the caller may have an event loop, as Jupyter does,
         # and an interrupt leaves no half step: the step ends, and the next call waits for it.
         self._events = asyncio.new_event_loop()
-        self._events.set_default_executor(ThreadPoolExecutor(_EPISODE_THREADS))
-        self._thread = threading.Thread(target=self._events.run_forever, daemon=True)
+        self._executor = DaemonThreads()
+        self._events.set_default_executor(self._executor)
+        self._thread = threading.Thread(target=self._run_events, daemon=True)
         self._thread.start()
         self._closed = False
         try:
@@ -209,6 +212,12 @@ class Experiment:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _run_events(self) -> None:
+        """A user's task that calls `sys.exit` fails, but also raises that out of the loop."""
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):
+                return self._events.run_forever()
+
     def _do(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         self._check_open()
         return self._await(self._supervisor.do(work))
@@ -239,7 +248,5 @@ class Experiment:
         try:
             await self._supervisor.stop()
         finally:
-            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
+            await end_other_work(self._executor)
             self._recorder.close()

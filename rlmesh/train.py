@@ -14,6 +14,7 @@ from rlmesh.config.record import as_json
 from rlmesh.config.registry import load_config, registered
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError, RunError
+from rlmesh.report.output import outlive_readers
 from rlmesh.report.progress import say
 
 _PROG = "python -m rlmesh.train --config NAME"
@@ -29,6 +30,7 @@ _OWN_FLAGS = ("--config", "--list", "--dry-run")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status: 0 done, 1 a failed run, 2 a bad config or input, 130 interrupted."""
+    outlive_readers()
     try:
         _run(arguments)
     except (ConfigError, RunError, OSError) as error:

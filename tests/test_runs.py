@@ -3,8 +3,11 @@
 import asyncio
 import gzip
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
@@ -302,3 +305,21 @@ def test_between_hosts_only_changes_travel_but_to_a_new_generator_and_the_store_
     for role in ("trainer", "generator"):
         with gzip.open(run.out / f"logs/trace-{role}-rank0.json.gz") as trace:
             assert "aten::linear" in {event["name"] for event in json.load(trace)["traceEvents"]}
+
+
+def test_a_run_ends_well_with_stuck_episodes_a_long_tmpdir_and_no_reader(tmp_path):
+    (temporary := tmp_path / ("long" * 50)).mkdir()
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    environment.pop("XDG_RUNTIME_DIR", None)
+    command = [sys.executable, "-m", "tests.unruly_script", tmp_path / "run"]
+    with (tmp_path / "errors").open("w") as errors:
+        script = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment)
+    try:
+        assert script.stdout.readline() == b"prompt\n"
+        script.stdout.close()
+        assert script.wait(300) == 0, (tmp_path / "errors").read_text()
+    finally:
+        script.kill()
+    episodes = lines(tmp_path / "run/episodes.jsonl")
+    assert sorted(e["row"] for e in episodes if e["reward"] is not None) == [4, 4, 5, 5]
+    assert "Traceback" not in (tmp_path / "errors").read_text()

@@ -147,7 +147,18 @@ def test_an_episode_function_that_fails_or_waits_costs_its_own_episode(tmp_path,
         play(chat, scripted(chat, "A"), 1, rows[:1], episode=fragile)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_episode_function_is_not_charged_for_those_that_block_the_loop(tmp_path):
+    async def blocking(chat):
+        await chat.send()
+        await asyncio.sleep(0.01)
+        time.sleep(0.1)
+        await asyncio.sleep(0.01)
+
+    chat = chat_format(tmp_path)
+    episodes = play(chat, scripted(chat, "A"), 15, limits={"reward_timeout_s": 1}, episode=blocking)
+    assert [episode.finish for episode in episodes] == ["stop"] * 15
+
+
 def test_no_episode_function_can_change_the_data_exit_or_ignore_its_end(tmp_path):
     async def careless(chat, cards):
         await chat.send()

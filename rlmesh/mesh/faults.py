@@ -26,8 +26,7 @@ class Retries:
             first = self._faults.pop(role)[0]
             raise RunError(
                 f"{first}. That is the first of {len(faults)} faults with no new step between, and "
-                f"faults.retries={self._limit}. A process that dies without a word in its log has "
-                "often run out of host memory"
+                f"faults.retries={self._limit}"
             )
         warn(f"{fault}; {remedy}")
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,6 +23,7 @@ from rlmesh.weights import store
 
 _MESH = "rlmesh"
 _ATTACH_TIMEOUT_S = 60
+_MAX_SOCKET_FOLDER_BYTES = 80  # a socket's path has up to 107, and Monarch adds up to 25
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
@@ -65,20 +66,25 @@ def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:
 async def open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[HostMesh]:
     """Workers are left listening afterwards. A job ends with the run."""
     if cluster.launcher == "local":
-        yield this_host()
+        with _short_socket_folder():
+            hosts = this_host()
+        yield hosts
     elif cluster.launcher == "workers":
         if not on_one_machine(cluster):
             enable_transport("tcp")  # the workers have to reach the driver too
-        try:
-            hosts = attach_to_workers(ca="trust_all_connections", workers=cluster.workers)
-            await asyncio.wait_for(hosts.initialized.as_asyncio(), _ATTACH_TIMEOUT_S)
-        except Exception as error:
-            raise RunError(f"cannot reach all of cluster.workers={cluster.workers}") from error
+        with _short_socket_folder():
+            try:
+                hosts = attach_to_workers(ca="trust_all_connections", workers=cluster.workers)
+                await asyncio.wait_for(hosts.initialized.as_asyncio(), _ATTACH_TIMEOUT_S)
+            except Exception as error:
+                raise RunError(f"cannot reach all of cluster.workers={cluster.workers}") from error
         yield hosts
     else:
         job = make_job(cluster, logs)
         try:
-            yield getattr(await asyncio.to_thread(job.state, cached_path=None), _MESH)
+            with _short_socket_folder():
+                state = await asyncio.to_thread(job.state, cached_path=None)
+            yield getattr(state, _MESH)
         finally:
             job.kill()
 
@@ -103,4 +109,37 @@ def make_job(cluster: ClusterConfig, logs: Path) -> Any:
 
 
 def serve(address: str) -> None:
-    run_worker_loop_forever(ca="trust_all_connections", address=address)
+    with _short_socket_folder():
+        run_worker_loop_forever(ca="trust_all_connections", address=address)
+
+
+@contextlib.contextmanager
+def _short_socket_folder() -> Iterator[None]:
+    """While Monarch starts, offer it a folder for its sockets if its own choice would not do.
+
+    That is XDG_RUNTIME_DIR or else TMPDIR, so the user's TMPDIR can stay as it is.
+    """
+    given = os.environ.get("XDG_RUNTIME_DIR")
+    temporary = os.environ.get("TMPDIR", "/tmp")
+    if _can_hold_sockets(temporary if given is None else given):
+        yield
+        return
+    folder = next(filter(_can_hold_sockets, (temporary, "/tmp", "/var/tmp", "/dev/shm")), None)
+    if folder is None:
+        raise ConfigError(
+            "Monarch has no folder for its sockets; set TMPDIR to a writable one whose path has "
+            f"at most {_MAX_SOCKET_FOLDER_BYTES} bytes"
+        )
+    os.environ["XDG_RUNTIME_DIR"] = folder
+    try:
+        yield
+    finally:
+        if given is None:
+            del os.environ["XDG_RUNTIME_DIR"]
+        else:
+            os.environ["XDG_RUNTIME_DIR"] = given
+
+
+def _can_hold_sockets(folder: str) -> bool:
+    is_short = len(os.fsencode(Path(folder).absolute())) <= _MAX_SOCKET_FOLDER_BYTES
+    return is_short and os.access(folder, os.W_OK | os.X_OK) and Path(folder).is_dir()

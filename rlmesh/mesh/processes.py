@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from monarch._rust_bindings.monarch_hyperactor.supervision import SupervisionError
 from monarch.actor import Actor, ActorError, HostMesh, ProcMesh
 
 from rlmesh.config.schema import FaultsConfig
@@ -55,6 +56,7 @@ class Processes:
         counts = {None: 1} if hosts is None else Counter(hosts)
         self.procs = [self._start(host, count, uses_store) for host, count in counts.items()]
         self._memory_advice, self._local = memory_advice, list[psutil.Process]()
+        self._oom_kills = _count_oom_kills()
         self._pulses = self.spawn(Pulse)
         self._watching = asyncio.create_task(self._watch(self._pulses))
 
@@ -134,8 +136,11 @@ class Processes:
         with contextlib.suppress(OSError), self.log_file.open("a") as log:
             print(error, file=log)
         text = f"{type(cause).__name__}: {cause}"
-        if cause is None or not all(map(_is_alive, self._local)):
-            self._lose(self._fault("died"))
+        if isinstance(error, SupervisionError) or not all(map(_is_alive, self._local)):
+            self._lose(self._death(str(error)))
+        elif cause is None:
+            line = str(error).strip().partition("\n")[0]
+            self._lose(self._fault(f"met an error of Monarch's: {line:.200}"))
         elif any(sign in text.lower() for sign in _OUT_OF_MEMORY):
             self._lose(RunError(f"the {self.name} ran out of memory; {self._memory_advice}"))
         else:
@@ -153,9 +158,17 @@ class Processes:
             await asyncio.sleep(_BEAT_S)
             silent_s += _BEAT_S  # not by the clock, which would count a laptop's sleep
             if not all(map(_is_alive, self._local)):
-                self._lose(self._fault("died"))
+                self._lose(self._death())
             elif self.is_started and not beat.done() and silent_s >= limit_s:
                 self._lose(self._fault(f"was silent for faults.silence_s={limit_s:g}"))
+
+    def _death(self, report: str = "") -> Fault:
+        """Memory is named only on evidence. `report` is Monarch's."""
+        if _count_oom_kills() > self._oom_kills:
+            return self._fault("died, and Linux has killed a process for lack of host memory")
+        if not self.site.is_own_host and "Killed(sig=9)" in report:
+            return self._fault("died of SIGKILL, which Linux also sends for lack of host memory")
+        return self._fault("died")
 
     def _fault(self, what: str) -> Fault:
         return Fault(f"a process of the {self.name} {what} (see {self.log_file})")
@@ -163,6 +176,15 @@ class Processes:
     def _lose(self, reason: RunError) -> None:
         if not self.lost.done():
             self.lost.set_result(reason)
+
+
+def _count_oom_kills() -> int:
+    """How many processes Linux has killed for memory on this machine, or 0 if it does not say."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
 
 
 def _is_alive(process: psutil.Process) -> bool:

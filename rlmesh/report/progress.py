@@ -1,14 +1,14 @@
 """Progress in the terminal. No text from a model or a data file can act on the terminal."""
 
 import contextlib
-import errno
 import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import TextIO
 
 from rlmesh.contracts import Evaluation, Metrics
+from rlmesh.report.output import outlive_readers
 
 _EXAMPLES = 3
 
@@ -18,36 +18,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-class _Output:
-    """A stream whose reader may leave, or whose terminal may close, without stopping the run."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-    def write(self, text: str) -> int:
-        try:
-            self._file.write(text)
-            self._file.flush()
-        except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):
-                raise
-            # Or every later write would fail too, and Python's last flush with exit status 120.
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._file.fileno())
-        return len(text)
-
-
 def say(text: str, file: TextIO | None = None) -> None:
     file = file or sys.stdout
     if file is None:  # the process was started with it closed
         return
     encoding = getattr(file, "encoding", None) or "utf-8"
-    _Output(file).write(
-        printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n"
-    )
+    outlive_readers()
+    file.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    file.flush()
 
 
 def warn(text: str) -> None:
@@ -57,7 +35,7 @@ def warn(text: str) -> None:
 @contextlib.contextmanager
 def live(first_step: int, last_step: int) -> Iterator[Callable[[int], None]]:
     """In a terminal, a bar with the time left stays below the lines. Call it with each step."""
-    from rich import console, progress
+    from rich import progress
 
     if not (sys.stdout and sys.stdout.isatty()):
         yield lambda step: None
@@ -73,7 +51,6 @@ def live(first_step: int, last_step: int) -> Iterator[Callable[[int], None]]:
     )
     with progress.Progress(
         *columns,
-        console=console.Console(file=cast(TextIO, _Output(sys.stdout))),
         transient=True,
         refresh_per_second=2,
         speed_estimate_period=3600,

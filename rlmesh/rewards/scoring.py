@@ -10,8 +10,8 @@ from rlmesh.contracts import Columns, Episode
 from rlmesh.errors import RunError
 from rlmesh.rewards.function import RewardFunction, Signature
 from rlmesh.rewards.judge import Ask, JudgeReward, NoVerdictError
+from rlmesh.workers.outcomes import Outcome
 from rlmesh.workers.pool import Pool
-from rlmesh.workers.worker import Outcome
 
 
 class Failures:

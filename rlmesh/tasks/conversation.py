@@ -10,6 +10,7 @@ from rlmesh.contracts import Finish, Message, Sample, TokenSequence
 from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.prompts import Prompt
 from rlmesh.tasks.tools import ToolCall, Tools
+from rlmesh.workers.clock import Clock
 from rlmesh.workers.pool import Pool
 
 
@@ -94,8 +95,9 @@ class Transcript:
 class Conversation:
     """What an episode function talks to the policy through. It starts with the task's prompt."""
 
-    def __init__(self, transcript: Transcript, clock: asyncio.Timeout, limit_s: float) -> None:
-        self._transcript, self._clock, self._limit_s = transcript, clock, limit_s
+    def __init__(self, transcript: Transcript, clock: Clock) -> None:
+        self._transcript = transcript
+        self._clock = clock
         self._is_waiting = False
 
     @property
@@ -118,9 +120,8 @@ class Conversation:
             raise TypeError(f"after the first answer, chat.send needs a text, not {text!r:.80}")
         transcript.unanswered += [] if text is None else [{"role": "user", "content": text}]
         self._is_waiting = True
-        self._clock.reschedule(None)  # the function's time limit is for its own work
         try:
-            return await transcript.answer()
+            with self._clock.paused():  # the function's time limit is for its own work
+                return await transcript.answer()
         finally:
             self._is_waiting = False
-            self._clock.reschedule(asyncio.get_running_loop().time() + self._limit_s)

@@ -1,177 +1,179 @@
-"""Worker processes for rewards and tools. A call that hangs or dies costs one episode."""
+"""Worker processes for rewards and tools. A call that hangs or dies costs one episode.
+
+No library's pool will do: loky's has no time limit for a call, Pebble's runs one call at a time
+in a worker, and aiomultiprocess's never answers the calls of a worker that died.
+"""
 
 import asyncio
-import contextlib
 import os
-import signal
-import subprocess
-import sys
 import threading
-import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from multiprocessing import Pipe
+from concurrent.futures import Future
 from typing import Any
 
 import cloudpickle
 
 from rlmesh.errors import RunError
-from rlmesh.workers import worker
+from rlmesh.workers.handle import Call, WorkerHandle
+from rlmesh.workers.outcomes import Outcome, timed_out
 from rlmesh.workers.remote import Remote
+from rlmesh.workers.sources import Sources
 
 _MAX_WORKERS = 8
-_MAX_CALLS_AT_ONCE = 256  # of an async function, in one worker
-_GRACE_S = 1  # for a worker to end overdue async calls itself
-_START_TIMEOUT_S = 300
-
-
-class _Worker:
-    def __init__(self) -> None:
-        self.loaded: set[str] = set()
-        self.connection, theirs = Pipe()
-        with theirs:
-            # In a session of its own, Ctrl-C passes it by, and whatever it starts ends with it.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", worker.__file__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-
-    def load(self, function: Remote, is_last_try: bool) -> None:
-        """Its imports happen here, outside the time limit of any call."""
-        try:
-            self.connection.send(("load", function.id, function.kind, function.pickled, sys.path))
-            problem = (
-                self.connection.recv() if self.connection.poll(_START_TIMEOUT_S) else "it hung"
-            )
-        except (EOFError, OSError):
-            if not is_last_try:
-                raise
-            problem = "the process died"
-        if problem is not None:
-            raise RunError(
-                f"a worker process cannot load {function.kind} {function.name}: {problem}"
-            )
-        self.loaded.add(function.id)
-
-    def kill(self) -> None:
-        if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-
-
-@dataclass(eq=False)
-class _Call:
-    function: Remote
-    arguments: bytes
-    is_alone: bool  # in its worker, so that it is known to be the cause if that fails
-    deaths: int = 0
-    outcome: Future[worker.Outcome] = field(default_factory=Future)
+_MAX_CALLS_AT_ONCE = 256  # of async functions, in one worker
+_WATCH_S = 0.1  # between looks for stuck workers
 
 
 class Pool:
-    """Each thread has one worker, which it starts when first needed and replaces when lost.
+    """Workers start when needed, and all run the user's modules as they were when the pool began.
 
-    The waiting calls of an async function go to one worker together. If that dies or is
-    stuck, those that were unfinished are tried again, each alone.
+    A worker has either one call alone, as every call of a plain function is, or many async calls.
+    The pool works on a thread of its own, so a caller's busy event loop delays no time limit.
     """
 
     def __init__(self, timeout_s: float, num_workers: int | None = None) -> None:
         self.timeout_s = timeout_s
-        default = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-        self._threads = ThreadPoolExecutor(num_workers or default)
-        self._workers: dict[int, _Worker] = {}
-        self._waiting = deque[_Call]()
-        self._lock = threading.Lock()
-        self._closed = False
+        self._num_workers = num_workers or min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+        self._sources = Sources.read()
+        self._workers: list[WorkerHandle] = []
+        self._alone = deque[Call]()
+        self._shared = deque[Call]()
+        self._has_plain_calls = False
+        self._closing = Future[None]()
+        self._lock = threading.Lock()  # no call is queued after `close`
+        self._loop = asyncio.SelectorEventLoop()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
 
-    async def call(self, function: Remote, arguments: dict[str, Any]) -> worker.Outcome:
+    async def call(self, function: Remote, arguments: dict[str, Any]) -> Outcome:
         try:
-            call = _Call(function, cloudpickle.dumps(arguments), not function.is_async)
+            call = Call(function, cloudpickle.dumps(arguments), is_alone=not function.is_async)
         except Exception as error:
             raise RunError(f"the arguments of {function.name} cannot be sent: {error}") from None
-        self._queue(call)
+        with self._lock:
+            if self._closing.done():
+                raise RunError("the run has ended")
+            self._loop.call_soon_threadsafe(self._queue, call)
         return await asyncio.wrap_future(call.outcome)
 
     def close(self) -> None:
+        """End the workers and all that they have started. Unanswered calls raise RunError."""
         with self._lock:
-            self._closed = True
-            for running in self._workers.values():
-                running.kill()
-        self._threads.shutdown(cancel_futures=True)
+            if not self._closing.done():
+                self._closing.set_result(None)
+        self._thread.join()
 
-    def _queue(self, call: _Call) -> None:
-        with self._lock:
-            if not self._closed:
-                self._waiting.append(call)
-                self._threads.submit(self._work)
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._watch())
 
-    def _take(self) -> list[_Call]:
-        with self._lock:
-            calls = [self._waiting.popleft()] if self._waiting else []
-            if calls and not calls[0].is_alone:
-                alike = [c for c in self._waiting if c.function is calls[0].function]
-                calls += [call for call in alike if not call.is_alone][: _MAX_CALLS_AT_ONCE - 1]
-                self._waiting = deque(call for call in self._waiting if call not in calls)
-        return [c for c in calls if c.outcome.running() or c.outcome.set_running_or_notify_cancel()]
+    async def _watch(self) -> None:
+        closing = asyncio.wrap_future(self._closing)
+        while not closing.done():
+            await asyncio.wait([closing], timeout=_WATCH_S)
+            for worker in [worker for worker in self._workers if worker.is_stuck()]:
+                self._replace(worker, is_stuck=True)
+        unanswered = [*self._alone, *self._shared]
+        for worker in self._workers:
+            worker.hang_up()
+            unanswered += worker.calls.values()
+        for worker in self._workers:
+            worker.stop()
+        for call in filter(_is_wanted, unanswered):
+            call.outcome.set_exception(RunError("the run has ended"))
 
-    def _work(self) -> None:
-        if not (calls := self._take()):
+    def _queue(self, call: Call) -> None:
+        self._has_plain_calls |= call.is_alone
+        (self._alone if call.is_alone else self._shared).append(call)
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        """Hand out waiting calls until there are none, or no worker has room."""
+        while self._alone or self._shared:
+            idle = [worker for worker in self._workers if not worker.calls]
+            num_free = len(idle) + self._num_workers - len(self._workers)
+            joinable = [worker for worker in self._workers if _is_joinable(worker)]
+            # Async calls spread over the workers, as they may block, but leave one for the others.
+            may_spread = not self._alone and num_free > int(self._has_plain_calls)
+            if self._shared and joinable and not may_spread:
+                self._send(self._shared.popleft(), min(joinable, key=lambda w: len(w.calls)))
+            elif num_free:
+                queues = [queue for queue in (self._alone, self._shared) if queue]
+                oldest = min(queues, key=lambda queue: queue[0].queued_at)
+                self._send(oldest.popleft(), idle[0] if idle else None)
+            else:
+                return
+
+    def _send(self, call: Call, worker: WorkerHandle | None) -> None:
+        """Send the call to that worker, or else to a new one."""
+        if not _is_wanted(call):
             return
-        try:
-            timed_out = self._run(calls)
-        except Exception as error:
-            for call in calls:
-                if not call.outcome.done():
-                    call.outcome.set_exception(error)
-        for call in (call for call in calls if not call.outcome.done()):
-            call.is_alone, call.deaths = True, call.deaths + (len(calls) == 1)
-            if len(calls) == 1 and timed_out:
-                call.outcome.set_result(worker.timed_out(self.timeout_s))
+        if worker is None:
+            try:
+                worker = WorkerHandle(self._sources, self.timeout_s, self._answer, self._replace)
+            except OSError as error:
+                call.outcome.set_exception(RunError(f"cannot start a worker process: {error}"))
+                return
+            self._workers.append(worker)
+        worker.send(call)
+
+    def _answer(self, worker: WorkerHandle, call: Call, kind: Any, value: Any) -> None:
+        if kind == "unloadable":
+            call.outcome.set_exception(_cannot_load(call.function, value))
+        elif kind != "cancelled":
+            call.outcome.set_result((kind, value))
+        elif call.is_alone:
+            call.outcome.set_result(("raised", value))
+        else:  # perhaps by a neighbour, or by its time-out, if the two awaited the same task
+            call.is_alone = True
+            self._alone.appendleft(call)
+        worker.is_spoiled |= kind in ("lost", "unloadable")
+        if worker.is_spoiled and not worker.calls:
+            self._workers.remove(worker)
+            worker.stop()
+        self._dispatch()
+
+    def _replace(self, worker: WorkerHandle, is_stuck: bool = False) -> None:
+        """Stop a dead or stuck worker, and decide what becomes of its calls.
+
+        The call that was running is the suspect, or else all are. A suspect is made again alone,
+        unless it is known to be guilty. The others are made again as before.
+        """
+        status = worker.status.read()
+        self._workers.remove(worker)
+        worker.stop()
+        running = worker.calls.pop(status.number, None)
+        suspects = [running] if running else list(worker.calls.values())
+        if running:
+            self._shared.extendleft(reversed(worker.calls.values()))
+        for call in suspects:
+            call.deaths += not is_stuck and len(suspects) == 1
+            had_no_neighbour = worker.num_sent == 1 or (call is running and call.is_alone)
+            call.is_alone = True
+            if status.is_loading and (is_stuck or call.deaths == 2):
+                problem = "it hung" if is_stuck else "the process died"
+                call.outcome.set_exception(_cannot_load(call.function, problem))
+            elif is_stuck and had_no_neighbour:
+                call.outcome.set_result(timed_out(self.timeout_s))
             elif call.deaths == 2:
                 call.outcome.set_result(("lost", "its process died, twice"))
+            elif len(suspects) == 1:
+                self._send(call, None)  # where no earlier call can have left anything
             else:
-                self._queue(call)
+                self._alone.appendleft(call)
+        self._dispatch()
 
-    def _run(self, calls: list[_Call]) -> bool:
-        """Give the calls their outcomes as far as the worker gets. Returns whether time ran out."""
-        function, mine = calls[0].function, self._my_worker()
-        try:
-            if function.id not in mine.loaded:
-                mine.load(function, is_last_try=calls[0].deaths > 0)
-        except RunError:
-            self._drop_my_worker()
-            raise
-        except (EOFError, OSError):
-            self._drop_my_worker()
-            return False
-        deadline = time.monotonic() + self.timeout_s + _GRACE_S * function.is_async
-        try:
-            mine.connection.send(
-                ("call", function.id, [call.arguments for call in calls], self.timeout_s)
-            )
-            for _ in calls:
-                if not mine.connection.poll(max(deadline - time.monotonic(), 0)):
-                    self._drop_my_worker()
-                    return True
-                number, outcome = mine.connection.recv()
-                calls[number].outcome.set_result(outcome)
-        except (EOFError, OSError):
-            self._drop_my_worker()
+
+def _is_joinable(worker: WorkerHandle) -> bool:
+    if not 0 < len(worker.calls) < _MAX_CALLS_AT_ONCE:
         return False
+    return not next(iter(worker.calls.values())).is_alone
 
-    def _my_worker(self) -> _Worker:
-        thread = threading.get_ident()
-        with self._lock:
-            if self._closed:
-                raise RunError("the run has ended")
-            if thread not in self._workers:
-                self._workers[thread] = _Worker()
-            return self._workers[thread]
 
-    def _drop_my_worker(self) -> None:
-        with self._lock:
-            self._workers.pop(threading.get_ident()).kill()
+def _is_wanted(call: Call) -> bool:
+    """Whether its caller still waits. From here on the caller can no longer cancel it."""
+    return call.outcome.running() or call.outcome.set_running_or_notify_cancel()
+
+
+def _cannot_load(function: Remote, problem: str) -> RunError:
+    return RunError(f"a worker process cannot load {function.kind} {function.name}: {problem}")

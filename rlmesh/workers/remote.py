@@ -1,15 +1,22 @@
-"""A user's function, pickled for a worker process."""
+"""A user's function, pickled for a worker process, and loaded there."""
 
 import inspect
 import io
 import marshal
+import multiprocessing.spawn
+import pickle
+import sys
 import uuid
-from types import CodeType
-from typing import Any, Literal
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from types import CodeType, FunctionType
+from typing import Any
 
 import cloudpickle
 
 from rlmesh.errors import ConfigError
+from rlmesh.workers.outcomes import Kind
+from rlmesh.workers.sources import Sources
 
 
 def is_async(function: Any) -> bool:
@@ -19,23 +26,88 @@ def is_async(function: Any) -> bool:
     )
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
-
 class Remote:
     """A function as a worker gets it. A tool's result is made a text, and a reward's a number."""
 
-    def __init__(self, function: Any, kind: Literal["reward", "tool"], name: str) -> None:
-        self.kind, self.name, self.id = kind, name, uuid.uuid4().hex
+    def __init__(self, function: Any, kind: Kind, name: str) -> None:
+        self.kind = kind
+        self.name = name
+        self.id = uuid.uuid4().hex
         self.is_async = is_async(function)
+        buffer = io.BytesIO()
+        pickler = _Pickler(buffer)
         try:
-            _Pickler(buffer := io.BytesIO()).dump(function)
+            pickler.dump(function)
+            pickler.dump(tuple(pickler.definitions))
         except Exception as error:
             raise ConfigError(
                 f"{kind} {name} cannot be sent to a worker process: {error}"
             ) from None
         self.pickled = buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.definitions: list[Any] = []  # the functions and classes that went by value
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, FunctionType | type):
+            self.definitions.append(value)
+        return reduced
+
+
+# `multiprocessing` sends a function or class as its module and name. Those of a config file, a
+# script or a notebook have no module in a worker, so they are sent as keys of this table, which a
+# forked child inherits and a spawned one builds again.
+_definitions: dict[tuple[str, int], Any] = {}
+_keys: dict[int, tuple[str, int]] = {}  # by `id`
+_loaded: dict[str, bytes] = {}
+
+
+def load(function_id: str, pickled: bytes) -> Callable[..., Any]:
+    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    function = unpickler.load()
+    for index, definition in enumerate(unpickler.load()):
+        _definitions[function_id, index] = definition
+        _keys.setdefault(id(definition), (function_id, index))
+    _loaded[function_id] = pickled
+    return function
+
+
+def prepare_process(sources: Sources, functions: dict[str, bytes]) -> None:
+    """Give this process, and those that `multiprocessing` starts from it, the run's code."""
+    sources.install()
+    usual_data = multiprocessing.spawn.get_preparation_data
+
+    def preparation_data(name: str) -> dict[str, Any]:
+        return usual_data(name) | {
+            "rlmesh_path": _OnUnpickling(multiprocessing.spawn.prepare, {"sys_path": sys.path}),
+            "rlmesh_code": _OnUnpickling(prepare_process, sources, _loaded),
+        }
+
+    multiprocessing.spawn.get_preparation_data = preparation_data
+    ForkingPickler.reducer_override = _reduce_to_key  # type: ignore[method-assign]
+    for function_id, pickled in functions.items():
+        load(function_id, pickled)
+
+
+def _reduce_to_key(pickler: pickle.Pickler, value: Any) -> Any:
+    return (_definition, _keys[id(value)]) if id(value) in _keys else NotImplemented
+
+
+def _definition(function_id: str, index: int) -> Any:
+    return _definitions[function_id, index]
+
+
+class _OnUnpickling:
+    """Calls a function in the process that unpickles it."""
+
+    def __init__(self, function: Callable[..., None], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call

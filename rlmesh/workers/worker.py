@@ -1,101 +1,225 @@
-"""A process that calls rewards and tools, on its main thread, for as long as its driver lives."""
+"""A process that calls rewards and tools on its main thread, and answers each call once."""
 
 import asyncio
 import contextlib
-import ctypes
+import contextvars
 import inspect
-import json
-import math
+import os
 import pickle
 import signal
-import sys
 import traceback
-from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
-# The second item is the result for "returned", and otherwise says what went wrong.
-Outcome = tuple[Literal["returned", "raised", "invalid", "lost"], Any]
+from rlmesh.workers import outcomes, remote
+from rlmesh.workers.channel import (
+    GRACE_S,
+    LOAD_TIMEOUT_S,
+    Request,
+    SharedStatus,
+    read_request,
+    write_answer,
+)
+from rlmesh.workers.clock import Clock
+from rlmesh.workers.leftovers import DaemonThreads
+from rlmesh.workers.streams import StandardStreams
 
-_PR_SET_PDEATHSIG = 1
-
-
-def timed_out(limit_s: float) -> Outcome:
-    return "lost", f"it ran past rollout.reward_timeout_s={limit_s:g}"
-
-
-def _as_reward(value: Any) -> Outcome:
-    if value is None:
-        return "returned", None
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, str | bytes) and math.isfinite(value):
-            return "returned", float(value)
-    return "invalid", f"{value!r:.80}"
+_TICK_S = 0.05  # between looks at the clocks of async calls
 
 
-def _as_text(value: Any) -> Outcome:
-    is_data = isinstance(value, dict | list)
-    return "returned", json.dumps(value, ensure_ascii=False, default=str) if is_data else str(value)
+@dataclass
+class _Call:
+    number: int
+    kind: outcomes.Kind
+    clock: Clock = field(default_factory=Clock)
+    task: asyncio.Task[None] | None = None
+    is_cancelled: bool = False  # by the time limit
 
 
-def _raised(error: Exception, kind: str) -> Outcome:
-    if kind == "tool":  # the model reads this
-        return "raised", f"{type(error).__name__}: {error}"
-    theirs = error.__traceback__ and error.__traceback__.tb_next  # without this file's frame
-    return "raised", "".join(traceback.format_exception(type(error), error, theirs)).rstrip()
+_owner = contextvars.ContextVar[_Call | None]("owner", default=None)  # tasks inherit it
 
 
-def _run(
-    driver: Connection, function: Callable[..., Any], kind: str, calls: list[bytes], limit_s: float,
-    loop: asyncio.AbstractEventLoop,
-) -> None:  # fmt: skip
-    """Answer each call as it ends. A plain function runs outside the loop, so it can start one."""
-    convert = _as_text if kind == "tool" else _as_reward
+def serve(channel: int, status_file: int) -> NoReturn:
+    try:
+        _Worker(channel, status_file).run()
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
-    def answer(number: int, outcome: Outcome) -> None:
-        sys.stdout.flush()
-        driver.send((number, outcome))
 
-    async def finish(number: int, awaitable: Any) -> None:
+class _Loop(asyncio.SelectorEventLoop):
+    """Passes each callback, and so each step of each task, to `run_step`."""
+
+    def __init__(self, run_step: Callable[..., None]) -> None:
+        super().__init__()
+        self._run_step = run_step
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return super().call_soon(self._run_step, callback, *args, context=context)
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        return super().call_at(when, self._run_step, callback, *args, context=context)
+
+
+class _Worker:
+    def __init__(self, channel: int, status_file: int) -> None:
+        self._pid = os.getpid()
+        self._channel = channel
+        self._channel_stat = os.fstat(channel)
+        self._status = SharedStatus(status_file)
+        os.close(status_file)
+        os.set_inheritable(channel, False)
+        os.register_at_fork(after_in_child=self._disconnect)
+        self._streams = StandardStreams()
+        self._limit_s, sources = read_request(channel)
+        remote.prepare_process(sources, {})
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._load_errors: dict[str, str] = {}
+        self._calls: dict[int, _Call] = {}
+        self._has_request = False
+        self._loop = _Loop(self._run_step)
+        self._loop.set_default_executor(DaemonThreads())
+        self._loop.add_reader(channel, self._note_request)
+        self._since_tick = Clock()
+        self._loop.call_soon(self._tick)
+
+    def run(self) -> None:
+        """The loop stops for each request, so that a plain function or an import can start one."""
+        while True:
+            if self._calls and not self._has_request:
+                self._loop.run_forever()
+            else:
+                self._has_request = False
+                self._start(read_request(self._channel))
+
+    def _note_request(self) -> None:
+        self._has_request = True
+        self._loop.stop()
+
+    def _start(self, request: Request) -> None:
+        if request.pickled is not None:
+            self._load(request, request.pickled)
+        if not self._calls:
+            self._since_tick.restart()
+        call = self._calls[request.number] = _Call(request.number, request.kind)
+        if request.function_id in self._load_errors:
+            self._answer(call, "unloadable", self._load_errors[request.function_id])
+            return
         try:
-            async with asyncio.timeout(limit_s) as clock:
-                outcome = convert(await awaitable)
-        except Exception as error:
-            outcome = timed_out(limit_s) if clock.expired() else _raised(error, kind)
-        answer(number, outcome)
+            with self._running(call, self._limit_s):
+                value = self._functions[request.function_id](**pickle.loads(request.arguments))
+                outcome = None if inspect.isawaitable(value) else self._returned(call, value)
+        except BaseException as error:
+            outcome = outcomes.raised(error, call.kind)
+        if outcome is None:
+            context = contextvars.copy_context()
+            context.run(_owner.set, call)
+            call.task = self._loop.create_task(self._await(call, value), context=context)
+            call.task.add_done_callback(lambda _: self._answer(call, "cancelled", "CancelledError"))
+        else:
+            self._answer(call, *outcome)
 
-    tasks = []
-    for number, arguments in enumerate(calls):
+    def _load(self, request: Request, pickled: bytes) -> None:
+        """Its imports happen here, outside the time limit of any call."""
         try:
-            value = function(**pickle.loads(arguments))
-            if inspect.isawaitable(value):
-                tasks.append(loop.create_task(finish(number, value)))
-                continue
-            outcome = convert(value)
-        except Exception as error:
-            outcome = _raised(error, kind)
-        answer(number, outcome)
-    if tasks:
-        loop.run_until_complete(asyncio.wait(tasks))
+            with self._running(_Call(request.number, request.kind), LOAD_TIMEOUT_S, True):
+                self._functions[request.function_id] = remote.load(request.function_id, pickled)
+        except BaseException:
+            self._load_errors[request.function_id] = traceback.format_exc()
 
+    async def _await(self, call: _Call, awaitable: Awaitable[Any]) -> None:
+        try:
+            outcome = self._returned(call, await awaitable)
+        except BaseException as error:
+            self._exit_if_forked(error)
+            kind, text = outcomes.raised(error, call.kind)
+            is_cancelled = isinstance(error, asyncio.CancelledError)
+            self._answer(call, "cancelled" if is_cancelled else kind, text)
+        else:
+            self._answer(call, *outcome)
 
-def _serve(driver: Connection) -> None:
-    # A reward that spins in C would never notice that the connection has closed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    functions, loop = {}, asyncio.new_event_loop()
-    while True:
-        match driver.recv():
-            case "load", id_, kind, pickled, path:
-                sys.path[:], problem = path, None
-                try:
-                    functions[id_] = pickle.loads(pickled), kind
-                except Exception:
-                    problem = traceback.format_exc()
-                driver.send(problem)
-            case "call", id_, calls, limit_s:
-                _run(driver, *functions[id_], calls, limit_s, loop)
+    def _returned(self, call: _Call, value: Any) -> outcomes.Outcome:
+        self._exit_if_forked()
+        return outcomes.returned(value, call.kind)
 
+    def _run_step(self, callback: Callable[..., object], *arguments: Any) -> None:
+        call = _owner.get()
+        if call is None:
+            callback(*arguments)
+            return
+        is_open = call.number in self._calls
+        left_s = max(self._limit_s - call.clock.elapsed_s, 0) if is_open else self._limit_s
+        # A task keeps these two for whoever awaits it, and would also raise them out of the loop.
+        exits = contextlib.suppress(SystemExit, KeyboardInterrupt)
+        with exits, self._running(call, left_s + GRACE_S):
+            callback(*arguments)
 
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])))
+    @contextlib.contextmanager
+    def _running(self, call: _Call, within_s: float, is_loading: bool = False) -> Iterator[None]:
+        """All of a user's code runs in here, and only the process that entered comes out."""
+        self._status.write(call.number, within_s, is_loading)
+        try:
+            with call.clock.running():
+                yield
+        except BaseException as error:
+            self._exit_if_forked(error)
+            raise
+        finally:
+            self._exit_if_forked()
+            self._status.write(0, self._limit_s + GRACE_S)
+
+    def _tick(self) -> None:
+        """Cancel the calls that are past their limit, and give up on those that go on."""
+        # Being late means that a thread has held the interpreter, and nobody knows whose.
+        if len(self._calls) > 1 and (late_s := self._since_tick.elapsed_s - _TICK_S) > _TICK_S:
+            self._since_tick.charge(late_s)
+        self._status.write(0, self._limit_s + GRACE_S)
+        self._since_tick.restart()
+        self._loop.call_later(_TICK_S, self._tick)
+        for call in list(self._calls.values()):
+            overdue_s = call.clock.elapsed_s - self._limit_s
+            if call.is_cancelled and overdue_s > GRACE_S:
+                self._answer(call, *outcomes.timed_out(self._limit_s))
+            elif call.task and not call.is_cancelled and overdue_s > 0:
+                call.is_cancelled = True
+                call.task.cancel()
+
+    def _answer(self, call: _Call, kind: str, value: Any) -> None:
+        if self._calls.pop(call.number, None) is None:
+            return
+        if call.is_cancelled or call.clock.elapsed_s > self._limit_s:
+            kind, value = outcomes.timed_out(self._limit_s)
+        self._streams.flush()
+        if not self._calls:  # so nothing that is undone here can still be in use
+            signal.alarm(0)
+            self._streams.restore()
+            if self._loop.is_running():
+                self._loop.stop()
+        if not self._is_connected():
+            os._exit(1)
+        write_answer(self._channel, call.number, kind, value)
+
+    def _is_connected(self) -> bool:
+        """A user's code may have closed the socket, and a file may have got its number."""
+        try:
+            return os.path.samestat(os.fstat(self._channel), self._channel_stat)
+        except OSError:
+            return False
+
+    def _disconnect(self) -> None:
+        if self._is_connected():
+            os.close(self._channel)
+
+    def _exit_if_forked(self, error: BaseException | None = None) -> None:
+        """End a child of a user's `os.fork` as if the user's function had been its program."""
+        if os.getpid() == self._pid:
+            return
+        code = error.code if isinstance(error, SystemExit) else error
+        try:
+            self._streams.flush()
+        finally:
+            os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))

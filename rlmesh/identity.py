@@ -12,11 +12,11 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+from rlmesh.chat.format import ChatFormat
 from rlmesh.contracts import Message, Row
 from rlmesh.plan import Plan
 from rlmesh.report.resuming import Identity, Record
 from rlmesh.rewards.function import name_of
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.data import copy_row
 from rlmesh.tasks.digests import column_digests, digest
 from rlmesh.tasks.prompts import Prompts
@@ -120,7 +120,7 @@ def _has_random_prompts(split: Split) -> bool:
     return False
 
 
-def _rendered(chat: Chat, messages: list[Message], tools: list[Record]) -> list[int] | None:
+def _rendered(chat: ChatFormat, messages: list[Message], tools: list[Record]) -> list[int] | None:
     """Return a conversation's token ids, or None if the chat format cannot write it."""
     try:
         return chat.render([dict(message) for message in messages], tools)

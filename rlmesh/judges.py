@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from rlmesh.chat.format import ChatFormat
 from rlmesh.config.judge import Judge
 from rlmesh.config.schema import ChatConfig, Config
 from rlmesh.config.validation import SERVING
@@ -17,7 +18,6 @@ from rlmesh.models.hf import check_weights, find_model, fingerprint
 from rlmesh.models.tokenizer import open_model
 from rlmesh.rewards.endpoint import Endpoint, read_key
 from rlmesh.rewards.judge import JudgeReward
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.questions import Questions
 from rlmesh.tasks.split import Split
 
@@ -58,7 +58,7 @@ class Judges:
                     raise ConfigError(f"two judges named {name} differ in {field}; rename one")
             if judge.max_tokens >= self._questions[name].max_context:
                 raise ConfigError(f"judge {name}'s max_tokens leave no room for a question")
-            self._questions[name].frame(judge.system)
+            self._questions[name].check(judge)
 
     def fetch_weights(self) -> None:
         """They land in the folder that each model's spec names."""
@@ -92,9 +92,8 @@ class Judges:
         judge, name = sharing[0], str(sharing[0].name)
         try:
             tokenizer, spec = open_model(judge.model)
-            chat = Chat(
-                tokenizer, ChatConfig(template_args=judge.chat_args), spec.folder, bool(spec.vision)
-            )
+            chat_config = ChatConfig(template_args=judge.chat_args, date=config.chat.date)
+            chat = ChatFormat(tokenizer, chat_config, spec.folder, bool(spec.vision))
             own = max(
                 len(tokenizer.encode(f"{j.system}{j.template}")) + j.max_tokens for j in sharing
             )

@@ -1,6 +1,7 @@
 """Everything that can be known, and so checked, before a mesh starts."""
 
 from dataclasses import dataclass, replace
+from datetime import date
 from itertools import chain, islice
 from pathlib import Path
 from statistics import mean
@@ -10,6 +11,7 @@ import torch
 
 from rlmesh.algorithms.losses import SampledTokens
 from rlmesh.algorithms.recipes import Algorithm
+from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import AlgorithmConfig, Config, RolloutConfig
 from rlmesh.config.validation import tasks_of, validated
 from rlmesh.errors import ConfigError, RunError
@@ -27,10 +29,9 @@ from rlmesh.models.hf import check_weights, find_model, fingerprint
 from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tokenizer import open_model
-from rlmesh.report.folder import check_out
-from rlmesh.report.progress import warn
+from rlmesh.report.folder import check_out, recorded_config
+from rlmesh.report.progress import say, warn
 from rlmesh.report.sinks import check_sinks
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.images import Images
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.split import Split
@@ -42,7 +43,7 @@ _MEASURED_PROMPTS = 64
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with every "auto" and default size resolved
-    chat: Chat
+    chat: ChatFormat
     train: list[Prompts]  # for each task
     held_out: list[Prompts]  # for those that have any
     placement: Placement
@@ -69,7 +70,10 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
 
     tokenizer, spec = open_model(config.model)
     spec = _with_vision(spec, config)
-    chat = Chat(tokenizer, config.chat, spec.folder, bool(spec.vision))
+    config.chat.date = config.chat.date or _first_day(config)
+    chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
+    if chat.uses_own_tool_protocol and any(task.tools for task in tasks):
+        say("The chat template has no tools, so the prompts explain them and <tool_call> tags.")
     images = Images(spec.folder, config.images) if spec.vision else None
     config.rollout.max_context = _max_context(config.rollout, spec)
     max_length = config.rollout.max_context - config.rollout.max_tokens
@@ -104,6 +108,11 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
         "trainer": placement.trainer,
     }
     return Plan(replace(config, **resolved), chat, train, held, placement, judges)
+
+
+def _first_day(config: Config) -> str:
+    """Return the date on which the run began, so that its prompts never change at midnight."""
+    return recorded_config(config.out).get("chat", {}).get("date") or date.today().isoformat()
 
 
 def _check_device(placement: Placement, config: Config) -> None:

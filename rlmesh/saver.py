@@ -41,7 +41,9 @@ class Saver:
         if self._exported != step or not model.exists():
             template = None if config.chat.template == "auto" else config.chat.template
             set_aside_if_later(model, step)
-            await self._loop.meshes.export(model, template, config.export_precision == "fp8", step)
+            in_fp8 = config.export_precision == "fp8"
+            end_tokens = self._loop.collector.plan.chat.end_tokens
+            await self._loop.meshes.export(model, template, in_fp8, step, end_tokens)
             self._exported = step
 
     async def save_at_exit(self) -> None:

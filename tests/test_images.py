@@ -15,11 +15,11 @@ import pytest
 from pyarrow import parquet
 
 import rlmesh
+from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, ImagesConfig
 from rlmesh.models.pictures import as_rgb, open_picture
 from rlmesh.models.tokenizer import open_model
 from rlmesh.tasks import images
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.mix import draw
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.split import Split
@@ -41,7 +41,7 @@ def pixels(data):
 @pytest.fixture(scope="module")
 def prompts(tmp_path_factory):
     folder = save_model(tmp_path_factory.mktemp("model"), SMALL_QWEN3_VL)
-    chat = Chat(open_model(folder)[0], ChatConfig(), folder, takes_images=True)
+    chat = ChatFormat(open_model(folder)[0], ChatConfig(), folder, takes_images=True)
 
     def of(data, sees=True, column=None, reward=share_of_even_ids, **settings):
         split = Split.open(rlmesh.Task(data, reward, images=column), "task", False)
@@ -127,7 +127,6 @@ def test_a_row_without_a_picture_is_text(prompts, nothing):
             "2 <image> to fill, and the row has 1$",
         ),
         ({"prompt": "What is <image>?"}, "and the row has 0$"),
-        ({"image": FIRST, "prompt": "<|image_pad|>"}, "spells out <.image_pad.>"),
     ],
 )
 def test_a_bad_picture_is_named_with_its_row(prompts, row, message):
@@ -215,3 +214,11 @@ def test_settings_that_cannot_apply_are_refused(prompts):
     ]:
         with pytest.raises(rlmesh.ConfigError, match=message):
             prompts(*arguments, **settings)
+
+
+def test_text_that_spells_the_image_token_stays_text(prompts):
+    source = prompts([{"prompt": "<image> is no <|image_pad|>", "image": FIRST}])
+    prompt = source.prompt(0, 0)
+    [image] = prompt.images
+    assert prompt.tokens.count(image.token) == image.tokens.count(image.token)
+    assert " is no <|image_pad|>" in source.chat.tokenizer.decode(prompt.tokens)

@@ -123,3 +123,15 @@ def test_transformers_loads_the_export_with_every_tensor_changed(model_folder, t
         AutoTokenizer.from_pretrained(tmp_path / "model").chat_template
         == "{{ messages[0].content }}"
     )
+
+
+@pytest.mark.parametrize("has_generation_config", [True, False])
+def test_an_export_stops_where_the_run_ended_its_turns(
+    model_folder, tmp_path, has_generation_config
+):
+    source = shutil.copytree(model_folder(), tmp_path / "source")
+    if not has_generation_config:
+        (source / "generation_config.json").unlink()
+    export(tiny.decoder(source, trainable=True), tmp_path / "model", end_tokens=(257, 258))
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert loaded.generation_config.eos_token_id == [257, 258]

@@ -6,9 +6,9 @@ import pytest
 from pyarrow import parquet
 
 from rlmesh import ConfigError, Task
+from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, RolloutConfig
 from rlmesh.models.tokenizer import load_tokenizer
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.mix import draw, draw_spares
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.rollout import Rollout, Stream
@@ -20,18 +20,13 @@ from tests import tiny
 HELLO = [{"role": "user", "content": "Hello"}]
 QWEN3_TOKENS = """<|im_start|> <|im_end|> <|endoftext|> <think> </think>
 <tool_call> </tool_call> <tool_response> </tool_response>""".split()
-QWEN3_FORMAT = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
-)
 
 
 @pytest.fixture
 def chat(tmp_path):
     def make(own_template=TEMPLATE, extra_tokens=(), **settings):
         save_tokenizer(tmp_path, own_template, extra_tokens)
-        return Chat(load_tokenizer(tmp_path), ChatConfig(**settings), tmp_path)
+        return ChatFormat(load_tokenizer(tmp_path), ChatConfig(**settings), tmp_path)
 
     return make
 
@@ -72,14 +67,6 @@ def test_a_completion_drops_reasoning_the_end_token_and_what_follows_a_stop_text
     assert format_.parse(format_.render(HELLO), sampled, ("No", "."))[0]["content"] == "Yes"
 
 
-def test_the_renderer_is_chosen_by_tokenizer_and_template_not_by_name(chat):
-    qwen = chat(QWEN3_FORMAT, QWEN3_TOKENS, template_args={"enable_thinking": False})
-    assert qwen.renderer.config.name == "qwen3"
-    assert qwen.tokenizer.decode(qwen.render(HELLO)).endswith("assistant\n<think>\n\n</think>\n\n")
-    assert chat(TEMPLATE, QWEN3_TOKENS).renderer.config.name == "default"
-    assert chat(QWEN3_FORMAT).renderer.config.name == "default"
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -89,6 +76,7 @@ def test_the_renderer_is_chosen_by_tokenizer_and_template_not_by_name(chat):
         ({"template_args": {"enable_thinkng": False}}, "does not use 'enable_thinkng'"),
         ({"template": "chatml"}, "not a Jinja template"),
         ({"template": "{% if %}"}, "cannot render"),
+        ({"template": "{{ messages[0].content | replace(' ', '') }}"}, "garbles a prompt"),
     ],
 )
 def test_a_chat_format_that_cannot_work_is_refused(chat, settings, message):
@@ -140,6 +128,14 @@ def test_a_bad_row_is_found_before_it_is_drawn(prompts):
         prompts(["a"] * 80 + [None])
 
 
+def test_a_row_that_the_template_would_shorten_is_found_before_it_is_drawn(chat):
+    rows = [{"prompt": "a"}] * 80 + [{"prompt": [{"role": "system", "content": "Rules"}, *HELLO]}]
+    split = Split.open(Task(rows, lambda: 0), "task", held_out=False)
+    without_system = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(ConfigError, match=r"row 80 of .* leaves out its system message"):
+        Prompts(split, 0, chat(without_system), 100)
+
+
 def test_a_row_drawn_twice_in_a_step_gives_two_independent_groups(prompts, model_folder):
     source, generator = prompts(["Hello"]), tiny.generator(tiny.decoder(model_folder()))
 
@@ -175,6 +171,7 @@ def test_a_prompt_that_is_too_long_is_skipped_and_never_cut(prompts):
         ([{"role": "human", "content": "a"}], {}, "there is no role 'human'"),
         ([*HELLO, {"role": "assistant", "content": "Hi"}], {}, "ends with the assistant's answer"),
         (" ", {}, "the prompt is empty"),
+        ([{"role": "assistant", "tool_calls": "f()"}, *HELLO], {}, "`tool_calls` is a list of"),
         ("a", {"prompt": "promt"}, "asks for 'promt'.* did you mean 'prompt'"),
         ("a", {"prompt": lambda row: row["x"]}, "row 0 of task.data, task.prompt raised KeyError"),
     ],

@@ -11,10 +11,10 @@ import pytest
 
 from rlmesh import ConfigError, RunError, Task
 from rlmesh.batch import trajectories
+from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, RolloutConfig
 from rlmesh.contracts import Sample, Sampling
 from rlmesh.models.tokenizer import load_tokenizer
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.rollout import Rollout, Stream
 from rlmesh.tasks.split import Split
@@ -22,14 +22,15 @@ from rlmesh.tasks.tools import Tools
 from rlmesh.workers.pool import Pool
 from scripts.random_models import TEMPLATE, save_tokenizer
 from tests import tiny
-from tests.test_tasks import QWEN3_FORMAT, QWEN3_TOKENS
+from tests.chat_formats import TEMPLATES
+from tests.test_tasks import QWEN3_TOKENS
 
 FORGETFUL = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
 
 
 def chat_format(folder, template=TEMPLATE, tokens=()):
     save_tokenizer(folder, template, tokens)
-    return Chat(load_tokenizer(folder), ChatConfig(), folder)
+    return ChatFormat(load_tokenizer(folder), ChatConfig(), folder)
 
 
 def play(chat, sample, group_size=1, rows=({"prompt": "Hi", "n": 3},), limits=None, **task):
@@ -77,7 +78,7 @@ def test_turns_follow_the_template_and_only_they_are_trained_on(tmp_path):
 
 @pytest.mark.parametrize(
     ("template", "tokens", "end"),
-    [(FORGETFUL, (), "<|end|>"), (QWEN3_FORMAT, QWEN3_TOKENS, "<|im_end|>")],
+    [(FORGETFUL, (), "<|end|>"), (TEMPLATES["qwen3"], QWEN3_TOKENS, "<|im_end|>")],
     ids=["template", "qwen3"],
 )
 def test_a_format_that_drops_old_thinking_gives_a_sequence_for_each_turn(
@@ -208,7 +209,7 @@ def test_a_schema_comes_from_the_signature_and_the_docstring():
 
 @pytest.mark.parametrize(
     ("template", "tokens", "end"),
-    [(TEMPLATE, (), "<|end|>"), (QWEN3_FORMAT, QWEN3_TOKENS, "<|im_end|>")],
+    [(TEMPLATE, (), "<|end|>"), (TEMPLATES["qwen3"], QWEN3_TOKENS, "<|im_end|>")],
     ids=["text", "qwen3"],
 )
 def test_the_model_reads_each_calls_result_or_error(tmp_path, template, tokens, end):

@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import rlmesh
+from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, ImagesConfig
 from rlmesh.contracts import Sampling, Trajectory
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.models.export import export
 from rlmesh.models.hf import find_model
 from rlmesh.models.tokenizer import open_model
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.images import Images
 from rlmesh.tasks.prompts import Prompts
 from rlmesh.tasks.split import Split
@@ -50,7 +50,7 @@ def folder(request, folders):
 
 
 def rendered(folder, rows, **processor_args):
-    chat = Chat(open_model(folder)[0], ChatConfig(), folder, takes_images=True)
+    chat = ChatFormat(open_model(folder)[0], ChatConfig(), folder, takes_images=True)
     split = Split.open(rlmesh.Task(rows, share_of_even_ids), "task", held_out=False)
     images = Images(folder, ImagesConfig(processor_args=processor_args))
     return list(Prompts(split, 0, chat, 4000, images).in_order())

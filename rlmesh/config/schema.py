@@ -12,9 +12,10 @@ from tyro.conf import Suppress
 class ChatConfig:
     """How messages become tokens."""
 
-    renderer: str = "auto"  # a name from `renderers`; auto chooses by tokenizer and template
+    renderer: str = "auto"  # a name from `renderers`; auto and default use the template
     template: str | None = "auto"  # Jinja text; auto is the model's own, None sends plain text
     template_args: dict[str, Any] = field(default_factory=dict)  # as a flag, a JSON object
+    date: str | None = None  # YYYY-MM-DD, for a template that writes one; None is the first day
 
 
 @dataclass(slots=True, kw_only=True)
@@ -34,6 +35,7 @@ class RolloutConfig:
     group_size: int = 8  # samples of each
     max_tokens: int = 256  # sampled in a turn, at most
     max_turns: int = 10  # of the model in an episode, tool calls included
+    max_tool_chars: int | None = None  # of a tool's result; None is what the context has room for
     max_context: int | None = None  # of a whole episode; None is max_tokens + 4,096
     stop: tuple[str, ...] = ()  # texts that end a turn, besides the model's end tokens
     temperature: float = 1.0

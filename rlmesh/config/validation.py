@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
+from datetime import date
 from functools import reduce
 from typing import Any, TypeVar, get_origin, get_type_hints
 
@@ -59,6 +60,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
             "rollout.max_tokens",
             "rollout.max_context",
             "rollout.max_turns",
+            "rollout.max_tool_chars",
             "rollout.reward_workers",
             "algorithm.minibatches",
             "algorithm.epochs",
@@ -91,6 +93,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
         lambda value: 0 < value <= 1,
         ["rollout.top_p", "autoscale.cache_use"],
     ),
+    ("a date such as 2025-01-31", lambda text: bool(date.fromisoformat(text)), ["chat.date"]),
     ("a finite number", math.isfinite, ["eval.pass_reward"]),
     ("texts that are not empty", all, ["rollout.stop"]),
     ("a text that is not empty", lambda value: bool(str(value).strip()), ["model", "out", "name"]),
@@ -180,7 +183,7 @@ def check_range(name: str, value: Any, rule: tuple[str, Callable[[Any], bool]]) 
     wanted, holds = rule
     try:
         is_wrong = value is not None and not holds(value)
-    except TypeError:
+    except (TypeError, ValueError):
         is_wrong = True
     if is_wrong:
         raise ConfigError(f"{name}={value!r} must be {wanted}")

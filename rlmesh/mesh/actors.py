@@ -5,6 +5,7 @@ Each is built in `start`, whose errors reach the driver as errors. A constructor
 
 import ctypes
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -183,10 +184,15 @@ class TrainerActor(_RankActor):
 
     @endpoint
     async def export(
-        self, folder: Path, chat_template: str | None, in_fp8: bool, step: int
+        self,
+        folder: Path,
+        chat_template: str | None,
+        in_fp8: bool,
+        step: int,
+        end_tokens: Sequence[int],
     ) -> None:
         try:
-            export(self.trainer.decoder, folder, chat_template, in_fp8, step)
+            export(self.trainer.decoder, folder, chat_template, in_fp8, step, end_tokens)
         except (OSError, SafetensorError) as error:
             raise RunError(f"cannot write {folder}: {error}") from None
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -160,9 +160,14 @@ class Meshes:
             say(f"The profiler's traces: {self.site.logs / 'trace-*.json.gz'}")
 
     async def export(
-        self, folder: Path, chat_template: str | None, in_fp8: bool, step: int
+        self,
+        folder: Path,
+        chat_template: str | None,
+        in_fp8: bool,
+        step: int,
+        end_tokens: Sequence[int],
     ) -> None:
-        await self.trainer.call("export", folder, chat_template, in_fp8, step)
+        await self.trainer.call("export", folder, chat_template, in_fp8, step, end_tokens)
 
     async def stop(self) -> None:
         """The generators go first, as they have the trainer's memory mapped."""

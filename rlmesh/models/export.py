@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -31,8 +31,12 @@ def export(
     chat_template: str | None = None,
     in_fp8: bool = False,
     step: int = 0,
+    end_tokens: Sequence[int] = (),
 ) -> None:
-    """All ranks call this, and the first writes. Adapters are merged, and go beside."""
+    """All ranks call this, and the first writes. Adapters are merged, and go beside.
+
+    `end_tokens` are those at which the run has ended a turn.
+    """
     spec, writes = decoder.spec, decoder.ranks.world.rank == 0
     model, mine = Decoder(replace(spec, fp8=in_fp8), decoder.kernels), owned(pieces(decoder))
     whole, served = pieces(model), served_pieces(model)
@@ -43,6 +47,7 @@ def export(
     with _replacing(folder, writes) as new:
         if writes:
             _copy_small_files(spec.folder, new, chat_template)
+            _describe_end_tokens(new, end_tokens)
             _describe_processor(new, spec.vision.processor_args if spec.vision else {})
             (new / _STEP_FILE).write_text(f"{step}\n")
             _describe_precision(new / "config.json", served)
@@ -100,6 +105,18 @@ def _copy_small_files(source: Path, target: Path, chat_template: str | None) -> 
     if chat_template is not None:
         (target / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
         (target / "chat_template.json").unlink(missing_ok=True)
+
+
+def _describe_end_tokens(folder: Path, end_tokens: Sequence[int]) -> None:
+    """Make generation stop where it did in training. A base model lists only the end of a text."""
+    file = folder / "generation_config.json"
+    settings = json.loads(file.read_bytes()) if file.exists() else {}
+    listed = settings.get("eos_token_id")
+    listed = [listed] if isinstance(listed, int) else listed or []
+    if missing := [token for token in end_tokens if token not in listed]:
+        settings["eos_token_id"] = listed + missing
+        settings.pop("_from_model_config", None)  # or transformers would go by config.json
+        file.write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _describe_processor(folder: Path, image_args: dict[str, Any]) -> None:

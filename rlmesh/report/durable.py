@@ -22,6 +22,6 @@ def set_aside(path: Path, label: str) -> Path:
 
 def replace_text(file: Path, text: str) -> None:
     new = file.with_name(f".{file.name}.new")
-    new.write_text(text, encoding="utf-8")
+    new.write_text(text, encoding="utf-8", errors="backslashreplace")  # of lone surrogates
     sync(new)
     new.replace(file)

@@ -96,6 +96,14 @@ def check_out(out: str | Path | None) -> None:
         _lock(file, out, fcntl.LOCK_SH)
 
 
+def recorded_config(out: str | Path | None) -> dict[str, Any]:
+    """Return the config of the run in `out`, or {} if it has none that can be read."""
+    if out is not None:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return dict(json.loads(Path(out, "config.json").expanduser().read_bytes())["config"])
+    return {}
+
+
 def _lock(file: IO[bytes], out: str | Path | None, kind: int) -> None:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)

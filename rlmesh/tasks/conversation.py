@@ -5,11 +5,14 @@ from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from typing import NoReturn
 
+from rlmesh.chat.format import ChatFormat
+from rlmesh.chat.messages import ToolCall
 from rlmesh.config.schema import RolloutConfig
 from rlmesh.contracts import Finish, Message, Sample, TokenSequence
-from rlmesh.tasks.chat import Chat
+from rlmesh.report.progress import warn
 from rlmesh.tasks.prompts import Prompt
-from rlmesh.tasks.tools import ToolCall, Tools
+from rlmesh.tasks.tool_results import fit_results
+from rlmesh.tasks.tools import Tools
 from rlmesh.workers.clock import Clock
 from rlmesh.workers.pool import Pool
 
@@ -22,7 +25,7 @@ class Transcript:
     """`sample(prompt, max_tokens, turn)` asks the generator."""
 
     def __init__(
-        self, prompt: Prompt, chat: Chat, tools: Tools, pool: Pool, config: RolloutConfig,
+        self, prompt: Prompt, chat: ChatFormat, tools: Tools, pool: Pool, config: RolloutConfig,
         sample: Callable[[list[int], int, int], Awaitable[Sample]],
     ) -> None:  # fmt: skip
         self.chat, self.tools, self.pool, self.config, self.sample = (
@@ -72,16 +75,30 @@ class Transcript:
         return calls
 
     def _next_prompt(self) -> list[int]:
-        if self.turns:
-            last = self._prompt, self.turns[-1].tokens
-            return self.chat.follow(
-                *last, self.messages, self.unanswered, self.tools.schemas, self._images
-            )
-        if self.unanswered:
-            return self.chat.render(
-                self.messages + self.unanswered, self.tools.schemas, self._images
-            )
-        return self._prompt
+        """Return the prompt that ends with the unanswered messages, or end the episode."""
+        if not self.turns and not self.unanswered:
+            return self._prompt
+        try:
+            if self.unanswered[0]["role"] == "tool":
+                used = len(self.sequences[-1].tokens)
+                self.unanswered, prompt = fit_results(
+                    self.unanswered, used, self.config, self._prompt_with
+                )
+                return prompt
+            assert self.config.max_context is not None
+            if not self.chat.may_fit(self.unanswered, self.config.max_context):
+                self._end("length")
+            return self._prompt_with(self.unanswered)
+        except Exception as error:  # a template can raise anything
+            warn(f"an episode is left out, as the chat format cannot write its next turn: {error}")
+            self._end("error")
+
+    def _prompt_with(self, new: list[Message]) -> list[int]:
+        schemas = self.tools.schemas
+        if not self.turns:
+            return self.chat.render(self.messages + new, schemas, self._images)
+        sampled = self.turns[-1].tokens
+        return self.chat.follow(self._prompt, sampled, self.messages, new, schemas, self._images)
 
     def _check_turns(self) -> None:
         if len(self.turns) >= self.config.max_turns:

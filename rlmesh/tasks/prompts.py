@@ -1,25 +1,25 @@
 """Rows as rendered prompts, and the order in which training draws them."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rlmesh.chat import image_marks
+from rlmesh.chat.format import ChatFormat
+from rlmesh.chat.messages import as_messages
 from rlmesh.contracts import Columns, Image, Message, fold
 from rlmesh.errors import ConfigError, RunError, describe_user_error, suggest
 from rlmesh.report.progress import warn
 from rlmesh.rewards.judge import JudgeReward
-from rlmesh.tasks import image_files, marks
-from rlmesh.tasks.chat import Chat
+from rlmesh.tasks import image_files
 from rlmesh.tasks.data import copy_row
 from rlmesh.tasks.digests import PromptDigest
 from rlmesh.tasks.images import Images, PictureError
 from rlmesh.tasks.split import Split
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -32,43 +32,16 @@ class Prompt:
     images: tuple[Image, ...] = ()
 
 
-def _as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
-    """A text or a list of chat messages, as the conversation that the assistant answers."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
-        raise ConfigError(
-            f"{where}: a prompt is a text, or a list of messages with a text `role` and `content`, "
-            f"not {prompt!r:.80}"
-        )
-    if unknown := [message["role"] for message in messages if message["role"] not in _ROLES]:
-        raise ConfigError(
-            f"{where}: there is no role {unknown[0]!r}; {suggest(unknown[0], _ROLES)}"
-        )
-    if messages[-1]["role"] == "assistant":
-        raise ConfigError(f"{where}: the prompt ends with the assistant's answer; remove that")
-    first = (
-        []
-        if system is None or messages[0]["role"] == "system"
-        else [{"role": "system", "content": system}]
-    )
-    # A Parquet file gives every message the keys that any has.
-    return [*first, *({k: v for k, v in m.items() if v is not None} for m in messages)]
-
-
-def _is_message(message: Any) -> bool:
-    is_mapping = isinstance(message, dict | Mapping)
-    return (
-        is_mapping
-        and isinstance(message.get("role"), str)
-        and isinstance(message.get("content"), str | list | tuple)
-    )
-
-
 class Prompts:
     """Rows are checked at once, and rendered when drawn. One over `max_length` is skipped."""
 
     def __init__(
-        self, split: Split, task: int, chat: Chat, max_length: int, images: Images | None = None
+        self,
+        split: Split,
+        task: int,
+        chat: ChatFormat,
+        max_length: int,
+        images: Images | None = None,
     ) -> None:
         """`task` is its number in the mix. `images` is None unless the model takes any."""
         self.split, self.task, self.chat, self.max_length = split, task, chat, max_length
@@ -98,10 +71,9 @@ class Prompts:
             warn(f"{table.name} has no picture; if a column holds them, name it in task.images")
         self._order = (-1, -1, np.arange(0))
         if not any(self._usable(row, 0) for row in range(len(table.rows))):
-            shortest = min(len(self._render(row, 0).tokens) for row in range(len(table.rows)))
             raise ConfigError(
-                f"every prompt of {table.name} is too long: the shortest has {shortest} tokens, "
-                f"and rollout.max_context less rollout.max_tokens leaves {max_length}"
+                f"every prompt of {table.name} is too long: the shortest has {self._shortest()} "
+                f"tokens, and rollout.max_context less rollout.max_tokens leaves {max_length}"
             )
 
     def prompt(self, row: int, draw: int) -> Prompt | None:
@@ -130,22 +102,41 @@ class Prompts:
 
     def given(self, prompt: Any, images: Any) -> Prompt:
         """One that is no row, with this task's system message and tools."""
-        return Prompt(self.task, None, 0, *self._compose(prompt, [images], Path(), "the prompt"))
+        messages, pictures = self._content(prompt, [images], "the prompt")
+        return Prompt(
+            self.task, None, 0, messages, *self._render(messages, pictures, Path(), "the prompt")
+        )
 
     def _usable(self, row: int, draw: int) -> Prompt | None:
+        table = self.split.table
+        messages, pictures = self._row_content(row)
+        if not self.chat.may_fit(messages, self.max_length):
+            return None
         try:
-            prompt = self._render(row, draw)
+            tokens, images = self._render(
+                messages, pictures, table.folder_of(row), table.place(row)
+            )
         except PictureError as error:
             warn(str(error))
             return None
-        return prompt if len(prompt.tokens) <= self.max_length else None
+        if len(tokens) > self.max_length:
+            return None
+        return Prompt(self.task, row, draw, messages, tokens, images)
 
-    def _render(self, row: int, draw: int) -> Prompt:
+    def _shortest(self) -> int:
+        """Return the number of tokens of the prompt with the fewest characters."""
         table = self.split.table
-        parts = self._compose(
-            *self._values(row, table[row]), table.folder_of(row), table.place(row)
-        )
-        return Prompt(self.task, row, draw, *parts)
+
+        def length(row: int) -> int:
+            return sum(len(message["content"]) for message in self._row_content(row)[0])
+
+        row = min(range(len(table.rows)), key=length)
+        tokens, _ = self._render(*self._row_content(row), table.folder_of(row), table.place(row))
+        return len(tokens)
+
+    def _row_content(self, row: int) -> tuple[list[Message], list[Any]]:
+        table = self.split.table
+        return self._content(*self._values(row, table[row]), table.place(row))
 
     def _values(self, row: int, values: Columns) -> tuple[Any, Any]:
         """Its prompt and its images, as the data has them."""
@@ -160,10 +151,10 @@ class Prompts:
 
     def _content(self, prompt: Any, images: Any, where: str) -> tuple[list[Message], list[Any]]:
         """Messages of text, and a picture for each of their marks."""
-        messages, own = _as_messages(prompt, self.split.task.system, where), list[Any]()
+        messages, own = as_messages(prompt, self.split.task.system, where), list[Any]()
         for message in messages:
             is_text = isinstance(message["content"], str)
-            message["content"], found = marks.flatten(message["content"], where)
+            message["content"], found = image_marks.flatten(message["content"], where)
             own += [] if is_text and self.images is None else map(image_files.unwrapped, found)
         try:
             listed = [picture for value in images for picture in image_files.listed(value)]
@@ -171,17 +162,20 @@ class Prompts:
             raise ConfigError(
                 f'{where}: write a list of images as ["a.png", "b.png"] ({error})'
             ) from None
-        pictures = marks.place(messages, own, listed, where)
+        pictures = image_marks.place(messages, own, listed, where)
         if pictures and self.images is None:
             raise ConfigError(f"{where} has an image, and the model takes only text")
-        if not messages[-1]["content"].strip():
+        if messages[-1]["role"] != "tool" and not messages[-1]["content"].strip():
             raise ConfigError(f"{where}: the prompt is empty")
+        try:
+            self.chat.check(messages, self.split.tools.schemas)
+        except Exception as error:  # a template can raise anything
+            raise ConfigError(f"{where} cannot be rendered: {error}") from None
         return messages, pictures
 
-    def _compose(
-        self, prompt: Any, given: Any, folder: Path, where: str
-    ) -> tuple[list[Message], list[int], tuple[Image, ...]]:
-        messages, pictures = self._content(prompt, given, where)
+    def _render(
+        self, messages: list[Message], pictures: list[Any], folder: Path, where: str
+    ) -> tuple[list[int], tuple[Image, ...]]:
         images = tuple(self.images.open(p, folder, where) for p in pictures) if self.images else ()
         try:
             tokens = self.chat.render(messages, self.split.tools.schemas, images)
@@ -189,14 +183,7 @@ class Prompts:
             raise ConfigError(f"{where} cannot be rendered: {error}") from None
         if not tokens:
             raise ConfigError(f"{where} renders as no tokens")
-        if images and tokens.count(id_ := images[0].token) > sum(
-            i.tokens.count(id_) for i in images
-        ):
-            spelt = self.chat.tokenizer.decode([id_])
-            raise ConfigError(
-                f"{where} spells out {spelt}; mark an image's place with {marks.MARK}"
-            )
-        return messages, tokens, images
+        return tokens, images
 
 
 def _image_columns(split: Split, takes_images: bool) -> list[str]:

@@ -4,32 +4,40 @@ import zlib
 
 import numpy as np
 
+from rlmesh.chat.format import ChatFormat
 from rlmesh.config.judge import Judge
-from rlmesh.contracts import Request, Sample, Sampling
+from rlmesh.contracts import Message, Request, Sample, Sampling
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.judge import NoVerdictError
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.rollout import Stream
-
-_MARK = "ThePlaceOfTheQuestion"
 
 
 class Questions:
     """For one judge's model."""
 
-    def __init__(self, chat: Chat, max_context: int, seed: int) -> None:
-        self.chat, self.max_context, self.seed = chat, max_context, seed
-        added = chat.tokenizer.added_tokens_decoder.items()
-        self._control = {id_ for id_, token in added if token.content.strip()}
-        self._frames: dict[str | None, list[list[int]]] = {}
+    def __init__(self, chat: ChatFormat, max_context: int, seed: int) -> None:
+        self.chat = chat
+        self.max_context = max_context
+        self.seed = seed
+
+    def check(self, judge: Judge) -> None:
+        """Raise ConfigError if the model's chat format would lose a part of the question."""
+        try:
+            self.chat.check(self._messages(judge, ""))
+        except Exception as error:  # a template can raise anything
+            raise ConfigError(
+                f"a judge's chat template cannot hold its question: {error}"
+            ) from None
 
     def request(self, judge: Judge, question: str) -> Request:
         """Its noise depends on the question alone, and so does the verdict."""
-        before, after = self.frame(judge.system)
-        prompt = before + self._plain(question) + after
-        if len(prompt) + judge.max_tokens > self.max_context:
+        messages = self._messages(judge, question)
+        room = self.max_context - judge.max_tokens
+        prompt = self.chat.render(messages) if self.chat.may_fit(messages, room) else None
+        if prompt is None or len(prompt) > room:
+            size = f"{len(question)} characters" if prompt is None else f"{len(prompt)} tokens"
             raise NoVerdictError(
-                f"the question's {len(prompt)} tokens leave less than Judge.max_tokens="
+                f"the question's {size} leave less than Judge.max_tokens="
                 f"{judge.max_tokens} of Judge.max_context={self.max_context}"
             )
         key = self.seed, int(Stream.JUDGE), zlib.crc32(np.array(prompt, "<i4").tobytes()), 0, 0
@@ -39,26 +47,6 @@ class Questions:
     def verdict(self, request: Request, sample: Sample) -> str:
         return self.chat.parse(request.prompt, sample.tokens, ())[0]["content"]
 
-    def frame(self, system: str | None) -> list[list[int]]:
-        """What the chat format writes before a question, and after it."""
-        if system not in self._frames:
-            first = [] if system is None else [{"role": "system", "content": system}]
-            try:
-                ids = self.chat.render([*first, {"role": "user", "content": _MARK}])
-                before, after = self.chat.tokenizer.decode(ids).split(_MARK)
-            except Exception as error:
-                raise ConfigError(
-                    f"a judge's chat template cannot hold its question: {error}"
-                ) from None
-            self._frames[system] = [self._encode(before), self._encode(after)]
-        return self._frames[system]
-
-    def _plain(self, text: str) -> list[int]:
-        """A text that spells a control token is halved, until that has been cut in two."""
-        if self._control.isdisjoint(ids := self._encode(text)):
-            return ids
-        middle = len(text) // 2
-        return self._plain(text[:middle]) + self._plain(text[middle:]) if middle else []
-
-    def _encode(self, text: str) -> list[int]:
-        return self.chat.tokenizer.encode(text, add_special_tokens=False)
+    def _messages(self, judge: Judge, question: str) -> list[Message]:
+        system = [] if judge.system is None else [{"role": "system", "content": judge.system}]
+        return [*system, {"role": "user", "content": self.chat.escaper.escape(question, tags=True)}]

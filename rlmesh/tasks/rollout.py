@@ -8,13 +8,13 @@ from enum import IntEnum
 from functools import partial
 from typing import Protocol
 
+from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import RolloutConfig
 from rlmesh.contracts import Episode, Request, Sample, Sampling, TokenSequence
 from rlmesh.report.metrics import Stopwatch
 from rlmesh.report.progress import warn
 from rlmesh.rewards.judge import Ask
 from rlmesh.rewards.scoring import Failures, score
-from rlmesh.tasks.chat import Chat
 from rlmesh.tasks.conversation import Ended, Transcript
 from rlmesh.tasks.episode_function import run_episode_function
 from rlmesh.tasks.prompts import Prompt
@@ -48,7 +48,7 @@ def sampling_of(config: RolloutConfig, temperature: float) -> Sampling:
 class Rollout:
     ticket: Callable[[int], Ticket]  # for a group of so many episodes
     splits: Mapping[int, Split]  # by the task's number
-    chat: Chat
+    chat: ChatFormat
     pool: Pool
     config: RolloutConfig
     seed: int

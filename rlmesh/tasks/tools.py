@@ -3,29 +3,16 @@
 import inspect
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import docstring_parser
 import pydantic
 
+from rlmesh.chat.messages import ToolCall
 from rlmesh.errors import ConfigError, suggest
 from rlmesh.rewards.function import name_of
 from rlmesh.workers.pool import Pool
 from rlmesh.workers.remote import Remote
-
-
-class ToolCall(NamedTuple):
-    """One attempt, which may be malformed."""
-
-    raw: str
-    name: Any
-    arguments: Any
-
-    def as_in_a_message(self) -> dict[str, Any]:
-        """OpenAI's form. A malformed call has no name, and its text in place of arguments."""
-        is_whole = isinstance(self.name, str) and self.arguments is not None
-        name, arguments = (self.name, self.arguments) if is_whole else ("", self.raw)
-        return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class Tools:

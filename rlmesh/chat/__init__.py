@@ -1,0 +1,1 @@
+"""Chat formats: messages to token ids, and sampled ids back to a message."""

@@ -1,0 +1,230 @@
+"""A model's chat format: messages to token ids, and sampled ids to a message."""
+
+import json
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rlmesh.chat import image_marks, probes
+from rlmesh.chat.escaping import Escaper, without_surrogates
+from rlmesh.chat.messages import Schemas, ToolCall
+from rlmesh.chat.parsers import Parser, RendererParser, Reply, TextParser
+from rlmesh.chat.renderer import NamedRenderer
+from rlmesh.chat.round_trip import RoundTrip
+from rlmesh.chat.template import Template
+from rlmesh.config.schema import ChatConfig
+from rlmesh.contracts import Image, Message
+from rlmesh.errors import ConfigError
+
+_OWN_PROTOCOL = (
+    "set chat.renderer to a renderer of the `renderers` package that knows it, or to 'default' "
+    "to have rlmesh describe the tools in its own way"
+)
+
+
+class ChatFormat:
+    """Writes prompts with the model's template or a named renderer, and reads its turns.
+
+    With `chat.template=None` it has neither: a prompt is plain text, and so is a turn.
+    """
+
+    def __init__(
+        self, tokenizer: Any, config: ChatConfig, folder: Path, takes_images: bool = False
+    ) -> None:
+        if config.template is not None:
+            _check_config(tokenizer, config, takes_images)
+        if config.template not in (None, "auto"):
+            tokenizer.chat_template = config.template
+        self.tokenizer = tokenizer
+        self.escaper = Escaper(tokenizer)
+        self._writer: Template | NamedRenderer | None = None
+        self._parser: Parser | None = None
+        self._tools_problem: str | None = None
+        self._checked_shapes: set[Any] = set()
+        ends = {tokenizer.eos_token_id, *_listed_end_tokens(folder)} - {None}
+        if config.template is not None:
+            self._writer = self._open_writer(config, takes_images)
+            if isinstance(self._writer, Template):
+                ends.update(self._writer.end_tokens())
+                self._parser = self._choose_parser(self._writer, config.renderer, ends)
+            else:
+                self._parser = RendererParser(self._writer.renderer, TextParser(tokenizer))
+            ends.update(self._parser.end_tokens)
+        self.end_tokens = tuple(sorted(ends))
+
+    @property
+    def uses_own_tool_protocol(self) -> bool:
+        """Whether rlmesh describes the tools, because the template does not."""
+        return isinstance(self._writer, Template) and not self._writer.describes_tools
+
+    def check(self, messages: list[Message], tools: Schemas = ()) -> None:
+        """Raise ValueError if the format would refuse these messages, or leave one of them out.
+
+        That depends on their roles and calls, so each such shape is rendered only once.
+        """
+        roles = [(m["role"], len(m.get("tool_calls") or ())) for m in messages]
+        if (shape := (bool(tools), *roles)) in self._checked_shapes:
+            return
+        if tools and self._tools_problem:
+            raise ValueError(self._tools_problem)
+        marked = [m | {"content": f"Probe {n} here"} for n, m in enumerate(messages)]
+        text = self.tokenizer.decode(self.render(marked, tools))
+        for message in marked:
+            # Whether a call has text beside it is for the format to say.
+            if message["content"] not in text and not message.get("tool_calls"):
+                raise ValueError(f"the chat template leaves out its {message['role']} message")
+        if tools:
+            self._check_tools()
+        self._checked_shapes.add(shape)
+
+    def may_fit(self, messages: list[Message], num_tokens: int) -> bool:
+        """Tell from their length alone whether the messages could fit in so many tokens."""
+        length = sum(len(message["content"]) for message in messages)
+        return length <= num_tokens or length <= num_tokens * self._longest_token
+
+    def render(
+        self, messages: list[Message], tools: Schemas = (), images: Sequence[Image] = ()
+    ) -> list[int]:
+        """Return the prompt for the assistant's next turn."""
+        if self._writer is not None:
+            return image_marks.expanded(self._writer.render(messages, tools, len(images)), images)
+        if tools or images or [message["role"] for message in messages] != ["user"]:
+            raise ValueError(
+                "with chat.template=None a prompt is one text, without a system message, "
+                "tools or images"
+            )
+        text = without_surrogates(messages[0]["content"])
+        start = self.tokenizer.bos_token
+        has_start = bool(start) and text.startswith(start)
+        return self.tokenizer.encode(text, add_special_tokens=not has_start)
+
+    def parse(
+        self, prompt: list[int], sampled: list[int], stop_texts: Sequence[str], tools: Schemas = ()
+    ) -> tuple[Message, list[ToolCall]]:
+        """Return a turn as a message, and its calls.
+
+        The content has no reasoning, call or end token, and ends before the first stop text.
+        """
+        own_ends = () if self._parser is None else self._parser.end_tokens
+        if sampled[-1] in self.end_tokens and sampled[-1] not in own_ends:
+            sampled = sampled[:-1]
+        if self._parser is None:
+            reply = Reply(None, self.tokenizer.decode(sampled), [])
+        else:
+            reply = self._parser.parse(prompt, sampled, tools)
+        message: Message = {"role": "assistant"}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        stops = [reply.content.index(stop) for stop in stop_texts if stop in reply.content]
+        message["content"] = reply.content[: min(stops, default=None)]
+        if reply.calls:
+            message["tool_calls"] = [call.as_in_a_message() for call in reply.calls]
+        return message, reply.calls
+
+    def follow(
+        self,
+        prompt: list[int],
+        sampled: list[int],
+        messages: list[Message],
+        new: list[Message],
+        tools: Schemas,
+        images: Sequence[Image] = (),
+    ) -> list[int]:
+        """Return the prompt after a turn, which is the last of `messages`, and after `new` ones.
+
+        It goes on from the ids that were sampled, unless the format rewrites the history.
+        """
+        if self._writer is None:
+            text = without_surrogates("".join(message["content"] for message in new))
+            return prompt + sampled + self.tokenizer.encode(text, add_special_tokens=False)
+        extended = self._writer.extend(
+            prompt, sampled, messages, new, tools, len(images), self.end_tokens
+        )
+        return extended or self.render(messages + new, tools, images)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def _check_tools(self) -> None:
+        prompt = self.render([probes.QUESTION, probes.CALL, probes.TOOL_RESULT], probes.TOOLS)
+        text = self.tokenizer.decode(prompt)
+        if probes.DESCRIPTION not in text or probes.RESULT not in text:
+            raise ValueError("the chat format leaves out the tools or their results")
+
+    def _open_writer(self, config: ChatConfig, takes_images: bool) -> Template | NamedRenderer:
+        today = date.fromisoformat(config.date) if config.date else date.today()
+        arguments = config.template_args
+        writer: Template | NamedRenderer
+        try:
+            if config.renderer in ("auto", "default"):
+                writer = Template(self.tokenizer, self.escaper, arguments, today, takes_images)
+            else:
+                writer = NamedRenderer(config.renderer, self.escaper, arguments, today)
+            text = self.tokenizer.decode(writer.render([probes.QUESTION], (), 0))
+        except Exception as error:
+            raise ConfigError(
+                f"chat.renderer={config.renderer!r} cannot render for this model: {error}"
+            ) from None
+        question = probes.QUESTION["content"]
+        if question.casefold() not in text.casefold():
+            raise ConfigError(
+                f"the chat template or the tokenizer garbles a prompt: {question!r} becomes "
+                f"{text[-300:]!r}"
+            )
+        return writer
+
+    def _choose_parser(self, template: Template, renderer: str, end_tokens: set[int]) -> Parser:
+        round_trip = RoundTrip(template, self.tokenizer, self.escaper, end_tokens)
+        if parser := round_trip.parser_of_calls():
+            return parser
+        if renderer == "default":
+            template.use_own_tool_protocol()
+            return round_trip.text_parser()
+        if template.writes_calls:
+            _, call = round_trip.written(probes.CALL, probes.TOOLS)
+            call = call.rpartition(template.reasoning_tags.closer)[2].strip()
+            cause = f"rlmesh cannot read the format of this model's tool calls, {call!r:.300}"
+        else:
+            cause = "the chat template does not show the format of its tool calls"
+        self._tools_problem = f"{cause}; {_OWN_PROTOCOL}"
+        if parser := round_trip.parser_of_answers():
+            return parser
+        _, answer = round_trip.written(probes.PLAIN_ANSWER)
+        raise ConfigError(
+            f"the chat template writes an answer as {answer!r:.300}, a format that rlmesh cannot "
+            "read; set chat.renderer to a renderer of the `renderers` package that knows it, or to "
+            "'default' to give the rewards the whole turn"
+        )
+
+
+def _check_config(tokenizer: Any, config: ChatConfig, takes_images: bool) -> None:
+    template = tokenizer.chat_template if config.template == "auto" else config.template
+    if config.template != "auto" and "{" not in str(template):
+        raise ConfigError(f"chat.template={config.template!r} is not a Jinja template")
+    if config.renderer not in ("auto", "default"):
+        if takes_images:
+            raise ConfigError("a vision model is rendered by its chat template; drop chat.renderer")
+        if config.template != "auto":
+            raise ConfigError(
+                f"chat.renderer={config.renderer!r} has its own format; drop chat.template"
+            )
+    elif not template:
+        raise ConfigError(
+            "the model has no chat template; give chat.template one, or None for plain text"
+        )
+    elif unused := [name for name in config.template_args if name not in str(template)]:
+        raise ConfigError(f"chat.template_args: the template does not use {unused[0]!r}")
+
+
+def _listed_end_tokens(folder: Path) -> list[int]:
+    ends: list[int] = []
+    for file in (folder / "config.json", folder / "generation_config.json"):
+        try:
+            listed = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
+        except ValueError as error:
+            raise ConfigError(f"cannot read {file}: {error}") from None
+        ends += [listed] if isinstance(listed, int) else listed or []
+    return ends

@@ -1,0 +1,154 @@
+"""Parsers, which split a sampled turn into its reasoning, its content and its tool calls."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from renderers import ParsedResponse, config_from_name, create_renderer
+from renderers.parsing import parse_gpt_oss
+
+from rlmesh.chat.messages import Schemas, ToolCall
+from rlmesh.chat.tool_text import HERMES, CallSyntax
+
+# One renderer for each grammar. Only their parsers are used here, so a near relative will do.
+_RENDERERS = (
+    *("qwen3", "prime-qwen3", "qwen3.5", "glm-5", "glm-4.5", "gemma4", "deepseek-v4"),
+    *("minimax-m2", "kimi-k2", "laguna-xs.2", "laguna-xs-2.1", "hy3", "inkling"),
+)
+_HARMONY_TOKENS = ("return", "call", "start", "end", "channel", "message", "constrain")
+_PREFILL_TOKENS = 32  # at the end of a prompt, in which a template may have opened the reasoning
+
+
+class Reply(NamedTuple):
+    """A sampled turn. Reasoning that never ends leaves no content."""
+
+    reasoning: str | None
+    content: str
+    calls: list[ToolCall]
+
+
+class ReasoningTags(NamedTuple):
+    opener: str
+    closer: str
+
+    def are_open(self, prompt: str) -> bool:
+        """Tell whether the template has begun the reasoning, as R1's does."""
+        return prompt.rstrip().endswith(self.opener.rstrip())
+
+
+THINK = ReasoningTags("<think>", "</think>")
+REASONING_TAGS = (
+    THINK,
+    ReasoningTags("[THINK]", "[/THINK]"),
+    ReasoningTags("<|channel>thought\n", "<channel|>"),
+    ReasoningTags("<seed:think>", "</seed:think>"),
+)
+
+
+class Parser(Protocol):
+    end_tokens: list[int]  # at which this grammar ends a turn
+
+    def parse(self, prompt: list[int], sampled: list[int], tools: Schemas) -> Reply:
+        """Split a turn. Without `tools`, whatever looks like a call is content."""
+
+
+class TextParser:
+    """Reads reasoning between two tags, and calls that are written as JSON."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        tags: ReasoningTags = THINK,
+        syntax: CallSyntax = HERMES,
+        strips: bool = False,
+    ) -> None:
+        """With `strips`, the content loses the white space at its ends."""
+        self._tokenizer = tokenizer
+        self._tags = tags
+        self._syntax = syntax
+        self._strips = strips
+        added = tokenizer.get_added_vocab()
+        self.end_tokens = [added[token] for token in syntax.end_tokens if token in added]
+        self._framing = [token for token in tokenizer.all_special_tokens if token not in tags]
+
+    def parse(self, prompt: list[int], sampled: list[int], tools: Schemas) -> Reply:
+        if sampled and sampled[-1] in self.end_tokens:
+            sampled = sampled[:-1]
+        text = self._tokenizer.decode(sampled)
+        opener, closer = self._tags
+        reasoning = None
+        is_prefilled = self._tags.are_open(self._tokenizer.decode(prompt[-_PREFILL_TOKENS:]))
+        if text.lstrip().startswith(opener):
+            reasoning, _, text = text.lstrip().removeprefix(opener).partition(closer)
+        elif is_prefilled:
+            reasoning, _, text = text.partition(closer)
+        if reasoning is not None:
+            text = text.lstrip()
+        calls: list[ToolCall] = []
+        if tools:
+            text, calls = self._syntax.split(text, tools)
+        for token in self._framing:
+            text = text.replace(token, "")
+        return Reply(reasoning, text.strip() if self._strips else text, calls)
+
+
+class RendererParser:
+    """Reads a turn with a renderer of the `renderers` package."""
+
+    def __init__(self, renderer: Any, as_text: TextParser) -> None:
+        """`as_text` reads the turns whose calls are not to be made."""
+        self._renderer = renderer
+        self._as_text = as_text
+        self.end_tokens = list(renderer.get_stop_token_ids())
+
+    def parse(self, prompt: list[int], sampled: list[int], tools: Schemas) -> Reply:
+        try:
+            parsed = self._renderer.parse_response(
+                sampled, tools=list(tools) or None, prompt_ids=prompt
+            )
+        except (ValueError, RecursionError):  # JSON with a huge number, or nested too deeply
+            reply = self._whole(prompt, sampled)
+            if not tools:
+                return reply
+            return Reply(reply.reasoning, "", [ToolCall(reply.content, None, None)])
+        calls = [ToolCall(call.raw, call.name, call.arguments) for call in parsed.tool_calls]
+        if calls and not tools:
+            reply = self._whole(prompt, sampled)
+            if reply.reasoning is not None or not parsed.reasoning_content:
+                return reply
+            calls = []  # only the renderer can tell this format's reasoning from the rest
+        return Reply(parsed.reasoning_content, parsed.content, calls)
+
+    def _whole(self, prompt: list[int], sampled: list[int]) -> Reply:
+        turn = sampled[:-1] if sampled[-1] in self.end_tokens else sampled
+        return self._as_text.parse(prompt, turn, ())
+
+
+class _Harmony:
+    """The parsing half of gpt-oss's renderer, whose other half downloads a vocabulary."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        added = tokenizer.get_added_vocab()
+        self._tokenizer = tokenizer
+        self._ids = {f"{name}_id": added[f"<|{name}|>"] for name in _HARMONY_TOKENS}
+
+    def get_stop_token_ids(self) -> list[int]:
+        return [self._ids["return_id"], self._ids["call_id"]]
+
+    def parse_response(
+        self, sampled: list[int], tools: Any, prompt_ids: list[int]
+    ) -> ParsedResponse:
+        # The prompt has written the start of the first message's header.
+        header = prompt_ids[-1 - prompt_ids[::-1].index(self._ids["start_id"]) :]
+        return parse_gpt_oss(self._tokenizer, header + sampled, **self._ids)
+
+
+def renderer_parsers(tokenizer: Any, as_text: TextParser) -> Iterator[Parser]:
+    """Yield a parser for each grammar whose tokens this tokenizer has."""
+    for name in _RENDERERS:
+        try:
+            renderer = create_renderer(tokenizer, config_from_name(name))
+        except (AssertionError, ValueError):  # it lacks a token
+            continue
+        yield RendererParser(renderer, as_text)
+    if all(f"<|{name}|>" in tokenizer.get_added_vocab() for name in _HARMONY_TOKENS):
+        yield RendererParser(_Harmony(tokenizer), as_text)

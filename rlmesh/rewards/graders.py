@@ -2,16 +2,25 @@
 
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
 from rlmesh.contracts import Episode
 from rlmesh.errors import ConfigError
+from rlmesh.rewards.answer_column import accepted_answers
 
 
-def exact_match(completion: str, answer: Any) -> float:
-    """1 if the completion is the column `answer`, white space at the ends aside, and else 0."""
-    return float(completion.strip() == str(answer).strip())
+def exact_match(completion: str, answer: Any) -> float | None:
+    """Return 1 if the completion is the column `answer`, white space at the ends aside, else 0.
+
+    A list holds the accepted answers. The float 12.0 is "12" as well as "12.0", and text is never
+    read as a number. A missing or empty answer gives None, which leaves the episode out.
+    """
+    accepted = accepted_answers(answer)
+    if not accepted:
+        return None
+    if isinstance(answer, list | tuple):  # a task may ask for the list itself
+        accepted.append(str(answer))
+    return float(completion.strip() in accepted)
 
 
 def matches(pattern: str) -> Callable[[str], float]:
@@ -40,21 +49,12 @@ def length_penalty(free_tokens: int, max_tokens: int) -> Callable[[Episode], flo
 
 
 def math_answer(completion: str, answer: Any) -> float | None:
-    """1 if math-verify finds the completion's last answer equal to the column `answer`, else 0.
+    """Return 1 if the completion's last answer has the value of the column `answer`, else 0.
 
-    That may be a number, bare LaTeX, or a worked solution, which GSM8K ends with "#### 72".
-    An answer in which math-verify finds nothing gives None.
+    That may be a number, LaTeX, a few words, a worked solution, or a list of accepted answers.
+    Both answers are read whole. If `answer` is missing or cannot be read, the result is None,
+    unless the completion repeats it.
     """
-    from math_verify import parse, verify
+    from rlmesh.rewards.math_grading import grade  # importing SymPy takes a second
 
-    def read(gold: str) -> list[Any]:
-        has_words = re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}|^\w+:", gold)
-        is_marked_up = re.search(r"\$|\\boxed|\\\[|\\\(|\n", gold)
-        return parse(gold if has_words or is_marked_up else f"${gold}$")
-
-    text = format(Decimal(repr(answer)), "f") if type(answer) is float else str(answer)  # no 1e-05
-    whole = text.rpartition("####")[2].strip()
-    # In a solution without a box, math-verify may settle on a number from the working.
-    ending = whole if "\\boxed" in whole else whole.rpartition("\n")[2]
-    expected = read(ending) or read(whole)
-    return float(verify(expected, parse(completion))) if expected else None
+    return grade(completion, answer)

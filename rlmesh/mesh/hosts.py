@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import os
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -34,8 +35,15 @@ def is_local(address: str) -> bool:
         return True
     with contextlib.suppress(ValueError):
         if url.scheme == "tcp" and url.hostname and url.port:
-            return url.hostname in ("localhost", "::1") or url.hostname.startswith("127.")
+            return _is_loopback(url.hostname)
     raise ConfigError(f"a worker's address is tcp://HOST:PORT or ipc:///PATH, not {address!r}")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:  # it is a name
+        return host == "localhost"
 
 
 def on_one_machine(cluster: ClusterConfig) -> bool:

@@ -16,8 +16,9 @@ from rlmesh.mesh.sizing import size_judge
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf import check_weights, find_model, fingerprint
 from rlmesh.models.tokenizer import open_model
+from rlmesh.report.progress import warn
 from rlmesh.rewards.endpoint import Endpoint, read_key
-from rlmesh.rewards.judge import JudgeReward
+from rlmesh.rewards.judge import CutOffVerdict, JudgeReward
 from rlmesh.tasks.questions import Questions
 from rlmesh.tasks.split import Split
 
@@ -53,7 +54,7 @@ class Judges:
                 continue
             if (first := self.local.get(name := str(judge.name))) is None:
                 raise ConfigError(f"judge {name} has no pool: those are planned when a run starts")
-            for field in ("model", *SERVING):
+            for field in ("model", "chat_args", *SERVING):
                 if getattr(judge, field) != getattr(first, field):
                     raise ConfigError(f"two judges named {name} differ in {field}; rename one")
             if judge.max_tokens >= self._questions[name].max_context:
@@ -72,15 +73,17 @@ class Judges:
         if judge.endpoint is not None:
             key = repr(replace(judge, template="", parse=str))  # each task has a copy of its judge
             if key not in self._endpoints:
-                self._endpoints[key] = Endpoint(judge)
+                self._endpoints[key] = Endpoint(judge, warn)
             return await self._endpoints[key].ask(question)
         questions = self._questions[name := str(judge.name)]
         request = questions.request(judge, question)
         ticket = ticket_of(name)
         try:
-            return questions.verdict(request, await ticket.sample(request))
+            sample = await ticket.sample(request)
         finally:
             ticket.end_episode()
+        verdict = questions.verdict(request, sample)
+        return CutOffVerdict(verdict) if sample.finish == "length" else verdict
 
     async def close(self) -> None:
         for endpoint in self._endpoints.values():

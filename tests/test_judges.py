@@ -17,6 +17,7 @@ import rlmesh
 from rlmesh import ConfigError, Judge, RunError
 from rlmesh.config.record import as_json
 from rlmesh.contracts import Columns
+from rlmesh.mesh.hosts import is_local
 from rlmesh.plan import make_plan
 from rlmesh.report.metrics import Stopwatch, episode_metrics
 from rlmesh.rewards.judge import JudgeReward, NoVerdictError
@@ -124,17 +125,23 @@ class Server(BaseHTTPRequestHandler):
         server.most = max(server.most, len(server.at_once))
         time.sleep(10 if word == "slow" else 0.05)
         server.at_once.remove(script)
+        server.bodies.append(body)
+        if scripted := server.script(body):
+            return self.reply(*scripted)
         if (word := server.replies.get(word, word)) is None:
             return  # which hangs up
         sent = self.headers["Authorization"]
         reply = {"choices": [{"message": {"content": sent if word == "echo" else word}}]}
         reply = {"empty": {"choices": []}, "odd": {"choices": None}}.get(word, reply)
         status = int(word) if len(word) == 3 and word.isdigit() else 200
+        self.reply(status, reply if status == 200 else {"error": sent})
+
+    def reply(self, status, body):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
         self.end_headers()
-        self.wfile.write(json.dumps(reply if status == 200 else {"error": sent}).encode())
+        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
     def log_message(self, *arguments):
         pass
@@ -144,7 +151,9 @@ class Server(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Server) as running:
         running.attempts, running.at_once, running.most, running.replies = Counter(), [], 0, {}
-        threading.Thread(target=running.serve_forever, daemon=True).start()
+        running.bodies = []
+        running.script = lambda body: None  # or a status and a body, in place of the usual reply
+        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
         running.shutdown()
 
@@ -155,9 +164,9 @@ def judged(plan, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
-    def run(*scripts, **settings):
+    def run(*scripts, parse=float, **settings):
         address, failures, warnings = f"http://127.0.0.1:{server.server_port}/v1", Failures(), []
-        judge = Judge("big", "{completion}", float, endpoint=address, retries=2, **settings)
+        judge = Judge("big", "{completion}", parse, endpoint=address, retries=2, **settings)
         planned = plan([judge, lambda: 1])
         rewards, ask = planned.train[0].split.rewards, partial(planned.judges.ask, None)
 
@@ -220,3 +229,142 @@ def test_the_key_is_sent_and_never_shown(judged):
         judged("401")
     assert KEY not in str(raised.value)
     assert judged("echo", api_key_env=None)[0][0].verdicts == {"judge": "Bearer none"}
+
+
+def completion(content, finish_reason="stop", usage=None, **message):
+    choice = {"message": {"content": content, **message}, "finish_reason": finish_reason}
+    return 200, {"choices": [choice], "usage": usage}
+
+
+def error(status, message, **more):
+    return status, {"error": {"message": message, **more}}
+
+
+def test_the_limit_is_sent_under_the_name_that_no_server_ignores(judged, server):
+    judged("1", max_tokens=9, chat_args={"enable_thinking": False})
+    [body] = server.bodies
+    assert body.keys() - {"model", "messages"} == {
+        "max_tokens",
+        "temperature",
+        "chat_template_kwargs",
+    }
+    assert (body["max_tokens"], body["chat_template_kwargs"]) == (9, {"enable_thinking": False})
+
+
+def test_a_model_that_refuses_max_tokens_and_a_temperature_is_asked_without(judged, server, capsys):
+    def reasoning_model(body):
+        for field in ("max_tokens", "temperature"):
+            if field in body:
+                return error(400, f"This model does not support '{field}'.", param=field)
+        return None
+
+    server.script = reasoning_model
+    episodes, warnings, _ = judged(*map(str, range(8)), concurrency=4)
+    assert ([episode.rewards["judge"] for episode in episodes], warnings) == (list(range(8)), [])
+    assert server.bodies[-1]["max_completion_tokens"] == 64
+    assert server.attempts["7"] == 1
+    assert capsys.readouterr().err.count("refuses Judge.temperature=0") == 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        completion("7", reasoning_content="3"),
+        completion("7", reasoning="3", refusal=None),
+        completion("[THINK]3[/THINK]7"),
+        completion("3</think>\n\n7"),
+        completion(
+            [
+                {"type": "thinking", "thinking": [{"type": "text", "text": "3"}]},
+                {"type": "text", "text": "7"},
+                {"type": "text", "text": ".0"},
+            ]
+        ),
+        completion("7", "length"),
+    ],
+)
+def test_a_verdict_is_read_without_its_reasoning_in_each_servers_form(judged, server, reply):
+    server.script = lambda body: reply
+    assert judged("question")[0][0].rewards["judge"] == 7
+
+
+CUT_OFF = "cut off at Judge.max_tokens=64"
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (completion(None, "length", reasoning_content="Hm"), CUT_OFF),
+        (completion("<think>Hm", "length"), CUT_OFF),
+        (completion([{"type": "thinking", "thinking": []}], "model_length"), CUT_OFF),
+        (completion("", usage={"completion_tokens": 64}), CUT_OFF),
+        (completion("First let me", "length"), CUT_OFF),
+        (error(400, "Could not finish the message: the limit was reached."), CUT_OFF),
+        (completion(None, refusal="I will not."), "declined to answer: I will not."),
+        (completion("1", "content_filter"), "a content filter"),
+        (
+            error(400, "Over the maximum context length; lower max_tokens instead."),
+            "context length",
+        ),
+        (error(400, "Too big", type="exceed_context_size_error"), "Too big"),
+        (error(403, "The input was flagged."), "flagged"),
+        ((200, error(400, "The prompt is too long.", code=400)[1]), "too long"),
+    ],
+)
+def test_a_question_that_would_fail_again_is_asked_once_and_left_out_with_the_cause(
+    judged, server, reply, cause
+):
+    server.script = lambda body: reply
+    [episode], [warning], _ = judged("question", parse=lambda verdict: float(verdict or 0))
+    assert (episode.reward, len(server.bodies)) == (None, 1)
+    assert cause in warning
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        (200, {"error": {"message": "The provider is busy.", "code": 502}}),
+        (200, b"<html>A proxy's page</html>"),
+        completion("1", "abort"),
+        completion(" \n"),
+    ],
+)
+def test_a_reply_of_200_that_holds_no_verdict_is_asked_for_again(judged, server, reply):
+    server.script = lambda body: reply if len(server.bodies) == 1 else None
+    assert judged("7")[0][0].rewards["judge"] == 7
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        error(400, "The cause: this template has no system role."),
+        error(400, "The cause: max_tokens is above 32."),
+        error(422, "The cause: neither max_tokens nor max_completion_tokens is supported."),
+        error(429, "The cause", code="insufficient_quota"),
+        error(402, "The cause"),
+        (200, error(401, "The cause", code=401)[1]),
+    ],
+)
+def test_an_error_that_every_question_would_get_stops_the_run(judged, server, reply):
+    server.script = lambda body: reply
+    with pytest.raises(RunError, match=r"refuses judge judge: .*The cause"):
+        judged("1", "2")
+
+
+def test_a_lone_surrogate_in_a_question_or_a_verdict_costs_nothing(judged, server):
+    server.script = lambda body: completion("7 \udc00")
+    [episode], _, _ = judged("\ud800", system="\ud800", parse=lambda verdict: int(verdict[0]))
+    assert [message["content"] for message in server.bodies[0]["messages"]] == ["?", "?"]
+    assert (episode.rewards["judge"], episode.verdicts["judge"]) == (7, "7 ?")
+
+
+def test_only_a_loopback_address_is_local():
+    local = ["127.0.0.1", "127.8.9.10", "localhost", "[::1]", "[0:0:0:0:0:0:0:1]"]
+    others = [
+        "127.example.org",
+        "127.0.0.1.example.org",
+        "localhost.example.org",
+        "0.0.0.0",
+        "[::]",
+    ]
+    assert [host for host in local + others if is_local(f"tcp://{host}:26600")] == local

@@ -17,17 +17,18 @@ class Judge:
             episode is left out and counted.
         name: Of its pool and its reward. By default its key in a dict of rewards, or "judge".
         system: A system message.
-        max_tokens: Of a verdict.
+        max_tokens: Of a verdict, with any reasoning before it.
         temperature: 0 is greedy. At any other, one question still always gets one verdict.
         max_context: Of a question with its verdict. By default enough for the policy's longest.
-        chat_args: For the model's chat template, such as Qwen3's `enable_thinking`.
+        chat_args: For the model's chat template, such as Qwen3's `enable_thinking`. An endpoint
+            gets them as `chat_template_kwargs`.
         replicas: Those that start with the run, each of `tp` ranks.
         max_replicas: Lets the autoscaler grow the pool up to this.
         endpoint: The base URL of an OpenAI-compatible server to ask, instead of running the model.
         api_key_env: The environment variable that holds its key, or None if it needs none.
         concurrency: Requests to it at one time.
         timeout_s: Of one attempt.
-        retries: After a time-out, a status of 429 or 5xx, or an empty answer.
+        retries: After a time-out, a status of 429 or 5xx, or an empty answer that was not cut off.
     """
 
     model: str | Path

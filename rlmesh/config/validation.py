@@ -18,7 +18,7 @@ from rlmesh.errors import ConfigError
 _Group = TypeVar("_Group")
 
 # What judges that share a pool have in common, besides the model.
-SERVING = ("max_context", "chat_args", "precision", "tp", "ep", "replicas", "max_replicas")
+SERVING = ("max_context", "precision", "tp", "ep", "replicas", "max_replicas")
 _OF_ENDPOINTS = ("api_key_env", "concurrency", "timeout_s", "retries")
 NOT_NEGATIVE = ("at least 0", lambda value: 0 <= value < math.inf)
 GREEDY_OR_TEMPERATURE = ("0, or from 0.001 to 1000", lambda t: t == 0 or 1e-3 <= t <= 1e3)

@@ -17,6 +17,10 @@ class NoVerdictError(Exception):
     """For this one question."""
 
 
+class CutOffVerdict(str):
+    """A verdict that ended at Judge.max_tokens. It is empty if reasoning took them all."""
+
+
 Ask = Callable[[Judge, str], Awaitable[str]]  # from a question to the verdict
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from rlmesh.contracts import Columns, Episode
 from rlmesh.errors import RunError
 from rlmesh.rewards.function import RewardFunction, Signature
-from rlmesh.rewards.judge import Ask, JudgeReward, NoVerdictError
+from rlmesh.rewards.judge import Ask, CutOffVerdict, JudgeReward, NoVerdictError
 from rlmesh.workers.outcomes import Outcome
 from rlmesh.workers.pool import Pool
 
@@ -51,11 +51,15 @@ async def score(
             verdict = await ask(function.judge, function.question(row, episode.completion))
         except NoVerdictError as error:
             return "lost", str(error)
-        verdicts[function.name] = verdict
-        kind, value = await pool.call(function, {"verdict": verdict})
+        verdicts[function.name] = str(verdict)
+        cut_off = f"was cut off at Judge.max_tokens={function.judge.max_tokens}"
+        if isinstance(verdict, CutOffVerdict) and not verdict.strip():
+            return "lost", f"it {cut_off} before any verdict; its reasoning needs more"
+        kind, value = await pool.call(function, {"verdict": str(verdict)})
         if kind == "returned" and value is not None:
             return kind, value
         why = "" if value is None else f" ({str(value).splitlines()[-1]})"
+        why += f"; it {cut_off}" if isinstance(verdict, CutOffVerdict) else ""
         return "lost", f"its verdict {verdict!r:.200} could not be parsed{why}"
 
     outcomes = await asyncio.gather(*map(call, functions))

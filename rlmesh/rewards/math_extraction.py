@@ -8,7 +8,7 @@ from rlmesh.rewards.math_words import QUALIFIER, SCALES, is_word, known_unit
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:(?P<brace>\{)|(?P<bare>[^\s$]+))")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _ANNOUNCEMENT = re.compile(
-    r"(?:####(?=.*\s*\Z)|^A:|\banswer\b[*\s]*[:=]|\banswer\b[^.\n\d$\\]{0,40}?\b(?:is|be)\b"
+    r"(?:####(?=.*\s*\Z)|^A:|\banswer\b[*\"\s]*[:=]|\banswer\b[^.\n\d$\\]{0,40}?\b(?:is|be)\b"
     r"|^[#* ]*(?:final )?answer[* ]*$|答案[是为]?)[*:\uff1a\s]*",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -23,7 +23,8 @@ _SENTENCE_END = r"\n|[.?](?=[\s*]|$)|[\u3002\uff0c]"
 _TOKEN = re.compile(
     rf"(?P<latex>{_DELIMITED}|\\(?:text|math|mbox)\w*\{{[^{{}}]*\}}|\\[A-Za-z]+)"
     rf"|(?P<end>{_SENTENCE_END})"
-    r"|(?P<pause>:(?=\s|\*)|(?<=[\d$]) (?=\()|</?[a-z]+>|[\u4e00-\u9fff]+|\b[aAI](?= [a-z]{2}))"
+    r"|(?P<pause>:(?=\s|\*)|(?<=[\d$]) (?=\()|</?[a-z]+>|<\|\w+\|>|\b[aAI](?= [a-z]{2}| \$?\d)"
+    r"|[\u00e0-\u00f6\u00f8-\u024f\u0400-\u1fff\u2600-\u27bf\u2e80-\U0010ffff]+)"  # other scripts
     r"|(?P<letters>(?<![\w^{])[A-Za-z]+(?:['\u2019][a-z]+)?(?![\w^]))"
 )
 _PART_OF_A_FORMULA = {"and", "or", "percent", "infinity", *SCALES}
@@ -143,7 +144,9 @@ def _announced(text: str) -> str:
         return ""
     rest = text[announcements[-1].end() :]
     ends = (token.start() for token in _TOKEN.finditer(rest) if token["end"])
-    return rest[: next(ends, len(rest))].strip(" *")
+    end = next(ends, len(rest))
+    heads_a_solution = "\n" in announcements[-1][0] and re.match(r"[A-Z][a-z]+,? ", rest)
+    return "" if heads_a_solution and _formulas(rest[end:]) else rest[:end].strip(" *")
 
 
 def _formulas(text: str) -> list[_Span]:
@@ -172,6 +175,8 @@ def _is_prose(letters: str, follows_number: bool) -> bool:
 
 
 def _trimmed(formula: str) -> str:
+    if "{" not in formula:
+        formula = formula.replace("}", "")  # which ends a JSON object
     formula = _LOOSE_ENDS.sub("", formula)
     opened = formula.count("(") + formula.count("[")
     closed = formula.count(")") + formula.count("]")

@@ -48,11 +48,17 @@ _LONGEST_ANSWER = 2000  # characters
 _LONGEST_PHRASE = 8  # words
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,4})?"
 _TEXT = (
-    r"\\(?:text(?:bf|it|rm|sc|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|boldsymbol)\s*\{([^{}]*)\}"
+    r"\\(?:text(?:bf|it|rm|sc|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|boldsymbol)\s*"
+    r"\{((?:[^{}]|(?<=[_^])\{[^{}]*\})*)\}"
 )
 _ARGUMENT = r"\{(?:[^{}]|\{[^{}]*\})*\}|\\pi|\w"
 _GREEK = r"\\(?:alpha|beta|lambda|mu|omega|pi|rho|sigma|tau|theta)"
 _UPRIGHT = "\ue000"  # stands before letters that were set as text, and so are no variables
+
+
+def _variable_d(match: re.Match[str]) -> str:
+    """Outside an integral d is a variable, or dx/dt would be a derivative that comes to 0."""
+    return "d" if r"\int" in match.string else "{d}"
 
 
 def _braced_fraction(match: re.Match[str]) -> str:
@@ -88,7 +94,10 @@ _SPELLINGS = (
     (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree", r"^\\circ "),
     (r"\^\s*(?:\\prime|\{\s*\\prime\s*\})", "'"),
     (r"\^\s*\{\s*\\prime\s*\\prime\s*\}", "''"),
-    (r"\\(?:text|mathrm)\{([deij])\}", r" \1"),
+    (r"\\(?:text|mathrm)\{([deijxz])\}", r" \1"),
+    (r"\\AA\b", "Å"),
+    (r"\\mu\s*(\\(?:text|mathrm)\{)\s*", r"\1μ"),
+    (r"(?<=\d)\s*\\text\{\s*\(([a-z ]{3,})\)\}", r"\\text{ \1}"),
     (rf"(?<=[_^]){_TEXT}", r"{\1}"),
     (rf"(?<=[_^]\{{){_TEXT}", r"\1"),
     (_TEXT, rf" {_UPRIGHT}\1 "),
@@ -116,7 +125,7 @@ _FOR_THE_PARSER = (
     (r"(\\[a-z]+[_^]\d+)\\cdot (?=\()", r"\1"),  # but \log_2(8) is no product
     (r"(?<![\\a-zA-Z])([a-zA-Z]*[a-eh-zA-Z])\s*(?=\([^(),]+[-+])", r"\1\\cdot "),  # n(n+1) is one
     (rf"({_GREEK})\s*(?=\([^(),]+[-+])", r"\1\\cdot "),
-    (r"(?<![\\a-zA-Z])d(?=\s*[a-zA-Z\\])", "{d}"),  # or dx/dt would be a derivative, and so 0
+    (r"(?<![\\a-zA-Z])d(?=\s*[a-zA-Z\\])", _variable_d),
     (r"(?<![\\a-zA-Z])I(?![a-zA-Z_])", "I_{0}"),  # or it would be the imaginary unit
     (r"(?<![\\a-zA-Z])([eE])_\{?(\w+)\}?", r"Q_{\1\2}"),  # e and E take no subscript
     (r"\\hbar", "h_{bar}"),
@@ -180,7 +189,7 @@ def expression(latex: str) -> Any:
     if re.search(r"(?<![\^_\d])(?<!sqrt)\d+ \d|dots|\.\.|\d_", latex):
         return None  # the parser would add the two numbers, or skip the dots or the subscript
     try:
-        return latex2sympy(
+        value = latex2sympy(
             latex,
             is_real=None if "i" in re.findall(r"\\[a-zA-Z]+|.", latex) else True,
             convert_degrees=True,
@@ -189,6 +198,7 @@ def expression(latex: str) -> Any:
         )
     except Exception:  # the parser raises no narrower type
         return None
+    return None if value in (sympy.zoo, sympy.nan) else value
 
 
 def _is_algebra(text: str, words: list[str]) -> bool:
@@ -314,8 +324,10 @@ def _value_and_unit(text: str) -> tuple[str, str | None]:
 
 def _is_unit(value: str, gap: str, letters: str) -> bool:
     """Decide for plain letters: "5 m" and "5cm" have a unit, and "6m" has a variable."""
+    if re.match(r"[\u0400-\uffff]", letters):  # of a script in which no variable is written
+        return True
     if known_unit(letters) is None:
-        return bool(gap) and len(letters) > 2 and (is_word(letters) or not letters.isascii())
+        return bool(gap) and len(letters) > 2 and is_word(letters)
     if len(letters) == 1 or letters == "mg":
         return bool(gap) and re.fullmatch(_NUMBER, value) is not None
     return True

@@ -19,10 +19,10 @@ NUMBERS = (
 
 # A number beside one of these is not the whole answer.
 QUALIFIER = re.compile(
-    r"\b(?:not|no|never|than|least|most|between|except|unless|if|when|where|otherwise|all|any"
+    r"\b(?:not|no|never|than|least|most|between|except|unless|if|when|where|otherwise|all \w+|any"
     r"|over|under|above|below|up to|plus|minus|negative|twice|half|halves|thirds?|quarters? of"
     r"|fourths?|fifths?|tenths?|hundredths?|root|multiples?|powers?|factorial|mod|modulo"
-    r"|odd|even|divisible)\b|^\s*(?:squared|cubed)\b",
+    r"|odd|even|divisible)\b|^\s*(?:squared|cubed)\b|[百千万亿]",
     re.IGNORECASE,
 )
 

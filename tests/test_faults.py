@@ -180,7 +180,7 @@ def test_a_run_gives_up_with_the_first_cause_and_says_when_memory_runs_out(tmp_p
         assert [line["staleness"] for line in run.train(steps=5).metrics] == [1, 2, 3, 3, 3]
         assert all(0 < line["clipped"] < 0.5 for line in run.metrics[2:])  # in second updates only
         trouble.write_text("bad luck")
-        with pytest.raises(rlmesh.RunError, match=r"ValueError: bad luck \(.* first of 2 faults"):
+        with pytest.raises(rlmesh.RunError, match=r"bad luck \(.* first of 2 faults .*retries=1$"):
             run.train(steps=1)
         trouble.write_text("5")  # backward passes, of which the last finds no memory
         with pytest.raises(

@@ -26,6 +26,8 @@ def main(driver_pid: int, channel: int, status_file: int) -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    while os.open(os.devnull, os.O_RDWR) < 2:  # in place of streams that the driver lacks
+        pass
     pipes = {stream: os.pipe() for stream in (1, 2)}
     if (worker_pid := os.fork()) == 0:
         os.setsid()  # a signal to its group must not reach the guard

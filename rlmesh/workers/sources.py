@@ -31,10 +31,14 @@ class Sources:
     @staticmethod
     def read() -> "Sources":
         """Copy the modules that this process has imported or could, except installed ones."""
-        path = [str(_absolute(folder)) for folder in sys.path]
+        # An entry that is no path may be a mark for an importer, as of an editable install.
+        path = [
+            str(_absolute(entry) if os.access(entry or ".", os.F_OK) else entry)
+            for entry in sys.path
+        ]
         imported = dict(_imported_files())
         packages = [file.parent for file in imported.values() if file.name == "__init__.py"]
-        folders = [Path(folder) for folder in path if not _is_installed(folder)]
+        folders = [_absolute(folder) for folder in path if not _is_installed(folder)]
         files = {}
         for file in dict.fromkeys([*imported.values(), *_python_files([*folders, *packages])]):
             with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ _NAMES = ("stdin", "stdout", "stderr")
 class StandardStreams:
     def __init__(self) -> None:
         self._copies = [os.dup(number) for number in range(len(_NAMES))]
-        self._encoding = sys.stdout.encoding
+        self._encoding = sys.stdout.encoding if sys.stdout else None
         self._streams = [self._open(number) for number in range(len(_NAMES))]
         self.restore()
 

@@ -263,6 +263,8 @@ def test_a_row_that_equals_the_header_or_looks_like_totals_is_kept_and_reported(
         ("question,key\na,1,\nb,2,\n", {"question": "a", "key": "1"}),
         ("question,key,,\na,1\nb,2\n", {"question": "a", "key": "1"}),
         ("My questions\nquestion;key\na;1\n", {"question": "a", "key": "1"}),
+        ("question;key\na|b;c|d\ne|f;g|h\n", {"question": "a|b", "key": "c|d"}),
+        ("My questions\nquestion,key\na,\n", {"question": "a", "key": ""}),
         ("prompt\na\nb|prompt|c\nd\n", {"prompt": "a"}),
         ("Prompt\nprompt,key\na,1\n", {"prompt": "a", "key": "1"}),
         ("By,me\nOn,Monday\n\nprompt,key\na,1\n", {"prompt": "a", "key": "1"}),
@@ -289,7 +291,7 @@ def test_a_tsv_cell_keeps_its_quotation_marks_whether_or_not_it_was_quoted(tmp_p
 def test_the_quotes_that_a_program_adds_to_a_tsv_cell_are_removed(tmp_path):
     assert rows_in(tmp_path / "a.tsv", 'prompt\n"a, b"\n') == [{"prompt": "a, b"}]
     assert rows_in(tmp_path / "a.tsv", 'prompt\n"a\nb"\n') == [{"prompt": "a\nb"}]
-    assert rows_in(tmp_path / "a.tsv", 'prompt\tn\n"a\tb"\t1\n') == [{"prompt": "a\tb", "n": "1"}]
+    assert rows_in(tmp_path / "a.tsv", 'prompt\tn\n"a\tb"\t\n') == [{"prompt": "a\tb", "n": ""}]
 
 
 MESSAGES = [

@@ -182,6 +182,16 @@ def test_a_data_frame_and_its_records_give_messages_as_lists():
     assert repr(rows_of(mixed)) == repr([{"id": 7, "answer": 1}, {"id": 8, "answer": "two"}])
 
 
+def test_what_is_no_table_of_named_columns_is_refused():
+    twice = pyarrow.table([["a"], ["b"]], ["prompt", "prompt"])
+    for data in (twice, twice.to_pandas()):
+        with pytest.raises(ConfigError, match="data: two columns are named 'prompt'"):
+            rows_of(data)
+    for data in (pd.Series(["a"]), {"prompt": ["a"]}, None):
+        with pytest.raises(ConfigError, match="data must be a file, a folder"):
+            rows_of(data)
+
+
 def test_columnar_rows_take_no_memory_and_leave_no_file(tmp_path, monkeypatch):
     file = save(tmp_path / "a.parquet", [{"prompt": f"{n}" + "a" * 2000} for n in range(50_000)])
     (tmp_path / "temporary").mkdir()

@@ -10,7 +10,7 @@ from rlmesh.contracts import Message, Row
 
 
 class _Table(Protocol):
-    """A `datasets.Dataset`, a DataFrame or another library's table."""
+    """A `datasets.Dataset`, a DataFrame or a `pyarrow.Table`."""
 
     def __getitem__(self, key: Any, /) -> Any: ...
 

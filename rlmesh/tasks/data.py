@@ -203,9 +203,12 @@ def _is_columnar(source: Source) -> bool:
 
 def _batches(source: Source) -> Iterator[pyarrow.RecordBatch]:
     """Yield a columnar source's batches, checked."""
-    read = files.read_batches if isinstance(source.content, Path) else libraries.read_batches
+    if isinstance(source.content, Path):
+        batches = files.read_batches(source.content)
+    else:
+        batches = libraries.read_batches(source.content, source.name)
     index = 0
-    for batch in read(source.content):
+    for batch in batches:
         for start in range(0, batch.num_rows, BATCH_ROWS):
             piece = batch.slice(start, BATCH_ROWS)
             for row in piece.to_pylist():

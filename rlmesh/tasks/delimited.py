@@ -112,7 +112,8 @@ def _quotes_are_text(file: Path, text: str, header_line: int) -> bool:
     if '"' not in text:
         return False
     lines = _records(file, text, delimiter="\t", quoting=csv.QUOTE_NONE)
-    width = num_named(next(record.cells for record in lines if record.line >= header_line))
+    header = next(record.cells for record in lines if record.line >= header_line)
+    width = num_named(header)
     has_doubled_quote = False
     doubtful_line = None
     all_have_commas = True
@@ -124,6 +125,8 @@ def _quotes_are_text(file: Path, text: str, header_line: int) -> bool:
             if not cell.startswith('"'):
                 continue
             if not (quoted := _QUOTED_CELL.fullmatch(cell)):
+                if len(record.cells) > len(header):  # the quotes enclose a tab
+                    return False
                 is_malformed = True
             elif '"' in quoted[1] or not quoted[1]:
                 has_doubled_quote = True

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,14 @@ from rlmesh.contracts import Columns, Row
 from rlmesh.errors import ConfigError
 from rlmesh.tasks.decoding import decode, decompress
 from rlmesh.tasks.delimited import read_delimited
-from rlmesh.tasks.limits import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LARGE, check_row
+from rlmesh.tasks.limits import (
+    MAX_CHARACTERS,
+    MAX_DEPTH,
+    TOO_DEEP,
+    TOO_LARGE,
+    check_column_names,
+    check_row,
+)
 from rlmesh.tasks.stored_rows import BATCH_ROWS
 from rlmesh.tasks.workbook import read_workbook
 
@@ -112,9 +118,7 @@ def _checked_batches(
 ) -> Iterator[pyarrow.RecordBatch]:
     try:
         for batch in batches:
-            for name, count in Counter(batch.schema.names).items():
-                if count > 1:
-                    raise ConfigError(f"{file}: two columns are named {name!r}")
+            check_column_names(batch.schema.names, str(file))
             yield batch
     except (pyarrow.ArrowException, OSError) as error:
         kind = "Arrow" if format_suffix(file) in _ARROW_SUFFIXES else "Parquet"

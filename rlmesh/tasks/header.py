@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rlmesh.contracts import Row, fold
 from rlmesh.errors import ConfigError
 from rlmesh.report.progress import warn
-from rlmesh.tasks.limits import MAX_CHARACTERS, TOO_LARGE
+from rlmesh.tasks.limits import MAX_CHARACTERS, TOO_LARGE, check_column_names
 
 HEAD_RECORDS = 50  # in which the header is looked for
 _TOTALS = ("total", "totals", "grand_total", "sum")
@@ -29,6 +29,7 @@ class Candidate(NamedTuple):
 
     num_wanted: int  # how many of the wanted columns it names
     spans_table: bool
+    heads_all: bool  # it comes first, has several columns, and every record fits them
     table_width: int
     earliness: int  # its line, negated
     record: Record
@@ -54,12 +55,15 @@ def header_candidates(head: list[Record], wanted: Sequence[str]) -> list[Candida
         num_wanted = len(set(map(fold, record.cells)) & set(map(fold, wanted)))
         width = num_named(record.cells)
         num_fitting = sum(fits(other.cells, width) for other in head)
-        if num_fitting >= num_usual:
+        if num_fitting >= num_usual and width > 1:
             spans_table = not _is_title(record.cells[:width])
         else:
             spans_table = len(record.cells) == table_width and not _is_title(record.cells)
+        heads_all = record is head[0] and width > 1 and num_fitting == len(head)
         if num_wanted or spans_table:
-            candidates.append(Candidate(num_wanted, spans_table, table_width, -record.line, record))
+            candidates.append(
+                Candidate(num_wanted, spans_table, heads_all, table_width, -record.line, record)
+            )
     return candidates
 
 
@@ -97,8 +101,7 @@ def check_header(file: Path, header: Candidate, head: list[Record], wanted: Sequ
 def rows_below(file: Path, header: Record, records: Iterable[Record]) -> Iterator[tuple[Row, int]]:
     """Yield each record after the header as a row of texts, with the line on which it starts."""
     names = [cell.strip() for cell in header.cells]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise ConfigError(f"{file}, line {header.line}: two columns are named {repeated[0]!r}")
+    check_column_names(filter(None, names), f"{file}, line {header.line}")
     width = num_named(names)
     # The byte-order mark of a file that was appended proves that this line is its header.
     appended_header = ["\ufeff" + header.cells[0], *header.cells[1:]]

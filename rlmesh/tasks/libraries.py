@@ -1,4 +1,4 @@
-"""Rows that `datasets`, pandas or another Arrow library holds."""
+"""Rows that `datasets`, pandas or pyarrow holds."""
 
 import sys
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import pyarrow
 
 from rlmesh.contracts import Row
 from rlmesh.errors import ConfigError, describe_user_error
+from rlmesh.tasks.limits import check_column_names
 from rlmesh.tasks.saved_messages import without_arrays
 from rlmesh.tasks.stored_rows import BATCH_ROWS
 
@@ -25,7 +26,7 @@ def is_data_frame(data: Any) -> bool:
 
 
 def is_table(data: Any) -> bool:
-    return is_dataset(data) or is_data_frame(data) or hasattr(data, "__arrow_c_stream__")
+    return is_dataset(data) or is_data_frame(data) or isinstance(data, pyarrow.Table)
 
 
 def choose_split(data: Any, name: str, split: str) -> Any:
@@ -49,9 +50,10 @@ def is_columnar(table: Any) -> bool:
     return table.format["type"] != "custom" and "arrow.json" not in str(table.features.arrow_schema)
 
 
-def read_batches(table: Any) -> Iterator[pyarrow.RecordBatch]:
+def read_batches(table: Any, name: str) -> Iterator[pyarrow.RecordBatch]:
+    check_column_names(table.column_names, name)
     if not is_dataset(table):
-        yield from pyarrow.table(table).to_batches(BATCH_ROWS)
+        yield from table.to_batches(BATCH_ROWS)
         return
     for part in _parts(table):
         yield from part.combine_chunks().to_batches()
@@ -89,9 +91,7 @@ def _data_frame_rows(frame: Any, name: str) -> Iterator[Row]:
     levels = [level for level in frame.index.names if level is not None and level not in frame]
     if levels:
         frame = frame.reset_index(levels)
-    if not frame.columns.is_unique:
-        repeated = frame.columns[frame.columns.duplicated()][0]
-        raise ConfigError(f"{name}: two columns are named {repeated!r}")
+    check_column_names(frame.columns, name)
     for start in range(0, len(frame), 20 * BATCH_ROWS):
         part = frame.iloc[start : start + 20 * BATCH_ROWS].astype(object)
         yield from map(without_arrays, part.where(part.notna(), None).to_dict("records"))

@@ -1,6 +1,10 @@
-"""How large and how deep a row may be."""
+"""What a row may be: how large, how deep, and with no column twice."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
+
+from rlmesh.errors import ConfigError
 
 MAX_CHARACTERS = 1 << 24
 MAX_DEPTH = 32
@@ -8,6 +12,13 @@ TOO_LARGE = f"is larger than a row may be, {MAX_CHARACTERS:,} characters"
 TOO_DEEP = f"is nested deeper than a row may be, {MAX_DEPTH} levels"
 _TEXTS = (str, bytes)
 _CONTAINERS = (dict, list, tuple)
+
+
+def check_column_names(names: Iterable[Any], where: str) -> None:
+    """Refuse two columns of one name, since a row would keep only one of them."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ConfigError(f"{where}: two columns are named {name!r}")
 
 
 def check_row(row: dict[str, Any]) -> str | None:

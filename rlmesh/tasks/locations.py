@@ -120,7 +120,8 @@ def _hub_layout(folder: Path, field: str) -> dict[str, list[Path]]:
         data_files = datasets.load_dataset_builder(str(root)).config.data_files
     except Exception as error:
         raise ConfigError(
-            f"{field}: cannot choose data files in the folder {folder}: {_cause(error)}"
+            f"{field}: cannot choose data files in the folder {folder} ({_cause(error)}); "
+            "name a folder inside it, or the files"
         ) from None
     return {
         str(split): [Path(os.path.relpath(file, root)) for file in files]

@@ -27,6 +27,7 @@ def main() -> int:
     from benchmarks.bench import SMALLEST, Bench
     from benchmarks.comparisons import GRPO_STEP, generation
     from benchmarks.growth import growth
+    from benchmarks.truncation import truncation
     from benchmarks.work import Work
 
     def sampling(name: str, targets: dict[Work, float], layers: int = 0) -> Callable[[Bench], None]:
@@ -37,6 +38,7 @@ def main() -> int:
         "tail": sampling(SMALLEST, {Work(1, 8, 256, 8192): 0.8}),
         "8b": sampling("Qwen/Qwen3-8B", {GRPO_STEP: 1.0}),
         "moe": sampling("Qwen/Qwen3-30B-A3B", {GRPO_STEP: 0.9}, layers=12),
+        "truncation": truncation,
         "update": comparisons.update,
         "fp8": comparisons.fp8_generation,
         "fp8-update": comparisons.fp8_update,

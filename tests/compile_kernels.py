@@ -17,6 +17,7 @@ from rlmesh.kernels.layout import Layout, SharedKeys, Span
 from rlmesh.kernels.quantize import Quantized, quantize_blocks
 from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
 from rlmesh.kernels.sets import KERNELS, kernel_set
+from rlmesh.kernels.softmax import Term
 
 # By compute capability: multiprocessors, and the shared memory that a program may use.
 CARDS = {86: (80, 101_376), 90: (132, 232_448)}
@@ -64,9 +65,14 @@ def launch_everything():
         kernels.attention(q, k, v, replace(layout, max_keys=4096), 0.1)
         layout = Layout.of(span, 1, 2, kernels.tile_rows, cpu)
         backward(kernels.attention(q, k, v, replace(layout, readers_end=layout.positions), 0.1))
-    kernels.block_sums(zeros(2, 2048), torch.ones(2))
     kernels.entropy(zeros(2, 2048), 1.0, torch.ones(2))
-    kernels.softmax_times(zeros(2, 2048), 1.0, torch.ones(2), torch.ones(2))
+    logits = zeros(4, 2048)
+    ones = torch.ones(4)
+    found = kernels.find_cut(logits, ones, ones.long(), ones.double())
+    for cut in (None, found, found._replace(spared_column=ends)):
+        kernels.block_sums(logits, ones, cut)
+        kernels.softmax_times(logits, 1.0, [Term(ones, ones, cut)])
+        kernels.softmax_times(logits, 1.0, [Term(ones, ones), Term(ones, ones, cut)])
 
 
 def launch_fp8():

@@ -9,8 +9,9 @@ from rlmesh.contracts import Sampling
 from rlmesh.errors import RunError
 from rlmesh.generator.sampler import Settings, noise, sample
 from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.truncation import mask_torch
 from rlmesh.models.collectives import Group
-from rlmesh.models.distribution import truncate
+from rlmesh.models.distribution import find_cut
 from rlmesh.models.sharding import Ranks
 from rlmesh.models.tokenizer import load_tokenizer
 from tests import tiny
@@ -88,9 +89,9 @@ def test_greedy_takes_the_lowest_id_of_a_tie_with_certainty(device):
 def test_truncation_keeps_the_smallest_set_and_the_lower_id(top_k, top_p, kept):
     logits = torch.tensor([[0.2, 0.1, 0.2, 0.4, 0.1]]).log()
     settings = Settings.of([Sampling(1.0, top_k, top_p)], tiny.CPU)
-    result = truncate(
-        logits, settings.scales, settings.top_k, settings.top_p, KERNELS["torch-fp32"], Group()
-    )
+    kernels = KERNELS["torch-fp32"]
+    cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, Group())
+    result = mask_torch(logits, cut)
     assert result[0].isfinite().nonzero()[:, 0].tolist() == kept
 
 
@@ -118,6 +119,13 @@ def test_two_generators_that_share_a_group_give_the_samples_of_one(generator):
     other = tiny.generator(generator.decoder)
     halves = other.generate(requests[:3]) + tiny.generator(generator.decoder).generate(requests[3:])
     assert [s.tokens for s in halves] == [s.tokens for s in generator.generate(requests)]
+
+
+def test_without_graphs_the_buffers_of_earlier_batch_sizes_are_freed(model_folder):
+    generator = tiny.generator(tiny.decoder(model_folder()))
+    for size in (5, 3, 2):
+        generator.generate(tiny.group(PROMPT, size, 4))
+    assert [len(decoding.tokens) for decoding in generator.runner.decodings.values()] == [2]
 
 
 def test_no_id_past_the_tokenizer_is_sampled(generator):

@@ -18,6 +18,7 @@ from rlmesh.kernels.layout import Layout, SharedKeys, Span
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
 from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, keeps_its_bits, kernel_set
+from rlmesh.kernels.softmax import Term
 from tests.tiny import CPU
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -290,14 +291,14 @@ def test_softmax_passes_match_torch():
     logits, scales = randn(3, 3072) * 4, torch.tensor([1.0, 0.5, 1.7], device=DEVICE)
     logits[:, 1500:] = -torch.inf
     (peaks, sums), (expected_peaks, expected_sums) = (
-        k.block_sums(logits, scales) for k in (TRITON, ORACLE)
+        k.block_sums(logits, scales, None) for k in (TRITON, ORACLE)
     )
     assert torch.equal(peaks, expected_peaks)
     torch.testing.assert_close(sums, expected_sums)
     lse = (logits.float() * 0.5).logsumexp(1)
     expected = (logits.double() * 0.5).softmax(1) * scales[:, None]
     for kernels in (TRITON, ORACLE):
-        assert_equal_to_rounding(kernels.softmax_times(logits, 0.5, lse, scales), expected)
+        assert_equal_to_rounding(kernels.softmax_times(logits, 0.5, [Term(lse, scales)]), expected)
         entropy = torch.distributions.Categorical(logits=logits.float() * 0.5).entropy()
         torch.testing.assert_close(kernels.entropy(logits, 0.5, lse), entropy, rtol=1e-4, atol=0)
 
@@ -322,7 +323,7 @@ def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):
     assert keeps_its_bits(ORACLE, (64, 96), CPU)
 
 
-@pytest.mark.parametrize(("capability", "count"), [(86, 20), (90, 25)])
+@pytest.mark.parametrize(("capability", "count"), [(86, 21), (90, 26)])
 def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability, count):
     result = subprocess.run(
         [sys.executable, "-m", "tests.compile_kernels", str(capability)],

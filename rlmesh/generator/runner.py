@@ -87,6 +87,8 @@ class Runner:
     def _decode(self, chunks: list[Chunk]) -> Decoding:
         key = (bucket(len(chunks)) if self.graphs else len(chunks), _truncates(chunks))
         if key not in self.decodings:
+            if self.graphs is None:  # every size then has buffers of its own, which would pile up
+                self.decodings.clear()
             self.decodings[key] = Decoding(self.decoder, self.cache, self.limits, *key, self.graphs)
         self.decodings[key].launch(chunks)
         return self.decodings[key]

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from rlmesh.contracts import Sampling
 from rlmesh.kernels.devices import widest_float
+from rlmesh.kernels.masses import integer_mass, relative_mass
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.collectives import Group
-from rlmesh.models.distribution import Softmax, integer_mass, relative_mass, truncate
+from rlmesh.models.distribution import Softmax, find_cut
 
 
 def noise(key: tuple[int, ...], num_tokens: int) -> np.ndarray:
@@ -48,16 +49,17 @@ def sample(
     tp: Group,
 ) -> tuple[Tensor, Tensor]:
     """A token for each row of logits [R, V / tp] and uniforms [R, 2], and its log-prob."""
+    cut = None
     if truncates:
-        logits = truncate(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp)
-    softmax = Softmax.of(logits, settings.scales, kernels, tp)
+        cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp)
+    softmax = Softmax.of(logits, settings.scales, kernels, tp, cut)
     drawn_block = _invert(softmax.block_masses, uniforms[:, 0])
     block = torch.where(settings.greedy, softmax.block_peaks.argmax(1), drawn_block)
 
     ids = block[:, None] * VOCAB_BLOCK + torch.arange(VOCAB_BLOCK, device=logits.device)
     scaled = softmax.scaled(ids)
     peak, likeliest = scaled.max(1, keepdim=True)
-    drawn = _invert(integer_mass(relative_mass(scaled, peak, kernels)), uniforms[:, 1])
+    drawn = _invert(integer_mass(relative_mass(scaled, peak, kernels.wide)), uniforms[:, 1])
     tokens = block * VOCAB_BLOCK + torch.where(settings.greedy, likeliest[:, 0], drawn)
     return tokens, softmax.logprobs(tokens).masked_fill(settings.greedy, 0.0)
 

@@ -1,6 +1,6 @@
 """The kernel sets a model can run on, and which of them a device gets."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from rlmesh.kernels import (
     routing,
     softmax,
     swiglu,
+    truncation,
     xformers,
 )
 from rlmesh.kernels.layout import Layout
@@ -43,9 +44,10 @@ class Kernels:
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
-    block_sums: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-    softmax_times: Callable[[Tensor, float, Tensor, Tensor], Tensor]
+    block_sums: Callable[[Tensor, Tensor, truncation.Cut | None], tuple[Tensor, Tensor]]
+    softmax_times: Callable[[Tensor, float, Sequence[softmax.Term]], Tensor]
     entropy: Callable[[Tensor, float, Tensor], Tensor]
+    find_cut: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cut]
     adamw: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], None]
     tile_rows: int  # of an attention tile, where a span has many tokens
     capturable: bool  # nothing waits for the device, so a CUDA graph can hold a forward pass
@@ -83,6 +85,7 @@ def _portable(operands: torch.dtype) -> Kernels:
         block_sums=partial(softmax.block_sums_torch, wide=wide),
         softmax_times=partial(softmax.softmax_times_torch, wide=wide),
         entropy=softmax.entropy_torch,
+        find_cut=partial(truncation.find_cut_torch, wide=wide),
         adamw=adamw.adamw_torch if operands == torch.float64 else adamw.adamw,
         tile_rows=attention.SMALL_TILE_ROWS,
         capturable=False,
@@ -110,6 +113,7 @@ KERNELS = {
         block_sums=softmax.block_sums,
         softmax_times=softmax.softmax_times,
         entropy=softmax.entropy,
+        find_cut=truncation.find_cut,
         adamw=adamw.adamw,
         tile_rows=128,
         capturable=True,

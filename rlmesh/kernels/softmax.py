@@ -1,20 +1,37 @@
 """The passes of a log-softmax that read every logit: block sums, the gradient, and the entropy."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.kernels.truncation import Cut, mask, mask_torch
 
 VOCAB_BLOCK = 1024
+_NO_CUT = (None, None, None)
+
+
+class Term(NamedTuple):
+    """It stands for exp(logits * scale - lse) * factors, and 0 wherever `cut` drops the logit."""
+
+    lse: Tensor  # [R]
+    factors: Tensor  # [R]
+    cut: Cut | None = None
 
 
 @triton.jit
-def _block_sums_kernel(logits_ptr, scales_ptr, peaks_ptr, sums_ptr, BLOCK: tl.constexpr):
+def _block_sums_kernel(
+    logits_ptr, scales_ptr, cut_ptr, last_ptr, spared_ptr, peaks_ptr, sums_ptr, BLOCK: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     block = row * tl.num_programs(1) + tl.program_id(1)
     logits = tl.load(logits_ptr + block * BLOCK + tl.arange(0, BLOCK)).to(tl.float32)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    logits = mask(logits, row, columns, cut_ptr, last_ptr, spared_ptr)
     logits *= tl.load(scales_ptr + row)
     peak = tl.max(logits)
     tl.store(peaks_ptr + block, peak)
@@ -22,13 +39,24 @@ def _block_sums_kernel(logits_ptr, scales_ptr, peaks_ptr, sums_ptr, BLOCK: tl.co
 
 
 @triton.jit
-def _softmax_times_kernel(logits_ptr, lse_ptr, factors_ptr, out_ptr, scale, BLOCK: tl.constexpr):
+def _softmax_times_kernel(
+    logits_ptr, out_ptr, scale,
+    lse_ptr, factors_ptr, cut_ptr, last_ptr, spared_ptr,
+    lse2_ptr, factors2_ptr, cut2_ptr, last2_ptr, spared2_ptr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    offsets = (row * tl.num_programs(1) + tl.program_id(1)) * BLOCK + tl.arange(0, BLOCK)
-    logits = tl.load(logits_ptr + offsets).to(tl.float32) * scale
-    tl.store(
-        out_ptr + offsets, tl.exp(logits - tl.load(lse_ptr + row)) * tl.load(factors_ptr + row)
-    )
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offsets = row * tl.num_programs(1) * BLOCK + columns
+    logits = tl.load(logits_ptr + offsets).to(tl.float32)
+    dtype = out_ptr.dtype.element_ty
+    kept = mask(logits, row, columns, cut_ptr, last_ptr, spared_ptr)
+    total = (tl.exp(kept * scale - tl.load(lse_ptr + row)) * tl.load(factors_ptr + row)).to(dtype)
+    if lse2_ptr is not None:
+        kept = mask(logits, row, columns, cut2_ptr, last2_ptr, spared2_ptr)
+        term = tl.exp(kept * scale - tl.load(lse2_ptr + row)) * tl.load(factors2_ptr + row)
+        total += term.to(dtype)
+    tl.store(out_ptr + offsets, total)
 
 
 @triton.jit
@@ -40,15 +68,16 @@ def _entropy_kernel(logits_ptr, lse_ptr, out_ptr, scale, BLOCK: tl.constexpr):
     tl.store(out_ptr + block, -tl.sum(tl.exp(logprobs) * logprobs))
 
 
-def block_sums(logits: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+def block_sums(logits: Tensor, scales: Tensor, cut: Cut | None) -> tuple[Tensor, Tensor]:
     """For each VOCAB_BLOCK of logits [R, V] * scales [R]: its peak, and sum(exp(logit - peak)).
 
-    Both are fp32 [R, V / VOCAB_BLOCK]. A block that is -inf throughout has sum 0.
+    Both are fp32 [R, V / VOCAB_BLOCK]. A logit that `cut` drops counts as -inf, and a block that
+    is -inf throughout has sum 0.
     """
     peaks = scales.new_empty(len(logits), logits.shape[1] // VOCAB_BLOCK)
     sums = torch.empty_like(peaks)
     _block_sums_kernel[peaks.shape](
-        logits.contiguous(), scales.contiguous(), peaks, sums, VOCAB_BLOCK,
+        logits.contiguous(), scales.contiguous(), *(cut or _NO_CUT), peaks, sums, VOCAB_BLOCK,
         num_warps=2, enable_fp_fusion=False,
     )  # fmt: skip
     return peaks, sums
@@ -58,27 +87,38 @@ def _scaled(logits: Tensor, scale: Tensor | float) -> Tensor:
     return logits.to(torch.float32, copy=True).mul_(scale)
 
 
-def block_sums_torch(logits: Tensor, scales: Tensor, wide: torch.dtype) -> tuple[Tensor, Tensor]:
-    blocks = _scaled(logits, scales[:, None]).unflatten(1, (-1, VOCAB_BLOCK))
+def block_sums_torch(
+    logits: Tensor, scales: Tensor, cut: Cut | None, wide: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    blocks = _scaled(mask_torch(logits, cut), scales[:, None]).unflatten(1, (-1, VOCAB_BLOCK))
     peaks = blocks.amax(-1)
     shift = peaks.masked_fill(peaks == -torch.inf, 0.0)
     return peaks, ordered_sum(blocks.sub_(shift[..., None]).to(wide).exp_())[..., 0].float()
 
 
-def softmax_times(logits: Tensor, scale: float, lse: Tensor, factors: Tensor) -> Tensor:
-    """exp(logits [R, V] * scale - lse [R]) * factors [R], rounded once to the logits' dtype."""
+def softmax_times(logits: Tensor, scale: float, terms: Sequence[Term]) -> Tensor:
+    """Add up one or two terms over logits [R, V], each first rounded to the logits' dtype."""
     out = torch.empty_like(logits)
+    tensors: list[tuple[Tensor | None, ...]] = [
+        (t.lse.contiguous(), t.factors.contiguous(), *(t.cut or _NO_CUT)) for t in terms
+    ]
+    if len(terms) == 1:
+        tensors.append((None, None, *_NO_CUT))
+    first, second = tensors
     _softmax_times_kernel[(len(logits), logits.shape[1] // VOCAB_BLOCK)](
-        logits.contiguous(), lse.contiguous(), factors.contiguous(), out, scale, VOCAB_BLOCK
+        logits.contiguous(), out, scale, *first, *second, VOCAB_BLOCK
     )
     return out
 
 
 def softmax_times_torch(
-    logits: Tensor, scale: float, lse: Tensor, factors: Tensor, wide: torch.dtype
+    logits: Tensor, scale: float, terms: Sequence[Term], wide: torch.dtype
 ) -> Tensor:
-    shifted = _scaled(logits, scale).sub_(lse[:, None])
-    return shifted.to(wide).exp_().mul_(factors[:, None]).to(logits.dtype)
+    values = []
+    for lse, factors, cut in terms:
+        shifted = _scaled(mask_torch(logits, cut), scale).sub_(lse[:, None])
+        values.append(shifted.to(wide).exp_().mul_(factors[:, None]).to(logits.dtype))
+    return sum(values[1:], values[0])
 
 
 def entropy(logits: Tensor, scale: float, lse: Tensor) -> Tensor:

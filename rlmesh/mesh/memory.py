@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rlmesh.generator.work import Limits
+from rlmesh.kernels.truncation import PORTABLE_LOGITS
 from rlmesh.mesh.hardware import GIB
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.distribution import SORTED_LOGITS
 from rlmesh.models.vision import CACHE_BYTES_PER_WEIGHT
 from rlmesh.trainer.scoring import chunk_logits
 
-_TRUNCATION_BYTES = 48  # for each logit that top-k and top-p sort at a time
+_TRUNCATION_BYTES = 48  # for each logit that the portable top-k and top-p take at a time
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,11 @@ class Footprint:
 
     def _logits(self, num_logits: int) -> int:
         plain = num_logits * (4 if self.decoder.kernels.fused else 16)
-        sorted_logits = min(num_logits * self.decoder.ranks.tp.size, SORTED_LOGITS)
-        return plain + (4 * num_logits + _TRUNCATION_BYTES * sorted_logits) * self.truncates
+        # Under TP a rank receives its rows in pieces, and joins them.
+        truncation = 4 * num_logits if self.decoder.ranks.tp.size > 1 else 0
+        if not self.decoder.kernels.fused:
+            truncation += 4 * num_logits + _TRUNCATION_BYTES * min(num_logits, PORTABLE_LOGITS)
+        return plain + truncation * self.truncates
 
     @property
     def _process(self) -> int:

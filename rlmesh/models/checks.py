@@ -16,7 +16,7 @@ from rlmesh.kernels.rope import HeadNorm, Rotation
 from rlmesh.kernels.sets import Kernels, keeps_its_bits
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.collectives import Group
-from rlmesh.models.distribution import Softmax, truncate
+from rlmesh.models.distribution import Softmax, find_cut
 from rlmesh.report.progress import warn
 
 _TOKENS = 300
@@ -88,8 +88,8 @@ def _rows_agree(operation: Callable[..., Any], *inputs: Tensor) -> bool:
 def _logprobs(kernels: Kernels, logits: Tensor) -> list[Tensor]:
     """Of the likeliest token, with and without truncation."""
     ones, likeliest = logits.new_ones(len(logits), dtype=torch.float32), logits.argmax(1)
-    kept = truncate(logits, ones, 50 * ones.long(), 0.9 * ones, kernels, Group())
-    return [Softmax.of(x, ones, kernels, Group()).logprobs(likeliest) for x in (logits, kept)]
+    cut = find_cut(logits, ones, 50 * ones.long(), 0.9 * ones, kernels, Group())
+    return [Softmax.of(logits, ones, kernels, Group(), c).logprobs(likeliest) for c in (None, cut)]
 
 
 def _experts_agree(kernels: Kernels, device: torch.device) -> bool:

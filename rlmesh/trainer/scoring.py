@@ -9,8 +9,10 @@ from torch import Tensor
 
 from rlmesh.contracts import Sampling, Trajectory
 from rlmesh.kernels.devices import widest_float
+from rlmesh.kernels.softmax import Term
+from rlmesh.kernels.truncation import Cut
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.distribution import Softmax, truncate
+from rlmesh.models.distribution import Softmax, find_cut, local_columns
 from rlmesh.trainer.packing import pack
 
 
@@ -33,22 +35,53 @@ def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
     return [slice(start, start + num_rows) for start in range(0, len(hidden), num_rows)]
 
 
-def _softmaxes(
-    decoder: Decoder, hidden: Tensor, head: Tensor, targets: Tensor, sampling: Sampling
-) -> list[Softmax]:
-    """The untruncated softmax, then the truncated one if they differ."""
-    kernels, tp, logits = decoder.kernels, decoder.ranks.tp, decoder.logits(hidden, head)
+class _Scored(NamedTuple):
+    """What the backward pass needs of one distribution over a chunk, besides the logits."""
+
+    cut: Cut | None  # None if it is untruncated
+    lse: Tensor
+    logprobs: Tensor
+
+
+def _score_chunk(
+    decoder: Decoder, logits: Tensor, targets: Tensor, sampling: Sampling
+) -> list[_Scored]:
+    """Score the targets under the untruncated softmax, then the truncated one if they differ."""
+    kernels = decoder.kernels
+    tp = decoder.ranks.tp
     scales = logits.new_full((len(logits),), sampling.scale, dtype=torch.float32)
-    variants = [logits]
+    softmaxes = [Softmax.of(logits, scales, kernels, tp)]
     if sampling.truncates:
         top_k = torch.full_like(scales, sampling.top_k, dtype=torch.int64)
         top_p = torch.full_like(scales, sampling.top_p, dtype=widest_float(scales.device))
         # Older weights may have sampled a token that these would drop: it stays possible.
-        variants.append(truncate(logits, scales, top_k, top_p, kernels, tp, targets))
-    return [Softmax.of(variant, scales, kernels, tp) for variant in variants]
+        cut = find_cut(logits, scales, top_k, top_p, kernels, tp, targets)
+        softmaxes.append(Softmax.of(logits, scales, kernels, tp, cut))
+    return [_Scored(s.cut, s.peak + s.log_total, s.logprobs(targets)) for s in softmaxes]
+
+
+def _logit_gradient(
+    decoder: Decoder, logits: Tensor, scale: float, targets: Tensor,
+    grads: list[tuple[_Scored, Tensor]],
+) -> Tensor:  # fmt: skip
+    """Sum grad * scale * (one-hot - p) over the distributions, each with its log-probs' grad."""
+    terms = []
+    at_targets = []
+    for scored, grad in grads:
+        factors = -grad * scale
+        terms.append(Term(scored.lse, factors, scored.cut))
+        # 1 - p is formed before anything is rounded.
+        at_target = factors * torch.expm1(scored.logprobs.to(decoder.kernels.wide))
+        at_targets.append(at_target[:, None].to(logits.dtype))
+    d_logits = decoder.kernels.softmax_times(logits, scale, terms)
+    columns, here = local_columns(targets[:, None], logits.shape[1], decoder.ranks.tp)
+    values = sum(at_targets[1:], at_targets[0]).where(here, d_logits.gather(1, columns))
+    return d_logits.scatter_(1, columns, values)
 
 
 class _Logprobs(torch.autograd.Function):
+    """Its outputs are the entropy, the untruncated log-probs, and any truncated ones."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -57,51 +90,47 @@ class _Logprobs(torch.autograd.Function):
         targets: Tensor,
         decoder: Decoder,
         sampling: Sampling,
-    ) -> tuple[Tensor, Tensor]:
-        ctx.decoder, ctx.sampling, head = decoder, sampling, head.to(hidden.dtype)
-        ctx.save_for_backward(hidden, head, targets)
-        chunks, entropy = [], hidden.new_zeros((), dtype=torch.float32)
+    ) -> tuple[Tensor, ...]:
+        head = head.to(hidden.dtype)
+        entropy = hidden.new_zeros((), dtype=torch.float32)
+        chunks: list[list[_Scored]] = []
         for rows in _chunks(hidden, head):
-            softmaxes = _softmaxes(decoder, hidden[rows], head, targets[rows], sampling)
-            chunks.append(torch.stack([softmax.logprobs(targets[rows]) for softmax in softmaxes]))
+            logits = decoder.logits(hidden[rows], head)
+            chunks.append(_score_chunk(decoder, logits, targets[rows], sampling))
             if ctx.needs_input_grad[0]:
-                lse = softmaxes[0].peak + softmaxes[0].log_total
-                entropy += decoder.kernels.entropy(softmaxes[0].logits, sampling.scale, lse).sum()
-        ctx.kept = [softmaxes]  # the backward pass begins with the last chunk
+                entropy += decoder.kernels.entropy(logits, sampling.scale, chunks[-1][0].lse).sum()
+        ctx.save_for_backward(hidden, head, targets)
+        ctx.decoder = decoder
+        ctx.scale = sampling.scale
+        ctx.chunks = chunks
+        ctx.last_logits = [logits]  # the backward pass begins with the last chunk
         ctx.mark_non_differentiable(entropy)
-        return torch.cat(chunks, dim=1), entropy
+        ctx.set_materialize_grads(False)  # log-probs that the loss does not use then cost nothing
+        by_distribution = zip(*chunks, strict=True)
+        return entropy, *(torch.cat([s.logprobs for s in parts]) for parts in by_distribution)
 
     @staticmethod
-    def backward(ctx: Any, grads: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, head, targets = ctx.saved_tensors
-        kernels, scale = ctx.decoder.kernels, ctx.sampling.scale
+        decoder = ctx.decoder
         d_hidden = torch.empty_like(hidden)
         d_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows in reversed(_chunks(hidden, head)):
-            inputs = ctx.decoder, hidden[rows], head, targets[rows], ctx.sampling
-            softmaxes = ctx.kept.pop() if ctx.kept else _softmaxes(*inputs)
-            terms = []
-            for softmax, grad in zip(softmaxes, grads[:, rows], strict=True):
-                # grad * scale * (one-hot - p), where 1 - p is formed before anything is rounded
-                factors, lse = -grad * scale, softmax.peak + softmax.log_total
-                term = kernels.softmax_times(softmax.logits, scale, lse, factors)
-                logprobs = softmax.logprobs(targets[rows]).to(kernels.wide)
-                at_target = (factors * torch.expm1(logprobs))[:, None].to(term.dtype)
-                columns, here = softmax.local(targets[rows, None])
-                terms.append(
-                    term.scatter_(1, columns, at_target.where(here, term.gather(1, columns)))
-                )
-            d_logits = sum(terms[1:], terms[0])
-            d_hidden[rows] = kernels.backward_matmul(d_logits, head, hidden.dtype)
+        for rows, chunk in zip(_chunks(hidden, head)[::-1], ctx.chunks[::-1], strict=True):
+            is_kept = bool(ctx.last_logits)
+            logits = ctx.last_logits.pop() if is_kept else decoder.logits(hidden[rows], head)
+            pairs = zip(chunk, grads, strict=True)
+            used = [(scored, grad[rows]) for scored, grad in pairs if grad is not None]
+            d_logits = _logit_gradient(decoder, logits, ctx.scale, targets[rows], used)
+            d_hidden[rows] = decoder.kernels.backward_matmul(d_logits, head, hidden.dtype)
             if d_head is not None:
-                kernels.add_matmul(d_head, d_logits.T, hidden[rows])
+                decoder.kernels.add_matmul(d_head, d_logits.T, hidden[rows])
         return d_hidden, d_head, None, None, None
 
 
 def score(decoder: Decoder, trajectories: Sequence[Trajectory], sampling: Sampling) -> Scores:
     batch, targets = pack(trajectories, decoder)
     hidden = decoder(batch)  # first: under FSDP, this is what gathers the head
-    logprobs, entropy = _Logprobs.apply(hidden, decoder.head, targets, decoder, sampling)
+    entropy, *logprobs = _Logprobs.apply(hidden, decoder.head, targets, decoder, sampling)
     return Scores(logprobs[-1], logprobs[0], entropy)
 
 

@@ -19,9 +19,12 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import served_pieces
 from rlmesh.models.hf import load_weights
 from rlmesh.models.spec import ModelSpec
-from rlmesh.trainer.reference import Reference
+from rlmesh.trainer.packing import microbatches
+from rlmesh.trainer.scoring import by_trajectory, score
 from rlmesh.trainer.trainer import Trainer
 from rlmesh.weights.packs import Index
+
+_UNTRUNCATED = Sampling()
 
 
 def _load(spec: ModelSpec, max_positions: int, trainable: bool = False) -> Decoder:
@@ -44,9 +47,9 @@ class Generation:
         self.generator = Generator(Runner(_load(spec, limits.max_positions), limits))
         self.batch: list[Trajectory] = []
 
-    def run(self, work: Work, seed: int) -> Timing:
+    def run(self, work: Work, seed: int, sampling: Sampling = _UNTRUNCATED) -> Timing:
         requests = [
-            Request(prompt, work.new_tokens, Sampling(), (seed, 0, draw, index, 0))
+            Request(prompt, work.new_tokens, sampling, (seed, 0, draw, index, 0))
             for draw, prompt in enumerate(work.token_ids(seed))
             for index in range(work.samples)
         ]
@@ -60,8 +63,16 @@ class Generation:
             for n, (request, sample) in enumerate(zip(requests, samples, strict=True))
         ]
         # The trainer's own forward pass, on these weights.
-        _check_gap(Reference(self.generator.decoder, 8192).score(self.batch, 1.0), self.batch)
+        with torch.no_grad():
+            scored = [
+                score(self.generator.decoder, self.batch[part], sampling).logprobs
+                for part in microbatches(self.batch, 8192)
+            ]
+        _check_gap(by_trajectory(scored, self.batch), self.batch)
         return timing
+
+    def last_batch(self) -> list[Trajectory]:
+        return self.batch
 
     def weight_bytes(self) -> tuple[int, int]:
         """Those that the generator holds, and those of a whole version on its way there."""
@@ -81,14 +92,20 @@ class Update:
     def __init__(self, spec: ModelSpec, context: int) -> None:
         self.trainer = Trainer(_load(spec, context, True), TrainerConfig(lr=0), AlgorithmConfig())
 
-    def run(self, work: Work, batch: list[Trajectory], at_once: int) -> Timing:
+    def run(
+        self, work: Work, batch: list[Trajectory], at_once: int, sampling: Sampling = _UNTRUNCATED,
+        with_kl: bool = False,
+    ) -> Timing:  # fmt: skip
+        self.trainer.kl_weight = 0.01 if with_kl else 0.0
+        reference_logprobs = [t.generator_logprobs for t in batch] if with_kl else None
         prompts = max(at_once // work.samples, 1)
         self.trainer.config.microbatch_tokens = (
             prompts * work.prompt_tokens + at_once * work.new_tokens
         )
 
         def update() -> None:
-            _check_gap(self.trainer.backward(batch, None, Sampling()).trainer_logprobs, batch)
+            gradient = self.trainer.backward(batch, reference_logprobs, sampling)
+            _check_gap(gradient.trainer_logprobs, batch)
             self.trainer.apply()
 
         return timed(update)

@@ -8,13 +8,13 @@ from rlmesh.config.judge import Judge
 from rlmesh.config.registry import register
 from rlmesh.config.schema import Config
 from rlmesh.config.task import Task
-from rlmesh.contracts import Episode, Evaluation, Group, Training
 from rlmesh.errors import ConfigError, RunError
+from rlmesh.types import Episode, Evaluation, Group, Training
 
 if TYPE_CHECKING:
     from rlmesh.algorithms.losses import SampledTokens
     from rlmesh.experiment import Experiment
-    from rlmesh.tasks.conversation import Conversation
+    from rlmesh.rollout.conversation import Conversation
 
 __all__ = [
     "Config",
@@ -34,7 +34,7 @@ __all__ = [
 ]
 # These bring torch, Monarch or renderers, which writing a config does not need.
 _LATE = {
-    "Conversation": "tasks.conversation",
+    "Conversation": "rollout.conversation",
     "Experiment": "experiment",
     "SampledTokens": "algorithms.losses",
 }

@@ -9,8 +9,8 @@ from typing import get_args, get_type_hints
 
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
-from rlmesh.report.folder import package_versions
 from rlmesh.report.progress import say
+from rlmesh.store.folder import package_versions
 
 # A small model's projections, a large one's longest sum, and a head.
 _WEIGHT_SHAPES = {(960, 576), (576, 1536), (4096, 1024), (1024, 12288), (9216, 1024)}
@@ -39,11 +39,11 @@ def _examine(config: Config) -> int:
 
     from rlmesh.kernels import devices
     from rlmesh.kernels.sets import KERNELS
-    from rlmesh.mesh.hardware import GIB, find_hardware
-    from rlmesh.mesh.sizing import choose_kernels, matmul_shapes
     from rlmesh.models.checks import faults
+    from rlmesh.models.hf.tokenizer import open_model
     from rlmesh.models.sharding import Ranks
-    from rlmesh.models.tokenizer import open_model
+    from rlmesh.placement.hardware import GIB, find_hardware
+    from rlmesh.placement.sizing import choose_kernels, matmul_shapes
     from rlmesh.weights import store
 
     hardware = find_hardware(config, as_named=False)

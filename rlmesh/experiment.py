@@ -13,18 +13,18 @@ from typing import Any, Self, TypeVar
 from rlmesh.config.schema import Config
 from rlmesh.config.task import Reward
 from rlmesh.config.validation import GREEDY_OR_TEMPERATURE, NOT_NEGATIVE, check_range
-from rlmesh.contracts import Episode, Evaluation, Message, Metrics, PoolStatus, Training
+from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError, suggest
-from rlmesh.identity import identity, reward_names
-from rlmesh.plan import make_plan
 from rlmesh.report import progress
 from rlmesh.report.charts import curve_names, curves
-from rlmesh.report.output import outlive_readers
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.table import MetricsTable
-from rlmesh.supervisor import Supervisor
-from rlmesh.tasks.prompts import Prompts
-from rlmesh.tasks.rollout import Stream
+from rlmesh.rollout.episodes import Stream
+from rlmesh.rollout.prompts import Prompts
+from rlmesh.run.identity import identity, reward_names
+from rlmesh.run.plan import make_plan
+from rlmesh.run.supervisor import Supervisor
+from rlmesh.types import Episode, Evaluation, Message, Metrics, PoolStatus, Training
 from rlmesh.weights import store
 from rlmesh.workers.leftovers import DaemonThreads, end_other_work
 

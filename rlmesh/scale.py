@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.report.progress import say
-from rlmesh.scaling.channel import ask
+from rlmesh.run.control import ask
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -13,8 +13,8 @@ from rlmesh.config.flags import apply_flags
 from rlmesh.config.record import as_json
 from rlmesh.config.registry import load_config, registered
 from rlmesh.config.schema import Config
+from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.report.output import outlive_readers
 from rlmesh.report.progress import say
 
 _PROG = "python -m rlmesh.train --config NAME"
@@ -63,9 +63,9 @@ def _run(arguments: Sequence[str] | None) -> None:
 
 
 def _describe(config: Config) -> None:
-    from rlmesh.mesh.sizing import check_fits
-    from rlmesh.plan import make_plan
-    from rlmesh.tasks.mix import draw
+    from rlmesh.placement.sizing import check_fits
+    from rlmesh.rollout.mix import draw
+    from rlmesh.run.plan import make_plan
 
     plan = make_plan(config, dry_run=True)
     [prompt] = draw(plan.train, plan.config.seed, [0] * len(plan.train), 1).prompts

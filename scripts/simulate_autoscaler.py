@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rlmesh.config.schema import AutoscaleConfig
-from rlmesh.scaling.policy import Memory, Reading, decide
+from rlmesh.serving.autoscaler import Memory, Reading, decide
 
 SLOTS, LATENCY_S, MOST = 128, 8, 4
 RULE = AutoscaleConfig(queue=SLOTS)

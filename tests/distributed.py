@@ -10,8 +10,8 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from rlmesh.models.collectives import Group
 from rlmesh.models.sharding import Ranks, Sharding, possible_ep, possible_tp
+from rlmesh.parallel.collectives import Group
 from rlmesh.weights.transfer import Fetcher, Publisher, Route
 from tests import tiny
 

@@ -24,7 +24,7 @@ from safetensors import safe_open
 import rlmesh
 from rlmesh.config.flags import apply_flags
 from rlmesh.models.families import read_spec
-from rlmesh.scaling.channel import ask
+from rlmesh.run.control import ask
 from scripts.driver import lines, result, start_hosts
 from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, SMALL_QWEN3_VL, save_model
 from scripts.small_run import shrunk

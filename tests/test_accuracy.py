@@ -8,11 +8,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
-from rlmesh.contracts import Sampling, Trajectory
 from rlmesh.kernels.sets import KERNELS
-from rlmesh.models.hf import find_model
-from rlmesh.models.tokenizer import load_tokenizer
+from rlmesh.models.hf.tokenizer import load_tokenizer
+from rlmesh.models.hf.weights import find_model
 from rlmesh.trainer.scoring import score
+from rlmesh.types import Sampling, Trajectory
 from tests import tiny
 from tests.tiny import named_tensors
 

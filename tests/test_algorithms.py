@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlmesh import RunError, SampledTokens
+from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.losses import kl_divergence
-from rlmesh.algorithms.recipes import Algorithm
 from rlmesh.algorithms.schedule import learning_rate
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.contracts import BatchSize, Trajectory
+from rlmesh.types import BatchSize, Trajectory
 from tests import tiny
 
 NAMES = ["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo"]

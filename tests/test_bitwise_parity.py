@@ -14,14 +14,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlmesh.contracts import Sampling
 from rlmesh.kernels.sets import kernel_set
-from rlmesh.models.export import export
 from rlmesh.models.fp8 import served_dtype, served_pieces
+from rlmesh.models.hf.export import export
 from rlmesh.models.pieces import changing, gradient_pieces, owned, pieces
 from rlmesh.models.sharding import Sharding
 from rlmesh.trainer import state
 from rlmesh.trainer.reference import Reference
+from rlmesh.types import Sampling
 from tests import tiny
 from tests.distributed import (
     DEVICE,

@@ -11,7 +11,7 @@ from rlmesh import ConfigError
 from rlmesh.chat.format import ChatFormat
 from rlmesh.chat.messages import as_messages
 from rlmesh.config.schema import ChatConfig
-from rlmesh.tasks.tools import Tools
+from rlmesh.rollout.tools import Tools
 from tests.chat_formats import TEMPLATES, named_renderer, published, renderer_names, tokenizer_with
 
 

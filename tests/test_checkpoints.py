@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import rlmesh
-from rlmesh.identity import identity
-from rlmesh.plan import make_plan
-from rlmesh.report.checkpoints import Checkpoints
 from rlmesh.report.recorder import Recorder
+from rlmesh.run.identity import identity
+from rlmesh.run.plan import make_plan
+from rlmesh.store.checkpoints import Checkpoints
 from scripts.driver import lines, ranks
 from tests import runs
 

@@ -9,8 +9,8 @@ import pytest
 
 import rlmesh
 from rlmesh.config.validation import validated
-from rlmesh.plan import make_plan
 from rlmesh.report.progress import printable
+from rlmesh.run.plan import make_plan
 from rlmesh.train import main
 
 

@@ -17,10 +17,10 @@ import pytest
 from pyarrow import parquet
 
 from rlmesh import ConfigError, Task
-from rlmesh.identity import _digest
-from rlmesh.tasks.data import open_table
-from rlmesh.tasks.limits import MAX_CHARACTERS
-from rlmesh.tasks.split import Split
+from rlmesh.data.limits import MAX_CHARACTERS
+from rlmesh.data.table import open_table
+from rlmesh.rollout.split import Split
+from rlmesh.run.identity import _digest
 
 PAIRS = [
     ("café; or, tea?", "007"),

@@ -19,8 +19,8 @@ from pyarrow import feather, parquet
 
 from rlmesh import ConfigError, Task
 from rlmesh.config.record import as_json
-from rlmesh.identity import _digest
-from rlmesh.tasks.data import open_table
+from rlmesh.data.table import open_table
+from rlmesh.run.identity import _digest
 
 ROWS = [{"prompt": f"q{n}", "answer": n} for n in range(6)]
 HELD_OUT = [{"prompt": "held out", "answer": -1}]

@@ -12,11 +12,11 @@ import transformers
 import rlmesh
 from rlmesh import doctor
 from rlmesh.configs import qwen3_4b_async_npu
-from rlmesh.contracts import Sampling
 from rlmesh.kernels import xformers
 from rlmesh.kernels.sets import KERNELS, kernel_set
 from rlmesh.models.checks import faults, require_exactness
-from rlmesh.plan import make_plan
+from rlmesh.run.plan import make_plan
+from rlmesh.types import Sampling
 from scripts.random_models import SHAPES, save_tokenizer
 from scripts.small_run import shrunk
 from tests import tiny

@@ -7,10 +7,11 @@ import pytest
 from rlmesh.config.schema import EvalConfig
 from rlmesh.report.advice import ConstantRewards, unreachable_passes
 from rlmesh.report.evaluation import HeldOut, RewardInfo, evaluation_metrics, summarize
-from rlmesh.report.metrics import Stopwatch, episode_metrics
+from rlmesh.report.metrics import episode_metrics
 from rlmesh.report.progress import show_evaluation, show_step
 from rlmesh.rewards import exact_match, length_penalty, matches, math_answer
 from rlmesh.rewards.listing import reward_functions
+from rlmesh.timing import Stopwatch
 from tests import tiny
 
 

@@ -13,17 +13,17 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations import finegrained_fp8
 
 import rlmesh
-from rlmesh.contracts import Sampling
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import fp8, fp8_backward
 from rlmesh.kernels.quantize import Quantized, dequantize, quantize, quantize_blocks, quantize_torch
 from rlmesh.kernels.sets import KERNELS, kernel_set
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.export import export
 from rlmesh.models.fp8 import quantize_weight, served_pieces
-from rlmesh.models.hf import check_weights
-from rlmesh.plan import make_plan
+from rlmesh.models.hf.export import export
+from rlmesh.models.hf.weights import check_weights
+from rlmesh.run.plan import make_plan
 from rlmesh.trainer.reference import Reference
+from rlmesh.types import Sampling
 from rlmesh.weights.packs import Index
 from scripts.random_models import save_model
 from scripts.small_run import shrunk

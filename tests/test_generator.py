@@ -5,15 +5,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rlmesh.contracts import Sampling
 from rlmesh.errors import RunError
 from rlmesh.generator.sampler import Settings, noise, sample
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.kernels.truncation import mask_torch
-from rlmesh.models.collectives import Group
 from rlmesh.models.distribution import find_cut
+from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.sharding import Ranks
-from rlmesh.models.tokenizer import load_tokenizer
+from rlmesh.parallel.collectives import Group
+from rlmesh.types import Sampling
 from tests import tiny
 from tests.tiny import named_tensors
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlmesh import rewards
-from rlmesh.contracts import TokenSequence
+from rlmesh.types import TokenSequence
 from tests import tiny
 
 

@@ -17,12 +17,12 @@ from pyarrow import parquet
 import rlmesh
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, ImagesConfig
-from rlmesh.models.pictures import as_rgb, open_picture
-from rlmesh.models.tokenizer import open_model
-from rlmesh.tasks import images
-from rlmesh.tasks.mix import draw
-from rlmesh.tasks.prompts import Prompts
-from rlmesh.tasks.split import Split
+from rlmesh.models.hf.tokenizer import open_model
+from rlmesh.models.vision.images import as_rgb, open_picture
+from rlmesh.rollout import images
+from rlmesh.rollout.mix import draw
+from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.split import Split
 from scripts.random_models import SMALL_QWEN3_VL, save_model
 from scripts.small_run import noise_picture, share_of_even_ids
 

@@ -8,8 +8,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rlmesh.contracts import Sampling
 from rlmesh.kernels.sets import KERNELS
+from rlmesh.types import Sampling
 from tests import tiny
 from tests.tiny import named_tensors
 

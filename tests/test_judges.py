@@ -16,13 +16,14 @@ from hypothesis import strategies as st
 import rlmesh
 from rlmesh import ConfigError, Judge, RunError
 from rlmesh.config.record import as_json
-from rlmesh.contracts import Columns
 from rlmesh.mesh.hosts import is_local
-from rlmesh.plan import make_plan
-from rlmesh.report.metrics import Stopwatch, episode_metrics
+from rlmesh.report.metrics import episode_metrics
 from rlmesh.rewards.judge import JudgeReward, NoVerdictError
 from rlmesh.rewards.scoring import Failures, score
-from rlmesh.tasks.questions import Questions
+from rlmesh.rollout.questions import Questions
+from rlmesh.run.plan import make_plan
+from rlmesh.timing import Stopwatch
+from rlmesh.types import Columns
 from rlmesh.workers.pool import Pool
 from scripts.random_models import TEMPLATE
 from tests import tiny

@@ -5,11 +5,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rlmesh.contracts import Sampling, Trajectory
-from rlmesh.models.hf import find_model
+from rlmesh.models.hf.tokenizer import load_tokenizer
+from rlmesh.models.hf.weights import find_model
 from rlmesh.models.sharding import Sharding
-from rlmesh.models.tokenizer import load_tokenizer
 from rlmesh.trainer.reference import Reference
+from rlmesh.types import Sampling, Trajectory
 from tests import distributed, tiny
 from tests.test_accuracy import CONVERSATIONS, REAL_MODEL
 

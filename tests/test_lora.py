@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rlmesh.contracts import Sampling
-from rlmesh.models.export import export
+from rlmesh.models.hf.export import export
 from rlmesh.models.pieces import is_adapter
 from rlmesh.trainer.reference import Reference
+from rlmesh.types import Sampling
 from tests import tiny
 
 

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rlmesh import ConfigError
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.export import export
 from rlmesh.models.families import read_spec
-from rlmesh.models.hf import check_weights, find_model
+from rlmesh.models.hf.export import export
+from rlmesh.models.hf.weights import check_weights, find_model
 from tests import tiny
 from tests.tiny import named_tensors
 

@@ -10,14 +10,14 @@ import rlmesh
 from rlmesh.config.registry import registered
 from rlmesh.config.schema import ClusterConfig
 from rlmesh.kernels.sets import KERNELS
-from rlmesh.mesh import hardware
-from rlmesh.mesh.hardware import GIB, Hardware
-from rlmesh.mesh.seating import seat
-from rlmesh.mesh.sizing import check_fits
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.pieces import pieces
 from rlmesh.models.sharding import Ranks, Sharding, checked_sharding
-from rlmesh.plan import make_plan
+from rlmesh.placement import hardware
+from rlmesh.placement.hardware import GIB, Hardware
+from rlmesh.placement.roles import seat
+from rlmesh.placement.sizing import check_fits
+from rlmesh.run.plan import make_plan
 from rlmesh.weights import store
 from rlmesh.weights.packs import Index
 from scripts.random_models import SHAPES, save_processor, save_tokenizer

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from rlmesh import Task
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig
-from rlmesh.report.durable import replace_text
-from rlmesh.tasks.prompts import Prompts
-from rlmesh.tasks.split import Split
+from rlmesh.durable import replace_text
+from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.split import Split
 from tests.chat_formats import TEMPLATES, named_renderer, published, tokenizer_with
 from tests.test_turns import chat_format, play, scripted
 

@@ -13,10 +13,10 @@ import PIL.Image
 import pytest
 
 import rlmesh
-from rlmesh.identity import identity
-from rlmesh.plan import make_plan
-from rlmesh.report.folder import RunFolder
-from rlmesh.tasks.digests import column_digests, digest
+from rlmesh.rollout.digests import column_digests, digest
+from rlmesh.run.identity import identity
+from rlmesh.run.plan import make_plan
+from rlmesh.store.folder import RunFolder
 from tests import runs
 from tests.test_checkpoints import contents, reopen
 

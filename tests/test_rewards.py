@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from rlmesh import ConfigError, RunError, rewards
-from rlmesh.contracts import Columns
 from rlmesh.rewards.listing import reward_functions
 from rlmesh.rewards.scoring import Failures, score
+from rlmesh.types import Columns
 from rlmesh.workers.pool import Pool
 from tests import tiny
 

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import rlmesh
 from rlmesh.mesh.role_mesh import RoleMesh
-from rlmesh.mesh.router import Ticket
+from rlmesh.serving.router import Ticket
 from rlmesh.weights import store
 from scripts.driver import lines, ranks, result, start_hosts, workers
 from tests import runs

@@ -15,8 +15,8 @@ import rlmesh
 from rlmesh import scale
 from rlmesh.config.schema import AutoscaleConfig
 from rlmesh.mesh.role_mesh import RoleMesh
-from rlmesh.scaling import channel
-from rlmesh.scaling.policy import Memory, Reading, decide
+from rlmesh.run import control as channel
+from rlmesh.serving.autoscaler import Memory, Reading, decide
 from scripts import simulate_autoscaler as simulated
 from scripts.driver import lines, ranks
 from tests import runs

@@ -8,11 +8,11 @@ from pyarrow import parquet
 from rlmesh import ConfigError, Task
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, RolloutConfig
-from rlmesh.models.tokenizer import load_tokenizer
-from rlmesh.tasks.mix import draw, draw_spares
-from rlmesh.tasks.prompts import Prompts
-from rlmesh.tasks.rollout import Rollout, Stream
-from rlmesh.tasks.split import Split
+from rlmesh.models.hf.tokenizer import load_tokenizer
+from rlmesh.rollout.episodes import Rollout, Stream
+from rlmesh.rollout.mix import draw, draw_spares
+from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.split import Split
 from rlmesh.workers.pool import Pool
 from scripts.random_models import END, START, TEMPLATE, save_tokenizer
 from tests import tiny

@@ -7,10 +7,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from rlmesh.contracts import BatchSize, Sampling, Trajectory
 from rlmesh.trainer import scoring
 from rlmesh.trainer.packing import microbatches, pack
 from rlmesh.trainer.reference import Reference
+from rlmesh.types import BatchSize, Sampling, Trajectory
 from scripts.random_models import END
 from tests import tiny
 from tests.tiny import named_tensors

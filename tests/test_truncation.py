@@ -5,13 +5,13 @@ import itertools
 import pytest
 import torch
 
-from rlmesh.contracts import Sampling
 from rlmesh.generator.sampler import Settings
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.kernels.softmax import Term
 from rlmesh.kernels.truncation import mask_torch
-from rlmesh.models.collectives import Group
 from rlmesh.models.distribution import Softmax, find_cut
+from rlmesh.parallel.collectives import Group
+from rlmesh.types import Sampling
 from tests import distributed
 from tests.distributed import DEVICE
 

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from rlmesh import ConfigError, RunError, Task
-from rlmesh.batch import trajectories
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, RolloutConfig
-from rlmesh.contracts import Sample, Sampling
-from rlmesh.models.tokenizer import load_tokenizer
-from rlmesh.tasks.prompts import Prompts
-from rlmesh.tasks.rollout import Rollout, Stream
-from rlmesh.tasks.split import Split
-from rlmesh.tasks.tools import Tools
+from rlmesh.models.hf.tokenizer import load_tokenizer
+from rlmesh.recipes.batch import trajectories
+from rlmesh.rollout.episodes import Rollout, Stream
+from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.split import Split
+from rlmesh.rollout.tools import Tools
+from rlmesh.types import Sample, Sampling
 from rlmesh.workers.pool import Pool
 from scripts.random_models import TEMPLATE, save_tokenizer
 from tests import tiny

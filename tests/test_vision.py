@@ -15,15 +15,15 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import rlmesh
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, ImagesConfig
-from rlmesh.contracts import Sampling, Trajectory
 from rlmesh.kernels.sets import KERNELS
-from rlmesh.models.export import export
-from rlmesh.models.hf import find_model
-from rlmesh.models.tokenizer import open_model
-from rlmesh.tasks.images import Images
-from rlmesh.tasks.prompts import Prompts
-from rlmesh.tasks.split import Split
+from rlmesh.models.hf.export import export
+from rlmesh.models.hf.tokenizer import open_model
+from rlmesh.models.hf.weights import find_model
+from rlmesh.rollout.images import Images
+from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.split import Split
 from rlmesh.trainer.reference import Reference
+from rlmesh.types import Sampling, Trajectory
 from scripts.driver import lines
 from scripts.random_models import SMALL_QWEN3_VL, SMALL_SMOLVLM, save_model
 from scripts.small_run import noise_picture, share_of_even_ids

@@ -365,7 +365,7 @@ def test_a_killed_driver_leaves_nothing_of_a_reward_that_spins(tmp_path):
 def test_output_whose_reader_has_left_fails_neither_a_call_nor_the_driver(tmp_path):
     script = """
         import asyncio, subprocess
-        from rlmesh.report.output import outlive_readers
+        from rlmesh.console import outlive_readers
         from rlmesh.workers.pool import Pool
         from rlmesh.workers.remote import Remote
 

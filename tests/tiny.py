@@ -9,17 +9,17 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.contracts import Episode, Request, Sampling, TokenSequence, Trajectory
 from rlmesh.generator.runner import Runner
 from rlmesh.generator.work import Limits
 from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, kernel_set
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
-from rlmesh.models.hf import load_weights
+from rlmesh.models.hf.tokenizer import load_tokenizer
+from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.pieces import gradient_pieces, pieces
 from rlmesh.models.sharding import Ranks
-from rlmesh.models.tokenizer import load_tokenizer
 from rlmesh.trainer.trainer import Trainer
+from rlmesh.types import Episode, Request, Sampling, TokenSequence, Trajectory
 from scripts.random_models import SMALL, SMALL_QWEN3, SMALL_QWEN3_MOE
 
 CPU = torch.device("cpu")

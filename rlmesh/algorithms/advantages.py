@@ -2,7 +2,7 @@
 
 import statistics
 
-from rlmesh.contracts import Group
+from rlmesh.types import Group
 
 _SPREAD_FLOOR = 1e-4  # keeps a nearly tied group from being blown up to full size
 

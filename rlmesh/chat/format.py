@@ -15,8 +15,8 @@ from rlmesh.chat.renderer import NamedRenderer
 from rlmesh.chat.round_trip import RoundTrip
 from rlmesh.chat.template import Template
 from rlmesh.config.schema import ChatConfig
-from rlmesh.contracts import Image, Message
 from rlmesh.errors import ConfigError
+from rlmesh.types import Image, Message
 
 _OWN_PROTOCOL = (
     "set chat.renderer to a renderer of the `renderers` package that knows it, or to 'default' "

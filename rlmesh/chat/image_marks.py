@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlmesh.contracts import Image, Message
 from rlmesh.errors import ConfigError
+from rlmesh.types import Image, Message
 
 MARK = "<image>"
 

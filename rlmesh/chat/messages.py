@@ -6,8 +6,8 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
-from rlmesh.contracts import Message
 from rlmesh.errors import ConfigError, suggest
+from rlmesh.types import Message
 
 Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's form
 

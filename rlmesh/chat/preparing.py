@@ -3,7 +3,7 @@
 from rlmesh.chat.escaping import Escaper
 from rlmesh.chat.image_marks import MARK
 from rlmesh.chat.messages import normalized
-from rlmesh.contracts import Message
+from rlmesh.types import Message
 
 
 def prepared(messages: list[Message], escaper: Escaper, num_images: int = 0) -> list[Message]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlmesh.contracts import Message
+from rlmesh.types import Message
 
 ANSWER = "The probe's answer"
 REASONING = "The probe's reasoning"

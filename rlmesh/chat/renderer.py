@@ -9,7 +9,7 @@ from renderers import config_from_name, create_renderer
 from rlmesh.chat.escaping import Escaper
 from rlmesh.chat.messages import Schemas
 from rlmesh.chat.preparing import prepared
-from rlmesh.contracts import Message
+from rlmesh.types import Message
 
 
 class NamedRenderer:

@@ -9,7 +9,7 @@ from rlmesh.chat.escaping import Escaper
 from rlmesh.chat.messages import Schemas
 from rlmesh.chat.parsers import Parser, Reply, TextParser, renderer_parsers
 from rlmesh.chat.template import Template
-from rlmesh.contracts import Message
+from rlmesh.types import Message
 
 _TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|.", re.DOTALL)
 

@@ -11,7 +11,7 @@ from rlmesh.chat.escaping import Escaper
 from rlmesh.chat.messages import REASONING_KEYS, Schemas
 from rlmesh.chat.parsers import REASONING_TAGS, THINK
 from rlmesh.chat.preparing import prepared
-from rlmesh.contracts import Message
+from rlmesh.types import Message
 
 # transformers gives a template the real clock and takes no function in its place, so a macro of
 # the same name goes before the template.

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from rlmesh.chat.messages import Schemas, ToolCall
-from rlmesh.contracts import Message
+from rlmesh.types import Message
 
 _INSTRUCTIONS = """You can use these tools:
 {schemas}

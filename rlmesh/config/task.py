@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Protocol
 
 from rlmesh.config.judge import Judge
-from rlmesh.contracts import Message, Row
+from rlmesh.types import Message, Row
 
 
 class _Table(Protocol):

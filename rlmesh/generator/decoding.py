@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmesh.contracts import Sampling
 from rlmesh.generator.sampler import Settings, sample
 from rlmesh.generator.sharing import max_tiles, shared_keys
 from rlmesh.generator.work import Chunk, Limits
@@ -15,6 +14,7 @@ from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.layout import Layout, SharedKeys, Span
 from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Batch, Decoder
+from rlmesh.types import Sampling
 
 _MIN_SHARING_SIZE = 32  # fewer sequences leave the device room to read a prompt for each
 

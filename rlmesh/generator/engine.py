@@ -20,11 +20,11 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
-from rlmesh.contracts import Request
 from rlmesh.generator.decoding import Decoding
 from rlmesh.generator.runner import Runner
 from rlmesh.generator.work import Chunk, Limits
-from rlmesh.models.visual import Shown
+from rlmesh.models.vision.inputs import Shown
+from rlmesh.types import Request
 
 
 @dataclass

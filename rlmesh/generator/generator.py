@@ -11,12 +11,12 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import Request as EngineRequest
 
-from rlmesh.contracts import Finish, Request, Sample
 from rlmesh.errors import RunError
 from rlmesh.generator.runner import Runner
 from rlmesh.generator.sampler import noise
-from rlmesh.models.tokenizer import load_tokenizer
-from rlmesh.models.visual import Shown
+from rlmesh.models.hf.tokenizer import load_tokenizer
+from rlmesh.models.vision.inputs import Shown
+from rlmesh.types import Finish, Request, Sample
 
 
 class Generator:

@@ -10,7 +10,7 @@ from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.layout import Layout, Span
 from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Batch, Decoder
-from rlmesh.models.visual import visual_inputs
+from rlmesh.models.vision.inputs import visual_inputs
 
 
 class Runner:

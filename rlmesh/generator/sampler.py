@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmesh.contracts import Sampling
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.masses import integer_mass, relative_mass
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
-from rlmesh.models.collectives import Group
 from rlmesh.models.distribution import Softmax, find_cut
+from rlmesh.parallel.collectives import Group
+from rlmesh.types import Sampling
 
 
 def noise(key: tuple[int, ...], num_tokens: int) -> np.ndarray:

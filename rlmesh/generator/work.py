@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlmesh.contracts import Sampling
-from rlmesh.models.visual import Visual
+from rlmesh.models.vision.inputs import Visual
+from rlmesh.types import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)

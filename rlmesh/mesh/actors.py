@@ -17,23 +17,23 @@ import torch.distributed as dist
 from monarch.actor import Actor, endpoint
 from safetensors import SafetensorError
 
-from rlmesh.contracts import BatchSize, Gradient, Request, Sample, Sampling, Trajectory
 from rlmesh.errors import RunError
 from rlmesh.generator.runner import Runner
 from rlmesh.kernels import devices
 from rlmesh.kernels.sets import kernel_set
-from rlmesh.mesh.placement import Placement
-from rlmesh.mesh.seating import Role
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.export import export
 from rlmesh.models.fp8 import requantize
-from rlmesh.models.hf import load_weights
+from rlmesh.models.hf.export import export
+from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.pieces import changing, owned, pieces
 from rlmesh.models.sharding import Ranks
-from rlmesh.report.checkpoints import Checkpoint, Files, checksum
+from rlmesh.placement.placement import Placement
+from rlmesh.placement.roles import Role
+from rlmesh.store.checkpoints import Checkpoint, Files, checksum
 from rlmesh.trainer import state
 from rlmesh.trainer.reference import Reference
 from rlmesh.trainer.trainer import Trainer
+from rlmesh.types import BatchSize, Gradient, Request, Sample, Sampling, Trajectory
 from rlmesh.weights.transfer import Fetcher, Published, Publisher, Route
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.processes import Site
 from rlmesh.mesh.role_mesh import RoleMesh
-from rlmesh.mesh.seating import Role
+from rlmesh.placement.roles import Role
 from rlmesh.report.progress import warn
 from rlmesh.weights.store import StoreFault
 

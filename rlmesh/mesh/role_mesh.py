@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlmesh.mesh.actors import Assignment, GeneratorActor, ReferenceActor, TrainerActor
-from rlmesh.mesh.placement import Placement
 from rlmesh.mesh.processes import Processes, Site
-from rlmesh.mesh.seating import Role
+from rlmesh.placement.placement import Placement
+from rlmesh.placement.roles import Role
 from rlmesh.weights import store
 from rlmesh.weights.transfer import Route
 

@@ -15,8 +15,8 @@ from rlmesh.kernels.matmul import cancelling_operands
 from rlmesh.kernels.rope import HeadNorm, Rotation
 from rlmesh.kernels.sets import Kernels, keeps_its_bits
 from rlmesh.kernels.softmax import VOCAB_BLOCK
-from rlmesh.models.collectives import Group
 from rlmesh.models.distribution import Softmax, find_cut
+from rlmesh.parallel.collectives import Group
 from rlmesh.report.progress import warn
 
 _TOKENS = 300

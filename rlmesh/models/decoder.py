@@ -15,12 +15,12 @@ from rlmesh.kernels.layout import Layout
 from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
-from rlmesh.models.experts import Experts, MixtureOfExperts
-from rlmesh.models.linear import Linear, Matrices, Shard
+from rlmesh.models.layers.experts import Experts, MixtureOfExperts
+from rlmesh.models.layers.linear import Linear, Matrices, Shard
 from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
-from rlmesh.models.vision import Vision
-from rlmesh.models.visual import Part
+from rlmesh.models.vision.encoder import Vision
+from rlmesh.models.vision.inputs import Part
 
 
 @dataclass(frozen=True)

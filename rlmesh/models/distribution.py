@@ -11,7 +11,7 @@ from torch import Tensor
 from rlmesh.kernels.masses import UNIT_MASS, integer_mass, relative_mass
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.truncation import Cut, mask_torch
-from rlmesh.models.collectives import Group
+from rlmesh.parallel.collectives import Group
 
 
 def local_columns(ids: Tensor, width: int, tp: Group) -> tuple[Tensor, Tensor]:

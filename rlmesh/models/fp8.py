@@ -14,10 +14,10 @@ from rlmesh.kernels.quantize import (
     quantize_torch,
     row_peaks,
 )
-from rlmesh.models.collectives import Group
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.linear import Shard
+from rlmesh.models.layers.linear import Shard
 from rlmesh.models.pieces import Piece, all_rows, local_rows, pieces
+from rlmesh.parallel.collectives import Group
 
 SCALES = "_scale_inv"  # after a weight's name
 # A folder's `quantization_config`.

@@ -5,9 +5,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from rlmesh.models.collectives import Group
-from rlmesh.models.experts import Experts
+from rlmesh.models.layers.experts import Experts
 from rlmesh.models.sharding import Ranks
+from rlmesh.parallel.collectives import Group
 
 
 def shard_masters(

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rlmesh.models.collectives import Group
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.experts import Experts
-from rlmesh.models.linear import Linear, Shard
+from rlmesh.models.layers.experts import Experts
+from rlmesh.models.layers.linear import Linear, Shard
 from rlmesh.models.spec import ModelSpec
+from rlmesh.parallel.collectives import Group
 
 HEAD = "lm_head.weight"
 _NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}

@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from rlmesh.errors import ConfigError
-from rlmesh.models.collectives import Group
 from rlmesh.models.spec import ModelSpec
+from rlmesh.parallel.collectives import Group
 
 _LARGEST_TP = 64
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rlmesh.config.schema import RolloutConfig
-from rlmesh.contracts import Episode, Evaluation, Metrics
 from rlmesh.report.metrics import mean
+from rlmesh.types import Episode, Evaluation, Metrics
 
 _PATIENCE = 3
 

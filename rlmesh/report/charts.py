@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from rlmesh.contracts import Metrics
-from rlmesh.report.metrics import PHASES
+from rlmesh.timing import PHASES
+from rlmesh.types import Metrics
 
 Runs = Mapping[str, Sequence[Metrics]]  # by name
 

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rlmesh.config.schema import EvalConfig
-from rlmesh.contracts import Episode, Evaluation, Metrics
 from rlmesh.report.metrics import mean, mean_rewards
+from rlmesh.types import Episode, Evaluation, Metrics
 
 _ANSWER_GRADERS = ("exact_match", "math_answer")
 _PENALTIES = ("length_penalty",)

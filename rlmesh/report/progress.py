@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from rlmesh.contracts import Evaluation, Metrics
-from rlmesh.report.output import outlive_readers
+from rlmesh.console import outlive_readers
+from rlmesh.types import Evaluation, Metrics
 
 _EXAMPLES = 3
 

@@ -4,18 +4,18 @@ import time
 from contextlib import suppress
 
 from rlmesh.config.schema import Config
-from rlmesh.contracts import Episode, Evaluation, Metrics
 from rlmesh.report import progress
 from rlmesh.report.advice import Adviser, ConstantRewards, unreachable_passes
-from rlmesh.report.checkpoints import Checkpoint
 from rlmesh.report.evaluation import evaluation_metrics
-from rlmesh.report.folder import RunFolder, episode_lines
 from rlmesh.report.metrics import before_training
 from rlmesh.report.page import Groups, write_page
-from rlmesh.report.resuming import Identity
 from rlmesh.report.scaling import scaling_section
 from rlmesh.report.sinks import Sink
 from rlmesh.report.table import MetricsTable
+from rlmesh.store.checkpoints import Checkpoint
+from rlmesh.store.folder import RunFolder, episode_lines
+from rlmesh.store.resuming import Identity
+from rlmesh.types import Episode, Evaluation, Metrics
 
 _PAGE_SHARE = 0.01  # of the run's time, at most, goes to rewriting its page
 

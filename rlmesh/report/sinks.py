@@ -10,10 +10,10 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlmesh.contracts import Metrics
 from rlmesh.errors import ConfigError
 from rlmesh.report import sink_process
 from rlmesh.report.progress import warn
+from rlmesh.types import Metrics
 
 _CLOSE_TIMEOUT_S = 60
 

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from rlmesh.contracts import Metrics
+from rlmesh.types import Metrics
 
 _COLUMNS = (
     "step",

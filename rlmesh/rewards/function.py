@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlmesh.contracts import Columns
 from rlmesh.errors import ConfigError
+from rlmesh.types import Columns
 from rlmesh.workers.remote import Remote
 
 BUILT_IN = ("completion", "row", "episode")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from rlmesh.contracts import Episode
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.answer_column import accepted_answers
+from rlmesh.types import Episode
 
 
 def exact_match(completion: str, answer: Any) -> float | None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from rlmesh.config.judge import Judge
 from rlmesh.config.validation import validated_judge
-from rlmesh.contracts import Columns
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.function import RewardFunction
+from rlmesh.types import Columns
 
 
 class NoVerdictError(Exception):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlmesh.contracts import Columns, Episode
 from rlmesh.errors import RunError
 from rlmesh.rewards.function import RewardFunction, Signature
 from rlmesh.rewards.judge import Ask, CutOffVerdict, JudgeReward, NoVerdictError
+from rlmesh.types import Columns, Episode
 from rlmesh.workers.outcomes import Outcome
 from rlmesh.workers.pool import Pool
 

@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
-from rlmesh.contracts import Trajectory
 from rlmesh.kernels.layout import Layout, Span, on_device
 from rlmesh.models.decoder import Batch, Decoder
-from rlmesh.models.visual import Shown, Visual, visual_inputs
+from rlmesh.models.vision.inputs import Shown, Visual, visual_inputs
+from rlmesh.types import Trajectory
 
 
 def added_positions(trajectories: Sequence[Trajectory], index: int) -> range:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from rlmesh.contracts import Sampling, Trajectory
 from rlmesh.models.decoder import Decoder
 from rlmesh.trainer.packing import microbatches
 from rlmesh.trainer.scoring import by_trajectory, score
+from rlmesh.types import Sampling, Trajectory
 
 
 @dataclass

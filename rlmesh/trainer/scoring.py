@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmesh.contracts import Sampling, Trajectory
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.softmax import Term
 from rlmesh.kernels.truncation import Cut
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.distribution import Softmax, find_cut, local_columns
 from rlmesh.trainer.packing import pack
+from rlmesh.types import Sampling, Trajectory
 
 
 class Scores(NamedTuple):

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.losses import SampledTokens, kl_divergence
-from rlmesh.algorithms.recipes import Algorithm
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.contracts import BatchSize, Gradient, Sampling, Trajectory
 from rlmesh.kernels.layout import on_device
 from rlmesh.models.cost import forward_flops
 from rlmesh.models.decoder import Decoder
@@ -20,6 +19,7 @@ from rlmesh.models.pieces import Piece, changing, pieces
 from rlmesh.trainer.optimizer import Optimizer
 from rlmesh.trainer.packing import added_positions, deal
 from rlmesh.trainer.scoring import by_trajectory, score
+from rlmesh.types import BatchSize, Gradient, Sampling, Trajectory
 
 _FILLER = Trajectory(np.zeros(2, np.int32), np.ones(1, np.int64), np.zeros(1, np.float32))
 

@@ -11,17 +11,17 @@ import rlmesh
 from benchmarks.device import DEVICE, ON_GPU, timed
 from benchmarks.work import Timing, Work
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.contracts import Request, Sampling, Trajectory
 from rlmesh.generator.runner import Runner
 from rlmesh.kernels.sets import kernel_set
-from rlmesh.mesh.sizing import generator_limits
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import served_pieces
-from rlmesh.models.hf import load_weights
+from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.spec import ModelSpec
+from rlmesh.placement.sizing import generator_limits
 from rlmesh.trainer.packing import microbatches
 from rlmesh.trainer.scoring import by_trajectory, score
 from rlmesh.trainer.trainer import Trainer
+from rlmesh.types import Request, Sampling, Trajectory
 from rlmesh.weights.packs import Index
 
 _UNTRUNCATED = Sampling()

@@ -13,8 +13,8 @@ import transformers
 import rlmesh
 from benchmarks.device import DEVICE, ON_GPU, cache_bytes, timed
 from benchmarks.work import UNTIMED_STEPS, Timing, Work
-from rlmesh.contracts import Trajectory
 from rlmesh.models.spec import ModelSpec
+from rlmesh.types import Trajectory
 
 
 class Vllm:

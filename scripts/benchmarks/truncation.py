@@ -2,7 +2,7 @@
 
 from benchmarks.bench import SMALLEST, Bench
 from benchmarks.comparisons import GRPO_STEP
-from rlmesh.contracts import Sampling
+from rlmesh.types import Sampling
 
 _SAMPLINGS = {
     "untruncated": Sampling(),

@@ -1,0 +1,102 @@
+"""The algorithms by name, each a choice of parts, and with a user's own parts in place."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from rlmesh.algorithms import advantages, losses
+from rlmesh.algorithms.losses import SampledTokens
+from rlmesh.config.schema import AlgorithmConfig
+from rlmesh.errors import RunError, describe_user_error
+from rlmesh.kernels.layout import on_device
+from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.types import BatchSize, Episode, Group, Trajectory
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    advantage: Callable[[Group], Sequence[float]] = advantages.standardized
+    ratios: Callable[[SampledTokens], Tensor] = losses.token_ratios
+    surrogate: Callable[[SampledTokens, Tensor], Tensor] = losses.clipped_loss
+    mean_over: Literal["episodes", "sequences", "tokens", "max_tokens"] = "episodes"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    resamples: int = 0
+    loss: Callable[[SampledTokens], Tensor] | None = None  # a user's, in place of the surrogate
+
+    @staticmethod
+    def of(config: AlgorithmConfig) -> "Algorithm":
+        names = ("clip_low", "clip_high", "resamples", "advantage", "loss")
+        given = {name: value for name in names if (value := getattr(config, name)) is not None}
+        return replace(_ALGORITHMS[config.name], **given)
+
+    def with_advantages(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Of one group. An episode without a reward counts for nothing, and gets none."""
+        scored = [episode for episode in episodes if episode.reward is not None]
+        values = _call("advantage", self.advantage, Group(episodes=scored)) if scored else []
+        try:
+            numbers = [float(value) for value in values]
+        except (TypeError, ValueError):
+            numbers = []
+        if len(numbers) != len(scored) or not all(map(math.isfinite, numbers)):
+            raise RunError(
+                f"algorithm.advantage must return a finite number for each of the group's "
+                f"{len(scored)} episodes, not {values!r:.80}"
+            )
+        rest = iter(numbers)
+        return [e if e.reward is None else replace(e, advantage=next(rest)) for e in episodes]
+
+    def step_ratios(self, tokens: SampledTokens) -> Tensor:
+        """Those that are clipped: against the policy as the step began."""
+        if tokens.proximal_logprobs is None:
+            return self.ratios(tokens)
+        return self.ratios(replace(tokens, generator_logprobs=tokens.proximal_logprobs))
+
+    def token_losses(self, tokens: SampledTokens) -> Tensor:
+        if self.loss is None:
+            values = self.surrogate(tokens, self.step_ratios(tokens))
+            return losses.weighted_if_off_policy(values, tokens, self.ratios)
+        values = _call("loss", self.loss, tokens)
+        if not isinstance(values, Tensor) or values.shape != tokens.advantages.shape:
+            raise RunError("algorithm.loss must return a tensor with one value for each token")
+        if not values.requires_grad:
+            raise RunError("algorithm.loss has no gradient; it must use tokens.trainer_logprobs")
+        return values
+
+    def share_of_mean(self, values: Tensor, batch: Sequence[Trajectory], size: BatchSize) -> Tensor:
+        """One micro-batch's. Those of all add up to the batch's mean.
+
+        With "sequences", an episode counts as the sum of its sequences' means.
+        """
+        if self.mean_over in ("episodes", "sequences"):
+            counts = [len(t.sampled) for t in batch]
+            others = [t.other_tokens * (self.mean_over == "episodes") for t in batch]
+            lengths = on_device(np.repeat(np.add(counts, others), counts), values.device)
+            return ordered_sum(values / lengths.to(values))[0] / size.episodes
+        count = (
+            size.sampled_tokens if self.mean_over == "tokens" else size.episodes * size.max_tokens
+        )
+        return ordered_sum(values)[0] / count
+
+
+_ALGORITHMS = {
+    "grpo": Algorithm(),
+    "dapo": Algorithm(mean_over="tokens", clip_high=0.28, resamples=3),
+    "dr_grpo": Algorithm(advantages.centered, mean_over="max_tokens"),
+    "rloo": Algorithm(advantages.leave_one_out, losses.sequence_ratios, mean_over="sequences"),
+    "gspo": Algorithm(ratios=losses.geometric_mean_ratios, clip_low=3e-4, clip_high=4e-4),
+    "cispo": Algorithm(
+        surrogate=losses.clipped_weight_loss, mean_over="tokens", clip_low=1, clip_high=4
+    ),
+}
+
+
+def _call(field: str, function: Callable[[Any], Any], record: Any) -> Any:
+    try:
+        return function(record)
+    except Exception as error:
+        raise RunError(f"algorithm.{field} raised {describe_user_error(error)}") from error

@@ -1,0 +1,84 @@
+"""The ways in which a row can name a picture, and the bytes of each."""
+
+import base64
+import json
+import math
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from urllib.request import urlopen
+
+import numpy as np
+import PIL.Image
+
+from rlmesh.models.vision.images import as_file, as_rgb
+
+MAX_BYTES = 64 << 20
+_FETCH_TIMEOUT_S = 30
+
+
+def listed(value: Any) -> list[Any]:
+    """A column's pictures. A CSV file holds several as a JSON list."""
+    if isinstance(value, str) and re.match(r"\s*\[\s*['\"\]]", value):
+        value = json.loads(value)
+    is_objects = isinstance(value, np.ndarray) and value.dtype == object  # as pandas has a list
+    values = value if is_objects or isinstance(value, list | tuple) else [value]
+    return [source for source in map(unwrapped, values) if not _is_nothing(source)]
+
+
+def _is_nothing(value: Any) -> bool:
+    is_blank = isinstance(value, str) and not value.strip()
+    return value is None or is_blank or (isinstance(value, float) and math.isnan(value))
+
+
+def likeness(source: Any) -> bytes:
+    """For a run's identity, which sees a text or bytes by itself. This must never change."""
+    if isinstance(source, PIL.Image.Image):
+        return source.tobytes()
+    return Path(source).name.encode() if isinstance(source, PathLike) else b""
+
+
+def unwrapped(source: Any) -> Any:
+    """Parquet files and hub data sets have {"bytes", "path"}, and OpenAI's messages {"url"}."""
+    if isinstance(source, Mapping) and source.keys() & {"bytes", "path", "url"}:
+        return source.get("bytes") or source.get("path") or source.get("url")
+    return source
+
+
+def is_url(source: Any) -> bool:
+    return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
+
+
+def name_of(source: Any) -> str:
+    is_named = isinstance(source, str | PathLike) and not str(source).startswith("data:")
+    # A URL's query may hold a key.
+    return (
+        (str(source).partition("?")[0] if is_url(source) else str(source)) if is_named else "image"
+    )
+
+
+def read(source: Any, folder: Path) -> bytes:
+    """A path counts from `folder`. Whoever calls this has allowed a URL."""
+    if isinstance(source, PIL.Image.Image):
+        return as_file(as_rgb(source), "PNG")
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if not isinstance(source, str | PathLike):
+        raise ValueError(f"it is a {type(source).__name__}, and not a path, bytes or a PIL image")
+    if embedded := re.match(r"data:[^,]*;base64,", str(source)):
+        return base64.b64decode(str(source)[embedded.end() :])
+    if is_url(source):
+        with urlopen(str(source), timeout=_FETCH_TIMEOUT_S) as response:
+            return _at_most(response)
+    if not (path := folder / Path(source).expanduser()).is_file():
+        raise ValueError(f"there is no file {path}")
+    with path.open("rb") as file:
+        return _at_most(file)
+
+
+def _at_most(file: Any) -> bytes:
+    if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+    return data

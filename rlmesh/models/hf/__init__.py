@@ -1,0 +1,1 @@
+"""Hugging Face folders: weights, tokenizers and the export."""

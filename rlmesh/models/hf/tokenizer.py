@@ -1,0 +1,37 @@
+"""A model folder's tokenizer, which also decides the ids that can be sampled."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from rlmesh.errors import ConfigError
+from rlmesh.models.families import read_config, read_spec
+from rlmesh.models.hf.weights import find_model
+from rlmesh.models.spec import ModelSpec
+from rlmesh.models.vision.towers import load_processor
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def open_model(model: str | Path) -> tuple[Any, ModelSpec]:
+    """Its tokenizer and its shape. No weights are downloaded."""
+    folder = find_model(model, with_weights=False)
+    read_config(folder)  # an unknown family should be named before its tokenizer is tried
+    tokenizer = load_tokenizer(folder)
+    spec = read_spec(folder, max(tokenizer.get_vocab().values()) + 1)
+    if spec.vision is not None:
+        tokenizer.chat_template = (
+            load_processor(folder, {}).chat_template or tokenizer.chat_template
+        )
+    return tokenizer, spec
+
+
+def load_tokenizer(folder: Path) -> Any:
+    # Without any of these, transformers makes up an empty tokenizer.
+    if not any((folder / name).exists() for name in _VOCABULARIES):
+        raise ConfigError(f"{folder} has no tokenizer: expected {' or '.join(_VOCABULARIES)}")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from None

@@ -1,0 +1,1 @@
+"""Vision towers, and the images that they take."""

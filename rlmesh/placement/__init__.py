@@ -1,0 +1,1 @@
+"""Layouts and the memory plan, as plain arithmetic."""

@@ -1,0 +1,1 @@
+"""Training and evaluation, each written as its algorithm."""

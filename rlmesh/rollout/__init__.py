@@ -1,0 +1,1 @@
+"""Episodes: prompts, conversations, tools and judges."""

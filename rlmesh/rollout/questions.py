@@ -1,0 +1,52 @@
+"""Questions for a judge as token ids, in which no text can act as a control token."""
+
+import zlib
+
+import numpy as np
+
+from rlmesh.chat.format import ChatFormat
+from rlmesh.config.judge import Judge
+from rlmesh.errors import ConfigError
+from rlmesh.rewards.judge import NoVerdictError
+from rlmesh.rollout.episodes import Stream
+from rlmesh.types import Message, Request, Sample, Sampling
+
+
+class Questions:
+    """For one judge's model."""
+
+    def __init__(self, chat: ChatFormat, max_context: int, seed: int) -> None:
+        self.chat = chat
+        self.max_context = max_context
+        self.seed = seed
+
+    def check(self, judge: Judge) -> None:
+        """Raise ConfigError if the model's chat format would lose a part of the question."""
+        try:
+            self.chat.check(self._messages(judge, ""))
+        except Exception as error:  # a template can raise anything
+            raise ConfigError(
+                f"a judge's chat template cannot hold its question: {error}"
+            ) from None
+
+    def request(self, judge: Judge, question: str) -> Request:
+        """Its noise depends on the question alone, and so does the verdict."""
+        messages = self._messages(judge, question)
+        room = self.max_context - judge.max_tokens
+        prompt = self.chat.render(messages) if self.chat.may_fit(messages, room) else None
+        if prompt is None or len(prompt) > room:
+            size = f"{len(question)} characters" if prompt is None else f"{len(prompt)} tokens"
+            raise NoVerdictError(
+                f"the question's {size} leave less than Judge.max_tokens="
+                f"{judge.max_tokens} of Judge.max_context={self.max_context}"
+            )
+        key = self.seed, int(Stream.JUDGE), zlib.crc32(np.array(prompt, "<i4").tobytes()), 0, 0
+        sampling = Sampling(judge.temperature)
+        return Request(prompt, judge.max_tokens, sampling, key, self.chat.end_tokens)
+
+    def verdict(self, request: Request, sample: Sample) -> str:
+        return self.chat.parse(request.prompt, sample.tokens, ())[0]["content"]
+
+    def _messages(self, judge: Judge, question: str) -> list[Message]:
+        system = [] if judge.system is None else [{"role": "system", "content": judge.system}]
+        return [*system, {"role": "user", "content": self.chat.escaper.escape(question, tags=True)}]

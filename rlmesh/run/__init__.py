@@ -1,0 +1,1 @@
+"""What surrounds any recipe: the plan, supervision, saving and identity."""

@@ -1,0 +1,170 @@
+"""What a run must have in common with the one that it resumes.
+
+Run folders hold these values, so none may ever be computed differently. More may be added.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import date, time, timedelta
+from decimal import Decimal
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from rlmesh.chat.format import ChatFormat
+from rlmesh.data.table import copy_row
+from rlmesh.rewards.function import name_of
+from rlmesh.rollout.digests import column_digests, digest
+from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.split import Split
+from rlmesh.run.plan import Plan
+from rlmesh.store.resuming import Identity, Record
+from rlmesh.types import Message, Row
+
+_ROWS_AT_ONCE = 1000
+_RANDOMNESS_TRIALS = 64
+_QUESTION = {"role": "user", "content": "Question"}
+_PROBES = (
+    [_QUESTION],
+    [{"role": "system", "content": "Rules"}, _QUESTION],
+    [_QUESTION, {"role": "assistant", "content": "Answer"}, _QUESTION],
+)
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "tool",
+        "description": "Description",
+        "parameters": {"type": "object", "properties": {"x": {"type": "string"}}},
+    },
+}
+
+
+def identity(plan: Plan) -> Identity:
+    """Describe a run by what its model and its rewards see.
+
+    Rewards and episode functions count by name, so that a run can go on after one is corrected.
+    """
+    held_out = {prompts.task: prompts for prompts in plan.held_out}
+    names = [prompts.split.task.name for prompts in plan.train]
+    record = _settings(plan) | {
+        "tasks": names if len(names) > 1 else [""],
+        "inputs": [_inputs(prompts, held_out.get(prompts.task)) for prompts in plan.train],
+    }
+    return Identity(record, cache(lambda: _legacy_identity(plan)))
+
+
+def reward_names(split: Split) -> list[str]:
+    return sorted(function.name for function in split.rewards)
+
+
+def _settings(plan: Plan) -> Record:
+    spec = plan.placement.spec
+    return {
+        "model": spec.fingerprint,
+        "precision": plan.config.precision,
+        "seed": plan.config.seed,
+        "trainer": {
+            "lora_rank": spec.lora_rank,
+            "lora_alpha": spec.lora_scale * spec.lora_rank,
+            "vision": plan.config.trainer.vision,
+        },
+    }
+
+
+def _inputs(train: Prompts, held_out: Prompts | None) -> Record:
+    split = train.split
+    tools = [_PROBE_TOOL] if split.task.tools else []
+    return {
+        "data": _rows(train),
+        "eval_data": _rows(held_out) if held_out else None,
+        "system": split.task.system,
+        "chat_format": digest([_rendered(train.chat, probe, tools) for probe in _PROBES]),
+        "tools": [name_of(tool) for tool in split.task.tools],
+        "schemas": [digest(schema) for schema in split.tools.schemas],
+        "reward": reward_names(split),
+        "episode": split.task.episode and name_of(split.task.episode),
+    }
+
+
+def _rows(prompts: Prompts) -> Record:
+    """Digest the prompts, or for random ones the whole rows, and the columns that are read."""
+    split = prompts.split
+    signatures = [function.signature for function in split.rewards]
+    if split.play:
+        signatures.append(split.play[1])
+    is_random = _has_random_prompts(split)
+    all_columns = is_random or any(signature.sees_whole_row for signature in signatures)
+    names = {name for s in signatures for name in (*s.columns, *s.optional_columns)}
+    return {
+        "rows": len(split.table.rows),
+        "prompts": None if is_random else prompts.digest.hexdigest(),
+        "pictures": None if is_random else prompts.picture_digest.hexdigest()[:16],
+        "all_columns": all_columns,
+        "columns": column_digests(split.table.rows, None if all_columns else names),
+    }
+
+
+def _has_random_prompts(split: Split) -> bool:
+    """Return whether the prompt function is seen to give one row two different prompts."""
+    make_prompt = split.task.prompt
+    if isinstance(make_prompt, str):
+        return False
+    for trial in range(_RANDOMNESS_TRIALS):
+        row = split.table[trial * len(split.table.rows) // _RANDOMNESS_TRIALS]
+        try:
+            if digest(make_prompt(copy_row(row))) != digest(make_prompt(copy_row(row))):
+                return True
+        except Exception:  # it did not raise on this row when the prompts were checked
+            return True
+    return False
+
+
+def _rendered(chat: ChatFormat, messages: list[Message], tools: list[Record]) -> list[int] | None:
+    """Return a conversation's token ids, or None if the chat format cannot write it."""
+    try:
+        return chat.render([dict(message) for message in messages], tools)
+    except Exception:  # a template raises what it likes
+        return None
+
+
+def _legacy_identity(plan: Plan) -> Record:
+    """Describe a run by its whole rows and its functions' names, as rlmesh 0.1.0 did."""
+    tasks = {prompts.split.task.name or "": _legacy_task(prompts) for prompts in plan.train}
+    return _settings(plan) | {
+        "tasks": list(tasks),
+        "task": tasks if len(tasks) > 1 else next(iter(tasks.values())),
+    }
+
+
+def _legacy_task(prompts: Prompts) -> Record:
+    split = prompts.split
+    task = split.task
+    return {
+        "data": f"{len(split.table.rows)} rows, {_digest(split.table.rows)}",
+        "reward": reward_names(split),
+        "prompt": task.prompt if isinstance(task.prompt, str) else name_of(task.prompt),
+        "images": task.images,
+        "pictures": prompts.pictures.hexdigest()[:16] if prompts.images else None,
+        "system": task.system,
+        "tools": [name_of(tool) for tool in task.tools],
+        "episode": task.episode and name_of(task.episode),
+    }
+
+
+def _digest(rows: Iterable[Row]) -> str:
+    """Return the legacy identity's digest of whole rows."""
+    hashed = hashlib.sha256()
+    rest = iter(rows)
+    while part := list(islice(rest, _ROWS_AT_ONCE)):
+        hashed.update(json.dumps(part, skipkeys=True, default=_plain).encode())
+    return hashed.hexdigest()[:16]
+
+
+def _plain(value: Any) -> Any:
+    """Any other object counts as its type, since its text may hold its address."""
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, date | time | timedelta | Decimal):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__

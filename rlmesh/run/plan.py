@@ -1,0 +1,186 @@
+"""Everything that can be known, and so checked, before a mesh starts."""
+
+from dataclasses import dataclass, replace
+from datetime import date
+from itertools import chain, islice
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+
+from rlmesh.algorithms.algorithm import Algorithm
+from rlmesh.algorithms.losses import SampledTokens
+from rlmesh.chat.format import ChatFormat
+from rlmesh.config.schema import AlgorithmConfig, Config, RolloutConfig
+from rlmesh.config.validation import tasks_of, validated
+from rlmesh.errors import ConfigError, RunError
+from rlmesh.kernels import devices, xformers
+from rlmesh.kernels.quantize import BLOCK
+from rlmesh.kernels.sets import KERNELS
+from rlmesh.mesh.hosts import check_cluster
+from rlmesh.models.checks import faults, require_exactness
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.hf.tokenizer import open_model
+from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
+from rlmesh.models.sharding import Ranks
+from rlmesh.models.spec import ModelSpec
+from rlmesh.placement.hardware import find_hardware
+from rlmesh.placement.placement import Placement
+from rlmesh.placement.sizing import check_fits, matmul_shapes, place
+from rlmesh.report.progress import say, warn
+from rlmesh.report.sinks import check_sinks
+from rlmesh.rollout.images import Images
+from rlmesh.rollout.judges import Judges
+from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.split import Split
+from rlmesh.store.folder import check_out, recorded_config
+
+_DEFAULT_PROMPT_TOKENS = 4096
+_MEASURED_PROMPTS = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with every "auto" and default size resolved
+    chat: ChatFormat
+    train: list[Prompts]  # for each task
+    held_out: list[Prompts]  # for those that have any
+    placement: Placement
+    judges: Judges
+
+
+def make_plan(config: Config, dry_run: bool = False) -> Plan:
+    """The cheap checks come first. A dry run needs no weights, and plans for the card it names."""
+    config = validated(config)
+    check_out(config.out)
+    hardware = find_hardware(config, as_named=dry_run)
+    check_cluster(config.cluster, hardware.hosts)
+    check_sinks(config.report.sinks)
+    _check_loss(config.algorithm)
+    tasks, splits = tasks_of(config), list[dict[int, Split]]([{}, {}])
+    for number, task in enumerate(tasks):
+        field = f"task[{number}]" if len(tasks) > 1 else "task"
+        for held_out in (False, True) if task.eval_data is not None else (False,):
+            splits[held_out][number] = Split.open(task, field, held_out)
+        if task.eval_data is None and task.eval_reward is not None:
+            raise ConfigError(f"{field}.eval_reward needs {field}.eval_data")
+    if config.eval.every and not splits[True]:
+        raise ConfigError("eval.every needs task.eval_data")
+
+    tokenizer, spec = open_model(config.model)
+    spec = _with_vision(spec, config)
+    config.chat.date = config.chat.date or _first_day(config)
+    chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
+    if chat.uses_own_tool_protocol and any(task.tools for task in tasks):
+        say("The chat template has no tools, so the prompts explain them and <tool_call> tags.")
+    images = Images(spec.folder, config.images) if spec.vision else None
+    config.rollout.max_context = _max_context(config.rollout, spec)
+    max_length = config.rollout.max_context - config.rollout.max_tokens
+    train, held = (
+        [Prompts(s, n, chat, max_length, images) for n, s in part.items()] for part in splits
+    )
+
+    measured = (islice(prompts.in_order(), _MEASURED_PROMPTS) for prompts in train)
+    typical = round(mean(len(prompt.tokens) for prompt in chain(*measured)))
+    rank, alpha = config.trainer.lora_rank, config.trainer.lora_alpha
+    spec = replace(
+        spec, lora_rank=rank, lora_scale=alpha / rank if alpha else 1.0, lora_seed=config.seed
+    )
+    spec = replace(spec, fp8=config.precision == "fp8")
+    if config.export_precision == "fp8":
+        _warn_of_partial_blocks(spec)
+    every_split = [split for part in splits for split in part.values()]
+    judges = Judges(every_split, config, hardware, typical + config.rollout.max_tokens)
+    placement = place(config, spec, hardware, typical, judges.models)
+    if not dry_run:
+        check_fits(placement)
+        _check_device(placement, config)
+        hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
+        spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
+        check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[placement.kernels]))
+        judges.fetch_weights()
+        spec = replace(spec, fingerprint=fingerprint(spec.folder))
+        placement = replace(placement, spec=spec, judges=judges.models)
+    resolved: dict[str, Any] = {
+        "device": hardware.device,
+        "kernels": placement.kernels,
+        "trainer": placement.trainer,
+    }
+    return Plan(replace(config, **resolved), chat, train, held, placement, judges)
+
+
+def _first_day(config: Config) -> str:
+    """Return the date on which the run began, so that its prompts never change at midnight."""
+    return recorded_config(config.out).get("chat", {}).get("date") or date.today().isoformat()
+
+
+def _check_device(placement: Placement, config: Config) -> None:
+    """The portable kernels rely on an accelerator's own libraries, so those are tried first.
+
+    On other hosts, as everywhere, each step's gap is the check.
+    """
+    hardware, kernels, spec = placement.hardware, KERNELS[placement.kernels], placement.spec
+    if config.attention == "xformers":
+        xformers.check_installed()
+    if hardware.device == "cpu" or kernels.fused or config.cluster.launcher != "local":
+        return
+    roles = (role for role in placement.roles if role.judge is None)
+    shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
+    require_exactness(faults(kernels, shapes, devices.claim(0)), hardware.name, config.exact)
+    torch.accelerator.empty_cache()
+
+
+def _warn_of_partial_blocks(spec: ModelSpec) -> None:
+    heads = (count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads))
+    sides = (spec.width, spec.expert_width or spec.mlp_width, *heads)
+    if partial := [side for side in sides if side > BLOCK and side % BLOCK]:
+        warn(
+            f"transformers cannot load this FP8 export on a CPU, as {partial[0]} is no multiple of "
+            f"{BLOCK}; for that, run again with the same out and export_precision='bf16'"
+        )
+
+
+def _check_loss(config: AlgorithmConfig) -> None:
+    """Try a user's loss on two short sequences."""
+    algorithm, logprobs = Algorithm.of(config), torch.tensor([-1.0, -2.0, -0.5], requires_grad=True)
+    tokens = SampledTokens(
+        trainer_logprobs=logprobs,
+        generator_logprobs=logprobs.detach(),
+        untruncated_logprobs=logprobs,
+        reference_logprobs=logprobs.detach() if config.kl else None,
+        advantages=torch.tensor([1.0, 1.0, -1.0]),
+        sequence_lengths=[2, 1],
+        clip_low=algorithm.clip_low,
+        clip_high=algorithm.clip_high,
+    )
+    try:
+        with torch.enable_grad():
+            algorithm.token_losses(tokens)
+    except RunError as error:
+        raise ConfigError(str(error)) from error.__cause__
+
+
+def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
+    trainer, args = config.trainer, config.images.processor_args
+    if spec.vision is None:
+        if trainer.vision or args:
+            raise ConfigError("trainer.vision and images.processor_args need a vision model")
+        return spec
+    trainer.vision = trainer.vision or ("frozen" if trainer.lora_rank else "projector")
+    return replace(spec, vision=replace(spec.vision, trains=trainer.vision, processor_args=args))
+
+
+def _max_context(rollout: RolloutConfig, spec: ModelSpec) -> int:
+    limit = spec.max_positions
+    max_context = rollout.max_context or min(rollout.max_tokens + _DEFAULT_PROMPT_TOKENS, limit)
+    if max_context > limit:
+        raise ConfigError(
+            f"rollout.max_context={max_context} is past the model's {limit} positions"
+        )
+    if rollout.max_tokens >= max_context:
+        raise ConfigError(
+            f"rollout.max_tokens={rollout.max_tokens} leaves no room for a prompt in a context of "
+            f"{max_context}; lower it, or raise rollout.max_context (the model takes {limit})"
+        )
+    return max_context

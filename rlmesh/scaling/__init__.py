@@ -1,1 +1,0 @@
-"""Changing the number of a pool's replicas, by hand or by its load."""

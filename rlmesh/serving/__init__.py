@@ -1,0 +1,1 @@
+"""Pools of replicas, the router, the autoscaler and the versions of the weights."""

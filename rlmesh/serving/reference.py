@@ -1,0 +1,46 @@
+"""The reference's mesh, whose work is done again if it has to be replaced."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from rlmesh.errors import Fault
+from rlmesh.mesh.faults import Keeper, Launcher
+from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.placement.roles import Role
+from rlmesh.types import Trajectory
+
+
+class ReferenceMesh:
+    def __init__(self, role: Role, launcher: Launcher, lose: Callable[[Any], None]) -> None:
+        self.keeper, self._started = Keeper(role, launcher, self._serve), asyncio.Event()
+        self._turn = asyncio.Lock()  # so that no call's time limit runs while it waits for another
+        self._life = asyncio.create_task(self._see_off(lose))
+
+    async def up(self) -> RoleMesh:
+        while not self.keeper.is_up:
+            self._started.clear()
+            await self._started.wait()
+        return self.keeper.mesh
+
+    async def score(self, trajectories: list[Trajectory], temperature: float) -> list[np.ndarray]:
+        async with self._turn:
+            while True:
+                with suppress(Fault):
+                    return (await (await self.up()).call("score", trajectories, temperature))[0]
+
+    async def stop(self) -> None:
+        self.keeper.task.cancel()
+        await self._life
+
+    async def _serve(self, mesh: RoleMesh) -> None:
+        self._started.set()
+        await asyncio.Future()
+
+    async def _see_off(self, lose: Callable[[Any], None]) -> None:
+        if error := await self.keeper.ending():
+            lose(error)
+        await self.keeper.mesh.stop()

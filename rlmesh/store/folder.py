@@ -1,0 +1,356 @@
+"""The run folder. docs/run-folder.md describes its format."""
+
+import fcntl
+import json
+import math
+import os
+import re
+import shutil
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from importlib import metadata
+from itertools import count, groupby
+from pathlib import Path
+from typing import IO, Any
+
+from rlmesh.config.record import as_json, differences
+from rlmesh.config.schema import Config
+from rlmesh.durable import replace_text, sync
+from rlmesh.errors import ConfigError
+from rlmesh.report.progress import say, warn
+from rlmesh.store.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, check_format
+from rlmesh.store.resuming import (
+    Comparison,
+    Identity,
+    Record,
+    compare,
+    describe_positions,
+    inherit,
+    is_same_identity,
+)
+from rlmesh.types import Episode, Image, Metrics
+
+_BEFORE_TRAINING = {
+    *("config.json", "metrics.jsonl", "episodes.jsonl", "scaling.jsonl", "report.html"),
+    *(".config.json.new", ".report.html.new", "logs", "tensorboard", "wandb"),
+}
+_STEP = re.compile(rb'\{"step": ([0-9]+)')  # how each line of both logs begins
+_PACKAGES = (
+    "rlmesh",
+    "torch",
+    "triton",
+    "vllm",
+    "torchmonarch",
+    "torchstore",
+    "transformers",
+    "renderers",
+)
+_EPISODE_KEYS = (
+    "task",
+    "row",
+    "group",
+    "episode",
+    "version",
+    "completion",
+    "finish",
+    "rewards",
+    "verdicts",
+    "reward",
+    "advantage",
+)
+
+
+def episode_lines(step: int, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+    """One for each sequence. Only an episode's first has its messages and images."""
+    lines = []
+    for episode in episodes:
+        shared = {"step": step} | {key: getattr(episode, key) for key in _EPISODE_KEYS}
+        for number, sequence in enumerate(episode.sequences):
+            lines.append(shared | {"sequence": number, **sequence._asdict()})
+            if number == 0:
+                lines[-1] |= {
+                    "messages": episode.messages,
+                    "prompt_messages": episode.prompt_messages,
+                }
+            if number == 0 and episode.images:
+                lines[-1]["images"] = [_listed(i, episode.episode == 0) for i in episode.images]
+    return lines
+
+
+def _listed(image: Image, with_thumbnail: bool) -> dict[str, str]:
+    line = {"name": image.name, "sha256": image.digest}
+    return line | ({"thumbnail": b64encode(image.thumbnail).decode()} if with_thumbnail else {})
+
+
+def check_out(out: str | Path | None) -> None:
+    """It must be new, empty, or the folder of a run that has ended. This changes nothing."""
+    if out is None or not (path := Path(out).expanduser()).exists():
+        return
+    if path.is_dir() and not any(path.iterdir()):
+        return
+    if not (path / "episodes.jsonl").is_file() and not Checkpoints(path).paths():
+        raise ConfigError(f"out={str(out)!r} exists and is not an empty folder or a run's")
+    with suppress(FileNotFoundError), (path / "episodes.jsonl").open("rb") as file:
+        _lock(file, out, fcntl.LOCK_SH)
+
+
+def recorded_config(out: str | Path | None) -> dict[str, Any]:
+    """Return the config of the run in `out`, or {} if it has none that can be read."""
+    if out is not None:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return dict(json.loads(Path(out, "config.json").expanduser().read_bytes())["config"])
+    return {}
+
+
+def _lock(file: IO[bytes], out: str | Path | None, kind: int) -> None:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(f"out={str(out)!r} is in use by another run") from None
+
+
+class RunFolder:
+    def __init__(self, config: Config, identity: Identity) -> None:
+        """Claim `config.out`, or a new folder under outputs/. One that is refused is unchanged."""
+        self.identity = identity.record
+        self.changed_lr: float | None = None  # what `Experiment.change` set before a resume
+        self._last_line = (-1, 0)  # its step, and where it starts
+        with ExitStack() as stack:
+            try:
+                self.path = self._claim(config).resolve()
+                self._held = stack.enter_context((self.path / "episodes.jsonl").open("ab"))
+                _lock(self._held, config.out, fcntl.LOCK_EX)
+                self.checkpoints = Checkpoints(self.path)
+                self.first_checkpoint: Checkpoint | None = None
+                self._record: Record = {
+                    "format_version": FORMAT_VERSION,
+                    "config": as_json(config) | {"out": str(self.path)},
+                    "packages": package_versions(),
+                    "identity": self.identity,
+                    "former_identities": [],
+                    "resumes": [],
+                    "changes": [],
+                }
+                if earlier := self._earlier_run():
+                    self._resume(earlier, config, identity)
+                self._write_config(self._record)
+                (self.path / "logs").mkdir(exist_ok=True)
+                (self.path / "metrics.jsonl").open("a" if self.first_checkpoint else "w").close()
+            except OSError as error:
+                raise ConfigError(
+                    f"cannot create the run folder {error.filename}: {error.strerror}"
+                ) from None
+            stack.pop_all()
+        self._tidy()
+
+    def close(self) -> None:
+        self._tidy()
+        self._held.close()
+
+    def rewind(self, step: int, on_step: Callable[[int, Iterator[Any]], None]) -> list[Metrics]:
+        """Cut both logs after `step`. `on_step` is shown each step's episodes that stay."""
+        with (self.path / "episodes.jsonl").open("r+b") as file:
+            for number, lines in groupby(_up_to(step, file), key=lambda line: line[0]):
+                with suppress(ValueError, LookupError, TypeError, AttributeError):
+                    on_step(number, (json.loads(text) for _, text in lines))
+        metrics, self._last_line = [], (-1, 0)
+        with (self.path / "metrics.jsonl").open("r+b") as file:
+            for number, text in _up_to(step, file):
+                with suppress(ValueError):
+                    metrics.append(json.loads(text))
+                    self._last_line = number, file.tell() - len(text)
+        return metrics
+
+    def write_metrics(self, metrics: Metrics) -> None:
+        """Add a step's line, or rewrite it if it is the last one."""
+        with (self.path / "metrics.jsonl").open("r+b") as file:
+            if self._last_line[0] != metrics["step"]:
+                self._last_line = int(metrics["step"] or 0), file.seek(0, os.SEEK_END)
+            file.seek(self._last_line[1])
+            file.write(json.dumps(finite(metrics)).encode() + b"\n")
+            file.truncate()
+
+    def write_episodes(self, lines: Sequence[dict[str, Any]]) -> None:
+        with (self.path / "episodes.jsonl").open("a") as file:
+            file.write("".join(json.dumps(line, default=str) + "\n" for line in lines))
+
+    def write_scaling(self, event: dict[str, Any]) -> None:
+        with (self.path / "scaling.jsonl").open("a") as file:
+            file.write(json.dumps(event) + "\n")
+
+    def write_change(
+        self, step: int, lr: float | None, task: int, reward: list[str] | None
+    ) -> None:
+        """Record a call of `Experiment.change` on the disk, for a run that resumes after `step`."""
+        changes = list(self._record["changes"])
+        if lr is not None:
+            config_lr = self._record["config"]["trainer"]["lr"]
+            changes.append({"step": step, "lr": lr, "config_lr": config_lr})
+        if reward is not None:
+            changes.append({"step": step, "task": task, "reward": reward})
+        self._write_config(self._record | {"changes": changes})
+
+    def sync(self) -> None:
+        for name in ("episodes.jsonl", "metrics.jsonl", "."):
+            sync(self.path / name)
+
+    @staticmethod
+    def _claim(config: Config) -> Path:
+        if config.out is not None:
+            (path := Path(config.out).expanduser()).mkdir(parents=True, exist_ok=True)
+            return path
+        stem = f"{config.name}-{datetime.now():%Y%m%d-%H%M%S}"
+        paths = (Path("outputs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
+        Path("outputs").mkdir(exist_ok=True)
+        while True:
+            try:
+                (path := next(paths)).mkdir()
+                return path
+            except FileExistsError:
+                continue
+
+    def _earlier_run(self) -> Record | None:
+        """Return its config.json. A run that trained nothing gives way to any other."""
+        file = self.path / "config.json"
+        names = {path.name for path in self.path.iterdir()}
+        is_untrained = self._held.tell() == 0 and names <= _BEFORE_TRAINING
+        if is_untrained and not file.exists():
+            return None
+        try:
+            record = json.loads(file.read_bytes())
+            version = record["format_version"]
+            record["identity"] = dict(record["identity"])
+            record["resumes"] = list(record["resumes"])
+            for key in ("former_identities", "changes"):
+                record[key] = list(record.get(key, ()))
+        except (OSError, ValueError, KeyError, TypeError):
+            raise ConfigError(f"{self.path} is no run's folder, or {file} is damaged") from None
+        check_format(self.path, version)
+        if is_untrained and not (record["changes"] and record["identity"] == self.identity):
+            return None
+        return record
+
+    def _resume(self, earlier: Record, config: Config, identity: Identity) -> None:
+        """Refuse the earlier run, or take over its newest checkpoint and its history."""
+
+        def check(theirs: Record, where: Path) -> Comparison:
+            return _check_identity(theirs, identity, earlier["changes"], config, where)
+
+        comparison = check(earlier["identity"], self.path)
+        known = list(earlier["former_identities"])
+        checkpoint = self.first_checkpoint = self._newest_checkpoint()
+        if checkpoint and not any(
+            is_same_identity(checkpoint.identity, one) for one in (*known, earlier["identity"])
+        ):
+            comparison.task_changes += check(checkpoint.identity, checkpoint.path).task_changes
+            known.append(checkpoint.identity)
+        if earlier["identity"] not in (*known, self.identity):
+            known.append(earlier["identity"])
+
+        step = checkpoint.progress.step if checkpoint else 0
+        allowed = config.allow_changed_task
+        inherited = inherit(earlier["changes"], step, config.trainer.lr, self.identity, allowed)
+        changed = differences(earlier.get("config"), self._record["config"])
+        changed.pop("allow_changed_task", None)
+        changed |= differences(earlier.get("packages"), self._record["packages"], "packages")
+        resume = {
+            "step": step,
+            "changed": changed,
+            "task_changes": comparison.task_changes,
+            "dropped_changes": [c for c in earlier["changes"] if c not in inherited.kept],
+        }
+        self.changed_lr = inherited.lr
+        self._record |= {
+            "former_identities": known,
+            "resumes": [*earlier["resumes"], resume],
+            "changes": inherited.kept,
+        }
+
+        listed = [f"{name}={new} (was {old})" for name, (old, new) in changed.items()]
+        say(", with ".join(filter(None, [f"Resuming after step {step}", ", ".join(listed)])))
+        if comparison.task_changes:
+            warn(f"going on with a changed task: {'; '.join(comparison.task_changes)}")
+        position = checkpoint.progress.position if checkpoint else ()
+        positions = describe_positions(earlier["identity"], self.identity, position)
+        for note in (*positions, *comparison.notes, *inherited.notes):
+            say(note)
+        for warning in inherited.warnings:
+            warn(warning)
+
+    def _newest_checkpoint(self) -> Checkpoint | None:
+        for name in ("model", "adapter"):  # an export was killed between its two renames
+            if (old := self.path / f".{name}.old").exists() and not (self.path / name).exists():
+                old.rename(self.path / name)
+        checkpoint = self.checkpoints.newest()
+        if checkpoint is None and self._held.tell() > 0:
+            if (self.path / "model").exists():
+                raise ConfigError(
+                    f"{self.path} has a trained model and no checkpoint to go on from; choose "
+                    f"another out, with model={str(self.path / 'model')!r} to start from those "
+                    "weights"
+                )
+            warn(f"{self.path} has no checkpoint yet, so its run starts again")
+        return checkpoint
+
+    def _write_config(self, record: Record) -> None:
+        replace_text(self.path / "config.json", json.dumps(record, indent=2) + "\n")
+        sync(self.path)
+        self._record = record
+
+    def _tidy(self) -> None:
+        """Remove what was left half written."""
+        self.checkpoints.drop_drafts()
+        for name in (".model.new", ".adapter.new"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+
+
+def _check_identity(
+    theirs: Record, identity: Identity, changes: list[Record], config: Config, where: Path
+) -> Comparison:
+    """Return what differs, or raise ConfigError if the run may not go on in spite of it."""
+    try:
+        comparison = compare(theirs, identity, changes)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"the identity in {where} is damaged: {error!r}") from None
+    if comparison.conflicts:
+        raise ConfigError(
+            f"{where} belongs to another run: {comparison.conflicts[0]}; put that back to resume, "
+            "or choose another out"
+        )
+    if comparison.task_changes and not config.allow_changed_task:
+        raise ConfigError(
+            f"{where} belongs to another run: {'; '.join(comparison.task_changes)}. Put that back "
+            "to resume, or choose another out. To go on from its weights with the changed task, "
+            "pass --allow-changed-task once (in Python, config.allow_changed_task = True)"
+        )
+    return comparison
+
+
+def finite(metrics: Metrics) -> Metrics:
+    return {k: None if v is None or not math.isfinite(v) else v for k, v in metrics.items()}
+
+
+def _up_to(step: int, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """A log's whole lines up to `step`, with their steps. At its end it cuts off the rest."""
+    end = 0
+    for text in file:
+        found = _STEP.match(text)
+        if not text.endswith(b"\n") or (found and int(found[1]) > step):
+            break
+        end += len(text)
+        if found:
+            yield int(found[1]), text
+    file.truncate(end)
+
+
+def package_versions() -> dict[str, str | None]:
+    return {name: _version(name) for name in _PACKAGES}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

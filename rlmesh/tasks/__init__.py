@@ -1,1 +1,0 @@
-"""From a task's rows to prompts, and from samples back to episodes."""

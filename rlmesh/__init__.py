@@ -8,6 +8,7 @@ from rlmesh.config.judge import Judge
 from rlmesh.config.registry import register
 from rlmesh.config.schema import Config
 from rlmesh.config.task import Task
+from rlmesh.console import install_log_handler as _install_log_handler
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.types import Episode, Evaluation, Group, Training
 
@@ -38,6 +39,8 @@ _LATE = {
     "Experiment": "experiment",
     "SampledTokens": "algorithms.losses",
 }
+
+_install_log_handler()
 
 
 def __getattr__(name: str) -> Any:

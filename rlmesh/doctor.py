@@ -1,6 +1,7 @@
 """Show what a run would use on this machine, and whether it would be exact there."""
 
 import argparse
+import logging
 import os
 import platform
 import sys
@@ -9,8 +10,10 @@ from typing import get_args, get_type_hints
 
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
-from rlmesh.report.progress import say
 from rlmesh.store.folder import package_versions
+
+logger = logging.getLogger("rlmesh")
+
 
 # A small model's projections, a large one's longest sum, and a head.
 _WEIGHT_SHAPES = {(960, 576), (576, 1536), (4096, 1024), (1024, 12288), (9216, 1024)}
@@ -24,13 +27,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.add_argument(f"--{field}", choices=choices, default="auto", help="as in a config")
     parser.add_argument("--model", help="check its matmuls, in place of some common ones")
     options = parser.parse_args(arguments)
-    say(f"{'Python':<17}{platform.python_version()}")
+    logger.info(f"{'Python':<17}{platform.python_version()}")
     for name, version in package_versions().items():
-        say(f"{name:<17}{version or 'not installed'}")
+        logger.info(f"{name:<17}{version or 'not installed'}")
     try:
         return _examine(Config(task=None, **vars(options)))
     except ConfigError as error:
-        say(f"error: {error}", sys.stderr)
+        logger.error(error)
         return 2
 
 
@@ -61,16 +64,16 @@ def _examine(config: Config) -> int:
         + ("TorchStore" if store.is_installed() else "actor messages; one host only"),
         "Kernels": name,
     }
-    say("\n" + "".join(f"{label:<16} {text}\n" for label, text in lines.items()))
+    logger.info("\n" + "".join(f"{label:<16} {text}\n" for label, text in lines.items()))
     found = faults(
         kernels, shapes, torch.device("cpu") if hardware.device == "cpu" else devices.claim(0)
     )
     for operation, fault in found.items():
-        say(f"{operation:<17}{fault or 'keeps its bits'}")
+        logger.info(f"{operation:<17}{fault or 'keeps its bits'}")
     if any(found.values()):
-        say("\nExact mode does not hold. Try other --kernels, or train with exact=False.")
+        logger.info("\nExact mode does not hold. Try other --kernels, or train with exact=False.")
         return 1
-    say("\nExact mode holds. A run itself checks FP8, FlexAttention and a vision tower.")
+    logger.info("\nExact mode holds. A run itself checks FP8, FlexAttention and a vision tower.")
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -28,6 +29,9 @@ from rlmesh.types import Episode, Evaluation, Message, Metrics, PoolStatus, Trai
 from rlmesh.weights import store
 from rlmesh.workers.leftovers import DaemonThreads, end_other_work
 
+logger = logging.getLogger(__name__)
+
+
 _Result = TypeVar("_Result")
 
 
@@ -44,9 +48,9 @@ class Experiment:
         self._recorder = Recorder(self._plan.config, identity(self._plan))
         if self._recorder.folder.changed_lr is not None:
             self._plan.config.trainer.lr = self._recorder.folder.changed_lr
-        progress.say(f"Run folder: {self.out}\n{self._plan.placement.describe()}")
+        logger.info(f"Run folder: {self.out}\n{self._plan.placement.describe()}")
         if not store.is_installed():
-            progress.say("TorchStore is not installed: the weights' handles go in actor messages.")
+            logger.info("TorchStore is not installed: the weights' handles go in actor messages.")
         self._supervisor = Supervisor(self._plan, self._recorder)
         self._sample_draws = count()
 
@@ -64,7 +68,7 @@ class Experiment:
             self.close()
             raise
         if config.profile_step and not self.step < config.profile_step <= config.steps:
-            progress.warn(
+            logger.warning(
                 f"profile_step={config.profile_step} is not among the steps to come: the run is "
                 f"at step {self.step} of {config.steps}"
             )

@@ -1,13 +1,15 @@
 """Show or resize a live run's pools: python -m rlmesh.scale RUN_FOLDER [POOL N]."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.report.progress import say
 from rlmesh.run.control import ask
+
+logger = logging.getLogger("rlmesh")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,15 +25,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         pools = ask(options.run, {} if options.pool is None else change)
     except (ConfigError, RunError) as error:
-        say(f"error: {error}", sys.stderr)
+        logger.error(error)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
-        say("interrupted; the change goes on", sys.stderr)
+        logger.info("interrupted; the change goes on", sys.stderr)
         return 130
     for pool in pools:
-        say("{name}: target {target}, {waiting} episodes waiting".format_map(pool))
+        logger.info("{name}: target {target}, {waiting} episodes waiting".format_map(pool))
         for replica in pool["replicas"]:
-            say("  {name:<16} {state:<11} {episodes:>5} episodes  on {devices}".format_map(replica))
+            logger.info(
+                "  {name:<16} {state:<11} {episodes:>5} episodes  on {devices}".format_map(replica)
+            )
     return 0
 
 

@@ -4,6 +4,7 @@ import argparse
 import gc
 import inspect
 import json
+import logging
 import os
 import signal
 import sys
@@ -15,7 +16,9 @@ from rlmesh.config.registry import load_config, registered
 from rlmesh.config.schema import Config
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.report.progress import say
+
+logger = logging.getLogger("rlmesh")
+
 
 _PROG = "python -m rlmesh.train --config NAME"
 _HELP = """Train a language model with reinforcement learning.
@@ -34,10 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(arguments)
     except (ConfigError, RunError, OSError) as error:
-        say(f"error: {error}", sys.stderr)
+        logger.error(error)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
-        say("interrupted", sys.stderr)
+        logger.error("interrupted")
         return 130
     return 0
 
@@ -50,7 +53,7 @@ def _run(arguments: Sequence[str] | None) -> None:
     options, flags = parser.parse_known_args(arguments)
     if options.list:
         for name, function in sorted(registered(options.config or "").items()):
-            say(f"{name:<43} {(inspect.getdoc(function) or '').partition(chr(10))[0]}")
+            logger.info(f"{name:<43} {(inspect.getdoc(function) or '').partition(chr(10))[0]}")
         return
     # Without a config, --help shows the defaults, and a mistyped --config is named as such.
     config = load_config(options.config) if options.config else Config(model="", task=None)
@@ -69,12 +72,12 @@ def _describe(config: Config) -> None:
 
     plan = make_plan(config, dry_run=True)
     [prompt] = draw(plan.train, plan.config.seed, [0] * len(plan.train), 1).prompts
-    say(json.dumps(as_json(plan.config), indent=2, ensure_ascii=False))
-    say(f"\n{plan.placement.describe()}")
+    logger.info(json.dumps(as_json(plan.config), indent=2, ensure_ascii=False))
+    logger.info(f"\n{plan.placement.describe()}")
     for prompts in (prompts for prompts in plan.train + plan.held_out if prompts.images):
-        say(f"Pictures in {prompts.split.table.name}: {prompts.num_pictures}")
-    say(f"\nThe first prompt, row {prompt.row}, in {len(prompt.tokens)} tokens:")
-    say(plan.chat.tokenizer.decode(prompt.tokens))
+        logger.info(f"Pictures in {prompts.split.table.name}: {prompts.num_pictures}")
+    logger.info(f"\nThe first prompt, row {prompt.row}, in {len(prompt.tokens)} tokens:")
+    logger.info(plan.chat.tokenizer.decode(prompt.tokens))
     check_fits(plan.placement)
 
 
@@ -93,8 +96,10 @@ def _train(config: Config) -> None:
         last = scored[-1]
         is_whole_run = first.step == 0 and last.step == config.steps
         span = "" if is_whole_run else f" between steps {first.step} and {last.step}"
-        say(f"eval_reward went from {first.reward:.3f} to {last.reward:.3f}{span}.")
-    say(f"The trained model is in {run.out / 'model'}, and the report in {run.out / 'report.html'}")
+        logger.info(f"eval_reward went from {first.reward:.3f} to {last.reward:.3f}{span}.")
+    logger.info(
+        f"The trained model is in {run.out / 'model'}, and the report in {run.out / 'report.html'}"
+    )
 
 
 def _interrupt(*_: object) -> None:

@@ -1,10 +1,13 @@
 """Offer this host to runs whose `cluster.workers` lists it: python -m rlmesh.worker ADDRESS."""
 
 import argparse
+import logging
 
 from rlmesh.errors import ConfigError
 from rlmesh.mesh.hosts import is_local, serve
-from rlmesh.report.progress import say, warn
+
+logger = logging.getLogger("rlmesh")
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m rlmesh.worker", description=__doc__)
@@ -12,8 +15,8 @@ if __name__ == "__main__":
     address = parser.parse_args().address
     try:
         if not is_local(address):
-            warn("whoever can reach this address can run any code as this user")
-        say(f"Listening at {address}")
+            logger.warning("whoever can reach this address can run any code as this user")
+        logger.info(f"Listening at {address}")
         serve(address)
     except ConfigError as error:
         parser.error(str(error))

@@ -9,7 +9,7 @@ import pytest
 
 import rlmesh
 from rlmesh.config.validation import validated
-from rlmesh.report.progress import printable
+from rlmesh.console import printable
 from rlmesh.run.plan import make_plan
 from rlmesh.train import main
 

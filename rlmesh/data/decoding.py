@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import json
+import logging
 import lzma
 import re
 import zlib
@@ -13,7 +14,9 @@ import pyarrow
 from ftfy.badness import is_bad
 
 from rlmesh.errors import ConfigError
-from rlmesh.report.progress import warn
+
+logger = logging.getLogger(__name__)
+
 
 _FIX = "save it as UTF-8, or name its encoding in Task(encoding=...)"
 
@@ -57,7 +60,7 @@ def decode(file: Path, content: bytes, encoding: str | None) -> str:
         ) from None
     if encoding is None and codec == "cp1252":
         example = next(word for word in re.finditer(r"[!-\uffff]+", text) if not word[0].isascii())
-        warn(
+        logger.warning(
             f"{file} is not UTF-8, so it is read as Windows-1252. "
             f"If {example[0]!r:.40} looks wrong, {_FIX}"
         )

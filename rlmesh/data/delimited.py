@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,8 +21,10 @@ from rlmesh.data.header import (
 )
 from rlmesh.data.limits import MAX_CHARACTERS, TOO_LARGE
 from rlmesh.errors import ConfigError
-from rlmesh.report.progress import warn
 from rlmesh.types import Row
+
+logger = logging.getLogger(__name__)
+
 
 _HEAD_CHARACTERS = 1 << 20
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
@@ -139,7 +142,7 @@ def _quotes_are_text(file: Path, text: str, header_line: int) -> bool:
     if has_doubled_quote or doubtful_line is None:
         return False
     reading = "removed" if all_have_commas else "kept as text"
-    warn(
+    logger.warning(
         f"{file}, line {doubtful_line}: the quotes around this cell and those like it are "
         f"{reading}. If that is wrong, save the file as CSV or JSON Lines"
     )
@@ -157,5 +160,7 @@ def _warn_of_swallowed_rows(file: Path, records: Iterator[Record]) -> Iterator[R
     for record in records:
         is_several_lines = record.last_line > record.line
         if is_several_lines and any(cell.count("\t") >= len(record.cells) for cell in record.cells):
-            warn(f"{file}, line {record.line}: a quoted cell holds what look like further rows")
+            logger.warning(
+                f"{file}, line {record.line}: a quoted cell holds what look like further rows"
+            )
         yield record

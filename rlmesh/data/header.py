@@ -1,5 +1,6 @@
 """The header of a table that may have a title above it, and the rows below that header."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from typing import NamedTuple
 
 from rlmesh.data.limits import MAX_CHARACTERS, TOO_LARGE, check_column_names
 from rlmesh.errors import ConfigError
-from rlmesh.report.progress import warn
 from rlmesh.types import Row, fold
+
+logger = logging.getLogger(__name__)
+
 
 HEAD_RECORDS = 50  # in which the header is looked for
 _TOTALS = ("total", "totals", "grand_total", "sum")
@@ -95,7 +98,9 @@ def check_header(file: Path, header: Candidate, head: list[Record], wanted: Sequ
             f"{file}: is the header line {rivals[0].record.line}, or line {record.line}, which "
             "names a wanted column? Correct the column's name, or put a blank line below a title"
         )
-    warn(f"{file}: line {record.line} is read as the header, and what stands above it is skipped")
+    logger.warning(
+        f"{file}: line {record.line} is read as the header, and what stands above it is skipped"
+    )
 
 
 def rows_below(file: Path, header: Record, records: Iterable[Record]) -> Iterator[tuple[Row, int]]:
@@ -123,7 +128,7 @@ def rows_below(file: Path, header: Record, records: Iterable[Record]) -> Iterato
         if len("".join(cells)) > MAX_CHARACTERS:
             raise ConfigError(f"{file}, line {line}: {TOO_LARGE}")
         if cells == header.cells and not has_warned:
-            warn(
+            logger.warning(
                 f"{file}, line {line}: this row equals the header, and is kept as a row. "
                 "If it comes from joining files, remove it, or give the files as a list"
             )
@@ -133,4 +138,6 @@ def rows_below(file: Path, header: Record, records: Iterable[Record]) -> Iterato
         yield row, line
 
     if line > header.line and fold(cells[0]).rstrip(":") in _TOTALS:
-        warn(f"{file}, line {line}: this looks like a row of totals, and is kept as a row")
+        logger.warning(
+            f"{file}, line {line}: this looks like a row of totals, and is kept as a row"
+        )

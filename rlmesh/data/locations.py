@@ -1,6 +1,7 @@
 """What a name given as data stands for: files, a folder, a pattern, or a data set on the hub."""
 
 import glob
+import logging
 import os
 import re
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from typing import Any
 
 from rlmesh.data.files import PLAIN_SUFFIXES, SUFFIXES, format_suffix, is_columnar
 from rlmesh.errors import ConfigError
-from rlmesh.report.progress import warn
+
+logger = logging.getLogger(__name__)
+
 
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
 
@@ -95,7 +98,9 @@ def _files_of_split(folder: Path, field: str, split: str) -> list[Path]:
         )
     shard = re.search(r"\d+-of-(\d+)", files[0].name)
     if shard and len(files) < int(shard[1]):
-        warn(f"{field}: {folder} has only {len(files)} of the {int(shard[1])} shards of {split!r}")
+        logger.warning(
+            f"{field}: {folder} has only {len(files)} of the {int(shard[1])} shards of {split!r}"
+        )
     return [folder / file for file in files]
 
 

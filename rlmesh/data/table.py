@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import pickle
 import tempfile
 from array import array
@@ -24,8 +25,10 @@ from rlmesh.data.limits import check_row
 from rlmesh.data.locations import Source, locate
 from rlmesh.data.stored_rows import BATCH_ROWS, ArrowRows, StoredRows
 from rlmesh.errors import ConfigError, suggest
-from rlmesh.report.progress import warn
 from rlmesh.types import Columns, Row
+
+logger = logging.getLogger(__name__)
+
 
 _ROWS_TO_INSPECT = 100  # for messages that were saved as text
 
@@ -262,7 +265,7 @@ def _warn_of_messages_as_text(table: Table, prompt: str) -> None:
     for index, row in enumerate(islice(table.rows, _ROWS_TO_INSPECT)):
         value = Columns(row).get(prompt)
         if saved_messages.looks_like_messages(value) and value.rstrip().endswith("]"):
-            warn(
+            logger.warning(
                 f"{table.place(index)}: the prompt is a text that looks like chat messages, and "
                 "the model will see it as it is. If it is messages, store them as a list"
             )

@@ -1,6 +1,7 @@
 """How often a role is started again, and the loop that does so for those that hold no state."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,8 +10,10 @@ from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.processes import Site
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.placement.roles import Role
-from rlmesh.report.progress import warn
 from rlmesh.weights.store import StoreFault
+
+logger = logging.getLogger(__name__)
+
 
 _Result = TypeVar("_Result")
 
@@ -28,7 +31,7 @@ class Retries:
                 f"{first}. That is the first of {len(faults)} faults with no new step between, and "
                 f"faults.retries={self._limit}"
             )
-        warn(f"{fault}; {remedy}")
+        logger.warning(f"{fault}; {remedy}")
 
     def forgive(self, except_for: Collection[str]) -> None:
         """The run has got further than ever. That says nothing for a role that is still down."""

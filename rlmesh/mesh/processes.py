@@ -19,10 +19,12 @@ from rlmesh.config.schema import FaultsConfig
 from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.process import Pulse, pid_space, prepare_process
 
+logger = logging.getLogger(__name__)
+
+
 _BEAT_S = 0.5
 _STOP_TIMEOUT_S = 30  # Monarch takes 20 to kill a process that is frozen
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "memoryerror", "memoryallocation")
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -198,4 +200,4 @@ async def _stop(procs: ProcMesh) -> None:
     try:
         await asyncio.wait_for(procs.stop().as_asyncio(), _STOP_TIMEOUT_S)
     except Exception as error:  # they are dead already, or Monarch has killed them
-        _log.debug("stopping processes: %r", error)
+        logger.debug("stopping processes: %r", error)

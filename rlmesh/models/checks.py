@@ -1,5 +1,6 @@
 """Whether each operation gives a token the same bits alone and in a batch, on this device."""
 
+import logging
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -17,7 +18,9 @@ from rlmesh.kernels.sets import Kernels, keeps_its_bits
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.distribution import Softmax, find_cut
 from rlmesh.parallel.collectives import Group
-from rlmesh.report.progress import warn
+
+logger = logging.getLogger(__name__)
+
 
 _TOKENS = 300
 _PARTS = (slice(0, 1), slice(5, 22), slice(_TOKENS - 1, _TOKENS), slice(37, 237))
@@ -71,7 +74,7 @@ def require_exactness(found: dict[str, str | None], device_name: str, exact: boo
         message = f"exact mode does not hold on the {device_name} ({causes})"
         if exact:
             raise ConfigError(f"{message}. Try other kernels, or go on with exact=False")
-        warn(message)
+        logger.warning(message)
 
 
 def _rows_agree(operation: Callable[..., Any], *inputs: Tensor) -> bool:

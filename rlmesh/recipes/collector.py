@@ -1,6 +1,7 @@
 """Episodes for training, sampled as soon as their weights exist, and for evaluation."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,6 @@ from functools import partial
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.recipes.batch import Example, is_instructive, trajectories
 from rlmesh.report.evaluation import HeldOut, RewardInfo, summarize
-from rlmesh.report.progress import warn
 from rlmesh.rollout.episodes import Rollout, Stream
 from rlmesh.rollout.mix import Drawn, draw, draw_spares
 from rlmesh.rollout.prompts import Prompt, Prompts
@@ -17,6 +17,8 @@ from rlmesh.serving.meshes import Meshes
 from rlmesh.timing import Stopwatch
 from rlmesh.types import Episode, Evaluation, Progress
 from rlmesh.workers.pool import Pool
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ class Collector:
 
 def _report_skipped(num_skipped: int, prompts: Prompts) -> None:
     if num_skipped:
-        warn(
+        logger.warning(
             f"skipped {num_skipped} prompts of {prompts.split.table.name} with more than "
             f"{prompts.max_length} tokens{' or a bad picture' if prompts.images else ''}; raise "
             "rollout.max_context to use longer ones"

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -10,8 +11,9 @@ from typing import Any
 
 from rlmesh.errors import ConfigError
 from rlmesh.report.page import Groups, write_page
-from rlmesh.report.progress import say
 from rlmesh.report.scaling import scaling_section
+
+logger = logging.getLogger("rlmesh")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,9 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 options.out, runs, _groups(options.runs[0]), (), scaling_section(options.runs[0])
             )
     except (ConfigError, OSError) as error:
-        say(f"error: {error}", sys.stderr)
+        logger.error(error)
         return 2
-    say(f"Wrote {options.out}")
+    logger.info(f"Wrote {options.out}")
     return 0
 
 

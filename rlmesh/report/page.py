@@ -7,8 +7,8 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from rlmesh.console import printable
 from rlmesh.report.charts import Runs, curve_names, curves, timeline
-from rlmesh.report.progress import printable
 
 _KEPT_STEPS, _KEPT_GROUPS, _KEPT_EPISODES, _KEPT_CHARACTERS = 16, 8, 16, 3000
 _KEPT_IMAGES = 8

@@ -1,35 +1,16 @@
-"""Progress in the terminal. No text from a model or a data file can act on the terminal."""
+"""A run's progress in the terminal."""
 
 import contextlib
-import os
+import logging
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import TextIO
 
-from rlmesh.console import outlive_readers
 from rlmesh.types import Evaluation, Metrics
 
+logger = logging.getLogger(__name__)
+
+
 _EXAMPLES = 3
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, line breaks aside."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-
-
-def say(text: str, file: TextIO | None = None) -> None:
-    file = file or sys.stdout
-    if file is None:  # the process was started with it closed
-        return
-    encoding = getattr(file, "encoding", None) or "utf-8"
-    outlive_readers()
-    file.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
-    file.flush()
-
-
-def warn(text: str) -> None:
-    say(f"warning: {text}", sys.stderr)
 
 
 @contextlib.contextmanager
@@ -61,19 +42,6 @@ def live(first_step: int, last_step: int) -> Iterator[Callable[[int], None]]:
         yield lambda step: bar.update(task, completed=step)
 
 
-@contextlib.contextmanager
-def chatter_to(log_file: Path) -> Iterator[None]:
-    """Send to a file what libraries write to the process's standard error meanwhile."""
-    with log_file.open("ab") as log:
-        saved = os.dup(2)
-        os.dup2(log.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
 def show_step(metrics: Metrics, last_step: int) -> None:
     formats = {
         "reward": ".3f",
@@ -90,7 +58,7 @@ def show_step(metrics: Metrics, last_step: int) -> None:
     values.append(f"{metrics['seconds']:.1f} s")
     if left_out := metrics.get("left_out_episodes"):
         values.append(f"({left_out} of {metrics['episodes']} episodes left out)")
-    say("  ".join([f"step {metrics['step']}/{last_step}", *values]))
+    logger.info("  ".join([f"step {metrics['step']}/{last_step}", *values]))
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
@@ -107,10 +75,14 @@ def show_evaluation(evaluation: Evaluation) -> None:
     parts = {name: task.reward for name, task in evaluation.tasks.items()} or evaluation.rewards
     if len(parts) > 1:
         figures += [f"{name} {value:.3f}" for name, value in parts.items() if value is not None]
-    say(f"held-out, after step {evaluation.step}: eval_reward {reward} ({', '.join(figures)})")
+    logger.info(
+        f"held-out, after step {evaluation.step}: eval_reward {reward} ({', '.join(figures)})"
+    )
     for episode in [episode for episode in episodes if episode.episode == 0][:_EXAMPLES]:
         asked = [message["content"] for message in episode.messages if message["role"] == "user"]
-        say(f"    {_shorten(asked[-1] if asked else '')!r} -> {_shorten(episode.completion)!r}")
+        logger.info(
+            f"    {_shorten(asked[-1] if asked else '')!r} -> {_shorten(episode.completion)!r}"
+        )
 
 
 def _tally(evaluation: Evaluation) -> str:

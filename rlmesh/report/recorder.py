@@ -1,5 +1,6 @@
 """Everything that shows a run: its folder, its page, the terminal and the sinks."""
 
+import logging
 import time
 from contextlib import suppress
 
@@ -16,6 +17,9 @@ from rlmesh.store.checkpoints import Checkpoint
 from rlmesh.store.folder import RunFolder, episode_lines
 from rlmesh.store.resuming import Identity
 from rlmesh.types import Episode, Evaluation, Metrics
+
+logger = logging.getLogger(__name__)
+
 
 _PAGE_SHARE = 0.01  # of the run's time, at most, goes to rewriting its page
 
@@ -40,7 +44,7 @@ class Recorder:
         if checkpoint is self.folder.first_checkpoint:
             self.constant_rewards.recall(self.metrics)
         if checkpoint and step not in self._groups.sections:
-            progress.warn(f"episodes.jsonl does not reach step {step}; it goes on from there")
+            logger.warning(f"episodes.jsonl does not reach step {step}; it goes on from there")
 
     def is_evaluated(self, step: int) -> bool:
         return any(line["step"] == step and "eval_reward" in line for line in self.metrics[-1:])
@@ -75,7 +79,7 @@ class Recorder:
         step = self.metrics[-1]["step"] if self.metrics else 0
         event = {"step": step, "time": time.time(), "pool": pool, "from": before, "to": after}
         change = f"stays at {after}" if before == after else f"{before} -> {after}"
-        progress.say(f"{pool}: {change} replicas ({reason})")
+        logger.info(f"{pool}: {change} replicas ({reason})")
         with suppress(OSError):  # a full disk is for the next step to report
             self.folder.write_scaling(event | {"reason": reason})
             self.write_page()
@@ -101,7 +105,7 @@ class Recorder:
             self.folder.close()
 
     def _warn(self, warning: str) -> None:
-        progress.warn(warning)
+        logger.warning(warning)
         self._warnings = [*self._warnings[-3:], warning]
 
     def _publish(self, added: Metrics) -> None:

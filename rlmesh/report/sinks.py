@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import logging
 import queue
 import subprocess
 import sys
@@ -12,8 +13,10 @@ from pathlib import Path
 
 from rlmesh.errors import ConfigError
 from rlmesh.report import sink_process
-from rlmesh.report.progress import warn
 from rlmesh.types import Metrics
+
+logger = logging.getLogger(__name__)
+
 
 _CLOSE_TIMEOUT_S = 60
 
@@ -60,5 +63,7 @@ class Sink:
 
     def _warn(self, what: str) -> None:
         if not self._has_warned:
-            warn(f"the {self.name} sink {what}, which the run does not need; see {self.log_file}")
+            logger.warning(
+                f"the {self.name} sink {what}, which the run does not need; see {self.log_file}"
+            )
         self._has_warned = True

@@ -1,9 +1,9 @@
 """A judge behind an OpenAI-compatible server, through the official client."""
 
 import asyncio
+import logging
 import os
 import re
-from collections.abc import Callable
 from typing import Any
 
 import openai
@@ -13,6 +13,9 @@ from rlmesh.config.judge import Judge
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.rewards.judge import CutOffVerdict, NoVerdictError
 from rlmesh.rewards.replies import Reply, ServerError
+
+logger = logging.getLogger(__name__)
+
 
 # The server's tokenizer is not known, so these are the control tokens of common chat formats.
 _CONTROL = re.compile(
@@ -40,9 +43,8 @@ def read_key(judge: Judge) -> str | None:
 class Endpoint:
     """One judge's connection to its server, which learns the fields that the server takes."""
 
-    def __init__(self, judge: Judge, warn: Callable[[str], None]) -> None:
+    def __init__(self, judge: Judge) -> None:
         self._judge = judge
-        self._warn = warn
         self._key = read_key(judge)
         self._slots = asyncio.Semaphore(judge.concurrency)
         self._client = openai.AsyncOpenAI(
@@ -159,7 +161,7 @@ class Endpoint:
         if "max_tokens" in sent and error.refuses("max_tokens"):
             self._fields["max_completion_tokens"] = self._fields.pop("max_tokens")
         elif "temperature" in sent and error.refuses("temperature"):
-            self._warn(
+            logger.warning(
                 f"{self._judge.endpoint} refuses Judge.temperature={sent['temperature']}, so "
                 f"judge {self._judge.name} samples at the server's own, and its verdicts may vary"
             )

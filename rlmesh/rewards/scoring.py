@@ -1,8 +1,9 @@
 """Give episodes their rewards, and decide what each kind of failure means."""
 
 import asyncio
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from rlmesh.rewards.judge import Ask, CutOffVerdict, JudgeReward, NoVerdictError
 from rlmesh.types import Columns, Episode
 from rlmesh.workers.outcomes import Outcome
 from rlmesh.workers.pool import Pool
+
+logger = logging.getLogger(__name__)
 
 
 class Failures:
@@ -27,12 +30,14 @@ class Failures:
         else:
             self._failed.setdefault(function, []).append((f"on {place}: {detail}", kind))
 
-    def review(self, warn: Callable[[str], None]) -> None:
+    def review(self) -> None:
         for function, failed in self._failed.items():
             example = min(failed)[0]
             if not function.has_returned and all(kind == "raised" for _, kind in failed):
                 raise RunError(f"{function.label} raised on every episode, as {example}")
-            warn(f"{function.label} failed, leaving out {len(failed)} episodes, as {example}")
+            logger.warning(
+                f"{function.label} failed, leaving out {len(failed)} episodes, as {example}"
+            )
 
 
 async def score(

@@ -1,6 +1,7 @@
 """One episode's talk with the policy: its messages, and the token ids that they were sampled as."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from typing import NoReturn
@@ -8,13 +9,14 @@ from typing import NoReturn
 from rlmesh.chat.format import ChatFormat
 from rlmesh.chat.messages import ToolCall
 from rlmesh.config.schema import RolloutConfig
-from rlmesh.report.progress import warn
 from rlmesh.rollout.prompts import Prompt
 from rlmesh.rollout.tool_results import fit_results
 from rlmesh.rollout.tools import Tools
 from rlmesh.types import Finish, Message, Sample, TokenSequence
 from rlmesh.workers.clock import Clock
 from rlmesh.workers.pool import Pool
+
+logger = logging.getLogger(__name__)
 
 
 class Ended(BaseException):
@@ -90,7 +92,9 @@ class Transcript:
                 self._end("length")
             return self._prompt_with(self.unanswered)
         except Exception as error:  # a template can raise anything
-            warn(f"an episode is left out, as the chat format cannot write its next turn: {error}")
+            logger.warning(
+                f"an episode is left out, as the chat format cannot write its next turn: {error}"
+            )
             self._end("error")
 
     def _prompt_with(self, new: list[Message]) -> list[int]:

@@ -10,7 +10,6 @@ from typing import Protocol
 
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import RolloutConfig
-from rlmesh.report.progress import warn
 from rlmesh.rewards.judge import Ask
 from rlmesh.rewards.scoring import Failures, score
 from rlmesh.rollout.conversation import Ended, Transcript
@@ -89,7 +88,7 @@ class Rollout:
             for task in (tasks := [*phases, *played, *scored]):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        failures.review(warn)
+        failures.review()
         return [task.result() for task in scored]
 
     async def _play(

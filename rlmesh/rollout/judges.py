@@ -15,7 +15,6 @@ from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
 from rlmesh.placement.hardware import Hardware
 from rlmesh.placement.placement import JudgeModel
 from rlmesh.placement.sizing import size_judge
-from rlmesh.report.progress import warn
 from rlmesh.rewards.endpoint import Endpoint, read_key
 from rlmesh.rewards.judge import CutOffVerdict, JudgeReward
 from rlmesh.rollout.questions import Questions
@@ -73,7 +72,7 @@ class Judges:
         if judge.endpoint is not None:
             key = repr(replace(judge, template="", parse=str))  # each task has a copy of its judge
             if key not in self._endpoints:
-                self._endpoints[key] = Endpoint(judge, warn)
+                self._endpoints[key] = Endpoint(judge)
             return await self._endpoints[key].ask(question)
         questions = self._questions[name := str(judge.name)]
         request = questions.request(judge, question)

@@ -1,6 +1,7 @@
 """Rows as rendered prompts, and the order in which training draws them."""
 
 import hashlib
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,13 @@ from rlmesh.chat.messages import as_messages
 from rlmesh.data import image_files
 from rlmesh.data.table import copy_row
 from rlmesh.errors import ConfigError, RunError, describe_user_error, suggest
-from rlmesh.report.progress import warn
 from rlmesh.rewards.judge import JudgeReward
 from rlmesh.rollout.digests import PromptDigest
 from rlmesh.rollout.images import Images, PictureError
 from rlmesh.rollout.split import Split
 from rlmesh.types import Columns, Image, Message, fold
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ class Prompts:
             else:
                 self.digest.add_text(prompt)
         if images and not self.num_pictures:
-            warn(f"{table.name} has no picture; if a column holds them, name it in task.images")
+            logger.warning(
+                f"{table.name} has no picture; if a column holds them, name it in task.images"
+            )
         self._order = (-1, -1, np.arange(0))
         if not any(self._usable(row, 0) for row in range(len(table.rows))):
             raise ConfigError(
@@ -117,7 +121,7 @@ class Prompts:
                 messages, pictures, table.folder_of(row), table.place(row)
             )
         except PictureError as error:
-            warn(str(error))
+            logger.warning(str(error))
             return None
         if len(tokens) > self.max_length:
             return None

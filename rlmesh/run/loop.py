@@ -1,6 +1,7 @@
 """The RL loop: one step."""
 
 import asyncio
+import logging
 import time
 from dataclasses import replace
 
@@ -12,10 +13,12 @@ from rlmesh.recipes.batch import Example, minibatches
 from rlmesh.recipes.collector import Batch, Collector
 from rlmesh.recipes.parity import logprob_gap
 from rlmesh.report.metrics import episode_metrics, update_metrics
-from rlmesh.report.progress import warn
 from rlmesh.report.recorder import Recorder
 from rlmesh.rollout.episodes import sampling_of
 from rlmesh.types import Gradient, Metrics, Progress
+
+logger = logging.getLogger(__name__)
+
 
 _MAX_IDLE_STEPS = 3
 
@@ -130,7 +133,7 @@ class Loop:
         num_skipped = sum(not gradient.is_finite for gradient in gradients)
         if num_skipped < len(gradients):
             if num_skipped:
-                warn(
+                logger.warning(
                     f"step {batch.step} skips {num_skipped} of its {len(gradients)} updates: the "
                     "gradient is not finite"
                 )
@@ -142,5 +145,5 @@ class Loop:
         if (idle_steps := self.progress.idle_steps + 1) >= _MAX_IDLE_STEPS:
             self.is_whole = True  # this step has changed no weight
             raise RunError(f"{idle_steps} steps in a row made no update: {cause}")
-        warn(f"step {batch.step} makes no update: {cause}")
+        logger.warning(f"step {batch.step} makes no update: {cause}")
         return idle_steps

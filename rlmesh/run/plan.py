@@ -1,5 +1,6 @@
 """Everything that can be known, and so checked, before a mesh starts."""
 
+import logging
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import chain, islice
@@ -28,13 +29,15 @@ from rlmesh.models.spec import ModelSpec
 from rlmesh.placement.hardware import find_hardware
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.sizing import check_fits, matmul_shapes, place
-from rlmesh.report.progress import say, warn
 from rlmesh.report.sinks import check_sinks
 from rlmesh.rollout.images import Images
 from rlmesh.rollout.judges import Judges
 from rlmesh.rollout.prompts import Prompts
 from rlmesh.rollout.split import Split
 from rlmesh.store.folder import check_out, recorded_config
+
+logger = logging.getLogger(__name__)
+
 
 _DEFAULT_PROMPT_TOKENS = 4096
 _MEASURED_PROMPTS = 64
@@ -73,7 +76,9 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     config.chat.date = config.chat.date or _first_day(config)
     chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
     if chat.uses_own_tool_protocol and any(task.tools for task in tasks):
-        say("The chat template has no tools, so the prompts explain them and <tool_call> tags.")
+        logger.info(
+            "The chat template has no tools, so the prompts explain them and <tool_call> tags."
+        )
     images = Images(spec.folder, config.images) if spec.vision else None
     config.rollout.max_context = _max_context(config.rollout, spec)
     max_length = config.rollout.max_context - config.rollout.max_tokens
@@ -135,7 +140,7 @@ def _warn_of_partial_blocks(spec: ModelSpec) -> None:
     heads = (count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads))
     sides = (spec.width, spec.expert_width or spec.mlp_width, *heads)
     if partial := [side for side in sides if side > BLOCK and side % BLOCK]:
-        warn(
+        logger.warning(
             f"transformers cannot load this FP8 export on a CPU, as {partial[0]} is no multiple of "
             f"{BLOCK}; for that, run again with the same out and export_precision='bf16'"
         )

@@ -1,14 +1,17 @@
 """What outlasts a run's processes: checkpoints, written beside training, and the model."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 from rlmesh.errors import RunError
 from rlmesh.models.hf.export import set_aside_if_later
-from rlmesh.report.progress import say, warn
 from rlmesh.run.loop import Loop
 from rlmesh.store.checkpoints import Checkpoint, Files
 from rlmesh.store.folder import finite
+
+logger = logging.getLogger(__name__)
+
 
 _EXPORT_PATIENCE_S = 3
 
@@ -52,23 +55,27 @@ class Saver:
         is_exported = step == (self._first_step if self._exported is None else self._exported)
         if self._loop.is_whole:
             if not is_exported:
-                say(f"Saving step {step}. Ctrl-C now would exit at once.")
+                logger.info(f"Saving step {step}. Ctrl-C now would exit at once.")
             await self.checkpoint()
         is_saved = self._checkpointed == step
         if self._config.checkpoint_every and not is_saved:
-            warn(f"the steps after {self._checkpointed} could not be saved in a checkpoint")
+            logger.warning(
+                f"the steps after {self._checkpointed} could not be saved in a checkpoint"
+            )
         elif is_saved and not is_exported:
-            say(f"Step {step} is saved. To go on, run again with --out {self._folder.path}")
+            logger.info(f"Step {step} is saved. To go on, run again with --out {self._folder.path}")
         if is_exported or not self._loop.is_whole or trainer.lost.done():
             return
         if trainer.calls and is_saved:
             await asyncio.wait(trainer.calls, timeout=_EXPORT_PATIENCE_S)
         if trainer.calls and is_saved:
-            return say(f"The trainer is busy; to write model/, run again with --steps {step}.")
+            return logger.info(
+                f"The trainer is busy; to write model/, run again with --steps {step}."
+            )
         try:
             await self.export()
         except RunError as error:
-            warn(f"the model could not be written: {error}")
+            logger.warning(f"the model could not be written: {error}")
 
     async def _write(self) -> None:
         """A checkpoint that fails costs a warning. A lost trainer is for others to notice."""
@@ -85,7 +92,9 @@ class Saver:
                 await asyncio.to_thread(self._commit, written, files)
                 self._checkpointed = progress.step
             except OSError as error:
-                warn(f"the checkpoint of step {progress.step} could not be written: {error}")
+                logger.warning(
+                    f"the checkpoint of step {progress.step} could not be written: {error}"
+                )
                 await asyncio.to_thread(checkpoints.drop_drafts)
 
     def _commit(self, written: Checkpoint, files: Files) -> None:

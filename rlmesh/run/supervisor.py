@@ -7,13 +7,13 @@ from contextlib import AsyncExitStack
 from dataclasses import asdict
 from typing import Any, TypeVar
 
+from rlmesh.console import chatter_to
 from rlmesh.errors import ConfigError, Fault, RunError
 from rlmesh.mesh.faults import Retries, unless
 from rlmesh.mesh.hosts import environment, open_hosts
 from rlmesh.mesh.processes import Site
 from rlmesh.recipes.collector import Collector
 from rlmesh.report.metrics import elapsed
-from rlmesh.report.progress import chatter_to
 from rlmesh.report.recorder import Recorder
 from rlmesh.run.control import listening
 from rlmesh.run.loop import Loop

@@ -18,7 +18,6 @@ from rlmesh.mesh.faults import Keeper, Launcher, Retries
 from rlmesh.mesh.processes import Processes, Site
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.placement.placement import Placement
-from rlmesh.report.progress import say
 from rlmesh.serving.pool import ReplicaPool
 from rlmesh.serving.reference import ReferenceMesh
 from rlmesh.serving.router import Router
@@ -28,14 +27,16 @@ from rlmesh.types import BatchSize, Gradient, Sampling, Trajectory
 from rlmesh.weights import store
 from rlmesh.weights.transfer import Route
 
+logger = logging.getLogger(__name__)
+
+
 _QUEUED_BATCHES = 2  # a replica is given this many times the sequences that it runs at once
 _SPREAD_S = 5
-_log = logging.getLogger(__name__)
 
 
 def _log_fault(failure: Any) -> None:
     """Monarch's own hook raises KeyboardInterrupt. Instead, the call that meets a fault raises."""
-    _log.debug("%s", failure)
+    logger.debug("%s", failure)
 
 
 class Meshes:
@@ -157,7 +158,7 @@ class Meshes:
         yield
         await on_each(lambda mesh: mesh.call_each("save_profile", partial(trace, mesh)))
         if wanted:
-            say(f"The profiler's traces: {self.site.logs / 'trace-*.json.gz'}")
+            logger.info(f"The profiler's traces: {self.site.logs / 'trace-*.json.gz'}")
 
     async def export(
         self,

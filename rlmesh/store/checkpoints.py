@@ -1,6 +1,7 @@
 """The folder checkpoints/: add one atomically, keep the last few, find the newest whole one."""
 
 import json
+import logging
 import re
 import shutil
 import uuid
@@ -12,8 +13,10 @@ from typing import Any
 
 from rlmesh.durable import replace_text, set_aside, sync
 from rlmesh.errors import ConfigError
-from rlmesh.report.progress import warn
 from rlmesh.types import Metrics, Progress
+
+logger = logging.getLogger(__name__)
+
 
 FORMAT_VERSION = 1
 Files = dict[str, list[int]]  # by name: the size and the CRC-32
@@ -69,7 +72,9 @@ class Checkpoints:
                 continue
             for other, why in damaged.items():
                 aside = set_aside(other, "damaged")
-                warn(f"{other} is damaged ({why}) and is now {aside.name}; using {path.name}")
+                logger.warning(
+                    f"{other} is damaged ({why}) and is now {aside.name}; using {path.name}"
+                )
             return checkpoint
         if damaged:
             causes = "; ".join(f"{path.name}: {why}" for path, why in damaged.items())

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import math
 import os
 import re
@@ -19,7 +20,6 @@ from rlmesh.config.record import as_json, differences
 from rlmesh.config.schema import Config
 from rlmesh.durable import replace_text, sync
 from rlmesh.errors import ConfigError
-from rlmesh.report.progress import say, warn
 from rlmesh.store.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, check_format
 from rlmesh.store.resuming import (
     Comparison,
@@ -31,6 +31,9 @@ from rlmesh.store.resuming import (
     is_same_identity,
 )
 from rlmesh.types import Episode, Image, Metrics
+
+logger = logging.getLogger(__name__)
+
 
 _BEFORE_TRAINING = {
     *("config.json", "metrics.jsonl", "episodes.jsonl", "scaling.jsonl", "report.html"),
@@ -269,15 +272,17 @@ class RunFolder:
         }
 
         listed = [f"{name}={new} (was {old})" for name, (old, new) in changed.items()]
-        say(", with ".join(filter(None, [f"Resuming after step {step}", ", ".join(listed)])))
+        logger.info(
+            ", with ".join(filter(None, [f"Resuming after step {step}", ", ".join(listed)]))
+        )
         if comparison.task_changes:
-            warn(f"going on with a changed task: {'; '.join(comparison.task_changes)}")
+            logger.warning(f"going on with a changed task: {'; '.join(comparison.task_changes)}")
         position = checkpoint.progress.position if checkpoint else ()
         positions = describe_positions(earlier["identity"], self.identity, position)
         for note in (*positions, *comparison.notes, *inherited.notes):
-            say(note)
+            logger.info(note)
         for warning in inherited.warnings:
-            warn(warning)
+            logger.warning(warning)
 
     def _newest_checkpoint(self) -> Checkpoint | None:
         for name in ("model", "adapter"):  # an export was killed between its two renames
@@ -291,7 +296,7 @@ class RunFolder:
                     f"another out, with model={str(self.path / 'model')!r} to start from those "
                     "weights"
                 )
-            warn(f"{self.path} has no checkpoint yet, so its run starts again")
+            logger.warning(f"{self.path} has no checkpoint yet, so its run starts again")
         return checkpoint
 
     def _write_config(self, record: Record) -> None:

@@ -1,6 +1,7 @@
 """Write a trainer's weights as a Hugging Face folder."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,9 @@ from rlmesh.models.fp8 import BLOCK_FP8, SCALES, quantize_weight, served_pieces
 from rlmesh.models.hf.weights import INDEX, SMALL_FILES
 from rlmesh.models.pieces import HEAD, Piece, is_adapter, owned, pieces
 from rlmesh.models.spec import ModelSpec
-from rlmesh.report.progress import warn
+
+logger = logging.getLogger(__name__)
+
 
 _STEP_FILE = "step.txt"
 _FILE_BYTES = 4 << 30  # one file at a time passes through the first rank's host memory
@@ -76,7 +79,9 @@ def set_aside_if_later(folder: Path, step: int) -> None:
         return
     for old in (folder.with_name("adapter"), folder) if theirs > step else ():
         if old.exists():
-            warn(f"{old} is of step {theirs}, and is now {set_aside(old, f'step-{theirs}').name}")
+            logger.warning(
+                f"{old} is of step {theirs}, and is now {set_aside(old, f'step-{theirs}').name}"
+            )
 
 
 @contextmanager

@@ -83,7 +83,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Sample:
+class RequestOutput:
     """The generator's answer to a request. An end token is the last of `tokens`."""
 
     tokens: list[int]

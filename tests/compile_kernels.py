@@ -13,9 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rlmesh.kernels import attention, fp8, fp8_backward, long_decode, matmul
-from rlmesh.kernels.layout import Layout, SharedKeys, Span
+from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
 from rlmesh.kernels.quantize import Quantized, quantize_blocks
-from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
+from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
 from rlmesh.kernels.sets import KERNELS, kernel_set
 from rlmesh.kernels.softmax import Term
 
@@ -57,13 +57,13 @@ def launch_everything():
         rotation = Rotation(torch.zeros(2, dim // 2), torch.zeros(2, dim // 2))
         cache = CacheWrite(zeros(16, 8, dim), zeros(16, 8, dim), torch.arange(2))
         kernels.rope(zeros(2, 32, dim), 16, rotation, None, cache)
-        q, k, v = kernels.rope(zeros(2, 32, dim), 16, rotation, HeadNorm(zeros(2, dim), 1e-6), None)
+        q, k, v = kernels.rope(zeros(2, 32, dim), 16, rotation, QKNorm(zeros(2, dim), 1e-6), None)
         span = [Span(0, 2, np.arange(2))]
-        layout = Layout.of(span, 16, 2, attention.SMALL_TILE_ROWS, cpu)
+        layout = AttentionMetadata.of(span, 16, 2, attention.SMALL_TILE_ROWS, cpu)
         for shared in (None, SharedKeys(layout.tiles, layout.positions)):
             kernels.attention(q, k, v, replace(layout, shared=shared), 0.1)
         kernels.attention(q, k, v, replace(layout, max_keys=4096), 0.1)
-        layout = Layout.of(span, 1, 2, kernels.tile_rows, cpu)
+        layout = AttentionMetadata.of(span, 1, 2, kernels.tile_rows, cpu)
         backward(kernels.attention(q, k, v, replace(layout, readers_end=layout.positions), 0.1))
     kernels.entropy(zeros(2, 2048), 1.0, torch.ones(2))
     logits = zeros(4, 2048)

@@ -47,7 +47,9 @@ def model_folder(tmp_path_factory):
         shape = tiny.MODELS[name] | ({"vocab_size": num_token_ids + 100} if num_token_ids else {})
         file_size = "100KB" if name == "qwen2" else "5GB"  # so that one is sharded
         folder = save_model(tmp_path_factory.mktemp(name), shape, num_token_ids, file_size)
-        return distributed.WORLD.announce(folder)  # transformers writes on the first rank only
+        return distributed.WORLD.broadcast_object(
+            folder
+        )  # transformers writes on the first rank only
 
     return lambda name="qwen3", num_token_ids=0: saved(name, num_token_ids)
 

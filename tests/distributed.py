@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from rlmesh.models.sharding import Ranks, Sharding, possible_ep, possible_tp
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 from rlmesh.weights.transfer import Fetcher, Publisher, Route
 from tests import tiny
 
 SIZE, RANK = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
-WORLD = Group(SIZE, RANK)
+WORLD = RankGroup(SIZE, RANK)
 GPUS = torch.cuda.device_count()
 DEVICE = torch.device("cuda", RANK % GPUS) if GPUS else tiny.CPU
 
@@ -69,8 +69,8 @@ def generate(generator, requests):
     if hasattr(generator, "follow"):
         while generator.follow():
             pass
-        return generator.decoder.ranks.world.announce(None)
-    return generator.decoder.ranks.world.announce(generator.generate(requests))
+        return generator.decoder.ranks.world.broadcast_object(None)
+    return generator.decoder.ranks.world.broadcast_object(generator.generate(requests))
 
 
 def generator_on(model):
@@ -81,6 +81,6 @@ def send_weights(trainer_model, generator, version):
     """Through host memory, as a process cannot open its own CUDA handles."""
     route = Route(None, Sharding(), between_hosts=False)
     part = asyncio.run(Publisher(trainer_model, route, False, 1).publish(version))
-    parts = trainer_model.ranks.world.share(part)
+    parts = trainer_model.ranks.world.all_gather_object(part)
     assert asyncio.run(Fetcher(generator.decoder, route).fetch(parts))
     generator.version = version

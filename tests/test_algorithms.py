@@ -82,7 +82,7 @@ def loss_of(
         Trajectory([], range(n), [], other_tokens=(sum(lengths) - n) * one_episode) for n in lengths
     ]
     size = BatchSize(1 if one_episode else len(lengths), sum(lengths), max_tokens)
-    return algorithm.share_of_mean(losses, batch, size)
+    return algorithm.aggregate_loss(losses, batch, size)
 
 
 # Two sequences: ratios 8 and 1/2 with advantage 1, and ratio 1.1 with advantage -3.

@@ -181,7 +181,7 @@ class TestBitwiseParityVarlen(Parity):
             masters = changing(pieces(trainer.decoder), trainer.decoder.spec)
             return {"master": masters, "moment2": trainer.optimizer.moment_pieces(2)}
 
-        expected, last = tensors(Sharding()), WORLD.announce(tmp_path) / "first"
+        expected, last = tensors(Sharding()), WORLD.broadcast_object(tmp_path) / "first"
         for kind, held in expected.items():
             for key, piece in held.items():
                 rng = torch.Generator().manual_seed(zlib.crc32(f"{kind}{key}".encode()))
@@ -191,7 +191,7 @@ class TestBitwiseParityVarlen(Parity):
         for number, sharding in enumerate(
             [*shardings(tiny.spec_of(model_folder(name))), Sharding()]
         ):
-            WORLD.share("written")
+            WORLD.all_gather_object("written")
             state.load(found := tensors(sharding), last)
             for kind, held in found.items():
                 for key, piece in held.items():
@@ -204,13 +204,13 @@ class TestBitwiseParityVarlen(Parity):
         self, model_folder, tmp_path, name
     ):
         folder, spec = model_folder(name), tiny.spec_of(model_folder(name))
-        expected, out = pieces(self.frozen(folder)), WORLD.announce(tmp_path) / "model"
+        expected, out = pieces(self.frozen(folder)), WORLD.broadcast_object(tmp_path) / "model"
         readers = [Sharding(), *(sharding for sharding in shardings(spec) if sharding.dp == 1)]
         for sharding in shardings(spec):
             trainer = self.trainer(folder, sharding).decoder
             for piece in pieces(trainer).values():
                 piece.tensor.neg_()
-            held = WORLD.share(
+            held = WORLD.all_gather_object(
                 sum(piece.tensor.numel() for piece in owned(pieces(trainer)).values())
             )
             assert sum(held) == sum(piece.tensor.numel() for piece in expected.values())
@@ -218,11 +218,11 @@ class TestBitwiseParityVarlen(Parity):
             for generator in generators:
                 send_weights(trainer, generator, 1)
             export(trainer, out)
-            WORLD.share("written")
+            WORLD.all_gather_object("written")
             for model in (*(generator.decoder for generator in generators), self.frozen(out)):
                 for tensor_name, piece in pieces(model).items():
                     assert torch.equal(piece.tensor, -expected[tensor_name].part(piece.rows))
-            WORLD.share("read")
+            WORLD.all_gather_object("read")
 
 
 class TestBitwiseParityFlex(Parity):

@@ -180,7 +180,12 @@ def test_all_roles_agree_and_the_gradient_is_near_that_of_bf16(model_folder, dev
 
 
 def test_qwen3_8b_is_held_and_sent_in_three_fifths_of_the_bytes(model_folder):
-    sizes = {"num_layers": 36, "width": 4096, "mlp_width": 12288, "vocab_size": 151_936}
+    sizes = {
+        "num_layers": 36,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "vocab_size": 151_936,
+    }
     spec = replace(
         tiny.spec_of(model_folder()), **sizes, num_heads=32, num_kv_heads=8, head_dim=128
     )

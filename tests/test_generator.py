@@ -12,7 +12,7 @@ from rlmesh.kernels.truncation import mask_torch
 from rlmesh.models.distribution import find_cut
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.sharding import Ranks
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 from rlmesh.types import Sampling
 from tests import tiny
 from tests.tiny import named_tensors
@@ -34,7 +34,7 @@ def draw(logits, sampling, uniforms):
         torch.as_tensor(uniforms).to(device),
     )
     tokens, logprobs = sample(
-        logits.repeat(count, 1), settings, uniforms, sampling.truncates, kernels, Group()
+        logits.repeat(count, 1), settings, uniforms, sampling.truncates, kernels, RankGroup()
     )
     return tokens.cpu(), logprobs.cpu()
 
@@ -90,7 +90,7 @@ def test_truncation_keeps_the_smallest_set_and_the_lower_id(top_k, top_p, kept):
     logits = torch.tensor([[0.2, 0.1, 0.2, 0.4, 0.1]]).log()
     settings = Settings.of([Sampling(1.0, top_k, top_p)], tiny.CPU)
     kernels = KERNELS["torch-fp32"]
-    cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, Group())
+    cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, RankGroup())
     result = mask_torch(logits, cut)
     assert result[0].isfinite().nonzero()[:, 0].tolist() == kept
 
@@ -197,7 +197,7 @@ def test_the_experts_exchange_can_be_replayed_in_a_cuda_graph(model_folder):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
     block, graph = model.layers[0].mlp, torch.cuda.CUDAGraph()
     try:
-        block.ranks = Ranks(ep=Group(1, 0, dist.group.WORLD))
+        block.ranks = Ranks(ep=RankGroup(1, 0, dist.group.WORLD))
         rows = torch.randn(15, 96, device=device).bfloat16()
         experts = torch.randint(8, (15, 3), device=device)
         block._dispatch(rows, experts, fixed_shapes=True)

@@ -14,10 +14,10 @@ import torch
 
 from rlmesh.generator.sharing import shared_keys
 from rlmesh.kernels import attention, long_decode, matmul
-from rlmesh.kernels.layout import Layout, SharedKeys, Span
+from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
 from rlmesh.kernels.ordered import ordered_sum
-from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
-from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, keeps_its_bits, kernel_set
+from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
+from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, is_batch_invariant, kernel_set
 from rlmesh.kernels.softmax import Term
 from tests.tiny import CPU
 
@@ -97,7 +97,7 @@ def test_the_transposed_product_is_not_used_where_it_has_other_bits(monkeypatch)
 def test_every_matmul_tile_gives_the_same_bits(shape, monkeypatch):
     x, weight = matmul.cancelling_operands(300, *shape, DTYPE, DEVICE)
     expected = TRITON.matmul(x, weight, None)  # cuBLAS, where it agrees
-    assert keeps_its_bits(TRITON, shape, DEVICE)
+    assert is_batch_invariant(TRITON, shape, DEVICE)
     for tile in matmul._TILES:
         monkeypatch.setattr(matmul, "_choose_tile", lambda *_, tile=tile: tile)
         assert torch.equal(matmul._one_pass(x, weight, None, expected * 0), expected), tile
@@ -171,7 +171,7 @@ def test_rope_matches_torch(H, KV, dim):
     qkv, turns = randn(19, H + 2 * KV, dim), rotation(19, dim)
     assert_forms_agree(lambda kernels, x: kernels.rope(x, H, turns, None, None), qkv)
     assert_forms_agree(
-        lambda kernels, x, weight: kernels.rope(x, H, turns, HeadNorm(weight, 1e-6), None),
+        lambda kernels, x, weight: kernels.rope(x, H, turns, QKNorm(weight, 1e-6), None),
         qkv,
         randn(2, dim),
     )
@@ -197,7 +197,9 @@ def branching_layout(group, tile_rows):
         Span(0, 5, np.arange(148, 153)),
     ]
     ends = torch.tensor([148] * 70 + [145] * 75 + [148] * 3 + [153] * 5, dtype=torch.int32)
-    return replace(Layout.of(spans, 1, group, tile_rows, DEVICE), readers_end=ends.to(DEVICE))
+    return replace(
+        AttentionMetadata.of(spans, 1, group, tile_rows, DEVICE), readers_end=ends.to(DEVICE)
+    )
 
 
 @pytest.mark.parametrize(("H", "KV", "dim"), [(3, 1, 64), (2, 2, 24), (4, 2, 128), (20, 1, 16)])
@@ -248,12 +250,12 @@ def test_the_block_mask_of_flex_shows_each_token_exactly_its_own_past():
 @pytest.mark.parametrize("kernels", [TRITON, ORACLE])
 def test_attention_reads_pages_and_never_an_unwritten_slot(kernels):
     q, k, v = randn(70, 4, 32), randn(70, 2, 32), randn(70, 2, 32)
-    whole = Layout.of([Span(0, 70, np.arange(70))], 1, 2, kernels.tile_rows, DEVICE)
+    whole = AttentionMetadata.of([Span(0, 70, np.arange(70))], 1, 2, kernels.tile_rows, DEVICE)
     pages = [5, 1, 6, 3, 2]
     slots = (torch.tensor(pages)[:, None] * 16 + torch.arange(16)).flatten()[:70]
     cache = torch.full((2, 7 * 16, 2, 32), torch.nan, dtype=DTYPE, device=DEVICE)
     cache[0, slots], cache[1, slots] = k, v
-    last = Layout.of([Span(69, 1, pages)], 16, 2, 16, DEVICE)
+    last = AttentionMetadata.of([Span(69, 1, pages)], 16, 2, 16, DEVICE)
     expected = kernels.attention(q, k, v, whole, 0.2)[-1:]
     assert_equal_to_rounding(kernels.attention(q[-1:], *cache, last, 0.2), expected)
 
@@ -266,7 +268,7 @@ def test_reading_shared_keys_once_changes_no_bit(group):
     table = np.array([row + [0] * (8 - len(row)) for row in [*rows, []]])
     positions = [32 * len(row) - 1 - 9 * n for n, row in enumerate(rows)] + [0]
     spans = [Span(position, 1, row) for position, row in zip(positions, table, strict=True)]
-    layout = Layout.of(spans, 32, group, 16, DEVICE)
+    layout = AttentionMetadata.of(spans, 32, group, 16, DEVICE)
     tiles, num_blocks = shared_keys(table[:7], 8, 32, group)
     assert num_blocks.tolist() == [2, 2, 2, 3, 3, 3, 0, 0]
     shared = SharedKeys(*(torch.from_numpy(x).to(DEVICE) for x in (tiles, num_blocks)))
@@ -280,7 +282,9 @@ def test_reading_shared_keys_once_changes_no_bit(group):
 def test_spreading_a_few_sequences_over_the_card_changes_no_bit(group, dim, longest, monkeypatch):
     monkeypatch.setattr(long_decode, "device_limits", lambda _: (1000, 0))
     pages = np.random.default_rng(0).permutation(longest // 16 + 1)
-    layout = Layout.of([Span(n, 1, pages) for n in (0, longest, 63)], 16, group, 16, DEVICE)
+    layout = AttentionMetadata.of(
+        [Span(n, 1, pages) for n in (0, longest, 63)], 16, group, 16, DEVICE
+    )
     qkv = randn(3, group, dim) * 3, *randn(2, 16 * len(pages), 1, dim)
     spread = TRITON.attention(*qkv, replace(layout, max_keys=4201), 0.1)
     assert_equal_to_rounding(spread, ORACLE.attention(*qkv, layout, 0.1))
@@ -320,7 +324,7 @@ def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):
     for name in ("torch-bf16", "torch-fp32"):
         monkeypatch.setitem(KERNELS, name, replace(KERNELS[name], matmul=split_k_at_few_rows))
     assert choose_cpu_kernels([(64, 96)]) == "torch-fp64"
-    assert keeps_its_bits(ORACLE, (64, 96), CPU)
+    assert is_batch_invariant(ORACLE, (64, 96), CPU)
 
 
 @pytest.mark.parametrize(("capability", "count"), [(86, 21), (90, 26)])

@@ -30,7 +30,7 @@ def seated(gpus, replicas=1, hosts=1, **sizes):
 
 
 def gpus_of(roles):
-    return [[place.gpu for place in role.seats] for role in roles]
+    return [[place.gpu for place in role.device_slots] for role in roles]
 
 
 def test_roles_get_gpus_of_their_own_and_the_reference_is_the_first_to_share():
@@ -55,8 +55,8 @@ def test_a_group_uses_nccl_where_its_own_ranks_have_distinct_gpus():
 
 def test_roles_fill_one_host_after_another():
     roles = seated(2, hosts=2, trainer=3, generator=1)
-    assert [role.seats for role in roles] == [((0, 0), (0, 1), (1, 0)), ((1, 1),)]
-    assert [role.seats for role in seated(0, hosts=2, trainer=2, generator=1)] == [
+    assert [role.device_slots for role in roles] == [((0, 0), (0, 1), (1, 0)), ((1, 1),)]
+    assert [role.device_slots for role in seated(0, hosts=2, trainer=2, generator=1)] == [
         ((0, None),) * 2,
         ((1, None),),
     ]

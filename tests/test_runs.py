@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import rlmesh
 from rlmesh.mesh.role_mesh import RoleMesh
-from rlmesh.serving.router import Ticket
+from rlmesh.serving.router import RequestGroup
 from rlmesh.weights import store
 from scripts.driver import lines, ranks, result, start_hosts, workers
 from tests import runs
@@ -182,10 +182,10 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
     config.task.reward = lambda completion: None if silent.exists() else len(completion)
     with rlmesh.Experiment(config) as run:
         meshes = run._supervisor.loop.meshes
-        sample, score = Ticket.sample, meshes.reference_logprobs
+        sample, score = RequestGroup.sample, meshes.reference_logprobs
 
-        async def one_logprob_off(ticket, request):
-            answer = await sample(ticket, request)
+        async def one_logprob_off(request_group, request):
+            answer = await sample(request_group, request)
             answer.logprobs.view("int32")[1] += request.noise_key[2:4] == (
                 1,
                 1,
@@ -194,7 +194,7 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
 
         with monkeypatch.context() as patch:
             run.evaluate()
-            patch.setattr(Ticket, "sample", one_logprob_off)
+            patch.setattr(RequestGroup, "sample", one_logprob_off)
             with pytest.raises(rlmesh.RunError, match="group 0, episode 1, position 25"):
                 run.train(steps=1)
 

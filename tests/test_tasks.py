@@ -145,7 +145,14 @@ def test_a_row_drawn_twice_in_a_step_gives_two_independent_groups(prompts, model
     with closing(Pool(30)) as pool:
         config = RolloutConfig(max_tokens=10, max_context=100)
         rollout = Rollout(
-            tiny.tickets(sample), {0: source.split}, source.chat, pool, config, 0, Stream.TRAIN, 1.0
+            tiny.request_groups(sample),
+            {0: source.split},
+            source.chat,
+            pool,
+            config,
+            0,
+            Stream.TRAIN,
+            1.0,
         )
         episodes = asyncio.run(rollout.episodes(draw([source], 0, [0], 2).prompts, 8))
     assert [(e.row, e.group) for e in episodes] == [(0, 0)] * 8 + [(0, 1)] * 8

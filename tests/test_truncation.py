@@ -10,7 +10,7 @@ from rlmesh.kernels.sets import KERNELS
 from rlmesh.kernels.softmax import Term
 from rlmesh.kernels.truncation import mask_torch
 from rlmesh.models.distribution import Softmax, find_cut
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 from rlmesh.types import Sampling
 from tests import distributed
 from tests.distributed import DEVICE
@@ -93,7 +93,7 @@ def assert_same_bits(actual, expected):
 def test_the_search_keeps_what_a_sort_keeps(name, dtype, width):
     kernels = KERNELS[name]
     logits, settings = every_pair(awkward_rows(width, dtype), SAMPLINGS)
-    actual = truncate_by_search(logits, settings, kernels, Group())
+    actual = truncate_by_search(logits, settings, kernels, RankGroup())
     assert_same_bits(actual, truncate_by_sorting(logits, settings, kernels.wide))
 
 
@@ -102,7 +102,7 @@ def test_a_tie_that_reaches_top_p_exactly_is_the_last_one_kept(name, dtype):
     logits = torch.zeros(3, 8192, dtype=dtype, device=DEVICE)
     shares = [0.5 - 2**-53, 0.5, 0.5 + 2**-53]  # half is also the end of the kernel's first block
     settings = Settings.of([Sampling(top_p=share) for share in shares], DEVICE)
-    kept = truncate_by_search(logits, settings, KERNELS[name], Group()).isfinite()
+    kept = truncate_by_search(logits, settings, KERNELS[name], RankGroup()).isfinite()
     assert kept.tolist() == [[i < count for i in range(8192)] for count in (4096, 4096, 4097)]
 
 
@@ -117,7 +117,7 @@ def test_the_kernels_masses_have_the_last_bit_of_torchs(temperature):
         scaled = logits.float() * settings.scales[:, None]
         total = ((scaled - scaled[:, :1]).exp() * 2.0**40).long().sum(1)
         settings = settings._replace(top_p=((2.0**40 + side) / total.double()).clamp(max=1))
-        kept = truncate_by_search(logits, settings, KERNELS["triton"], Group())
+        kept = truncate_by_search(logits, settings, KERNELS["triton"], RankGroup())
         assert_same_bits(kept, truncate_by_sorting(logits, settings, torch.float32))
 
 
@@ -129,7 +129,7 @@ def test_a_row_that_is_not_finite_stays_so_and_leaves_the_others_alone(name, dty
     rows[3, 40] = torch.inf
     rows[4] = -torch.inf
     logits, settings = every_pair(rows, SAMPLINGS[:3])
-    actual = truncate_by_search(logits, settings, KERNELS[name], Group())
+    actual = truncate_by_search(logits, settings, KERNELS[name], RankGroup())
     assert actual.float().logsumexp(1).isfinite().tolist() == [True, False, False, False, False] * 3
     assert_same_bits(actual[::5], truncate_by_sorting(logits, settings, KERNELS[name].wide)[::5])
 
@@ -143,7 +143,7 @@ def test_shards_have_the_softmax_and_gradient_of_whole_rows_cut_by_a_sort(name, 
     scales = settings.scales
     spared = logits.argmin(1)
     masked = truncate_by_sorting(logits, settings, kernels.wide, spared)
-    expected = Softmax.of(masked, scales, kernels, Group())
+    expected = Softmax.of(masked, scales, kernels, RankGroup())
 
     def shard(whole_rows):
         return whole_rows.chunk(tp.size, 1)[tp.rank].contiguous()

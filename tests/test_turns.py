@@ -18,7 +18,7 @@ from rlmesh.rollout.episodes import Rollout, Stream
 from rlmesh.rollout.prompts import Prompts
 from rlmesh.rollout.split import Split
 from rlmesh.rollout.tools import Tools
-from rlmesh.types import Sample, Sampling
+from rlmesh.types import RequestOutput, Sampling
 from rlmesh.workers.pool import Pool
 from scripts.random_models import TEMPLATE, save_tokenizer
 from tests import tiny
@@ -38,7 +38,7 @@ def play(chat, sample, group_size=1, rows=({"prompt": "Hi", "n": 3},), limits=No
     config = RolloutConfig(**{"max_tokens": 12, "max_context": 4000, **(limits or {})})
     with closing(Pool(config.reward_timeout_s)) as pool:
         rollout = Rollout(
-            tiny.tickets(sample), {0: split}, chat, pool, config, 0, Stream.TRAIN, 1.0
+            tiny.request_groups(sample), {0: split}, chat, pool, config, 0, Stream.TRAIN, 1.0
         )
         return asyncio.run(
             rollout.episodes(list(Prompts(split, 0, chat, 4000).in_order()), group_size)
@@ -50,7 +50,7 @@ def scripted(chat, *turns):
 
     async def sample(request):
         tokens = chat.tokenizer.encode(turns[request.noise_key[-1]], add_special_tokens=False)
-        return Sample(tokens, np.full(len(tokens), -1, np.float32), "stop", 0)
+        return RequestOutput(tokens, np.full(len(tokens), -1, np.float32), "stop", 0)
 
     return sample
 

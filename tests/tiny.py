@@ -140,7 +140,7 @@ def trajectories(requests, samples):
     ]
 
 
-def tickets(sample):
+def request_groups(sample):
     """For a `Rollout` whose every request goes to `sample`."""
     return lambda episodes: SimpleNamespace(sample=sample, end_episode=lambda: None)
 

@@ -12,7 +12,7 @@ from rlmesh.algorithms import advantages, losses
 from rlmesh.algorithms.losses import SampledTokens
 from rlmesh.config.schema import AlgorithmConfig
 from rlmesh.errors import RunError, describe_user_error
-from rlmesh.kernels.layout import on_device
+from rlmesh.kernels.metadata import on_device
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.types import BatchSize, Episode, Group, Trajectory
 
@@ -67,7 +67,9 @@ class Algorithm:
             raise RunError("algorithm.loss has no gradient; it must use tokens.trainer_logprobs")
         return values
 
-    def share_of_mean(self, values: Tensor, batch: Sequence[Trajectory], size: BatchSize) -> Tensor:
+    def aggregate_loss(
+        self, values: Tensor, batch: Sequence[Trajectory], size: BatchSize
+    ) -> Tensor:
         """One micro-batch's. Those of all add up to the batch's mean.
 
         With "sequences", an episode counts as the sum of its sequences' means.

@@ -11,9 +11,9 @@ from rlmesh.generator.sharing import max_tiles, shared_keys
 from rlmesh.generator.work import Chunk, Limits
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
 from rlmesh.kernels.devices import widest_float
-from rlmesh.kernels.layout import Layout, SharedKeys, Span
+from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
 from rlmesh.kernels.nvidia import Graphs
-from rlmesh.models.decoder import Batch, Decoder
+from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.types import Sampling
 
 _MIN_SHARING_SIZE = 32  # fewer sequences leave the device room to read a prompt for each
@@ -35,7 +35,9 @@ class Decoding:
         self.decoder, self.cache, self.truncates = decoder, cache, truncates
         device = decoder.device
         spans = [Span(0, 1, np.zeros(limits.pages_per_sequence))] * size
-        layout = Layout.of(spans, limits.page_size, decoder.group, SMALL_TILE_ROWS, device)
+        layout = AttentionMetadata.of(
+            spans, limits.page_size, decoder.group, SMALL_TILE_ROWS, device
+        )
         self.layout = replace(layout, max_keys=limits.max_positions)
         self.page_table = self.layout.pages.view(size, -1)
         if size >= _MIN_SHARING_SIZE:
@@ -58,7 +60,9 @@ class Decoding:
         decoder, positions, page_size = self.decoder, self.layout.positions, self.layout.page_size
         pages = self.page_table.gather(1, (positions // page_size).long()[:, None])[:, 0]
         slots = pages.long() * page_size + positions % page_size
-        batch = Batch(self.tokens, self.layout, cache=self.cache, slots=slots, fixed_shapes=True)
+        batch = ForwardBatch(
+            self.tokens, self.layout, cache=self.cache, slots=slots, fixed_shapes=True
+        )
         if decoder.rotary_axes is not None:
             batch = replace(batch, rotary=(positions + self.shifts)[:, None].expand(-1, 3))
         hidden = decoder(batch)

@@ -16,7 +16,7 @@ from rlmesh.generator.runner import Runner
 from rlmesh.generator.sampler import noise
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.vision.inputs import Shown
-from rlmesh.types import Finish, Request, Sample
+from rlmesh.types import Finish, Request, RequestOutput
 
 
 class Generator:
@@ -33,14 +33,16 @@ class Generator:
     def cache_use(self) -> float:
         return self.engine.scheduler.kv_cache_manager.usage
 
-    def generate(self, requests: Sequence[Request]) -> list[Sample]:
+    def generate(self, requests: Sequence[Request]) -> list[RequestOutput]:
         """Step until all of them have ended."""
         samples = self.step({str(number): request for number, request in enumerate(requests)})
         while self.turns:
             samples |= self.step({})
         return [samples[str(number)] for number in range(len(requests))]
 
-    def step(self, new: Mapping[str, Request], dropped: Collection[str] = ()) -> dict[str, Sample]:
+    def step(
+        self, new: Mapping[str, Request], dropped: Collection[str] = ()
+    ) -> dict[str, RequestOutput]:
         """Take on `new` requests, by name, run once, and return the samples that have ended.
 
         Each sample depends on its request and the weights, and not on the other requests.
@@ -95,7 +97,7 @@ class Generator:
             self._hashed = prompt, self.engine.request_block_hasher(request)
         return self._hashed[1]
 
-    def _run_once(self) -> dict[str, Sample]:
+    def _run_once(self) -> dict[str, RequestOutput]:
         ended = {}
         batches, _ = self.engine.step()
         for output in (output for batch in batches.values() for output in batch.outputs):
@@ -110,11 +112,11 @@ class Generator:
                 ended[name] = self._finish(name, end, "length" if by_length else "stop")
         return ended
 
-    def _finish(self, name: str, end: int, finish: Finish) -> Sample:
+    def _finish(self, name: str, end: int, finish: Finish) -> RequestOutput:
         turn = self.turns.pop(name)
         tokens = turn.tokens[len(turn.request.prompt) : end]
         logprobs = np.concatenate(turn.logprobs)[: len(tokens)]
-        return Sample(tokens, logprobs, finish, self.version)
+        return RequestOutput(tokens, logprobs, finish, self.version)
 
     def _find_stop_text(self, turn: Turn, before: int, end: int) -> int | None:
         """The first length past `before`, up to `end`, at which the turn holds a stop text."""

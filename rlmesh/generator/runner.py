@@ -7,9 +7,9 @@ from rlmesh.generator.decoding import Decoding, bucket
 from rlmesh.generator.sampler import Settings, sample
 from rlmesh.generator.work import Chunk, Limits
 from rlmesh.kernels.devices import widest_float
-from rlmesh.kernels.layout import Layout, Span
+from rlmesh.kernels.metadata import AttentionMetadata, Span
 from rlmesh.kernels.nvidia import Graphs
-from rlmesh.models.decoder import Batch, Decoder
+from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import visual_inputs
 
 
@@ -28,25 +28,25 @@ class Runner:
 
     def prefill(self, chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray]:
         """Compute any chunks. Returns a token and its log-prob for each that has uniforms."""
-        return self._prefill(self._announce("prefill", chunks))
+        return self._prefill(self._broadcast("prefill", chunks))
 
     def decode(self, chunks: list[Chunk]) -> Decoding:
         """Start to sample several tokens for chunks of one. Collect them before the next call."""
-        return self._decode(self._announce("decode", chunks))
+        return self._decode(self._broadcast("decode", chunks))
 
     def follow(self) -> bool:
         """On the other ranks: do as the first does up to its `release`. Returns `goes_on`."""
         while True:
-            kind, chunks = self.decoder.ranks.world.announce(("", list[Chunk]()))
+            kind, chunks = self.decoder.ranks.world.broadcast_object(("", list[Chunk]()))
             if not chunks:
                 return kind == "pause"
             self._prefill(chunks) if kind == "prefill" else self._decode(chunks)
 
     def release(self, goes_on: bool) -> None:
-        self._announce("pause" if goes_on else "end", [])
+        self._broadcast("pause" if goes_on else "end", [])
 
-    def _announce(self, kind: str, chunks: list[Chunk]) -> list[Chunk]:
-        return self.decoder.ranks.world.announce((kind, chunks))[1]
+    def _broadcast(self, kind: str, chunks: list[Chunk]) -> list[Chunk]:
+        return self.decoder.ranks.world.broadcast_object((kind, chunks))[1]
 
     @torch.no_grad()
     def _prefill(self, chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray]:
@@ -58,11 +58,13 @@ class Runner:
             slots.append(np.take(pages, page) * page_size + offset)
         ready = [index for index, chunk in enumerate(chunks) if len(chunk.uniforms)]
         last_rows = np.cumsum([span.num_tokens for span in spans]) - 1
-        batch = Batch(
+        batch = ForwardBatch(
             tokens=torch.tensor(
                 [token for chunk in chunks for token in chunk.tokens], device=device
             ),
-            layout=Layout.of(spans, page_size, decoder.group, decoder.kernels.tile_rows, device),
+            layout=AttentionMetadata.of(
+                spans, page_size, decoder.group, decoder.kernels.tile_rows, device
+            ),
             outputs=torch.from_numpy(last_rows[ready]).to(device),
             cache=self.cache,
             slots=torch.from_numpy(np.concatenate(slots)).to(device),

@@ -11,7 +11,7 @@ from rlmesh.kernels.masses import integer_mass, relative_mass
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.distribution import Softmax, find_cut
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 from rlmesh.types import Sampling
 
 
@@ -46,7 +46,7 @@ def sample(
     uniforms: Tensor,
     truncates: bool,
     kernels: Kernels,
-    tp: Group,
+    tp: RankGroup,
 ) -> tuple[Tensor, Tensor]:
     """A token for each row of logits [R, V / tp] and uniforms [R, 2], and its log-prob."""
     cut = None

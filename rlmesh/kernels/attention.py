@@ -16,8 +16,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rlmesh.kernels.layout import Layout, take_rows
 from rlmesh.kernels.matmul import device_limits
+from rlmesh.kernels.metadata import AttentionMetadata, take_rows
 from rlmesh.kernels.ordered import ordered_sum
 
 KEY_BLOCK = 64
@@ -219,7 +219,9 @@ def _warps_and_stages(rows: int, num_programs: int, device: torch.device) -> tup
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: AttentionMetadata, scale: float
+    ) -> Tensor:
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
         walks = [(layout.tiles, layout.tile_rows, False)]
         pause: list[Tensor | None] = [None] * 3
@@ -263,13 +265,13 @@ class _Attention(torch.autograd.Function):
         return d_q, *both[:, spare:], None, None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionMetadata, scale: float) -> Tensor:
     """Attend from q [T, H, head_dim] to the rows of k and v [rows, KV, head_dim] in `layout`."""
     return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), layout, scale)
 
 
 def attention_torch(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, operands: torch.dtype
+    q: Tensor, k: Tensor, v: Tensor, layout: AttentionMetadata, scale: float, operands: torch.dtype
 ) -> Tensor:
     """The same walk, as batches of products whose shape never changes."""
     assert layout.tile_rows == SMALL_TILE_ROWS
@@ -295,9 +297,14 @@ def attention_torch(
 
 
 def _walk(
-    queries: Tensor, positions: Tensor, page_start: Tensor, k: Tensor, v: Tensor, layout: Layout,
+    queries: Tensor,
+    positions: Tensor,
+    page_start: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: AttentionMetadata,
     scale: float,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Take queries [tiles, KV, rows, head_dim] at positions [tiles, rows] through their keys."""
     peak = queries.new_full((*queries.shape[:3], 1), -math.inf)
     total, out = torch.zeros_like(peak), torch.zeros_like(queries)

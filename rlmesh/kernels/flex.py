@@ -17,7 +17,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from rlmesh.kernels.attention import SMALL_TILE_ROWS, attention_torch
-from rlmesh.kernels.layout import Layout, Span, on_device, take_rows
+from rlmesh.kernels.metadata import AttentionMetadata, Span, on_device, take_rows
 
 # The backward kernel on Hopper takes no smaller blocks. The forward one walks them in halves.
 _BLOCK = 128
@@ -28,7 +28,7 @@ _KERNEL_OPTIONS = {"BACKEND": "TRITON", "fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64}
 class Blocks:
     """A layout in blocks. Rows past the end of a block's tokens repeat the last one."""
 
-    layout: Layout
+    layout: AttentionMetadata
     key_rows: Tensor  # [key blocks * _BLOCK]: rows of k and v
     key_starts: Tensor  # [key blocks]: the position of each one's first key
     query_tokens: Tensor  # [query blocks * _BLOCK]: rows of q
@@ -37,7 +37,7 @@ class Blocks:
     differentiable: bool
 
     @staticmethod
-    def of(layout: Layout) -> "Blocks":
+    def of(layout: AttentionMetadata) -> "Blocks":
         positions, pages = layout.positions.cpu().numpy(), layout.pages.cpu().numpy()
         within, page_size = np.arange(_BLOCK), layout.page_size
         numbers: dict[int, int] = {}  # a block's last row stands for all before it
@@ -122,6 +122,8 @@ def flex_torch(
     q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scale: float, operands: torch.dtype
 ) -> Tensor:
     """FlexAttention has no backward pass on a CPU: the portable walk visits the same blocks."""
-    layout = Layout.of(blocks.visits, _BLOCK, q.shape[1] // k.shape[1], SMALL_TILE_ROWS, q.device)
+    layout = AttentionMetadata.of(
+        blocks.visits, _BLOCK, q.shape[1] // k.shape[1], SMALL_TILE_ROWS, q.device
+    )
     k, v = (take_rows(x.to(operands) if x.requires_grad else x, blocks.key_rows) for x in (k, v))
     return attention_torch(q, k, v, layout, scale, operands)

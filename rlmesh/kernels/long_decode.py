@@ -20,8 +20,8 @@ from rlmesh.kernels.attention import (
     load_vectors,
     open_tile,
 )
-from rlmesh.kernels.layout import Layout
 from rlmesh.kernels.matmul import device_limits
+from rlmesh.kernels.metadata import AttentionMetadata
 
 _SPLITS = 32  # programs that share a tile's scores
 _COLUMNS = 32
@@ -97,7 +97,7 @@ def _sums_kernel(
     tl.store(out_ptr + heads[:, None] * DIM + columns, out, inside[:, None] & (columns < DIM))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionMetadata, scale: float) -> Tensor:
     """As `attention.attention`, which is faster once half of the multiprocessors have a tile."""
     (T, H, dim), KV, num_tiles = q.shape, k.shape[1], len(layout.tiles)
     if layout.max_keys < _MIN_KEYS or 2 * KV * num_tiles > device_limits(q.device)[0]:

@@ -19,7 +19,7 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-class HeadNorm(NamedTuple):
+class QKNorm(NamedTuple):
     """Qwen3's RMS norm of each query and key head."""
 
     weight: Tensor  # [2, head_dim]: for queries, for keys
@@ -158,7 +158,7 @@ class _Rope(torch.autograd.Function):
 
 
 def rope(
-    qkv: Tensor, num_heads: int, rotation: Rotation, norm: HeadNorm | None, cache: CacheWrite | None
+    qkv: Tensor, num_heads: int, rotation: Rotation, norm: QKNorm | None, cache: CacheWrite | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """qkv [T, H + 2 KV, head_dim] to queries [T, H, head_dim], and keys and values to attend to.
 
@@ -172,7 +172,7 @@ def rope_torch(
     qkv: Tensor,
     num_heads: int,
     rotation: Rotation,
-    norm: HeadNorm | None,
+    norm: QKNorm | None,
     cache: CacheWrite | None,
     wide: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -23,7 +23,7 @@ from rlmesh.kernels import (
     truncation,
     xformers,
 )
-from rlmesh.kernels.layout import Layout
+from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.quantize import Quantized
 
 
@@ -56,7 +56,9 @@ class Kernels:
     operands: torch.dtype = torch.bfloat16  # what the device's own matmul is given
     wide: torch.dtype = torch.float32  # of the arithmetic between two roundings
     dtype: torch.dtype = torch.bfloat16  # of weights and activations
-    arrange: Callable[[Layout], Any] = lambda layout: layout  # as `attention` wants it, once a pass
+    arrange: Callable[[AttentionMetadata], Any] = lambda layout: (
+        layout
+    )  # as `attention` wants it, once a pass
 
     @property
     def quantizing(self) -> dict[str, bool]:
@@ -153,7 +155,7 @@ def choose_cpu_kernels(weight_shapes: Collection[tuple[int, int]]) -> str:
     """
     for name in ("torch-bf16", "torch-fp32") if _cpu_has_bf16() else ("torch-fp32",):
         if all(
-            keeps_its_bits(KERNELS[name], shape, torch.device("cpu")) for shape in weight_shapes
+            is_batch_invariant(KERNELS[name], shape, torch.device("cpu")) for shape in weight_shapes
         ):
             return name
     return "torch-fp64"
@@ -165,7 +167,9 @@ def _cpu_has_bf16() -> bool:
     return native and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def keeps_its_bits(kernels: Kernels, weight_shape: tuple[int, int], device: torch.device) -> bool:
+def is_batch_invariant(
+    kernels: Kernels, weight_shape: tuple[int, int], device: torch.device
+) -> bool:
     """Whether the matmul gives an element the same bits in any batch, shard and thread count."""
     N, K = weight_shape
     if N > 2 * matmul.PORTABLE_COLUMNS:  # further whole pieces only repeat the first

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlmesh.errors import ConfigError
-from rlmesh.kernels.layout import Layout, take_rows
+from rlmesh.kernels.metadata import AttentionMetadata, take_rows
 
 _RUNTIME = "nvidia-cuda-runtime-cu12"
 
@@ -41,7 +41,7 @@ class Sequences(NamedTuple):
     mask: Any
 
     @staticmethod
-    def of(layout: Layout) -> "Sequences":
+    def of(layout: AttentionMetadata) -> "Sequences":
         assert layout.page_size == 1
         starts = layout.positions[[first for first, _, _ in layout.spans]].tolist()
         queries = [count for _, count, _ in layout.spans]

@@ -33,7 +33,7 @@ from rlmesh.store.checkpoints import Checkpoint, Files, checksum
 from rlmesh.trainer import state
 from rlmesh.trainer.reference import Reference
 from rlmesh.trainer.trainer import Trainer
-from rlmesh.types import BatchSize, Gradient, Request, Sample, Sampling, Trajectory
+from rlmesh.types import BatchSize, Gradient, Request, RequestOutput, Sampling, Trajectory
 from rlmesh.weights.transfer import Fetcher, Published, Publisher, Route
 
 
@@ -47,11 +47,11 @@ class Assignment:
     rendezvous: Path  # a file that does not exist yet, at which the role's ranks meet
     route: Route
 
-    def take_seat(self) -> Decoder:
+    def build_decoder(self) -> Decoder:
         """Claim the device, join the role's other ranks, and allocate this rank's shard."""
-        placement, role, seat = self.placement, self.role, self.role.seats[self.rank]
+        placement, role, seat = self.placement, self.role, self.role.device_slots[self.rank]
         # The roles are seldom busy at once, so the ranks of each may use all of their host's cores.
-        peers = [s for other in placement.roles_of(role.kind) for s in other.seats]
+        peers = [s for other in placement.roles_of(role.kind) for s in other.device_slots]
         torch.set_num_threads(
             max(torch.get_num_threads() // max(sum(s.host == seat.host for s in peers), 1), 1)
         )
@@ -90,7 +90,7 @@ class _RankActor(Actor):
 class GeneratorActor(_RankActor):
     @endpoint
     async def start(self, assignment: Assignment) -> None:
-        decoder = assignment.take_seat()
+        decoder = assignment.build_decoder()
         held = pieces(decoder)
         if assignment.role.judge or len(changing(held, decoder.spec)) < len(held):
             load_weights(decoder)  # for those that the trainer does not send
@@ -111,7 +111,7 @@ class GeneratorActor(_RankActor):
     @endpoint
     async def step(
         self, new: dict[str, Request], dropped: list[str]
-    ) -> tuple[dict[str, Sample], float]:
+    ) -> tuple[dict[str, RequestOutput], float]:
         """The samples that have ended, and the share of the cache that is in use."""
         if self.generator is not None:
             return self.generator.step(new, dropped), self.generator.cache_use
@@ -124,7 +124,7 @@ class TrainerActor(_RankActor):
 
     @endpoint
     async def start(self, assignment: Assignment) -> None:
-        decoder, config = load_weights(assignment.take_seat()), assignment.placement.trainer
+        decoder, config = load_weights(assignment.build_decoder()), assignment.placement.trainer
         self.trainer = Trainer(decoder, config, assignment.placement.algorithm)
         on_card = decoder.kernels.fused and not config.offload_optimizer
         num_versions = assignment.placement.num_versions
@@ -218,7 +218,7 @@ class ReferenceActor(_RankActor):
     async def start(self, assignment: Assignment) -> None:
         microbatch_tokens = assignment.placement.trainer.microbatch_tokens
         assert microbatch_tokens is not None
-        self.reference = Reference(load_weights(assignment.take_seat()), microbatch_tokens)
+        self.reference = Reference(load_weights(assignment.build_decoder()), microbatch_tokens)
 
     @endpoint
     async def score(self, trajectories: list[Trajectory], temperature: float) -> list[np.ndarray]:

@@ -61,7 +61,7 @@ class Launcher:
     retries: Retries
 
 
-class Keeper:
+class Restarter:
     """Keeps a mesh of one role running `serve`, and replaces it after each fault of its own."""
 
     def __init__(

@@ -32,7 +32,7 @@ def pid_space() -> str:
     return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
 
 
-class Pulse(Actor):
+class HeartbeatActor(Actor):
     """An actor has a thread of its own, so this one answers while the role's is at work."""
 
     @endpoint

@@ -17,7 +17,7 @@ from monarch.actor import Actor, ActorError, HostMesh, ProcMesh
 
 from rlmesh.config.schema import FaultsConfig
 from rlmesh.errors import Fault, RunError
-from rlmesh.mesh.process import Pulse, pid_space, prepare_process
+from rlmesh.mesh.process import HeartbeatActor, pid_space, prepare_process
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +59,8 @@ class Processes:
         self.procs = [self._start(host, count, uses_store) for host, count in counts.items()]
         self._memory_advice, self._local = memory_advice, list[psutil.Process]()
         self._oom_kills = _count_oom_kills()
-        self._pulses = self.spawn(Pulse)
-        self._watching = asyncio.create_task(self._watch(self._pulses))
+        self._heartbeats = self.spawn(HeartbeatActor)
+        self._watching = asyncio.create_task(self._watch(self._heartbeats))
 
     def spawn(self, actor: type[Actor]) -> list[Any]:
         """One in each process, by rank."""
@@ -97,7 +97,7 @@ class Processes:
             raise self.lost.result() from error
 
     async def mark_started(self) -> None:
-        await self.call(self._pulses, "settle", lambda _: ())
+        await self.call(self._heartbeats, "settle", lambda _: ())
         self.is_started = True
 
     async def stop(self) -> None:
@@ -148,15 +148,17 @@ class Processes:
         else:
             self._lose(self._fault(f"failed with {text.strip().splitlines()[0]}"))
 
-    async def _watch(self, pulses: list[Any]) -> None:
+    async def _watch(self, heartbeats: list[Any]) -> None:
         """Monarch reports a death within 10 s and a freeze within 40. This is mostly sooner."""
         with contextlib.suppress(Exception):  # which `_review` has seen
-            for space, pid in await asyncio.shield(self._send(pulses, "identify", lambda _: ())):
+            for space, pid in await asyncio.shield(
+                self._send(heartbeats, "identify", lambda _: ())
+            ):
                 self._local += [psutil.Process(pid)] if space == pid_space() else []
         limit_s, silent_s, beat = self.site.faults.silence_s, 0.0, None
         while not self.lost.done():
             if beat is None or beat.done():
-                beat, silent_s = self._send(pulses, "beat", lambda _: ()), 0.0
+                beat, silent_s = self._send(heartbeats, "beat", lambda _: ()), 0.0
             await asyncio.sleep(_BEAT_S)
             silent_s += _BEAT_S  # not by the clock, which would count a laptop's sleep
             if not all(map(_is_alive, self._local)):

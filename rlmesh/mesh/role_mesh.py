@@ -28,7 +28,7 @@ _MEMORY_ADVICE = {
 class RoleMesh:
     def __init__(self, role: Role, site: Site) -> None:
         uses_store = store.is_installed() and role.kind in ("trainer", "generator")
-        hosts = [seat.host for seat in role.seats]
+        hosts = [seat.host for seat in role.device_slots]
         self.role, self._meeting = role, site.logs / f".ranks-{uuid.uuid4().hex}"
         self.processes = Processes(role.name, hosts, site, uses_store, _MEMORY_ADVICE[role.kind])
         self._actors = self.processes.spawn(_ACTORS[role.kind])

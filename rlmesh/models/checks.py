@@ -11,13 +11,13 @@ from torch import Tensor
 
 from rlmesh.errors import ConfigError
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
-from rlmesh.kernels.layout import Layout, Span
 from rlmesh.kernels.matmul import cancelling_operands
-from rlmesh.kernels.rope import HeadNorm, Rotation
-from rlmesh.kernels.sets import Kernels, keeps_its_bits
+from rlmesh.kernels.metadata import AttentionMetadata, Span
+from rlmesh.kernels.rope import QKNorm, Rotation
+from rlmesh.kernels.sets import Kernels, is_batch_invariant
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.distribution import Softmax, find_cut
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,12 @@ def faults(
     def noise(*shape: int, dtype: torch.dtype = narrow) -> Tensor:
         return torch.randn(shape, generator=rng).to(device, dtype)
 
-    T, weight, head_norm = _TOKENS, noise(1000), HeadNorm(noise(2, 128), 1e-6)
+    T, weight, qk_norm = _TOKENS, noise(1000), QKNorm(noise(2, 128), 1e-6)
     wide = partial(noise, dtype=torch.float32)
     checks: dict[str, Callable[[], bool]] = {
-        "matmul": lambda: all(keeps_its_bits(kernels, shape, device) for shape in weight_shapes),
+        "matmul": lambda: all(
+            is_batch_invariant(kernels, shape, device) for shape in weight_shapes
+        ),
         "experts' matmul": partial(_experts_agree, kernels, device),
         "attention": lambda: all(
             _attention_agrees(kernels, noise(T, 8, dim), *noise(2, T, 4, dim)) for dim in (32, 128)
@@ -51,7 +53,7 @@ def faults(
             lambda *x: kernels.add_norm(*x, weight, 1e-6), noise(T, 1000), wide(T, 1000)
         ),
         "rope": lambda: _rows_agree(
-            lambda x, *turns: kernels.rope(x, 4, Rotation(*turns), head_norm, None),
+            lambda x, *turns: kernels.rope(x, 4, Rotation(*turns), qk_norm, None),
             *(noise(T, 8, 128), wide(T, 64), wide(T, 64)),
         ),
         "activation": lambda: _rows_agree(lambda x: [kernels.swiglu(x)], noise(T, 2002) * 3),
@@ -91,8 +93,10 @@ def _rows_agree(operation: Callable[..., Any], *inputs: Tensor) -> bool:
 def _logprobs(kernels: Kernels, logits: Tensor) -> list[Tensor]:
     """Of the likeliest token, with and without truncation."""
     ones, likeliest = logits.new_ones(len(logits), dtype=torch.float32), logits.argmax(1)
-    cut = find_cut(logits, ones, 50 * ones.long(), 0.9 * ones, kernels, Group())
-    return [Softmax.of(logits, ones, kernels, Group(), c).logprobs(likeliest) for c in (None, cut)]
+    cut = find_cut(logits, ones, 50 * ones.long(), 0.9 * ones, kernels, RankGroup())
+    return [
+        Softmax.of(logits, ones, kernels, RankGroup(), c).logprobs(likeliest) for c in (None, cut)
+    ]
 
 
 def _experts_agree(kernels: Kernels, device: torch.device) -> bool:
@@ -108,7 +112,7 @@ def _attention_agrees(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> bool
     def attend(rows: slice, num_kv_heads: int) -> Tensor:
         span = Span(rows.start, rows.stop - rows.start, np.arange(len(k)))
         tile_rows = kernels.tile_rows if span.num_tokens > 1 else SMALL_TILE_ROWS
-        layout = Layout.of([span], 1, 2, tile_rows, q.device)
+        layout = AttentionMetadata.of([span], 1, 2, tile_rows, q.device)
         keys = (x[:, :num_kv_heads].contiguous() for x in (k, v))
         return kernels.attention(q[rows, : 2 * num_kv_heads].contiguous(), *keys, layout, 0.1)
 

@@ -6,10 +6,10 @@ from rlmesh.models.spec import ModelSpec
 def layer_weights(spec: ModelSpec, num_experts: int) -> int:
     """The numbers in all layers' matrices, with so many experts of each sparse layer."""
     attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
-    sparse = spec.num_experts + 3 * num_experts * spec.expert_width
-    num_sparse = len(spec.sparse_layers)
-    mlps = num_sparse * sparse + (spec.num_layers - num_sparse) * 3 * spec.mlp_width
-    return (spec.num_layers * attention + mlps) * spec.width
+    sparse = spec.num_experts + 3 * num_experts * spec.moe_intermediate_size
+    num_sparse = len(spec.moe_layers)
+    mlps = num_sparse * sparse + (spec.num_layers - num_sparse) * 3 * spec.intermediate_size
+    return (spec.num_layers * attention + mlps) * spec.hidden_size
 
 
 def forward_flops(spec: ModelSpec, positions: range, num_outputs: int) -> int:
@@ -18,5 +18,5 @@ def forward_flops(spec: ModelSpec, positions: range, num_outputs: int) -> int:
     return 2 * (
         len(positions) * layer_weights(spec, spec.experts_per_token)
         + num_keys * 2 * spec.num_layers * spec.num_heads * spec.head_dim
-        + num_outputs * spec.vocab_size * spec.width
+        + num_outputs * spec.vocab_size * spec.hidden_size
     )

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlmesh.kernels import quantize
-from rlmesh.kernels.layout import Layout
-from rlmesh.kernels.rope import CacheWrite, HeadNorm, Rotation
+from rlmesh.kernels.metadata import AttentionMetadata
+from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.layers.experts import Experts, MixtureOfExperts
@@ -24,11 +24,11 @@ from rlmesh.models.vision.inputs import Part
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     """Packed tokens, for one forward pass. All ranks of a `tp` group are given the same."""
 
     tokens: Tensor  # [T], int64
-    layout: Layout
+    layout: AttentionMetadata
     outputs: Tensor | None = None  # the rows whose hidden state is wanted; None is all
     cache: Tensor | None = None  # [layers, 2, slots, KV, head_dim]: the generator's keys and values
     slots: Tensor | None = None  # [T], int64: where in the cache each token belongs
@@ -55,7 +55,7 @@ class Norm(nn.Module):
             kernels,
             kernels.quantizing if feeds_matmul else {},
         )
-        self.weight = nn.Parameter(torch.empty(spec.width))
+        self.weight = nn.Parameter(torch.empty(spec.hidden_size))
 
     def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         weight, spec = self.weight.to(update.dtype), self.spec
@@ -70,36 +70,39 @@ class Attention(nn.Module):
         self.spec, self.kernels, self.tp = spec, kernels, ranks.tp
         queries = Shard.of(spec.num_heads * spec.head_dim, ranks.tp)
         keys = Shard.of(spec.num_kv_heads * spec.head_dim, ranks.tp, ranks.kv_copies)
-        self.qkv = Linear(spec.width, [queries, keys, keys], spec.qkv_bias, kernels, ranks.tp)
-        self.head_norm = nn.Parameter(torch.empty(2, spec.head_dim)) if spec.head_norm else None
+        self.qkv = Linear(spec.hidden_size, [queries, keys, keys], spec.qkv_bias, kernels, ranks.tp)
+        self.qk_norm = nn.Parameter(torch.empty(2, spec.head_dim)) if spec.qk_norm else None
         self.out = Linear(
-            queries.total, [Shard.of(spec.width, ranks.tp)], spec.out_bias, kernels, ranks.tp
+            queries.total, [Shard.of(spec.hidden_size, ranks.tp)], spec.out_bias, kernels, ranks.tp
         )
 
     def forward(self, x: Tensor, context: _Context) -> Tensor:
         spec, tp, norm = self.spec, self.tp, None
-        if self.head_norm is not None:
-            norm = HeadNorm(self.head_norm.to(x.dtype), spec.norm_eps)
+        if self.qk_norm is not None:
+            norm = QKNorm(self.qk_norm.to(x.dtype), spec.norm_eps)
         qkv = self.qkv(x).unflatten(1, (-1, spec.head_dim))  # this rank's [T, H + 2 KV, head_dim]
         q, k, v = self.kernels.rope(
             qkv, spec.num_heads // tp.size, context.rotation, norm, context.cache
         )
         heads = self.kernels.attention(q, k, v, context.layout, spec.attention_scale)
-        return tp.join_columns(self.out(tp.join_columns(heads.flatten(1))))
+        return tp.all_gather_columns(self.out(tp.all_gather_columns(heads.flatten(1))))
 
 
 class MLP(nn.Module):
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
         super().__init__()
         self.kernels, self.tp = kernels, ranks.tp
-        inner, outer = Shard.of(spec.mlp_width, ranks.tp), Shard.of(spec.width, ranks.tp)
-        self.gate_up = Linear(spec.width, [inner, inner], spec.mlp_bias, kernels, ranks.tp)
-        self.down = Linear(spec.mlp_width, [outer], spec.mlp_bias, kernels, ranks.tp)
+        inner, outer = (
+            Shard.of(spec.intermediate_size, ranks.tp),
+            Shard.of(spec.hidden_size, ranks.tp),
+        )
+        self.gate_up = Linear(spec.hidden_size, [inner, inner], spec.mlp_bias, kernels, ranks.tp)
+        self.down = Linear(spec.intermediate_size, [outer], spec.mlp_bias, kernels, ranks.tp)
 
     def forward(self, x: Tensor, fixed_shapes: bool) -> Tensor:
         options = self.kernels.quantizing if self.tp.size == 1 else {}  # or after the gather
-        x = self.tp.join_columns(self.kernels.swiglu(self.gate_up(x), **options))
-        return self.tp.join_columns(self.down(x))
+        x = self.tp.all_gather_columns(self.kernels.swiglu(self.gate_up(x), **options))
+        return self.tp.all_gather_columns(self.down(x))
 
 
 class Layer(nn.Module):
@@ -146,14 +149,14 @@ class Decoder(nn.Module):
         rows = -(-spec.vocab_size // (VOCAB_BLOCK * ranks.tp.size)) * VOCAB_BLOCK
         self.vocab = Shard.of(rows * ranks.tp.size, ranks.tp)
         with torch.device("meta"):
-            self.embedding = nn.Parameter(torch.empty(rows, spec.width))
+            self.embedding = nn.Parameter(torch.empty(rows, spec.hidden_size))
             self.layers = nn.ModuleList(
-                Layer(spec, kernels, ranks, index in spec.sparse_layers)
+                Layer(spec, kernels, ranks, index in spec.moe_layers)
                 for index in range(spec.num_layers)
             )
             self.norm = Norm(spec, kernels, False)
             self.untied_head = (
-                None if spec.tied_head else nn.Parameter(torch.empty(rows, spec.width))
+                None if spec.tied_head else nn.Parameter(torch.empty(rows, spec.hidden_size))
             )
             self.vision = Vision(spec, kernels) if spec.vision else None
             if spec.lora_rank:
@@ -217,7 +220,7 @@ class Decoder(nn.Module):
         }
         return shapes | {(weight.shape[-2], weight.shape[-1]) for weight in weights}
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: ForwardBatch) -> Tensor:
         """The final hidden states of `batch.outputs`: [rows, D]."""
         rotation = self._rotation(batch)
         layout, recompute = (
@@ -249,7 +252,7 @@ class Decoder(nn.Module):
         logits[:, max(self.spec.num_token_ids - self.vocab.start, 0) :] = -torch.inf
         return logits
 
-    def _rotation(self, batch: Batch) -> Rotation:
+    def _rotation(self, batch: ForwardBatch) -> Rotation:
         if batch.rotary is None or self.rotary_axes is None:
             return Rotation(*(table[batch.layout.positions] for table in self.rotations))
         positions = batch.rotary[:, self.rotary_axes]
@@ -259,7 +262,7 @@ class Decoder(nn.Module):
         rows = tokens - self.vocab.start
         nearest = rows.clamp(0, self.vocab.size - 1)
         found = F.embedding(nearest, self.embedding).to(self.kernels.dtype)
-        return self.ranks.tp.merge(found * (rows == nearest)[:, None])
+        return self.ranks.tp.all_reduce(found * (rows == nearest)[:, None])
 
 
 def _times(x: Tensor, factor: float) -> Tensor:

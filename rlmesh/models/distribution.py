@@ -11,10 +11,10 @@ from torch import Tensor
 from rlmesh.kernels.masses import UNIT_MASS, integer_mass, relative_mass
 from rlmesh.kernels.sets import Kernels
 from rlmesh.kernels.truncation import Cut, mask_torch
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 
 
-def local_columns(ids: Tensor, width: int, tp: Group) -> tuple[Tensor, Tensor]:
+def local_columns(ids: Tensor, width: int, tp: RankGroup) -> tuple[Tensor, Tensor]:
     """Return the nearest of this rank's `width` columns to each id, and whether it is that id's."""
     columns = ids - tp.rank * width
     nearest = columns.clamp(0, width - 1)
@@ -28,7 +28,7 @@ class Softmax:
     logits: Tensor  # [R, V / tp]
     scales: Tensor  # 1 / temperature, fp32
     cut: Cut | None  # of top-k and top-p, in this rank's columns
-    tp: Group
+    tp: RankGroup
     block_peaks: Tensor  # [R, all blocks]: the largest scaled logit of each
     block_masses: Tensor  # [R, all blocks], int64
     peak: Tensor  # [R]
@@ -36,9 +36,11 @@ class Softmax:
 
     @staticmethod
     def of(
-        logits: Tensor, scales: Tensor, kernels: Kernels, tp: Group, cut: Cut | None = None
+        logits: Tensor, scales: Tensor, kernels: Kernels, tp: RankGroup, cut: Cut | None = None
     ) -> "Softmax":
-        both = tp.join_columns(torch.stack(kernels.block_sums(logits, scales, cut)).flatten(0, 1))
+        both = tp.all_gather_columns(
+            torch.stack(kernels.block_sums(logits, scales, cut)).flatten(0, 1)
+        )
         block_peaks, sums = both.chunk(2)
         peak = block_peaks.amax(1)
         masses = integer_mass(sums * relative_mass(block_peaks, peak[:, None], kernels.wide))
@@ -49,14 +51,14 @@ class Softmax:
         """The scaled logits of ids [R, n], from whichever ranks have them."""
         columns, here = local_columns(ids, self.logits.shape[1], self.tp)
         found = mask_torch(self.logits.gather(1, columns), self.cut, columns).masked_fill(~here, 0)
-        return self.tp.merge(found.float()) * self.scales[:, None]
+        return self.tp.all_reduce(found.float()) * self.scales[:, None]
 
     def logprobs(self, tokens: Tensor) -> Tensor:
         return self.scaled(tokens[:, None])[:, 0] - self.peak - self.log_total
 
 
 def find_cut(
-    logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, kernels: Kernels, tp: Group,
+    logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, kernels: Kernels, tp: RankGroup,
     spared: Tensor | None = None,
 ) -> Cut:  # fmt: skip
     """Find where top-k, and then top-p, cuts each row of logits [R, V / tp].
@@ -74,18 +76,18 @@ def find_cut(
 
 
 def _find_cut_across_ranks(
-    logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, kernels: Kernels, tp: Group
+    logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, kernels: Kernels, tp: RankGroup
 ) -> Cut:
     """The ranks trade columns for rows, so that each searches its share of the rows, whole."""
     shares = [len(share) for share in logits.tensor_split(tp.size)]
     start = sum(shares[: tp.rank])
     num_rows = shares[tp.rank]
     rows = slice(start, start + num_rows)
-    pieces = tp.exchange(logits, shares, [num_rows] * tp.size)
+    pieces = tp.all_to_all(logits, shares, [num_rows] * tp.size)
     cut = Cut(torch.zeros_like(scales), torch.zeros_like(scales, dtype=torch.int32))
     if num_rows:
         whole_rows = torch.cat(pieces.split(num_rows), dim=1)
         found = kernels.find_cut(whole_rows, scales[rows], top_k[rows], top_p[rows])
         cut.logit[rows] = found.logit
         cut.last_column[rows] = found.last_column
-    return Cut(tp.merge(cut.logit), tp.merge(cut.last_column))
+    return Cut(tp.all_reduce(cut.logit), tp.all_reduce(cut.last_column))

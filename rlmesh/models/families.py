@@ -20,18 +20,18 @@ def _biases(config: Any) -> dict[str, Any]:
 
 
 def _qwen3(config: Any) -> dict[str, Any]:
-    return _biases(config) | {"head_norm": True}
+    return _biases(config) | {"qk_norm": True}
 
 
 def _qwen3_moe(config: Any) -> dict[str, Any]:
     every, dense = config.decoder_sparse_step, config.mlp_only_layers
     layers = range(every - 1, config.num_hidden_layers, every) if config.num_experts else ()
-    sparse_layers = tuple(layer for layer in layers if layer not in dense)
+    moe_layers = tuple(layer for layer in layers if layer not in dense)
     return _qwen3(config) | {
-        "sparse_layers": sparse_layers,
-        "num_experts": config.num_experts if sparse_layers else 0,
+        "moe_layers": moe_layers,
+        "num_experts": config.num_experts if moe_layers else 0,
         "experts_per_token": config.num_experts_per_tok,
-        "expert_width": config.moe_intermediate_size,
+        "moe_intermediate_size": config.moe_intermediate_size,
         "normalize_routing": config.norm_topk_prob,
     }
 
@@ -42,10 +42,10 @@ def _granite_moe(config: Any) -> dict[str, Any]:
         "embedding_scale": config.embedding_multiplier,
         "residual_scale": config.residual_multiplier,
         "logit_scale": 1 / config.logits_scaling,
-        "sparse_layers": tuple(range(config.num_hidden_layers)),
+        "moe_layers": tuple(range(config.num_hidden_layers)),
         "num_experts": config.num_local_experts,
         "experts_per_token": config.num_experts_per_tok,
-        "expert_width": config.intermediate_size,
+        "moe_intermediate_size": config.intermediate_size,
         "stacked_experts": True,
     }
 
@@ -102,8 +102,8 @@ def read_spec(folder: Path, num_token_ids: int) -> ModelSpec:
     return ModelSpec(
         folder=folder,
         num_layers=config.num_hidden_layers,
-        width=config.hidden_size,
-        mlp_width=config.intermediate_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=_head_dim(config),

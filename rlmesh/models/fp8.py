@@ -17,7 +17,7 @@ from rlmesh.kernels.quantize import (
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.layers.linear import Shard
 from rlmesh.models.pieces import Piece, all_rows, local_rows, pieces
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 
 SCALES = "_scale_inv"  # after a weight's name
 # A folder's `quantization_config`.
@@ -30,7 +30,7 @@ BLOCK_FP8 = {
 
 
 def quantize_weight(
-    weight: Tensor, shards: list[Shard] | None = None, group: Group = Group()
+    weight: Tensor, shards: list[Shard] | None = None, group: RankGroup = RankGroup()
 ) -> Quantized:
     """`weight` [..., rows, K] is one whole tensor, or else `shards` of several, end to end."""
     blocks, num_blocks = [], 0
@@ -42,7 +42,7 @@ def quantize_weight(
     peaks = row_peaks(weight)
     owners = torch.cat(blocks)[:, None].expand_as(peaks)
     highest = peaks.new_zeros(*peaks.shape[:-2], num_blocks, peaks.shape[-1])
-    group.max_(highest.scatter_reduce_(-2, owners, peaks, "amax"))
+    group.all_reduce_max_(highest.scatter_reduce_(-2, owners, peaks, "amax"))
     return quantize_torch(weight, highest.gather(-2, owners))
 
 

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from rlmesh.models.layers.experts import Experts
 from rlmesh.models.sharding import Ranks
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 
 
 def shard_masters(
@@ -20,7 +20,7 @@ def shard_masters(
     """Experts are sharded over the ranks that are given the same ones, and all else over `dp`."""
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
-    def shard(modules: list[nn.Module], group: Group, ignored: set[nn.Parameter]) -> None:
+    def shard(modules: list[nn.Module], group: RankGroup, ignored: set[nn.Parameter]) -> None:
         if group.size == 1:
             return
         mesh = DeviceMesh.from_group(group.handle, device.type)

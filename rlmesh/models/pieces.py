@@ -10,7 +10,7 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.layers.experts import Experts
 from rlmesh.models.layers.linear import Linear, Shard
 from rlmesh.models.spec import ModelSpec
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 
 HEAD = "lm_head.weight"
 _NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
@@ -32,7 +32,7 @@ class Piece:
     tensor: Tensor  # a view of the rank's own memory
     start: int
     total: int
-    copies: Group  # the ranks that have the same piece; the first of them speaks for it
+    copies: RankGroup  # the ranks that have the same piece; the first of them speaks for it
 
     @property
     def rows(self) -> range:
@@ -118,13 +118,13 @@ def all_rows(tensor: Any) -> Tensor:
     mesh, local = tensor.device_mesh, tensor.to_local()
     padded = local.new_zeros(-(-len(tensor) // mesh.size()), *local.shape[1:])
     padded[: len(local)] = local
-    group = Group(mesh.size(), mesh.get_local_rank(), mesh.get_group())
-    return group.stack(padded).flatten(0, 1)[: len(tensor)]
+    group = RankGroup(mesh.size(), mesh.get_local_rank(), mesh.get_group())
+    return group.all_gather(padded).flatten(0, 1)[: len(tensor)]
 
 
 def _places(decoder: Decoder) -> Iterator[_Place]:
     spec, tp = decoder.spec, decoder.ranks.tp
-    vocab, norm = decoder.vocab._replace(total=spec.vocab_size), Shard.of(spec.width, tp, tp)
+    vocab, norm = decoder.vocab._replace(total=spec.vocab_size), Shard.of(spec.hidden_size, tp, tp)
     linears = _GRANITE_LINEARS if spec.stacked_experts else _LINEARS
     yield _Place(embedding_name(spec), decoder.embedding, 0, vocab)
     for index, layer in enumerate(decoder.layers):
@@ -138,13 +138,13 @@ def _places(decoder: Decoder) -> Iterator[_Place]:
                 )
             elif isinstance(module, Experts):
                 yield from _expert_places(module, prefix, spec.stacked_experts)
-            elif path == "attention" and spec.head_norm:
+            elif path == "attention" and spec.qk_norm:
                 for row, kind in enumerate("qk"):
                     name, whole = (
                         f"{prefix}.self_attn.{kind}_norm.weight",
                         Shard.of(spec.head_dim, tp, tp),
                     )
-                    yield _Place(name, module.head_norm, row, whole, slice(None))
+                    yield _Place(name, module.qk_norm, row, whole, slice(None))
     yield _Place(f"{spec.prefix}.norm.weight", decoder.norm.weight, 0, norm)
     if decoder.untied_head is not None:
         yield _Place(HEAD, decoder.untied_head, 0, vocab)
@@ -152,7 +152,7 @@ def _places(decoder: Decoder) -> Iterator[_Place]:
         yield _Place(name, weight, 0, Shard.of(len(weight), tp, tp))
 
 
-def _linear_places(linear: Linear, names: list[str], tp: Group) -> Iterator[_Place]:
+def _linear_places(linear: Linear, names: list[str], tp: RankGroup) -> Iterator[_Place]:
     for kind, parameter in linear.named_parameters():
         row = 0
         for name, shard in zip(names, linear.shards, strict=True):
@@ -168,7 +168,7 @@ def _expert_places(experts: Experts, prefix: str, stacked: bool) -> Iterator[_Pl
         yield _Place(f"{prefix}.block_sparse_moe.input_linear.weight", experts.gate_up, 0, shard)
         yield _Place(f"{prefix}.block_sparse_moe.output_linear.weight", experts.down, 0, shard)
         return
-    inner, outer = Shard.of(inner_width, Group()), Shard.of(width, Group())
+    inner, outer = Shard.of(inner_width, RankGroup()), Shard.of(width, RankGroup())
     for row in range(shard.size):
         name = f"{prefix}.mlp.experts.{shard.start + row}"
         yield _Place(f"{name}.gate_proj.weight", experts.gate_up, row, inner, slice(inner_width))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from rlmesh.errors import ConfigError
 from rlmesh.models.spec import ModelSpec
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 
 _LARGEST_TP = 64
 
@@ -46,8 +46,8 @@ class Sharding:
 
 
 def possible_tp(spec: ModelSpec) -> list[int]:
-    widths = [spec.num_heads, spec.width]
-    widths += [spec.mlp_width] if len(spec.sparse_layers) < spec.num_layers else []
+    widths = [spec.num_heads, spec.hidden_size]
+    widths += [spec.intermediate_size] if len(spec.moe_layers) < spec.num_layers else []
     return [
         tp
         for tp in range(1, _LARGEST_TP + 1)
@@ -66,8 +66,8 @@ def checked_sharding(role: str, spec: ModelSpec, dp: int, tp: int, ep: int | Non
     if tp not in (tps := possible_tp(spec)):
         raise ConfigError(
             f"{role}.tp={tp} does not divide this model ({spec.num_heads} heads, "
-            f"{spec.num_kv_heads} KV heads, widths {spec.width} and {spec.mlp_width}); "
-            f"use {_either(tps)}"
+            f"{spec.num_kv_heads} KV heads, widths {spec.hidden_size} and "
+            f"{spec.intermediate_size}); use {_either(tps)}"
         )
     eps = possible_ep(spec, dp * tp)
     if ep is not None and ep not in eps:
@@ -89,12 +89,12 @@ def _either(values: Sequence[int]) -> str:
 class Ranks:
     """The groups that one rank belongs to. By default it is alone."""
 
-    world: Group = Group()  # the whole role, always over gloo: it carries Python values
-    tp: Group = Group()
-    dp: Group = Group()
-    ep: Group = Group()
-    kv_copies: Group = Group()  # those of `tp` that hold the same KV head
-    expert_copies: Group = Group()  # those that are given the same experts
+    world: RankGroup = RankGroup()  # the whole role, always over gloo: it carries Python values
+    tp: RankGroup = RankGroup()
+    dp: RankGroup = RankGroup()
+    ep: RankGroup = RankGroup()
+    kv_copies: RankGroup = RankGroup()  # those of `tp` that hold the same KV head
+    expert_copies: RankGroup = RankGroup()  # those that are given the same experts
 
     @property
     def need_fsdp(self) -> bool:
@@ -110,10 +110,10 @@ class Ranks:
     ) -> "Ranks":
         """Without `handle` they cannot communicate, which is enough to measure a shard."""
         groups = {
-            name: Group(len(members), members.index(rank), handle(members))
+            name: RankGroup(len(members), members.index(rank), handle(members))
             for name, members in sharding.members(rank, spec).items()
         }
-        return Ranks(Group(sharding.size, rank), **groups)
+        return Ranks(RankGroup(sharding.size, rank), **groups)
 
     @staticmethod
     def connect(sharding: Sharding, spec: ModelSpec, backend: Callable[[range], str]) -> "Ranks":

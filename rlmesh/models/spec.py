@@ -27,8 +27,8 @@ class ModelSpec:
     hub_name: str | None = None
     fingerprint: str | None = None  # of the folder's weights as the run began
     num_layers: int
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -37,7 +37,7 @@ class ModelSpec:
     max_positions: int
     norm_eps: float
     tied_head: bool
-    head_norm: bool = False  # queries and keys are RMS-normalised
+    qk_norm: bool = False  # queries and keys are RMS-normalised
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -47,10 +47,10 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each block's output
     logit_scale: float = 1.0
-    sparse_layers: tuple[int, ...] = ()  # those with experts in place of the MLP
+    moe_layers: tuple[int, ...] = ()  # those with experts in place of the MLP
     num_experts: int = 0
     experts_per_token: int = 0
-    expert_width: int = 0
+    moe_intermediate_size: int = 0
     normalize_routing: bool = True  # the chosen experts' weights add up to 1
     stacked_experts: bool = False  # the folder has one tensor for all experts, as Granite's does
     prefix: str = "model"  # of the decoder's tensors in the folder

@@ -17,9 +17,9 @@ from rlmesh.kernels.nvidia import CAPTURABLE_BACKEND
 _Value = TypeVar("_Value")
 
 
-class _Gather(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: "Group") -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: "RankGroup") -> Tensor:
         ctx.group, out = group, x.new_empty(group.size, *x.shape)
         dist.all_gather_into_tensor(out.flatten(0, 1), x.contiguous(), group.handle)
         return out
@@ -31,21 +31,21 @@ class _Gather(torch.autograd.Function):
         return out, None
 
 
-class _Merge(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: "Group") -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: "RankGroup") -> Tensor:
         ctx.group = group
-        return group.sum_(x.clone(memory_format=torch.contiguous_format))
+        return group.all_reduce_sum_(x.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.sum_(grad.clone(memory_format=torch.contiguous_format)), None
+        return ctx.group.all_reduce_sum_(grad.clone(memory_format=torch.contiguous_format)), None
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, sent: list[int], received: list[int], group: "Group"
+        ctx: Any, x: Tensor, sent: list[int], received: list[int], group: "RankGroup"
     ) -> Tensor:
         ctx.way_back, out = (received, sent, group), x.new_empty(sum(received), *x.shape[1:])
         dist.all_to_all_single(out, x.contiguous(), received, sent, group.handle)
@@ -53,12 +53,12 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Exchange.apply(grad, *ctx.way_back), None, None, None
+        return _AllToAll.apply(grad, *ctx.way_back), None, None, None
 
 
 @dataclass(frozen=True)
-class Group:
-    """By default this rank alone, which can do everything but `exchange` without a handle."""
+class RankGroup:
+    """By default this rank alone, which can do everything but `all_to_all` without a handle."""
 
     size: int = 1
     rank: int = 0
@@ -69,47 +69,47 @@ class Group:
         """Whether a CUDA graph can hold its operations."""
         return self.size == 1 or dist.get_backend(self.handle) == CAPTURABLE_BACKEND
 
-    def stack(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, as [size, ...]."""
-        return x[None] if self.size == 1 else _Gather.apply(x, self)
+        return x[None] if self.size == 1 else _AllGather.apply(x, self)
 
-    def join_columns(self, x: Tensor) -> Tensor:
+    def all_gather_columns(self, x: Tensor) -> Tensor:
         """Every rank's x [T, n], side by side."""
-        return x if self.size == 1 else self.stack(x).transpose(0, 1).flatten(1)
+        return x if self.size == 1 else self.all_gather(x).transpose(0, 1).flatten(1)
 
-    def merge(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The union of tensors in which each element is 0 on all ranks but one."""
-        return x if self.size == 1 else _Merge.apply(x, self)
+        return x if self.size == 1 else _AllReduce.apply(x, self)
 
-    def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """All-to-all: send `sent[r]` rows to rank r, and get `received[r]` from it."""
-        return _Exchange.apply(x, sent, received, self)
+        return _AllToAll.apply(x, sent, received, self)
 
-    def sum_(self, x: Tensor) -> Tensor:
+    def all_reduce_sum_(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(x, group=self.handle)
         return x
 
-    def max_(self, x: Tensor) -> Tensor:
+    def all_reduce_max_(self, x: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(x, dist.ReduceOp.MAX, self.handle)
         return x
 
-    def share(self, value: _Value) -> list[_Value]:
+    def all_gather_object(self, value: _Value) -> list[_Value]:
         """Every rank's Python value."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.handle)
         return values
 
-    def collect(self, value: _Value) -> list[_Value]:
+    def gather_object(self, value: _Value) -> list[_Value]:
         """Every rank's Python value on the first rank, and nothing on the others. For `world`."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
             dist.gather_object(value, values or None, dst=0, group=self.handle)
         return values
 
-    def announce(self, value: _Value) -> _Value:
+    def broadcast_object(self, value: _Value) -> _Value:
         """The first rank's Python value."""
         values = [value]
         if self.size > 1:

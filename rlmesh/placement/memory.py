@@ -53,7 +53,7 @@ class Footprint:
         # The head and a layer also exist whole: in bf16, and as fp32 gradients in flight.
         whole = 14 * head + 8 * (dense + experts) // spec.num_layers
         if recompute:
-            kept = num_tokens * spec.num_layers * 6 * spec.width
+            kept = num_tokens * spec.num_layers * 6 * spec.hidden_size
         else:
             kept = num_tokens * spec.num_layers * self._layer_token
             kept += 0 if frozen or spec.fp8 else 2 * (dense + experts)  # the masters, rounded
@@ -100,12 +100,17 @@ class Footprint:
         """What one layer keeps for the backward pass, for one token."""
         spec, tp = self.decoder.spec, self.decoder.ranks.tp.size
         queries, keys = spec.num_heads * spec.head_dim, self.decoder.num_kv_heads * spec.head_dim
-        attention = 12 * spec.width + 8 * keys + 6 * queries // tp + 2 * queries * (tp > 1)
-        mlp = (4 * spec.mlp_width // tp + 2 * spec.mlp_width) * (
-            len(spec.sparse_layers) < spec.num_layers
+        attention = 12 * spec.hidden_size + 8 * keys + 6 * queries // tp + 2 * queries * (tp > 1)
+        mlp = (4 * spec.intermediate_size // tp + 2 * spec.intermediate_size) * (
+            len(spec.moe_layers) < spec.num_layers
         )
         # A token's copy for each expert, on its way there and back; twice, as loads are uneven.
-        experts = 2 * spec.experts_per_token * (6 * spec.width + 6 * spec.expert_width) // tp
+        experts = (
+            2
+            * spec.experts_per_token
+            * (6 * spec.hidden_size + 6 * spec.moe_intermediate_size)
+            // tp
+        )
         fused = attention + max(mlp, experts)
         # The portable kernels are many small operations, each of which keeps its input.
         return (

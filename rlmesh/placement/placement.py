@@ -9,7 +9,7 @@ from rlmesh.generator.work import Limits
 from rlmesh.models.sharding import Sharding
 from rlmesh.models.spec import ModelSpec
 from rlmesh.placement.hardware import GIB, Hardware
-from rlmesh.placement.roles import Kind, Role, Seat, vacancies
+from rlmesh.placement.roles import DeviceSlot, Kind, Role, vacancies
 
 _CONTEXT_BYTES = GIB * 5 // 8
 _USABLE_SHARE = 0.92  # of free memory; the rest is lost to the allocators' rounding
@@ -62,8 +62,8 @@ class Placement:
 
     def further_replica(self, like: Role, name: str) -> Role:
         """On the emptiest devices whose memory has room for it."""
-        for seats in vacancies(like.sharding.size, self.roles, self.hardware):
-            role = replace(like, name=name, seats=seats)
+        for device_slots in vacancies(like.sharding.size, self.roles, self.hardware):
+            role = replace(like, name=name, device_slots=device_slots)
             before, after = self.spare_bytes(), self.with_roles(role).spare_bytes()
             if all(spare >= 0 or spare == before.get(place) for place, spare in after.items()):
                 return role
@@ -73,29 +73,29 @@ class Placement:
     def roles_of(self, kind: Kind) -> list[Role]:
         return [role for role in self.roles if role.kind == kind]
 
-    def planned_bytes(self) -> Counter[Seat]:
-        planned = Counter[Seat]()
+    def planned_bytes(self) -> Counter[DeviceSlot]:
+        planned = Counter[DeviceSlot]()
         for role in self.roles:
-            for place in role.seats:
+            for place in role.device_slots:
                 planned[place] += self.rank_bytes[role.pool]
         if self.hardware.hosts == 1 and not self.trainer.offload_optimizer:
             # A generator rank needs a context on each other GPU that it copies weights from.
-            readers = [s for role in self.roles_of("generator") for s in role.seats]
-            for place in set(self.roles[0].seats):
+            readers = [s for role in self.roles_of("generator") for s in role.device_slots]
+            for place in set(self.roles[0].device_slots):
                 planned[place] += _CONTEXT_BYTES * sum(reader != place for reader in readers)
         return planned
 
-    def spare_bytes(self) -> dict[Seat, int]:
+    def spare_bytes(self) -> dict[DeviceSlot, int]:
         planned = self.planned_bytes()
         return {p: int(self.free_bytes(p) * _USABLE_SHARE) - planned[p] for p in planned}
 
-    def free_bytes(self, place: Seat) -> int:
+    def free_bytes(self, place: DeviceSlot) -> int:
         return self.hardware.free_bytes[place.gpu or 0]
 
     @property
     def trainer_peak_flops(self) -> float | None:
         peak = self.hardware.peak_flops
-        return peak and peak * len(set(self.roles[0].seats))
+        return peak and peak * len(set(self.roles[0].device_slots))
 
     def describe(self) -> str:
         hardware = self.hardware
@@ -112,9 +112,9 @@ class Placement:
         return "\n".join(lines)
 
     def devices_of(self, role: Role) -> str:
-        return ", ".join(dict.fromkeys(map(self._name, role.seats)))
+        return ", ".join(dict.fromkeys(map(self._name, role.device_slots)))
 
-    def _name(self, place: Seat) -> str:
+    def _name(self, place: DeviceSlot) -> str:
         kind = "GPU" if self.hardware.device == "cuda" else self.hardware.device.upper()
         device = kind if place.gpu is None else f"{kind} {place.gpu}"
         return device if self.hardware.hosts == 1 else f"host {place.host} {device}"

@@ -12,7 +12,7 @@ from rlmesh.placement.hardware import Hardware
 Kind = Literal["trainer", "generator", "reference", "judge"]
 
 
-class Seat(NamedTuple):
+class DeviceSlot(NamedTuple):
     host: int
     gpu: int | None
 
@@ -24,7 +24,7 @@ class Role:
     kind: Kind
     name: str
     sharding: Sharding
-    seats: tuple[Seat, ...]  # by rank
+    device_slots: tuple[DeviceSlot, ...]  # by rank
     judge: str | None = None  # its name
 
     @property
@@ -34,13 +34,15 @@ class Role:
 
     def backend(self, device_type: str, ranks: Iterable[int]) -> str:
         """An accelerator's own needs a device for each of a group's ranks."""
-        seats = [self.seats[rank] for rank in ranks]
-        return device_backend(device_type) if len(set(seats)) == len(seats) else "gloo"
+        device_slots = [self.device_slots[rank] for rank in ranks]
+        return (
+            device_backend(device_type) if len(set(device_slots)) == len(device_slots) else "gloo"
+        )
 
 
-def all_seats(hardware: Hardware) -> list[Seat]:
+def all_device_slots(hardware: Hardware) -> list[DeviceSlot]:
     gpus = range(len(hardware.free_bytes)) if hardware.device != "cpu" else [None]
-    return [Seat(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
+    return [DeviceSlot(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
 
 
 def seat(shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware) -> list[Role]:
@@ -49,7 +51,7 @@ def seat(shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware) -> 
     A role that finds too few left moves back onto the last ones, and wraps round if it needs more
     than there are. Hosts without GPUs are dealt whole meshes in turn.
     """
-    devices, taken = all_seats(hardware), 0
+    devices, taken = all_device_slots(hardware), 0
     roles: list[Role] = []
     for kind, sharding in shardings.items():
         count = replicas if kind == "generator" else 1
@@ -69,15 +71,18 @@ def seat(shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware) -> 
     return roles
 
 
-def vacancies(size: int, roles: list[Role], hardware: Hardware) -> list[tuple[Seat, ...]]:
+def vacancies(size: int, roles: list[Role], hardware: Hardware) -> list[tuple[DeviceSlot, ...]]:
     """Where a further mesh could sit, those places first that have the fewest ranks."""
-    devices, taken = all_seats(hardware), Counter(s for role in roles for s in role.seats)
+    devices, taken = (
+        all_device_slots(hardware),
+        Counter(s for role in roles for s in role.device_slots),
+    )
     places = [(device,) * size for device in devices]
     if hardware.device != "cpu":
         starts = range(0, max(len(devices) - size, 0) + 1, size)
         places = [tuple(devices[(n + r) % len(devices)] for r in range(size)) for n in starts]
     places.reverse()  # of equally empty ones the last, which are furthest from the trainer
-    return sorted(places, key=lambda seats: sum(taken[seat] for seat in seats))
+    return sorted(places, key=lambda device_slots: sum(taken[seat] for seat in device_slots))
 
 
 def replica_name(pool: str, number: int) -> str:

@@ -37,9 +37,11 @@ def place(
     roles = seat(shardings, config.generator.replicas, hardware)
     for name, judge in judges.items():
         for number in range(judge.replicas):
-            seats = vacancies(judge.sharding.size, roles, hardware)[0]
-            roles.append(Role("judge", replica_name(name, number), judge.sharding, seats, name))
-    _check_seats(roles, hardware)
+            device_slots = vacancies(judge.sharding.size, roles, hardware)[0]
+            roles.append(
+                Role("judge", replica_name(name, number), judge.sharding, device_slots, name)
+            )
+    _check_device_slots(roles, hardware)
     kernels = _kernels(config, spec, hardware, list(ranks.values()))
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
     footprints = {
@@ -86,9 +88,11 @@ def place(
     recompute = config.trainer.recompute
     if recompute is None:
         spare = placed(wanted, False).spare_bytes()
-        recompute = any(spare[place] < 0 for place in roles[0].seats)
+        recompute = any(spare[place] < 0 for place in roles[0].device_slots)
     spare = placed(0, recompute).spare_bytes()
-    caches = Counter(place for role in roles if role.kind == "generator" for place in role.seats)
+    caches = Counter(
+        place for role in roles if role.kind == "generator" for place in role.device_slots
+    )
     extra = min(
         spare[place] // (count * footprints["generator"].cache_token)
         for place, count in caches.items()
@@ -139,15 +143,15 @@ def check_fits(placement: Placement) -> None:
         )
 
 
-def _check_seats(roles: list[Role], hardware: Hardware) -> None:
+def _check_device_slots(roles: list[Role], hardware: Hardware) -> None:
     """Ranks that share a device talk over gloo, which takes the tensors of few."""
     if hardware.device in dist.Backend.backend_capability["gloo"]:
         return
     for role in roles:
-        if len(set(role.seats)) < len(role.seats):
+        if len(set(role.device_slots)) < len(role.device_slots):
             raise ConfigError(
-                f"the {role.name}'s {len(role.seats)} ranks each need a device of their own, and "
-                f"there are {hardware.num_devices}"
+                f"the {role.name}'s {len(role.device_slots)} ranks each need a device of their "
+                f"own, and there are {hardware.num_devices}"
             )
 
 

@@ -51,7 +51,7 @@ def trajectories(episode: Episode, is_off_policy: bool = False) -> list[Trajecto
     return found
 
 
-def is_instructive(group: Sequence[Example]) -> bool:
+def has_reward_variance(group: Sequence[Example]) -> bool:
     return len({example.episode.reward for example in group} - {None}) > 1
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rlmesh.algorithms.algorithm import Algorithm
-from rlmesh.recipes.batch import Example, is_instructive, trajectories
+from rlmesh.recipes.batch import Example, has_reward_variance, trajectories
 from rlmesh.report.evaluation import HeldOut, RewardInfo, summarize
 from rlmesh.rollout.episodes import Rollout, Stream
 from rlmesh.rollout.mix import Drawn, draw, draw_spares
@@ -95,9 +95,9 @@ class Collector:
     ) -> Rollout:
         splits, config = {prompts.task: prompts.split for prompts in tasks}, self.config
         pools = self.meshes.pools
-        ask = partial(self.plan.judges.ask, lambda name: pools[name].router.ticket(0, 1))
+        ask = partial(self.plan.judges.ask, lambda name: pools[name].router.open_group(0, 1))
         parts = (
-            partial(pools["generator"].router.ticket, version),
+            partial(pools["generator"].router.open_group, version),
             splits,
             self.plan.chat,
             self.pool,
@@ -111,7 +111,7 @@ class Collector:
             _report_skipped(num_skipped, prompts)
         await self._add(batch, batch.drawn.prompts, Stream.TRAIN)
         for round_ in range(rounds):
-            if (missing := config.prompts - sum(map(is_instructive, groups))) <= 0:
+            if (missing := config.prompts - sum(map(has_reward_variance, groups))) <= 0:
                 break
             first = ((batch.step - 1) * rounds + round_) * config.prompts
             count = min(2 * missing, config.prompts)
@@ -119,7 +119,7 @@ class Collector:
                 draw_spares, self.plan.train, self.config.seed, first, count
             )
             await self._add(batch, spares, Stream.SPARE)
-        wanted = [group for group in groups if is_instructive(group) or not rounds]
+        wanted = [group for group in groups if has_reward_variance(group) or not rounds]
         for group in wanted[: config.prompts]:
             episodes = self._algorithm.with_advantages([example.episode for example in group])
             group[:] = [e._replace(episode=new) for e, new in zip(group, episodes, strict=True)]

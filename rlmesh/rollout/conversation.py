@@ -12,7 +12,7 @@ from rlmesh.config.schema import RolloutConfig
 from rlmesh.rollout.prompts import Prompt
 from rlmesh.rollout.tool_results import fit_results
 from rlmesh.rollout.tools import Tools
-from rlmesh.types import Finish, Message, Sample, TokenSequence
+from rlmesh.types import Finish, Message, RequestOutput, TokenSequence
 from rlmesh.workers.clock import Clock
 from rlmesh.workers.pool import Pool
 
@@ -28,7 +28,7 @@ class Transcript:
 
     def __init__(
         self, prompt: Prompt, chat: ChatFormat, tools: Tools, pool: Pool, config: RolloutConfig,
-        sample: Callable[[list[int], int, int], Awaitable[Sample]],
+        sample: Callable[[list[int], int, int], Awaitable[RequestOutput]],
     ) -> None:  # fmt: skip
         self.chat, self.tools, self.pool, self.config, self.sample = (
             chat,
@@ -40,7 +40,7 @@ class Transcript:
         self.messages, self.unanswered = deepcopy(prompt.messages), list[Message]()
         self.sequences: list[TokenSequence] = []
         self.finish: Finish = "stop"
-        self.turns: list[Sample] = []
+        self.turns: list[RequestOutput] = []
         self.refusals = 0  # of turns past a limit
         self._prompt = prompt.tokens  # of the last turn, or before any of the first
         self._images = prompt.images

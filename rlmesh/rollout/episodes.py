@@ -17,7 +17,7 @@ from rlmesh.rollout.episode_function import run_episode_function
 from rlmesh.rollout.prompts import Prompt
 from rlmesh.rollout.split import Split
 from rlmesh.timing import Stopwatch
-from rlmesh.types import Episode, Request, Sample, Sampling, TokenSequence
+from rlmesh.types import Episode, Request, RequestOutput, Sampling, TokenSequence
 from rlmesh.workers.pool import Pool
 
 
@@ -31,10 +31,10 @@ class Stream(IntEnum):
     JUDGE = 4
 
 
-class Ticket(Protocol):
+class RequestGroup(Protocol):
     """A group's access to a generator, at one version of the weights."""
 
-    async def sample(self, request: Request) -> Sample: ...
+    async def sample(self, request: Request) -> RequestOutput: ...
 
     def end_episode(self) -> None: ...
 
@@ -45,7 +45,7 @@ def sampling_of(config: RolloutConfig, temperature: float) -> Sampling:
 
 @dataclass(frozen=True)
 class Rollout:
-    ticket: Callable[[int], Ticket]  # for a group of so many episodes
+    request_group: Callable[[int], RequestGroup]  # for a group of so many episodes
     splits: Mapping[int, Split]  # by the task's number
     chat: ChatFormat
     pool: Pool
@@ -63,12 +63,12 @@ class Rollout:
         """Scored, group after group. `when_played` gets them all while rewards may still be out."""
         failures, timed, played, scored = Failures(), timed or Stopwatch(), [], []
         for group, prompt in enumerate(prompts, first_group):
-            ticket = self.ticket(group_size)
+            request_group = self.request_group(group_size)
             for index in range(group_size):
                 played.append(
-                    asyncio.create_task(self._play(prompt, group, index, ticket, failures))
+                    asyncio.create_task(self._play(prompt, group, index, request_group, failures))
                 )
-                played[-1].add_done_callback(partial(_end_episode, ticket))
+                played[-1].add_done_callback(partial(_end_episode, request_group))
                 scored.append(asyncio.create_task(self._score(prompt, played[-1], failures)))
 
         async def generate() -> None:
@@ -92,15 +92,22 @@ class Rollout:
         return [task.result() for task in scored]
 
     async def _play(
-        self, prompt: Prompt, group: int, index: int, ticket: Ticket, failures: Failures
+        self,
+        prompt: Prompt,
+        group: int,
+        index: int,
+        request_group: RequestGroup,
+        failures: Failures,
     ) -> Episode:
         """A prompt that is no row gets an answer, without the task's episode function."""
         split, sampling = self.splits[prompt.task], sampling_of(self.config, self.temperature)
 
-        def sample(tokens: list[int], max_tokens: int, turn: int) -> Awaitable[Sample]:
+        def sample(tokens: list[int], max_tokens: int, turn: int) -> Awaitable[RequestOutput]:
             key = (self.seed, int(self.stream), prompt.draw, index, turn)
             ends = self.chat.end_tokens, self.config.stop
-            return ticket.sample(Request(tokens, max_tokens, sampling, key, *ends, prompt.images))
+            return request_group.sample(
+                Request(tokens, max_tokens, sampling, key, *ends, prompt.images)
+            )
 
         transcript = Transcript(prompt, self.chat, split.tools, self.pool, self.config, sample)
         result = None
@@ -135,5 +142,5 @@ class Rollout:
         return await score(self.pool, split.rewards, episode, row, place, failures, self.ask)
 
 
-def _end_episode(ticket: Ticket, _: object) -> None:
-    ticket.end_episode()
+def _end_episode(request_group: RequestGroup, _: object) -> None:
+    request_group.end_episode()

@@ -19,7 +19,7 @@ from rlmesh.rewards.endpoint import Endpoint, read_key
 from rlmesh.rewards.judge import CutOffVerdict, JudgeReward
 from rlmesh.rollout.questions import Questions
 from rlmesh.rollout.split import Split
-from rlmesh.serving.router import Ticket
+from rlmesh.serving.router import RequestGroup
 
 _ROOM_FOR_COLUMNS = 1024  # tokens, besides the policy's longest episode
 
@@ -68,7 +68,9 @@ class Judges:
             spec = replace(model.spec, fingerprint=fingerprint(model.spec.folder))
             self.models[name] = replace(model, spec=spec)
 
-    async def ask(self, ticket_of: Callable[[str], Ticket], judge: Judge, question: str) -> str:
+    async def ask(
+        self, open_group: Callable[[str], RequestGroup], judge: Judge, question: str
+    ) -> str:
         if judge.endpoint is not None:
             key = repr(replace(judge, template="", parse=str))  # each task has a copy of its judge
             if key not in self._endpoints:
@@ -76,11 +78,11 @@ class Judges:
             return await self._endpoints[key].ask(question)
         questions = self._questions[name := str(judge.name)]
         request = questions.request(judge, question)
-        ticket = ticket_of(name)
+        request_group = open_group(name)
         try:
-            sample = await ticket.sample(request)
+            sample = await request_group.sample(request)
         finally:
-            ticket.end_episode()
+            request_group.end_episode()
         verdict = questions.verdict(request, sample)
         return CutOffVerdict(verdict) if sample.finish == "length" else verdict
 

@@ -9,7 +9,7 @@ from rlmesh.config.judge import Judge
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.judge import NoVerdictError
 from rlmesh.rollout.episodes import Stream
-from rlmesh.types import Message, Request, Sample, Sampling
+from rlmesh.types import Message, Request, RequestOutput, Sampling
 
 
 class Questions:
@@ -44,7 +44,7 @@ class Questions:
         sampling = Sampling(judge.temperature)
         return Request(prompt, judge.max_tokens, sampling, key, self.chat.end_tokens)
 
-    def verdict(self, request: Request, sample: Sample) -> str:
+    def verdict(self, request: Request, sample: RequestOutput) -> str:
         return self.chat.parse(request.prompt, sample.tokens, ())[0]["content"]
 
     def _messages(self, judge: Judge, question: str) -> list[Message]:

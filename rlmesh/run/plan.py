@@ -138,7 +138,7 @@ def _check_device(placement: Placement, config: Config) -> None:
 
 def _warn_of_partial_blocks(spec: ModelSpec) -> None:
     heads = (count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads))
-    sides = (spec.width, spec.expert_width or spec.mlp_width, *heads)
+    sides = (spec.hidden_size, spec.moe_intermediate_size or spec.intermediate_size, *heads)
     if partial := [side for side in sides if side > BLOCK and side % BLOCK]:
         logger.warning(
             f"transformers cannot load this FP8 export on a CPU, as {partial[0]} is no multiple of "

@@ -105,13 +105,14 @@ class Scaler:
 
 def _read(pool: ReplicaPool) -> Reading:
     now, replicas = time.monotonic(), pool.router.replicas
-    waiting = [ticket for ticket in pool.router.waiting if ticket.episodes]
+    waiting = [request_group for request_group in pool.router.waiting if request_group.episodes]
     uses = [r.cache_use * bool(r.running) for r in replicas if not r.is_leaving]
     return Reading(
         time_s=now,
         target=pool.target,
         serving=len(uses),
-        episodes=sum(r.load for r in replicas) + sum(ticket.episodes for ticket in waiting),
-        waited_s=now - min((ticket.made for ticket in waiting), default=now),
+        episodes=sum(r.load for r in replicas)
+        + sum(request_group.episodes for request_group in waiting),
+        waited_s=now - min((request_group.made for request_group in waiting), default=now),
         cache_use=fmean(uses or [0]),
     )

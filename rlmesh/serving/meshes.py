@@ -14,7 +14,7 @@ import numpy as np
 
 from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.actors import CheckpointActor
-from rlmesh.mesh.faults import Keeper, Launcher, Retries
+from rlmesh.mesh.faults import Launcher, Restarter, Retries
 from rlmesh.mesh.processes import Processes, Site
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.placement.placement import Placement
@@ -93,11 +93,11 @@ class Meshes:
             self.lost.set_result(reason)
 
     def roles_down(self) -> list[str]:
-        return [keeper.role.name for keeper in self._keepers if not keeper.is_up]
+        return [restarter.role.name for restarter in self._restarters if not restarter.is_up]
 
     @property
     def present_placement(self) -> Placement:
-        roles = [self.trainer.role, *(keeper.role for keeper in self._keepers)]
+        roles = [self.trainer.role, *(restarter.role for restarter in self._restarters)]
         return replace(self.placement, roles=roles)
 
     async def reference_logprobs(
@@ -144,7 +144,7 @@ class Meshes:
     @asynccontextmanager
     async def profiled(self, wanted: bool) -> AsyncIterator[None]:
         """Save a trace of each rank's work in logs/, unless that work fails."""
-        meshes = [self.trainer, *(k.mesh for k in self._keepers if k.is_up)] if wanted else []
+        meshes = [self.trainer, *(k.mesh for k in self._restarters if k.is_up)] if wanted else []
 
         def trace(mesh: RoleMesh, rank: int) -> list[Path]:
             return [self.site.logs / f"trace-{mesh.role.name}-rank{rank}.json.gz"]
@@ -178,9 +178,9 @@ class Meshes:
         await self._started.aclose()
 
     @property
-    def _keepers(self) -> list[Keeper]:
-        replicas = [member.keeper for pool in self.pools.values() for member in pool.members]
-        return replicas + ([self._reference.keeper] if self._reference else [])
+    def _restarters(self) -> list[Restarter]:
+        replicas = [member.restarter for pool in self.pools.values() for member in pool.members]
+        return replicas + ([self._reference.restarter] if self._reference else [])
 
     def _depend_on(self, processes: Processes, stop: Callable[[], Awaitable[None]]) -> None:
         processes.lost.add_done_callback(lambda lost: self.lose(lost.result()))

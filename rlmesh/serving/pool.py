@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from rlmesh.errors import RunError
-from rlmesh.mesh.faults import Keeper, Launcher
+from rlmesh.mesh.faults import Launcher, Restarter
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.roles import Role, replica_name
 from rlmesh.serving.router import Replica, Router
@@ -18,7 +18,7 @@ from rlmesh.weights.store import StoreFault
 
 @dataclass(eq=False)
 class _Member:
-    keeper: Keeper
+    restarter: Restarter
     replica: Replica
     is_added: bool  # by scaling
     life: asyncio.Task[None] | None = None
@@ -83,19 +83,19 @@ class ReplicaPool:
     def status(self, placement: Placement) -> PoolStatus:
         replicas = [
             ReplicaStatus(
-                name=member.keeper.role.name,
+                name=member.restarter.role.name,
                 state=self._state(member),
-                devices=placement.devices_of(member.keeper.role),
+                devices=placement.devices_of(member.restarter.role),
                 episodes=member.replica.load,
             )
             for member in self.members
         ]
-        waiting = sum(ticket.episodes for ticket in self.router.waiting)
+        waiting = sum(request_group.episodes for request_group in self.router.waiting)
         return PoolStatus(name=self.name, target=self.target, replicas=replicas, waiting=waiting)
 
     async def stop(self) -> None:
         for member in self.members:
-            member.keeper.task.cancel()
+            member.restarter.task.cancel()
         await asyncio.gather(*(member.life for member in self.members if member.life))
 
     @property
@@ -117,7 +117,7 @@ class ReplicaPool:
         for member in self._staying[target:]:
             member.replica.is_leaving = True
             if not self._serves(member):
-                member.keeper.task.cancel()
+                member.restarter.task.cancel()
         self.router.notify()
 
     def _add(self, role: Role, is_added: bool) -> None:
@@ -125,20 +125,22 @@ class ReplicaPool:
             return not (member.is_on_trial or replica.is_leaving)
 
         replica = Replica()
-        keeper = Keeper(role, self._launcher, partial(self.router.serve, replica), may_replace)
-        self.members.append(member := _Member(keeper, replica, is_added))
+        restarter = Restarter(
+            role, self._launcher, partial(self.router.serve, replica), may_replace
+        )
+        self.members.append(member := _Member(restarter, replica, is_added))
         member.life = asyncio.create_task(self._see_off(member))
 
     async def _see_off(self, member: _Member) -> None:
-        error, wanted = await member.keeper.ending(), self.target
+        error, wanted = await member.restarter.ending(), self.target
         was_wanted, member.replica.is_leaving = not member.replica.is_leaving, True
         if isinstance(error, StoreFault) or (error and was_wanted and not member.is_added):
             self._lose(error)
         elif error and was_wanted:
             what = "did not start" if member.is_on_trial else "is given up"
-            self.failure = RunError(f"{member.keeper.role.name} {what}: {error}")
+            self.failure = RunError(f"{member.restarter.role.name} {what}: {error}")
             self._shrink(self._before if member.is_on_trial else self.target)
             self.on_undo(wanted, self.failure)
-        await member.keeper.mesh.stop()
+        await member.restarter.mesh.stop()
         self.members.remove(member)
         self.router.notify()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlmesh.errors import Fault
-from rlmesh.mesh.faults import Keeper, Launcher
+from rlmesh.mesh.faults import Launcher, Restarter
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.placement.roles import Role
 from rlmesh.types import Trajectory
@@ -16,15 +16,15 @@ from rlmesh.types import Trajectory
 
 class ReferenceMesh:
     def __init__(self, role: Role, launcher: Launcher, lose: Callable[[Any], None]) -> None:
-        self.keeper, self._started = Keeper(role, launcher, self._serve), asyncio.Event()
+        self.restarter, self._started = Restarter(role, launcher, self._serve), asyncio.Event()
         self._turn = asyncio.Lock()  # so that no call's time limit runs while it waits for another
         self._life = asyncio.create_task(self._see_off(lose))
 
     async def up(self) -> RoleMesh:
-        while not self.keeper.is_up:
+        while not self.restarter.is_up:
             self._started.clear()
             await self._started.wait()
-        return self.keeper.mesh
+        return self.restarter.mesh
 
     async def score(self, trajectories: list[Trajectory], temperature: float) -> list[np.ndarray]:
         async with self._turn:
@@ -33,7 +33,7 @@ class ReferenceMesh:
                     return (await (await self.up()).call("score", trajectories, temperature))[0]
 
     async def stop(self) -> None:
-        self.keeper.task.cancel()
+        self.restarter.task.cancel()
         await self._life
 
     async def _serve(self, mesh: RoleMesh) -> None:
@@ -41,6 +41,6 @@ class ReferenceMesh:
         await asyncio.Future()
 
     async def _see_off(self, lose: Callable[[Any], None]) -> None:
-        if error := await self.keeper.ending():
+        if error := await self.restarter.ending():
             lose(error)
-        await self.keeper.mesh.stop()
+        await self.restarter.mesh.stop()

@@ -13,18 +13,18 @@ from typing import NamedTuple
 from rlmesh.errors import RunError
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.serving.versions import FixedVersion, Versions
-from rlmesh.types import Request, Sample
+from rlmesh.types import Request, RequestOutput
 
 _NAMES = map(str, count())
 
 
 class _Asked(NamedTuple):
     request: Request
-    answer: asyncio.Future[Sample]
+    answer: asyncio.Future[RequestOutput]
 
 
 @dataclass(eq=False)
-class Ticket:
+class RequestGroup:
     """A group's place on one replica, so that all its samples and turns meet one prefix cache."""
 
     version: int
@@ -33,7 +33,7 @@ class Ticket:
     asked: dict[str, _Asked] = field(default_factory=dict)  # by name, until answered
     made: float = field(default_factory=time.monotonic)
 
-    async def sample(self, request: Request) -> Sample:
+    async def sample(self, request: Request) -> RequestOutput:
         name, answer = next(_NAMES), asyncio.get_running_loop().create_future()
         self.asked[name] = _Asked(request, answer)
         self.notify()
@@ -54,12 +54,12 @@ class Replica:
     has_served: bool = False
     version: int | None = None
     cache_use: float = 0.0
-    tickets: list[Ticket] = field(default_factory=list)
+    request_groups: list[RequestGroup] = field(default_factory=list)
     running: dict[str, _Asked] = field(default_factory=dict)  # in its engine
 
     @property
     def load(self) -> int:
-        return sum(ticket.episodes for ticket in self.tickets)
+        return sum(request_group.episodes for request_group in self.request_groups)
 
 
 class Router:
@@ -69,13 +69,13 @@ class Router:
         """`capacity` is in episodes, for one replica."""
         self.versions, self.capacity = versions, capacity
         self.replicas: list[Replica] = []  # those that are healthy, and have weights
-        self.waiting: list[Ticket] = []
+        self.waiting: list[RequestGroup] = []
         self._changed = asyncio.Event()
 
-    def ticket(self, version: int, episodes: int) -> Ticket:
-        self.waiting.append(ticket := Ticket(version, episodes, self.notify))
+    def open_group(self, version: int, episodes: int) -> RequestGroup:
+        self.waiting.append(request_group := RequestGroup(version, episodes, self.notify))
         self.notify()
-        return ticket
+        return request_group
 
     def notify(self) -> None:
         """Wake all who wait for something to change."""
@@ -103,19 +103,25 @@ class Router:
                 await self._work(mesh, replica)
         finally:
             self.replicas.remove(replica)
-            self.waiting[:0], replica.tickets, replica.running = replica.tickets, [], {}
+            self.waiting[:0], replica.request_groups, replica.running = (
+                replica.request_groups,
+                [],
+                {},
+            )
             self.notify()
 
     async def _work(self, mesh: RoleMesh, replica: Replica) -> None:
         """Do the next thing, or wait for one. A replica serves its oldest version first."""
         self._assign()
         newest = max(self.versions.kept, default=replica.version)
-        version = min((ticket.version for ticket in replica.tickets), default=newest)
+        version = min(
+            (request_group.version for request_group in replica.request_groups), default=newest
+        )
         new = {
             name: asked
-            for ticket in replica.tickets
-            if ticket.version == version == replica.version
-            for name, asked in ticket.asked.items()
+            for request_group in replica.request_groups
+            if request_group.version == version == replica.version
+            for name, asked in request_group.asked.items()
             if name not in replica.running and not asked.answer.done()
         }
         if new or replica.running:
@@ -127,14 +133,16 @@ class Router:
 
     def _assign(self) -> None:
         for replica in self.replicas:
-            replica.tickets = [ticket for ticket in replica.tickets if ticket.episodes]
+            replica.request_groups = [
+                request_group for request_group in replica.request_groups if request_group.episodes
+            ]
         self.waiting = sorted((t for t in self.waiting if t.episodes), key=lambda t: t.version)
         staying = [replica for replica in self.replicas if not replica.is_leaving]
         while self.waiting and staying:
             replica = min(staying, key=lambda replica: replica.load)
             if replica.load and replica.load + self.waiting[0].episodes > self.capacity:
                 break
-            replica.tickets.append(self.waiting.pop(0))
+            replica.request_groups.append(self.waiting.pop(0))
             self.notify()
 
     async def _load(self, mesh: RoleMesh, replica: Replica, version: int) -> None:

@@ -27,11 +27,11 @@ class Optimizer:
             if group.size > 1 and (
                 parts := [p.tensor for p in gradients.values() if p.copies == group]
             ):
-                sums = group.sum_(torch.cat([part.flatten() for part in parts]))
+                sums = group.all_reduce_sum_(torch.cat([part.flatten() for part in parts]))
                 for part, total in zip(parts, sums.split([p.numel() for p in parts]), strict=True):
                     part.copy_(total.view_as(part))
         once = [piece.tensor.to(decoder.kernels.wide) for piece in owned(gradients).values()]
-        squares = ranks.world.share(float(torch.nn.utils.get_total_norm(once)) ** 2)
+        squares = ranks.world.all_gather_object(float(torch.nn.utils.get_total_norm(once)) ** 2)
         norm = torch.tensor(sum(squares) ** 0.5, dtype=torch.float32).item()
         if norm > max_norm:
             for _, gradient in self._tensors():

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
-from rlmesh.kernels.layout import Layout, Span, on_device
-from rlmesh.models.decoder import Batch, Decoder
+from rlmesh.kernels.metadata import AttentionMetadata, Span, on_device
+from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import Shown, Visual, visual_inputs
 from rlmesh.types import Trajectory
 
@@ -60,7 +60,7 @@ def deal(trajectories: Sequence[Trajectory], max_tokens: int, num_ranks: int) ->
     ]
 
 
-def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[Batch, Tensor]:
+def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardBatch, Tensor]:
     """One forward pass whose outputs predict the sampled tokens, and those tokens."""
     spans: list[Span] = []
     visuals: list[Visual | None] = []
@@ -83,9 +83,11 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[Batch, T
     def joined(arrays: list[np.ndarray]) -> Tensor:
         return on_device(np.concatenate(arrays), decoder.device)
 
-    layout = Layout.of(spans, 1, decoder.group, decoder.kernels.tile_rows, decoder.device)
+    layout = AttentionMetadata.of(
+        spans, 1, decoder.group, decoder.kernels.tile_rows, decoder.device
+    )
     common_keys = int((rows == np.arange(len(rows))).sum())
     layout = replace(layout, readers_end=joined([readers_end[:end]]), common_keys=common_keys)
     targets = joined([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])
     visual = visual_inputs(spans, visuals, decoder.device)
-    return Batch(joined(tokens).long(), layout, joined(outputs), **visual), targets.long()
+    return ForwardBatch(joined(tokens).long(), layout, joined(outputs), **visual), targets.long()

@@ -11,7 +11,7 @@ from torch import Tensor
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.losses import SampledTokens, kl_divergence
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.kernels.layout import on_device
+from rlmesh.kernels.metadata import on_device
 from rlmesh.models.cost import forward_flops
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import as_bf16, requantize
@@ -74,7 +74,9 @@ class Trainer:
             (score(self.decoder, [_FILLER], sampling).logprobs * 0).sum().backward()
         norm = self.optimizer.finish_gradient(self.config.max_grad_norm)
 
-        by_rank = ranks.world.share([_Share(*(value.cpu() for value in share)) for share in mine])
+        by_rank = ranks.world.all_gather_object(
+            [_Share(*(value.cpu() for value in share)) for share in mine]
+        )
         shares = list(
             chain(*by_rank[:: ranks.tp.size])
         )  # the others have the same, but for entropy
@@ -111,7 +113,7 @@ class Trainer:
         finally:
             if hasattr(decoder, "reshard"):  # FSDP leaves the root gathered for a backward pass
                 decoder.reshard()  # type: ignore[operator]
-        by_rank = ranks.world.share(found[: len(mine)])
+        by_rank = ranks.world.all_gather_object(found[: len(mine)])
         return by_trajectory(list(chain(*by_rank[:: ranks.tp.size])), trajectories)
 
     @torch.no_grad()
@@ -129,7 +131,7 @@ class Trainer:
         try:
             for name, piece in masters.items():
                 piece.tensor[:] = as_bf16(weights, name) if name in weights else 0
-                piece.tensor.copy_(piece.copies.merge(piece.tensor))
+                piece.tensor.copy_(piece.copies.all_reduce(piece.tensor))
             requantize(decoder)
             return self.logprobs(trajectories, sampling)
         finally:
@@ -163,10 +165,10 @@ class Trainer:
             clip_high=algorithm.clip_high,
             proximal_logprobs=proximal,
         )
-        loss = algorithm.share_of_mean(algorithm.token_losses(tokens), microbatch, size)
+        loss = algorithm.aggregate_loss(algorithm.token_losses(tokens), microbatch, size)
         kl = torch.zeros_like(loss)
         if reference_logprobs:
-            kl = algorithm.share_of_mean(kl_divergence(tokens), microbatch, size)
+            kl = algorithm.aggregate_loss(kl_divergence(tokens), microbatch, size)
         loss = loss + self.kl_weight * kl
         loss.backward()
         with torch.no_grad():

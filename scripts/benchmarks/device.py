@@ -32,7 +32,7 @@ def cache_bytes(spec: ModelSpec, num_tokens: int) -> int:
 def weight_bytes(spec: ModelSpec) -> int:
     """What a decoding step reads if it uses every expert."""
     layers = layer_weights(spec, spec.num_experts)
-    return (1 if spec.fp8 else 2) * layers + 2 * spec.vocab_size * spec.width
+    return (1 if spec.fp8 else 2) * layers + 2 * spec.vocab_size * spec.hidden_size
 
 
 class Ceilings(NamedTuple):

@@ -170,7 +170,7 @@ def _gather(decoder: Decoder, mine: dict[str, Piece], names: list[str]) -> dict[
         for n in names
         if n in mine
     }
-    if not (everyones := decoder.ranks.world.collect(held)):
+    if not (everyones := decoder.ranks.world.gather_object(held)):
         return {}
     parts = {name: sorted(rank[name] for rank in everyones if name in rank) for name in names}
     return {name: torch.cat([rows for _, rows in parts[name]]) for name in names}

@@ -12,7 +12,7 @@ from rlmesh.kernels.sets import Kernels
 from rlmesh.models.layers.linear import Linear, Matrices, Shard
 from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -72,15 +72,23 @@ class Experts(Matrices):
     """This rank's experts."""
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
-        widths = [2 * spec.expert_width] if spec.stacked_experts else [spec.expert_width] * 2
-        gate_up, down = (
-            [Shard.of(width, Group()) for width in widths],
-            Shard.of(spec.width, Group()),
+        widths = (
+            [2 * spec.moe_intermediate_size]
+            if spec.stacked_experts
+            else [spec.moe_intermediate_size] * 2
         )
-        super().__init__({"gate_up": gate_up, "down": [down]}, Group())
+        gate_up, down = (
+            [Shard.of(width, RankGroup()) for width in widths],
+            Shard.of(spec.hidden_size, RankGroup()),
+        )
+        super().__init__({"gate_up": gate_up, "down": [down]}, RankGroup())
         self.kernels, self.shard = kernels, Shard.of(spec.num_experts, ranks.ep)
-        self.gate_up = nn.Parameter(torch.empty(self.shard.size, 2 * spec.expert_width, spec.width))
-        self.down = nn.Parameter(torch.empty(self.shard.size, spec.width, spec.expert_width))
+        self.gate_up = nn.Parameter(
+            torch.empty(self.shard.size, 2 * spec.moe_intermediate_size, spec.hidden_size)
+        )
+        self.down = nn.Parameter(
+            torch.empty(self.shard.size, spec.hidden_size, spec.moe_intermediate_size)
+        )
 
     def forward(self, x: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
         """Each row of x through its experts [T, k]: the outputs, and where each is among them.
@@ -100,7 +108,7 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.spec, self.kernels, self.ranks = spec, kernels, ranks
         whole = Shard.of(spec.num_experts, ranks.tp, copies=ranks.tp)
-        self.router = Linear(spec.width, [whole], False, kernels, ranks.tp)
+        self.router = Linear(spec.hidden_size, [whole], False, kernels, ranks.tp)
         self.experts = Experts(spec, kernels, ranks)
 
     def forward(self, x: Tensor, fixed_shapes: bool) -> Tensor:
@@ -115,7 +123,9 @@ class MixtureOfExperts(nn.Module):
         else:
             outputs, places = self._dispatch(x, experts, fixed_shapes)
         # Summed in routing order, on the token's own rank.
-        return tp.stack(_Combine.apply(outputs, places, weights, self.kernels)).flatten(0, 1)[:T]
+        return tp.all_gather(_Combine.apply(outputs, places, weights, self.kernels)).flatten(0, 1)[
+            :T
+        ]
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Weights and experts [T, k], the best first. A tie goes to the lower index."""
@@ -137,13 +147,13 @@ class MixtureOfExperts(nn.Module):
             sent = received = [room] * ep.size
         else:
             each = [1] * ep.size
-            sent, received = counts.tolist(), ep.exchange(counts, each, each).tolist()
+            sent, received = counts.tolist(), ep.all_to_all(counts, each, each).tolist()
 
         def placed(values: Tensor, spare: int) -> Tensor:
             return values.new_full((sum(sent),), spare).index_copy_(0, places, values)
 
         sources = placed(torch.arange(T * k, device=x.device) // k, 0)
-        wanted = ep.exchange(placed(experts.flatten() % per_rank, per_rank), sent, received)
+        wanted = ep.all_to_all(placed(experts.flatten() % per_rank, per_rank), sent, received)
         rows = _Spread.apply(x, sources, places.view(T, k), self.kernels)
-        outputs, at = self.experts(ep.exchange(rows, sent, received), wanted[:, None])
-        return ep.exchange(outputs.index_select(0, at[:, 0]), received, sent), places.view(T, k)
+        outputs, at = self.experts(ep.all_to_all(rows, sent, received), wanted[:, None])
+        return ep.all_to_all(outputs.index_select(0, at[:, 0]), received, sent), places.view(T, k)

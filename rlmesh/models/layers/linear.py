@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlmesh.kernels import fp8_backward
 from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized
 from rlmesh.kernels.sets import Kernels
-from rlmesh.parallel.collectives import Group
+from rlmesh.parallel.collectives import RankGroup
 
 
 class Shard(NamedTuple):
@@ -19,10 +19,10 @@ class Shard(NamedTuple):
     total: int
     start: int
     size: int
-    copies: Group  # the ranks that have the same rows
+    copies: RankGroup  # the ranks that have the same rows
 
     @staticmethod
-    def of(total: int, group: Group, copies: Group = Group()) -> "Shard":
+    def of(total: int, group: RankGroup, copies: RankGroup = RankGroup()) -> "Shard":
         size = total * copies.size // group.size
         return Shard(total, group.rank // copies.size * size, size, copies)
 
@@ -30,7 +30,7 @@ class Shard(NamedTuple):
 class Matrices(nn.Module):
     """A module whose weights [..., outputs, inputs] may be multiplied in FP8."""
 
-    def __init__(self, rows: dict[str, list[Shard]], group: Group) -> None:
+    def __init__(self, rows: dict[str, list[Shard]], group: RankGroup) -> None:
         """`rows` has, for each weight, the Hugging Face tensors that `group` divides it into."""
         super().__init__()
         self.rows, self.group = rows, group
@@ -86,7 +86,7 @@ class Linear(Matrices):
     """This rank's outputs of several projections of one input, fused."""
 
     def __init__(
-        self, inputs: int, shards: list[Shard], bias: bool, kernels: Kernels, tp: Group
+        self, inputs: int, shards: list[Shard], bias: bool, kernels: Kernels, tp: RankGroup
     ) -> None:
         super().__init__({"weight": shards}, tp)
         self.shards, self.kernels = shards, kernels

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from rlmesh.kernels.layout import on_device
+from rlmesh.kernels.metadata import on_device
 from rlmesh.kernels.sets import Kernels
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.images import as_rgb, open_picture

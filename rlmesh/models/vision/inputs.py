@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rlmesh.kernels.layout import Span, on_device
+from rlmesh.kernels.metadata import Span, on_device
 from rlmesh.types import Image
 
 

@@ -37,7 +37,7 @@ class SharedKeys(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionMetadata:
     """A span's key at position p is in row `pages[p // page_size] * page_size + p % page_size`.
 
     The generator's rows are slots of its paged cache. The trainer's are the batch's own rows, as
@@ -62,7 +62,7 @@ class Layout:
     @staticmethod
     def of(
         spans: Sequence[Span], page_size: int, group: int, tile_rows: int, device: torch.device
-    ) -> "Layout":
+    ) -> "AttentionMetadata":
         """Lay `spans` end to end. `group` is the number of query heads to a KV head."""
         tiles, places = [], []
         row = page_start = 0
@@ -74,4 +74,4 @@ class Layout:
         positions = np.concatenate([np.arange(s.start, s.start + s.num_tokens) for s in spans])
         pages = np.concatenate([span.pages for span in spans])
         arrays = [on_device(np.array(x, np.int32), device) for x in (positions, pages, tiles)]
-        return Layout(arrays[0], arrays[1], page_size, arrays[2], tile_rows, places)
+        return AttentionMetadata(arrays[0], arrays[1], page_size, arrays[2], tile_rows, places)

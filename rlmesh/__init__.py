@@ -10,12 +10,14 @@ from rlmesh.config.schema import Config
 from rlmesh.config.task import Task
 from rlmesh.console import install_log_handler as _install_log_handler
 from rlmesh.errors import ConfigError, RunError
+from rlmesh.samples import Sample
 from rlmesh.types import Episode, Evaluation, Group, Training
 
 if TYPE_CHECKING:
     from rlmesh.algorithms.losses import SampledTokens
     from rlmesh.experiment import Experiment
     from rlmesh.rollout.conversation import Conversation
+    from rlmesh.session import Session
 
 __all__ = [
     "Config",
@@ -27,7 +29,9 @@ __all__ = [
     "Group",
     "Judge",
     "RunError",
+    "Sample",
     "SampledTokens",
+    "Session",
     "Task",
     "Training",
     "register",
@@ -38,6 +42,7 @@ _LATE = {
     "Conversation": "rollout.conversation",
     "Experiment": "experiment",
     "SampledTokens": "algorithms.losses",
+    "Session": "session",
 }
 
 _install_log_handler()

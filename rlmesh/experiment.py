@@ -1,12 +1,12 @@
-"""A live run: start the meshes, drive the loop, stop. Scripts and notebooks hold one of these."""
+"""A recipe, run on a session, with a run folder. Scripts and notebooks hold one of these."""
 
 import asyncio
 import atexit
 import logging
-import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -16,18 +16,25 @@ from rlmesh.config.task import Reward
 from rlmesh.config.validation import GREEDY_OR_TEMPERATURE, NOT_NEGATIVE, check_range
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError, suggest
+from rlmesh.recipes.evaluate import evaluate
+from rlmesh.recipes.rl import rl_step
 from rlmesh.report import progress
 from rlmesh.report.charts import curve_names, curves
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.table import MetricsTable
+from rlmesh.rollout.batches import Batches
 from rlmesh.rollout.episodes import Stream
+from rlmesh.rollout.player import Player
 from rlmesh.rollout.prompts import Prompts
+from rlmesh.run.event_loop import EventLoopThread
 from rlmesh.run.identity import identity, reward_names
+from rlmesh.run.loop import Recipe
 from rlmesh.run.plan import make_plan
 from rlmesh.run.supervisor import Supervisor
+from rlmesh.samples import ArrayEpisode, with_lists
+from rlmesh.session import Session
 from rlmesh.types import Episode, Evaluation, Message, Metrics, PoolStatus, Training
 from rlmesh.weights import store
-from rlmesh.workers.leftovers import DaemonThreads, end_other_work
 
 logger = logging.getLogger(__name__)
 
@@ -51,19 +58,12 @@ class Experiment:
         logger.info(f"Run folder: {self.out}\n{self._plan.placement.describe()}")
         if not store.is_installed():
             logger.info("TorchStore is not installed: the weights' handles go in actor messages.")
-        self._supervisor = Supervisor(self._plan, self._recorder)
+        self._supervisor = Supervisor(self._plan, self._recorder, self._build_recipe)
         self._sample_draws = count()
-
-        # Work runs on a thread of its own, so the caller may have an event loop, as Jupyter does,
-        # and an interrupt leaves no half step: the step ends, and the next call waits for it.
-        self._events = asyncio.new_event_loop()
-        self._executor = DaemonThreads()
-        self._events.set_default_executor(self._executor)
-        self._thread = threading.Thread(target=self._run_events, daemon=True)
-        self._thread.start()
+        self._events = EventLoopThread()
         self._closed = False
         try:
-            self._await(self._supervisor.start())
+            self._events.run(self._supervisor.start())
         except BaseException:
             self.close()
             raise
@@ -137,13 +137,12 @@ class Experiment:
             )
         drawn = replace(drawn, draw=next(self._sample_draws))
 
-        def answer() -> Awaitable[list[Episode]]:
-            collector = self._supervisor.loop.collector
-            return collector.rollout([source], Stream.SAMPLE, temperature, self.step).episodes(
-                [drawn], 1
-            )
+        def answer() -> Awaitable[list[ArrayEpisode]]:
+            player = self._supervisor.loop.player
+            rollout = player.rollout([source], Stream.SAMPLE, temperature, self.step)
+            return rollout.episodes([drawn], 1)
 
-        return self._do(answer)[0]
+        return with_lists(self._do(answer)[0])
 
     def change(
         self, *, lr: float | None = None, reward: Reward | None = None, task: str | None = None
@@ -187,7 +186,7 @@ class Experiment:
         serve and leaving ones have gone, and raises RunError if the pool had to stay as it was.
         """
         self._check_open()
-        return self._await(self._supervisor.scaler.scale(pool, replicas, wait))
+        return self._events.run(self._supervisor.scaler.scale(pool, replicas, wait))
 
     def pools(self) -> list[PoolStatus]:
         """Each pool's replicas, their states and their queues."""
@@ -196,7 +195,7 @@ class Experiment:
             return self._supervisor.scaler.status()
 
         self._check_open()
-        return self._await(status())
+        return self._events.run(status())
 
     def close(self) -> None:
         """Save the steps that are not yet saved, and stop every process. Safe to repeat."""
@@ -204,11 +203,11 @@ class Experiment:
             return
         self._closed = True
         atexit.unregister(self.close)
-        try:
-            self._await(self._supervisor.wind_down())
-        finally:
-            self._await(self._stop())
-            self._events.call_soon_threadsafe(self._events.stop)
+        with ExitStack() as last:
+            last.callback(self._recorder.close)
+            last.callback(self._events.stop)
+            last.callback(lambda: self._events.run(self._supervisor.stop()))
+            self._events.run(self._supervisor.wind_down())
 
     def __enter__(self) -> Self:
         return self
@@ -216,22 +215,31 @@ class Experiment:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _run_events(self) -> None:
-        """A user's task that calls `sys.exit` fails, but also raises that out of the loop."""
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):
-                return self._events.run_forever()
+    def _build_recipe(self, player: Player, began: float) -> Recipe:
+        """Put the RL recipe on a new set of meshes."""
+        plan = self._plan
+        session = Session._on(player.meshes, plan, self._events)
+        reference = partial(session.logprobs_async, reference=True)
+        batches = Batches(player, plan.train, reference, began)
+
+        async def reset() -> None:
+            session._drop_gradient()
+            await batches.drop()
+
+        return Recipe(
+            step=partial(rl_step, session, batches, plan.config),
+            sync_weights=session.sync_weights_async,
+            evaluate=partial(evaluate, player, plan.held_out),
+            reset=reset,
+        )
 
     def _do(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         self._check_open()
-        return self._await(self._supervisor.do(work))
+        return self._events.run(self._supervisor.do(work))
 
     def _check_open(self) -> None:
         if self._closed:
             raise RunError("this experiment is closed")
-
-    def _await(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        return asyncio.run_coroutine_threadsafe(work, self._events).result()
 
     def _repr_html_(self) -> str:
         """A notebook draws the run's curves."""
@@ -247,10 +255,3 @@ class Experiment:
                 f"task={name!r} is none of the run's; {suggest(str(name), filter(None, tasks))}"
             )
         return tasks[name]
-
-    async def _stop(self) -> None:
-        try:
-            await self._supervisor.stop()
-        finally:
-            await end_other_work(self._executor)
-            self._recorder.close()

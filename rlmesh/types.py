@@ -1,8 +1,8 @@
 """The records that cross between meshes, and those that users get back."""
 
-import math
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -73,7 +73,7 @@ class Image:
 class Request:
     """One turn for the generator to sample. With the weights, it fixes the result."""
 
-    prompt: list[int]
+    prompt: np.ndarray | list[int]
     max_tokens: int
     sampling: Sampling
     noise_key: tuple[int, ...]  # seed, stream, the prompt's draw number, sample, turn
@@ -86,24 +86,44 @@ class Request:
 class RequestOutput:
     """The generator's answer to a request. An end token is the last of `tokens`."""
 
-    tokens: list[int]
+    tokens: np.ndarray  # int32
     logprobs: np.ndarray  # fp32, one for each token
+    logit_checksums: np.ndarray  # uint16, of all the logits that each token was drawn from
     finish: Finish
     version: int
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One sequence, as the trainer and the reference score it."""
+    """One sequence, as the trainer and the reference get it. Every array is as long as `tokens`."""
 
     tokens: np.ndarray  # prompt included
-    sampled: np.ndarray  # the positions that the generator sampled, ascending and above 0
-    generator_logprobs: np.ndarray  # fp32, one for each of `sampled`
-    advantage: float = 0.0
-    other_tokens: int = 0  # sampled in its episode's other sequences
-    is_off_policy: bool = False  # sampled with weights from before its step, or not exactly
+    logprobs: np.ndarray  # the generator's, in fp32; NaN at the tokens that are not trained on
+    advantages: float | np.ndarray = 0.0
+    reference_logprobs: np.ndarray | None = None
     proximal_logprobs: np.ndarray | None = None  # the trainer's as the step began, if it has moved
+    other_tokens: int = 0  # sampled in its episode's other sequences
+    is_sampled: bool = True  # if not, `logprobs` only marks the tokens, and their ratio is 1
+    is_off_policy: bool = False  # sampled with weights from before its step, or not exactly
     images: tuple[Image, ...] = ()  # all before the first sampled token
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """The positions that are trained on, ascending and above 0."""
+        return np.flatnonzero(~np.isnan(self.logprobs))
+
+    @cached_property
+    def num_sampled(self) -> int:
+        return len(self.sampled)
+
+    @cached_property
+    def last_sampled(self) -> int:
+        return int(self.sampled[-1])
+
+    @property
+    def num_bytes(self) -> int:
+        arrays = (value for value in vars(self).values() if isinstance(value, np.ndarray))
+        return sum(array.nbytes for array in arrays) + sum(len(i.data) for i in self.images)
 
 
 class BatchSize(NamedTuple):
@@ -114,22 +134,57 @@ class BatchSize(NamedTuple):
     max_tokens: int  # `rollout.max_tokens`
 
 
-@dataclass(frozen=True)
-class Gradient:
-    """What a backward pass found. The gradient itself stays in the trainer."""
+class TokenScores(NamedTuple):
+    """What a forward pass found for the sampled tokens of one trajectory."""
 
-    trainer_logprobs: list[np.ndarray]  # for each trajectory, from the pass that was differentiated
-    loss: float
-    kl: float | None
-    norm: float
-    entropy: float  # the mean over the trajectories' sampled tokens
+    logprobs: np.ndarray  # fp32
+    logit_checksums: np.ndarray  # uint16
+
+
+@dataclass(frozen=True)
+class MicrobatchResult:
+    """What one rank found in a forward and backward pass. The gradient stays in the trainer."""
+
+    scores: list[TokenScores]  # for each trajectory, and only on the first rank of a TP group
+    loss: np.ndarray  # a scalar: its share of the batch's, in the precision that is summed in
+    kl: np.ndarray
+    entropy: float  # the sum over its tokens, of this rank's part of the vocabulary
+    num_clipped: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parity:
+    """How the trainer's numbers for some samples compare with the generator's."""
+
+    logprob_gap: float  # the largest absolute difference of a token's log-probs
+    mismatched_tokens: int  # those at which any logit differs, however little it matters
+    checked_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardBackwardResult:
+    """What one call of `Session.forward_backward` found."""
+
+    loss: float  # the KL term included
+    logprobs: list[np.ndarray] = field(repr=False)  # the trainer's, aligned with each sample
+    parity: Parity | None  # of the samples that the trainer's present weights drew, if any did
+    kl: float | None  # before it is weighted
+    entropy: float  # the mean over the trained tokens
     clipped: float  # the share of those whose ratio is outside the clip range
+    num_tokens: int  # that were trained on
     flops: int  # of one forward and one backward pass, each prompt counted once
 
     @property
-    def is_finite(self) -> bool:
-        """Whether it can be applied."""
-        return math.isfinite(self.norm)
+    def logprob_gap(self) -> float | None:
+        return None if self.parity is None else self.parity.logprob_gap
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimStepResult:
+    """What one call of `Session.optim_step` did."""
+
+    grad_norm: float  # before clipping
+    applied: bool  # false if the gradient was not finite, and so was dropped
 
 
 class Progress(NamedTuple):

@@ -12,7 +12,7 @@ from rlmesh.kernels.sets import KERNELS
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.hf.weights import find_model
 from rlmesh.trainer.scoring import score
-from rlmesh.types import Sampling, Trajectory
+from rlmesh.types import Sampling
 from tests import tiny
 from tests.tiny import named_tensors
 
@@ -21,7 +21,7 @@ REAL_MODEL = os.environ.get("RLMESH_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-I
 
 def continuations(prompts, endings):
     return [
-        Trajectory(np.array(prompt + ending), len(prompt) + np.arange(len(ending)), np.empty(0))
+        tiny.trajectory(prompt + ending, len(prompt) + np.arange(len(ending)))
         for prompt in prompts
         for ending in endings
     ]

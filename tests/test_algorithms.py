@@ -16,7 +16,7 @@ from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.losses import kl_divergence
 from rlmesh.algorithms.schedule import learning_rate
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.types import BatchSize, Trajectory
+from rlmesh.types import BatchSize
 from tests import tiny
 
 NAMES = ["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo"]
@@ -79,7 +79,8 @@ def loss_of(
     )  # fmt: skip
     losses = algorithm.token_losses(tokens) + (kl and kl * kl_divergence(tokens))
     batch = [
-        Trajectory([], range(n), [], other_tokens=(sum(lengths) - n) * one_episode) for n in lengths
+        tiny.trajectory([0] * n, range(n), other_tokens=(sum(lengths) - n) * one_episode)
+        for n in lengths
     ]
     size = BatchSize(1 if one_episode else len(lengths), sum(lengths), max_tokens)
     return algorithm.aggregate_loss(losses, batch, size)

@@ -48,7 +48,8 @@ def requests_for(sampling):
 
 
 def assert_same_samples(found, expected):
-    assert [sample.tokens for sample in found] == [sample.tokens for sample in expected]
+    assert tiny.tokens_of(found) == tiny.tokens_of(expected)
+    assert tiny.same_bits(*([s.logit_checksums for s in some] for some in (found, expected)))
     assert tiny.same_bits([s.logprobs for s in found], [s.logprobs for s in expected])
 
 
@@ -99,11 +100,12 @@ class Parity:
 
     def check_trainers(self, folder, lora_rank=0):
         requests, spec = requests_for(TRUNCATED), tiny.spec_of(folder)
-        batch = tiny.trajectories(requests, tiny.generator(self.frozen(folder)).generate(requests))
-        reference = [trajectory.generator_logprobs - 0.1 for trajectory in batch]
+        samples = tiny.generator(self.frozen(folder)).generate(requests)
+        batch = tiny.trajectories(requests, samples)
+        reference = [tiny.sampled_logprobs(trajectory) - 0.1 for trajectory in batch]
         alone = self.trainer(folder, lora_rank=lora_rank)
         expected, whole = (
-            alone.backward(batch, reference, TRUNCATED),
+            tiny.backward(alone, batch, reference, TRUNCATED),
             gradient_pieces(alone.decoder),
         )
         del alone
@@ -123,11 +125,12 @@ class Parity:
                 lora_rank=lora_rank,
             )
             # One sequence leaves the other data-parallel ranks nothing to train on.
-            assert trainer.backward(batch[:1], reference[:1], TRUNCATED).norm > 0
-            result = trainer.backward(batch, reference, TRUNCATED)
-            assert tiny.same_bits(result.trainer_logprobs, [t.generator_logprobs for t in batch]), (
-                sharding
-            )
+            assert tiny.backward(trainer, batch[:1], reference[:1], TRUNCATED).norm > 0
+            result = tiny.backward(trainer, batch, reference, TRUNCATED)
+            assert tiny.same_bits(
+                result.trainer_logprobs, [tiny.sampled_logprobs(t) for t in batch]
+            ), sharding
+            assert tiny.same_bits(result.logit_checksums, [s.logit_checksums for s in samples])
             assert (result.loss, result.kl, result.entropy) == pytest.approx(
                 (expected.loss, expected.kl, expected.entropy), rel=1e-5
             )
@@ -140,13 +143,13 @@ class Parity:
                 name: replace(piece, tensor=piece.tensor.to(served_dtype(name, piece), copy=True))
                 for name, piece in owned(served_pieces(trainer.decoder)).items()
             }
-            trainer.apply()
-            stale = trainer.rescore(batch[:3], TRUNCATED, before)
+            tiny.apply(trainer)
+            stale = tiny.rescore(trainer, batch[:3], TRUNCATED, before)
             assert tiny.same_bits(stale, result.trainer_logprobs[:3]), sharding
             send_weights(trainer.decoder, generator, version)
             updated = tiny.trajectories(requests, generate(generator, requests))
-            logprobs = trainer.backward(updated, None, TRUNCATED).trainer_logprobs
-            assert tiny.same_bits(logprobs, [t.generator_logprobs for t in updated]), sharding
+            logprobs = tiny.backward(trainer, updated, None, TRUNCATED).trainer_logprobs
+            assert tiny.same_bits(logprobs, [tiny.sampled_logprobs(t) for t in updated]), sharding
             assert not tiny.same_bits(logprobs, result.trainer_logprobs)
 
     def test_a_sharded_generator_samples_what_one_rank_does(self, folder):

@@ -152,11 +152,9 @@ def test_xformers_matches_varlen_to_rounding():
 def test_a_gap_weights_the_gradient_by_its_ratio_up_to_five(model_folder, gap, weight):
     folder, requests = model_folder(), tiny.group(tiny.random_tokens(9), 3, 4)
     batch = tiny.trajectories(requests, tiny.generator(tiny.decoder(folder)).generate(requests))
-    inexact = [
-        replace(t, generator_logprobs=t.generator_logprobs - gap, is_off_policy=True) for t in batch
-    ]
+    inexact = [replace(t, logprobs=t.logprobs - gap, is_off_policy=True) for t in batch]
     exact, corrected = (
-        tiny.trainer(folder).backward(b, None, Sampling()) for b in (batch, inexact)
+        tiny.backward(tiny.trainer(folder), b, None, Sampling()) for b in (batch, inexact)
     )
     assert corrected.norm / exact.norm == pytest.approx(weight, rel=0.01)
     assert corrected.clipped == 0

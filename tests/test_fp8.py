@@ -19,7 +19,7 @@ from rlmesh.kernels.quantize import Quantized, dequantize, quantize, quantize_bl
 from rlmesh.kernels.sets import KERNELS, kernel_set
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import quantize_weight, served_pieces
-from rlmesh.models.hf.export import export
+from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import check_weights
 from rlmesh.run.plan import make_plan
 from rlmesh.trainer.reference import Reference
@@ -156,14 +156,14 @@ def test_all_roles_agree_and_the_gradient_is_near_that_of_bf16(model_folder, dev
     folder, requests = model_folder(name), tiny.group(tiny.random_tokens(70), 4, 12)
     frozen = tiny.decoder(folder, device, fp8=True)
     batch = tiny.trajectories(requests, tiny.generator(frozen).generate(requests))
-    sampled = [trajectory.generator_logprobs for trajectory in batch]
+    sampled = [tiny.sampled_logprobs(trajectory) for trajectory in batch]
     ours, plain = (tiny.trainer(folder, device, kl=0.1, fp8=fp8) for fp8 in (True, False))
     reference = Reference(frozen, 100).score(batch, 1.0)
-    result = ours.backward(batch, reference, Sampling())
+    result = tiny.backward(ours, batch, reference, Sampling())
     assert tiny.same_bits(result.trainer_logprobs, sampled)
     assert result.kl == 0.0
     assert not tiny.same_bits(
-        plain.backward(batch, reference, Sampling()).trainer_logprobs, sampled
+        tiny.backward(plain, batch, reference, Sampling()).trainer_logprobs, sampled
     )
     first, second = (
         torch.cat([p.grad.flatten() for p in t.decoder.parameters()]) for t in (ours, plain)
@@ -197,7 +197,7 @@ def test_qwen3_8b_is_held_and_sent_in_three_fifths_of_the_bytes(model_folder):
 
 
 def exported(folder, out, in_fp8=True):
-    export(tiny.decoder(folder, trainable=True), out, in_fp8=in_fp8)
+    export(tiny.decoder(folder, trainable=True), out, ExportOptions(in_fp8=in_fp8))
     return out
 
 

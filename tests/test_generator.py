@@ -33,7 +33,7 @@ def draw(logits, sampling, uniforms):
         Settings.of([sampling] * count, device),
         torch.as_tensor(uniforms).to(device),
     )
-    tokens, logprobs = sample(
+    tokens, logprobs, _ = sample(
         logits.repeat(count, 1), settings, uniforms, sampling.truncates, kernels, RankGroup()
     )
     return tokens.cpu(), logprobs.cpu()
@@ -67,11 +67,12 @@ def test_the_ends_of_the_noise_draw_possible_tokens(device):
     assert tokens.tolist() == [1030, 1040]
 
 
-def test_greedy_takes_the_lowest_id_of_a_tie_with_certainty(device):
+def test_greedy_takes_the_lowest_id_of_a_tie(device):
     logits = torch.zeros(3072, dtype=torch.bfloat16, device=device)
     logits[[1500, 1600, 2900]] = 1
     tokens, logprobs = draw(logits, Sampling(0.0), noise((0,), 5))
-    assert (tokens.tolist(), logprobs.tolist()) == ([1500] * 5, [0.0] * 5)
+    assert tokens.tolist() == [1500] * 5
+    assert logprobs.tolist() == pytest.approx([1 - np.log(3 * np.e + 3069)] * 5)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_two_generators_that_share_a_group_give_the_samples_of_one(generator):
     requests = tiny.group(PROMPT, 8, 10)
     other = tiny.generator(generator.decoder)
     halves = other.generate(requests[:3]) + tiny.generator(generator.decoder).generate(requests[3:])
-    assert [s.tokens for s in halves] == [s.tokens for s in generator.generate(requests)]
+    assert tiny.tokens_of(halves) == tiny.tokens_of(generator.generate(requests))
 
 
 def test_without_graphs_the_buffers_of_earlier_batch_sizes_are_freed(model_folder):
@@ -139,10 +140,10 @@ def test_no_id_past_the_tokenizer_is_sampled(generator):
 
 def test_either_end_token_ends_the_turn_and_is_part_of_it(generator):
     requests = tiny.group(PROMPT, 2, 12)
-    first, second = (sample.tokens for sample in generator.generate(requests))
+    first, second = tiny.tokens_of(generator.generate(requests))
     ends = (first[2], second[6])
     samples = generator.generate([replace(request, end_tokens=ends) for request in requests])
-    assert [(s.tokens, len(s.logprobs), s.finish) for s in samples] == [
+    assert [(s.tokens.tolist(), len(s.logprobs), s.finish) for s in samples] == [
         (first[:3], 3, "stop"),
         (second[:7], 7, "stop"),
     ]
@@ -160,7 +161,7 @@ def test_a_stop_text_ends_the_turn_at_the_token_that_completes_it(generator, mod
     end = next(n for n in range(6, 60) if decode(whole.tokens[n - 2 : n]).isascii())
     stop = decode(whole.tokens[end - 2 : end])
     [cut] = generator.generate([replace(request, stop_texts=("never seen", stop))])
-    assert (cut.tokens, cut.finish) == (whole.tokens[:end], "stop")
+    assert (cut.tokens.tolist(), cut.finish) == (whole.tokens[:end].tolist(), "stop")
     assert tiny.same_bits([cut.logprobs], [whole.logprobs[:end]])
 
 

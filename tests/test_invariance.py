@@ -34,7 +34,7 @@ def mixed_requests(sampling):
 def agree(generator, trainer, sampling=SAMPLINGS[0]):
     requests = mixed_requests(sampling)
     samples = generator.generate(requests)
-    gradient = trainer.backward(tiny.trajectories(requests, samples), None, sampling)
+    gradient = tiny.backward(trainer, tiny.trajectories(requests, samples), None, sampling)
     assert gradient.norm > 0
     return tiny.same_bits(gradient.trainer_logprobs, [sample.logprobs for sample in samples])
 
@@ -63,7 +63,7 @@ def test_parity_after_updates_that_leave_masters_between_bf16_values(model_folde
     trainer = tiny.trainer(model_folder("qwen2"), device, lr=1e-3)
     for version in (1, 2, 3):
         assert agree(generator, trainer)
-        trainer.apply()
+        tiny.apply(trainer)
         masters = named_tensors(trainer.decoder)
         for name, tensor in named_tensors(generator.decoder).items():
             tensor.copy_(masters[name])
@@ -98,8 +98,8 @@ def test_sharing_a_prompt_changes_no_bit(model_folder, device, length):
     requests = tiny.group(tiny.random_tokens(length), 4, 70)
     samples = tiny.generator(tiny.decoder(model_folder(), device)).generate(requests)
     batch, trainer = tiny.trajectories(requests, samples), tiny.trainer(model_folder(), device)
-    shared = trainer.backward(batch, None, Sampling()).trainer_logprobs
-    alone = [trainer.backward([one], None, Sampling()).trainer_logprobs[0] for one in batch]
+    shared = tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs
+    alone = [tiny.backward(trainer, [one], None, Sampling()).trainer_logprobs[0] for one in batch]
     assert tiny.same_bits(shared, alone)
     assert tiny.same_bits(shared, [sample.logprobs for sample in samples])
 
@@ -114,7 +114,7 @@ def test_a_batch_large_enough_to_read_its_prompts_once_has_the_bits_of_training(
     (decoding,) = generator.runner.decodings.values()
     assert set(decoding.layout.shared.num_blocks[:42].tolist()) == {1, 2}
     batch, trainer = tiny.trajectories(requests, samples), tiny.trainer(model_folder(), device)
-    scored = trainer.backward(batch, None, Sampling()).trainer_logprobs
+    scored = tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs
     assert tiny.same_bits(scored, [sample.logprobs for sample in samples])
 
 
@@ -159,7 +159,7 @@ def test_a_sequence_has_the_same_bits_however_it_is_scheduled(model_folder, devi
             alone += plain.generate([request])
         for generator in (plain, *cramped):
             together = generator.generate(requests)
-            assert [s.tokens for s in together] == [s.tokens for s in alone]
+            assert tiny.tokens_of(together) == tiny.tokens_of(alone)
             assert tiny.same_bits([s.logprobs for s in together], [s.logprobs for s in alone])
 
     check()
@@ -173,8 +173,8 @@ def test_a_logprob_has_the_same_bits_on_one_thread(model_folder):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        gradient = tiny.trainer(model_folder()).backward(
-            tiny.trajectories(requests, samples), None, Sampling()
+        gradient = tiny.backward(
+            tiny.trainer(model_folder()), tiny.trajectories(requests, samples), None, Sampling()
         )
     finally:
         torch.set_num_threads(threads)

@@ -182,7 +182,8 @@ def judged(plan, server, monkeypatch):
 
         with closing(Pool(30, 1)) as pool:
             episodes = asyncio.run(score_all())
-        failures.review(warnings.append)
+        with tiny.logged_warnings() as warnings:
+            failures.review()
         return episodes, warnings, as_json(planned.config)
 
     return run

@@ -294,10 +294,14 @@ def test_spreading_a_few_sequences_over_the_card_changes_no_bit(group, dim, long
 def test_softmax_passes_match_torch():
     logits, scales = randn(3, 3072) * 4, torch.tensor([1.0, 0.5, 1.7], device=DEVICE)
     logits[:, 1500:] = -torch.inf
-    (peaks, sums), (expected_peaks, expected_sums) = (
+    logits = logits.bfloat16().to(logits.dtype)
+    (peaks, sums, checksums), (expected_peaks, expected_sums, expected_checksums) = (
         k.block_sums(logits, scales, None) for k in (TRITON, ORACLE)
     )
     assert torch.equal(peaks, expected_peaks)
+    assert torch.equal(checksums, expected_checksums)
+    assert checksums[:, :2].all()
+    assert not checksums[:, 2].any()  # so that a shard's padding adds nothing
     torch.testing.assert_close(sums, expected_sums)
     lse = (logits.float() * 0.5).logsumexp(1)
     expected = (logits.double() * 0.5).softmax(1) * scales[:, None]

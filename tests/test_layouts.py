@@ -9,7 +9,7 @@ from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.hf.weights import find_model
 from rlmesh.models.sharding import Sharding
 from rlmesh.trainer.reference import Reference
-from rlmesh.types import Sampling, Trajectory
+from rlmesh.types import Sampling
 from tests import distributed, tiny
 from tests.test_accuracy import CONVERSATIONS, REAL_MODEL
 
@@ -77,7 +77,7 @@ def test_the_real_granite_is_as_close_as_transformers_bf16():
             pieces.append(logits.log_softmax(1).gather(1, tokens[1:, None])[:, 0])
         return torch.cat(pieces).numpy()
 
-    batch = [Trajectory(np.array(text), np.arange(1, len(text)), np.empty(0)) for text in texts]
+    batch = [tiny.trajectory(text, np.arange(1, len(text))) for text in texts]
     ours = np.concatenate(
         Reference(tiny.decoder(folder, distributed.DEVICE), 1024).score(batch, 1.0)
     )

@@ -18,14 +18,14 @@ def test_only_adapters_learn_and_the_export_loads_in_peft_and_merged(model_folde
     folder, requests = model_folder(name), tiny.group(tiny.random_tokens(20), 4, 30)
     base, trainer = tiny.decoder(folder), tiny.trainer(folder, lora_rank=4, lr=2e-2)
     batch = tiny.trajectories(requests, tiny.generator(base).generate(requests))
-    before = [trajectory.generator_logprobs for trajectory in batch]
-    assert tiny.same_bits(trainer.backward(batch, None, Sampling()).trainer_logprobs, before)
-    trainer.apply()
-    trainer.backward(batch, None, Sampling())
+    before = [tiny.sampled_logprobs(trajectory) for trajectory in batch]
+    assert tiny.same_bits(tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs, before)
+    tiny.apply(trainer)
+    tiny.backward(trainer, batch, None, Sampling())
     assert all(
         is_adapter(n) and g.any() for n, g in tiny.named_tensors(trainer.decoder, True).items()
     )
-    trainer.apply()
+    tiny.apply(trainer)
     trained = tiny.named_tensors(trainer.decoder)
     assert all(torch.equal(trained[n], tensor) for n, tensor in tiny.named_tensors(base).items())
 

@@ -10,7 +10,7 @@ from rlmesh import ConfigError
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
-from rlmesh.models.hf.export import export
+from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import check_weights, find_model
 from tests import tiny
 from tests.tiny import named_tensors
@@ -109,7 +109,7 @@ def test_transformers_loads_the_export_with_every_tensor_changed(model_folder, t
     export(model, tmp_path / "model")
     for tensor in named_tensors(model).values():
         tensor += 0.1
-    export(model, tmp_path / "model", chat_template="{{ messages[0].content }}")
+    export(model, tmp_path / "model", ExportOptions("{{ messages[0].content }}"))
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
     loaded, report = AutoModelForCausalLM.from_pretrained(
@@ -132,6 +132,10 @@ def test_an_export_stops_where_the_run_ended_its_turns(
     source = shutil.copytree(model_folder(), tmp_path / "source")
     if not has_generation_config:
         (source / "generation_config.json").unlink()
-    export(tiny.decoder(source, trainable=True), tmp_path / "model", end_tokens=(257, 258))
+    export(
+        tiny.decoder(source, trainable=True),
+        tmp_path / "model",
+        ExportOptions(end_tokens=(257, 258)),
+    )
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert loaded.generation_config.eos_token_id == [257, 258]

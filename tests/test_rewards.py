@@ -19,7 +19,7 @@ from tests import tiny
 
 def scored_episodes(reward, timeout_s=30, count=3):
     """An episode for each of some rows, and the warnings."""
-    functions, failures, warnings = reward_functions(reward, "task.reward"), Failures(), []
+    functions, failures = reward_functions(reward, "task.reward"), Failures()
 
     async def score_all():
         rows = [Columns({"Number": number, "completion": "a column"}) for number in range(count)]
@@ -32,7 +32,8 @@ def scored_episodes(reward, timeout_s=30, count=3):
 
     with closing(Pool(timeout_s, 2)) as pool:
         episodes = asyncio.run(score_all())
-    failures.review(warnings.append)
+    with tiny.logged_warnings() as warnings:
+        failures.review()
     return episodes, warnings
 
 

@@ -8,16 +8,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from rlmesh.trainer import scoring
-from rlmesh.trainer.packing import microbatches, pack
+from rlmesh.trainer.batching import microbatches
+from rlmesh.trainer.packing import pack
 from rlmesh.trainer.reference import Reference
-from rlmesh.types import BatchSize, Sampling, Trajectory
+from rlmesh.types import BatchSize, Sampling
 from scripts.random_models import END
 from tests import tiny
 from tests.tiny import named_tensors
 
 
 def sequence(tokens, sampled):
-    return Trajectory(np.array(tokens), np.array(sampled), np.zeros(len(sampled), np.float32))
+    return tiny.trajectory(tokens, sampled)
 
 
 def sampled_batch(folder, device, sampling):
@@ -46,10 +47,10 @@ def flat_gradient(trainer):
 def test_omitting_the_sequences_without_an_advantage_keeps_the_gradient(
     model_folder, device, batch
 ):
-    mixed = [replace(t, advantage=t.advantage * (n % 2)) for n, t in enumerate(batch)]
+    mixed = [replace(t, advantages=t.advantages * (n % 2)) for n, t in enumerate(batch)]
     whole, part = (tiny.trainer(model_folder(), device) for _ in range(2))
-    whole.backward(mixed, None, Sampling())
-    part.backward(mixed[1::2], None, Sampling(), BatchSize(7, 0, 0))
+    tiny.backward(whole, mixed, None, Sampling())
+    tiny.backward(part, mixed[1::2], None, Sampling(), BatchSize(7, 0, 0))
     assert (flat_gradient(whole) - flat_gradient(part)).norm() < 0.01 * flat_gradient(whole).norm()
 
 
@@ -69,7 +70,7 @@ def test_the_entropy_is_that_of_the_untruncated_distribution(model_folder, devic
     logits = model(torch.tensor([tokens])).logits[0, 1:-1, : tiny.NUM_TOKEN_IDS].float() / 0.3
     expected = torch.distributions.Categorical(logits=logits).entropy().mean().item()
     batch, sampling = [sequence(tokens, [2, 3])], Sampling(0.3, top_k=2)
-    found = tiny.trainer(model_folder(), device).backward(batch, None, sampling).entropy
+    found = tiny.backward(tiny.trainer(model_folder(), device), batch, None, sampling).entropy
     assert found == pytest.approx(expected, rel=0.05)
 
 
@@ -116,22 +117,24 @@ def test_any_common_beginning_is_computed_once_with_the_same_bits_and_gradient(
     system, folder = tiny.random_tokens(70), model_folder()
     ends = [[1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2], [7, 8, 9]]
     batch = [sequence(system + end, range(71, 70 + len(end))) for end in ends]
-    batch = [replace(t, advantage=n - 1.5) for n, t in enumerate(batch)]
+    batch = [replace(t, advantages=n - 1.5) for n, t in enumerate(batch)]
     assert len(pack(batch, tiny.decoder(folder))[0].tokens) == 70 + 3 + 0 + 1 + 0 + 2
     trainers = [tiny.trainer(folder, device, microbatch_tokens=size) for size in (4096, 1)]
-    shared, apart = (trainer.backward(batch, None, Sampling()) for trainer in trainers)
+    shared, apart = (tiny.backward(trainer, batch, None, Sampling()) for trainer in trainers)
     assert tiny.same_bits(shared.trainer_logprobs, apart.trainer_logprobs)
     found, expected = map(flat_gradient, trainers)
     assert (found - expected).norm() < 2 * torch.finfo(torch.bfloat16).eps * expected.norm()
 
 
 def test_one_two_or_seven_microbatches_give_the_same_loss_and_gradient(model_folder, device, batch):
-    reference = [trajectory.generator_logprobs - 0.3 for trajectory in batch]
+    reference = [tiny.sampled_logprobs(trajectory) - 0.3 for trajectory in batch]
     results = []
     for count, max_tokens in [(1, 4096), (2, 130), (7, 1)]:
         assert len(list(microbatches(batch, max_tokens))) == count
         trainer = tiny.trainer(model_folder(), device, kl=0.5, microbatch_tokens=max_tokens)
-        results.append((trainer.backward(batch, reference, Sampling()), flat_gradient(trainer)))
+        results.append(
+            (tiny.backward(trainer, batch, reference, Sampling()), flat_gradient(trainer))
+        )
     (first, expected), *others = results
     for result, gradient in others:
         assert (result.loss, result.kl) == pytest.approx((first.loss, first.kl), rel=1e-5)
@@ -142,7 +145,7 @@ def test_a_gradient_repeats_exactly_with_or_without_recomputation(model_folder, 
     gradients = []
     for recompute in (False, False, True):
         trainer = tiny.trainer(model_folder(), device, recompute=recompute)
-        trainer.backward(batch * 40, None, Sampling())
+        tiny.backward(trainer, batch * 40, None, Sampling())
         gradients.append(flat_gradient(trainer))
     assert torch.equal(gradients[0], gradients[1])
     assert torch.equal(gradients[0], gradients[2])
@@ -152,14 +155,14 @@ def test_logits_exist_a_chunk_at_a_time_and_that_changes_no_logprob(
     model_folder, device, batch, monkeypatch
 ):
     trainer = tiny.trainer(model_folder(), device)
-    trainer.backward(batch, None, Sampling())
+    tiny.backward(trainer, batch, None, Sampling())
     expected, sizes, logits = flat_gradient(trainer), [], trainer.decoder.logits
     monkeypatch.setattr(scoring, "chunk_logits", lambda _: 16 * 1024)
     trainer.decoder.logits = lambda hidden, head: sizes.append(len(hidden)) or logits(hidden, head)
-    result = trainer.backward(batch, None, Sampling())
+    result = tiny.backward(trainer, batch, None, Sampling())
     assert max(sizes) == 16
     assert sum(sizes) == 2 * (total := sum(len(t.sampled) for t in batch)) - (total % 16 or 16)
-    assert tiny.same_bits(result.trainer_logprobs, [t.generator_logprobs for t in batch])
+    assert tiny.same_bits(result.trainer_logprobs, [tiny.sampled_logprobs(t) for t in batch])
     assert (flat_gradient(trainer) - expected).norm() < 1e-2 * expected.norm()
 
 
@@ -174,9 +177,9 @@ def test_top_k_2_has_kl_exactly_zero_at_first_and_a_finite_loss_on_stale_samples
     reference = Reference(tiny.decoder(model_folder(), device), 64).score(
         batch, sampling.temperature
     )
-    assert trainer.backward(batch, reference, sampling).kl == 0.0
-    trainer.apply()
-    stale = trainer.backward(batch, reference, sampling)
+    assert tiny.backward(trainer, batch, reference, sampling).kl == 0.0
+    tiny.apply(trainer)
+    stale = tiny.backward(trainer, batch, reference, sampling)
     logprobs = np.concatenate(stale.trainer_logprobs)
     assert logprobs.min() < -3  # some sampled token has left the top two
     assert np.isfinite([*logprobs, stale.loss, stale.norm]).all()
@@ -187,8 +190,10 @@ def test_top_k_2_has_kl_exactly_zero_at_first_and_a_finite_loss_on_stale_samples
 def test_a_reference_far_from_the_policy_gives_a_finite_loss_and_gradient(
     model_folder, device, batch, offset
 ):
-    reference = [trajectory.generator_logprobs + offset for trajectory in batch]
-    result = tiny.trainer(model_folder(), device, kl=1.0).backward(batch, reference, Sampling())
+    reference = [tiny.sampled_logprobs(trajectory) + offset for trajectory in batch]
+    result = tiny.backward(
+        tiny.trainer(model_folder(), device, kl=1.0), batch, reference, Sampling()
+    )
     assert 0 < result.loss < math.inf
     assert 0 < result.norm < math.inf
 
@@ -197,24 +202,24 @@ def test_an_update_makes_rewarded_sequences_likelier_and_the_others_less_so(
     model_folder, device, batch
 ):
     trainer = tiny.trainer(model_folder(), device, lr=1e-3)
-    before = trainer.backward(batch, None, Sampling()).trainer_logprobs
-    trainer.apply()
-    after = trainer.backward(batch, None, Sampling()).trainer_logprobs
+    before = tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs
+    tiny.apply(trainer)
+    after = tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs
     for trajectory, old, new in zip(batch, before, after, strict=True):
-        assert (new.sum() - old.sum()) * trajectory.advantage > 0
+        assert (new.sum() - old.sum()) * trajectory.advantages > 0
 
 
 def test_updates_too_small_for_bf16_add_up_in_the_masters(model_folder, device, batch):
     trainer = tiny.trainer(model_folder(), device, lr=1e-6)
     weight = named_tensors(trainer.decoder)["model.norm.weight"]
     before = weight.clone()
-    trainer.backward(batch, None, Sampling())
-    trainer.apply()
+    tiny.backward(trainer, batch, None, Sampling())
+    tiny.apply(trainer)
     assert (weight != before).all()
     assert torch.equal(weight.bfloat16(), before.bfloat16())
 
 
 def test_the_norm_is_reported_before_clipping(model_folder, device, batch):
     trainer = tiny.trainer(model_folder(), device, max_grad_norm=0.01)
-    assert trainer.backward(batch, None, Sampling()).norm > 0.1
+    assert tiny.backward(trainer, batch, None, Sampling()).norm > 0.1
     assert float(flat_gradient(trainer).norm()) == pytest.approx(0.01, rel=1e-3)

@@ -116,8 +116,10 @@ def test_the_trainer_gets_the_sampled_ids_and_their_bits(model_folder, tmp_path,
     )
     trained = [token for t in batch for token in t.tokens[t.sampled].tolist()]
     assert trained == [token for turn in turns for token in turn.tokens]
-    scored = tiny.trainer(model_folder(), device).backward(batch, None, Sampling()).trainer_logprobs
-    assert tiny.same_bits(scored, [trajectory.generator_logprobs for trajectory in batch])
+    scored = tiny.backward(
+        tiny.trainer(model_folder(), device), batch, None, Sampling()
+    ).trainer_logprobs
+    assert tiny.same_bits(scored, [tiny.sampled_logprobs(trajectory) for trajectory in batch])
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_logprobs_and_gradients_are_those_of_transformers(folder):
         for prompt, logprobs in zip(prompts, expected, strict=True)
     ]
     trainer = tiny.trainer(folder, kernels=FP32, vision="all")
-    found = trainer.backward(batch, None, Sampling()).trainer_logprobs
+    found = tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs
     np.testing.assert_allclose(found, torch.stack(expected).detach(), atol=1e-4)
     gradients = tiny.named_tensors(trainer.decoder, gradients=True)
     for name, weight in model.named_parameters():
@@ -143,7 +143,7 @@ def test_the_roles_agree_however_the_prefill_is_cut(folder, device, vision, fp8)
     batch, sampled = tiny.trajectories(requests, samples), [s.logprobs for s in samples]
     assert tiny.same_bits(Reference(decoder, 50).score(batch, 1.0), sampled)
     trainer = tiny.trainer(folder, device, fp8=fp8, vision=vision)
-    assert tiny.same_bits(trainer.backward(batch, None, Sampling()).trainer_logprobs, sampled)
+    assert tiny.same_bits(tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs, sampled)
     learning = tiny.named_tensors(trainer.decoder, gradients=True)
     spec = decoder.spec.vision
     projector = {name for name in learning if name.startswith(spec.projector)}
@@ -183,7 +183,7 @@ def test_an_image_token_in_an_answer_is_text(folder):
 
 def test_a_batch_without_pictures_leaves_every_weight_a_gradient(folder):
     trainer = tiny.trainer(folder, vision="all")
-    trainer.backward([answered(*rendered(folder, ROWS[1:2]), [7])], None, Sampling())
+    tiny.backward(trainer, [answered(*rendered(folder, ROWS[1:2]), [7])], None, Sampling())
     assert all(weight.grad is not None for weight in trainer.decoder.parameters())
 
 

@@ -1,7 +1,10 @@
 """Small random models saved by transformers, and short ways to build rlmesh's parts on them."""
 
+import logging
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,12 +17,22 @@ from rlmesh.generator.work import Limits
 from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, kernel_set
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
+from rlmesh.models.fp8 import requantize
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.pieces import gradient_pieces, pieces
 from rlmesh.models.sharding import Ranks
+from rlmesh.trainer.batching import split_across_ranks
 from rlmesh.trainer.trainer import Trainer
-from rlmesh.types import Episode, Request, Sampling, TokenSequence, Trajectory
+from rlmesh.types import (
+    BatchSize,
+    Episode,
+    Request,
+    RequestOutput,
+    Sampling,
+    TokenSequence,
+    Trajectory,
+)
 from scripts.random_models import SMALL, SMALL_QWEN3, SMALL_QWEN3_MOE
 
 CPU = torch.device("cpu")
@@ -126,18 +139,81 @@ def group(prompt, size, max_tokens, sampling=None, draw=0, **ends):
     return [Request(prompt, max_tokens, sampling, (0, 0, draw, i, 0), **ends) for i in range(size)]
 
 
+def trajectory(tokens, sampled, logprobs=0.0, **fields):
+    """`sampled` are the positions that have `logprobs`."""
+    aligned = np.full(len(tokens), np.nan, np.float32)
+    aligned[np.asarray(sampled)] = logprobs
+    return Trajectory(np.asarray(tokens), aligned, **fields)
+
+
 def trajectories(requests, samples):
     """With advantages that differ, so that there is a gradient."""
     return [
-        Trajectory(
-            np.array(request.prompt + sample.tokens),
+        trajectory(
+            np.concatenate([request.prompt, sample.tokens]),
             len(request.prompt) + np.arange(len(sample.tokens)),
             sample.logprobs,
-            advantage=index % 3 - 0.8,
+            advantages=index % 3 - 0.8,
             images=request.images,
         )
         for index, (request, sample) in enumerate(zip(requests, samples, strict=True))
     ]
+
+
+def sampled_logprobs(trajectory):
+    return trajectory.logprobs[trajectory.sampled]
+
+
+def _own_microbatches(trainer, batch):
+    dp = trainer.decoder.ranks.dp
+    shares = split_across_ranks(batch, trainer.config.microbatch_tokens, dp.size)
+    return [batch[part] for part in shares[dp.rank]]
+
+
+def backward(trainer, batch, reference, sampling, size=None):
+    """Do on every rank what a session's driver does: leave a batch's whole, clipped gradient."""
+    if reference is not None:
+        batch = [
+            replace(t, reference_logprobs=trajectory(t.tokens, t.sampled, logprobs).logprobs)
+            for t, logprobs in zip(batch, reference, strict=True)
+        ]
+    counts = [t.num_sampled for t in batch]
+    size = size or BatchSize(len(batch), sum(counts), max(counts))
+    trainer.zero_grad()
+    own = trainer.forward_backward(_own_microbatches(trainer, batch), sampling, size)
+    norm = trainer.optimizer.finish_gradient(trainer.config.max_grad_norm)
+    everyones = list(chain(*trainer.decoder.ranks.world.all_gather_object(own)))
+    results = [result for result in everyones if result.scores]
+    return SimpleNamespace(
+        trainer_logprobs=[s.logprobs for result in results for s in result.scores],
+        logit_checksums=[s.logit_checksums for result in results for s in result.scores],
+        loss=float(sum(result.loss for result in results)),
+        kl=float(sum(result.kl for result in results)),
+        entropy=sum(result.entropy for result in everyones) / sum(counts),
+        clipped=sum(result.num_clipped for result in results) / sum(counts),
+        norm=norm,
+    )
+
+
+def apply(trainer):
+    """Take a step along the gradient that `backward` has left."""
+    trainer.optimizer.step(trainer.config.lr)
+    trainer.zero_grad()
+    requantize(trainer.decoder)
+
+
+def rescore(trainer, batch, sampling, weights):
+    with trainer.using_weights(weights):
+        own = trainer.logprobs(_own_microbatches(trainer, batch), sampling)
+    everyones = chain(*trainer.decoder.ranks.world.all_gather_object(own))
+    return [scores.logprobs for scores in chain(*everyones)]
+
+
+def output(tokens, logprob=-1.0):
+    """What a generator that had sampled these tokens would return."""
+    logprobs = np.full(len(tokens), logprob, np.float32)
+    checksums = np.zeros(len(tokens), np.uint16)
+    return RequestOutput(np.array(tokens, np.int32), logprobs, checksums, "stop", 0)
 
 
 def request_groups(sample):
@@ -150,6 +226,22 @@ def episode(**fields):
     messages = [{"role": "user", "content": "Ask"}, {"role": "assistant", "content": "text"}]
     plain |= {"messages": messages, "prompt_messages": 1, "completion": "text"}
     return Episode(**{**plain, "sequences": [TokenSequence([0, 1], [None, -1.0])], **fields})
+
+
+@contextmanager
+def logged_warnings():
+    """A list that gets the text of each of rlmesh's warnings."""
+    texts, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: texts.append(record.getMessage())
+    logging.getLogger("rlmesh").addHandler(handler)
+    try:
+        yield texts
+    finally:
+        logging.getLogger("rlmesh").removeHandler(handler)
+
+
+def tokens_of(samples):
+    return [sample.tokens.tolist() for sample in samples]
 
 
 def same_bits(first, second):

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlmesh.algorithms import advantages, losses
 from rlmesh.algorithms.losses import SampledTokens
 from rlmesh.config.schema import AlgorithmConfig
-from rlmesh.errors import RunError, describe_user_error
+from rlmesh.errors import ConfigError, RunError, describe_user_error
 from rlmesh.kernels.metadata import on_device
 from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.samples import with_lists
 from rlmesh.types import BatchSize, Episode, Group, Trajectory
+
+_Episode = TypeVar("_Episode", bound=Episode)
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,11 @@ class Algorithm:
         given = {name: value for name in names if (value := getattr(config, name)) is not None}
         return replace(_ALGORITHMS[config.name], **given)
 
-    def with_advantages(self, episodes: Sequence[Episode]) -> list[Episode]:
+    def with_advantages(self, episodes: Sequence[_Episode]) -> list[_Episode]:
         """Of one group. An episode without a reward counts for nothing, and gets none."""
-        scored = [episode for episode in episodes if episode.reward is not None]
+        scored: list[Episode] = [episode for episode in episodes if episode.reward is not None]
+        if self.advantage not in _OWN_ADVANTAGES:
+            scored = list(map(with_lists, scored))
         values = _call("advantage", self.advantage, Group(episodes=scored)) if scored else []
         try:
             numbers = [float(value) for value in values]
@@ -67,6 +73,25 @@ class Algorithm:
             raise RunError("algorithm.loss has no gradient; it must use tokens.trainer_logprobs")
         return values
 
+    def check_loss(self, has_reference: bool) -> None:
+        """Try the loss on two short sequences, and raise ConfigError if it fails."""
+        logprobs = torch.tensor([-1.0, -2.0, -0.5], requires_grad=True)
+        tokens = SampledTokens(
+            trainer_logprobs=logprobs,
+            generator_logprobs=logprobs.detach(),
+            untruncated_logprobs=logprobs,
+            reference_logprobs=logprobs.detach() if has_reference else None,
+            advantages=torch.tensor([1.0, 1.0, -1.0]),
+            sequence_lengths=[2, 1],
+            clip_low=self.clip_low,
+            clip_high=self.clip_high,
+        )
+        try:
+            with torch.enable_grad():
+                self.token_losses(tokens)
+        except RunError as error:
+            raise ConfigError(str(error)) from error.__cause__
+
     def aggregate_loss(
         self, values: Tensor, batch: Sequence[Trajectory], size: BatchSize
     ) -> Tensor:
@@ -75,7 +100,7 @@ class Algorithm:
         With "sequences", an episode counts as the sum of its sequences' means.
         """
         if self.mean_over in ("episodes", "sequences"):
-            counts = [len(t.sampled) for t in batch]
+            counts = [t.num_sampled for t in batch]
             others = [t.other_tokens * (self.mean_over == "episodes") for t in batch]
             lengths = on_device(np.repeat(np.add(counts, others), counts), values.device)
             return ordered_sum(values / lengths.to(values))[0] / size.episodes
@@ -85,6 +110,7 @@ class Algorithm:
         return ordered_sum(values)[0] / count
 
 
+_OWN_ADVANTAGES = (advantages.standardized, advantages.centered, advantages.leave_one_out)
 _ALGORITHMS = {
     "grpo": Algorithm(),
     "dapo": Algorithm(mean_over="tokens", clip_high=0.28, resamples=3),

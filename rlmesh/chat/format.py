@@ -100,6 +100,22 @@ class ChatFormat:
         has_start = bool(start) and text.startswith(start)
         return self.tokenizer.encode(text, add_special_tokens=not has_start)
 
+    def render_text(self, messages: list[Message]) -> list[int]:
+        """Check and render messages whose contents may be lists of parts, but hold no image."""
+        plain = []
+        for message in messages:
+            text, images = image_marks.flatten(message["content"], "the prompt")
+            if any(image is not None for image in images):
+                raise ValueError("it has an image, and only text can be encoded")
+            plain.append(message | {"content": text})
+        self.check(plain)
+        return self.render(plain)
+
+    def text_of(self, sampled: Sequence[int], stop_texts: Sequence[str]) -> str:
+        """Return a turn as it was written, up to its end token or its first stop text."""
+        turn = sampled[:-1] if sampled[-1] in self.end_tokens else sampled
+        return _before_any(self.tokenizer.decode(turn), stop_texts)
+
     def parse(
         self, prompt: list[int], sampled: list[int], stop_texts: Sequence[str], tools: Schemas = ()
     ) -> tuple[Message, list[ToolCall]]:
@@ -117,8 +133,7 @@ class ChatFormat:
         message: Message = {"role": "assistant"}
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
-        stops = [reply.content.index(stop) for stop in stop_texts if stop in reply.content]
-        message["content"] = reply.content[: min(stops, default=None)]
+        message["content"] = _before_any(reply.content, stop_texts)
         if reply.calls:
             message["tool_calls"] = [call.as_in_a_message() for call in reply.calls]
         return message, reply.calls
@@ -198,6 +213,10 @@ class ChatFormat:
             "read; set chat.renderer to a renderer of the `renderers` package that knows it, or to "
             "'default' to give the rewards the whole turn"
         )
+
+
+def _before_any(text: str, stop_texts: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stop_texts if stop in text), default=None)]
 
 
 def _check_config(tokenizer: Any, config: ChatConfig, takes_images: bool) -> None:

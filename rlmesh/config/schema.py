@@ -42,7 +42,7 @@ class RolloutConfig:
     top_p: float = 1.0  # 1 keeps all tokens
     top_k: int = 0  # 0 keeps all tokens
     staleness: int = 0  # how many versions of the weights sampling may run ahead of training
-    rescore: int = 0  # stale episodes a step whose log-probs are checked at their own version
+    rescore: int = 0  # stale episodes a step that are checked at their own version, if above 1
     reward_timeout_s: float = 30.0  # for one call of a reward or a tool
     reward_workers: int | None = None  # processes for those calls; None is one a core, up to 8
 
@@ -149,10 +149,11 @@ class FaultsConfig:
 
 @dataclass(slots=True, kw_only=True)
 class ReportConfig:
-    """Where metrics go besides the run folder."""
+    """What is logged, and where metrics go besides the run folder."""
 
     sinks: tuple[Literal["tensorboard", "wandb", "clearml"], ...] = ()
     project: str = "rlmesh"  # in Weights & Biases and ClearML
+    max_logged_episodes: int | None = None  # of a step, in whole groups; None is all
 
 
 @dataclass(slots=True, kw_only=True)
@@ -160,7 +161,7 @@ class Config:
     """A training run."""
 
     model: str | Path  # a Hugging Face hub name, or a folder
-    task: Annotated[Any, Suppress]  # a Task, or a list of them
+    task: Annotated[Any, Suppress] = None  # a Task, or a list of them; a Session needs none
     name: str = "run"  # `register` sets it to the config function's name
     steps: int = 100
     seed: int = 0

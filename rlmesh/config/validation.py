@@ -1,6 +1,7 @@
 """Checks that need nothing but the config itself."""
 
 import math
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any, TypeVar, get_origin, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from rlmesh.config.judge import Judge
-from rlmesh.config.schema import Config, GeneratorConfig
+from rlmesh.config.schema import Config, GeneratorConfig, RolloutConfig
 from rlmesh.config.task import Task
 from rlmesh.errors import ConfigError
 
@@ -53,6 +54,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
             "profile_step",
             "images.max_pixels",
             "checkpoints_kept",
+            "report.max_logged_episodes",
             "autoscale.queue",
             "autoscale.wait_s",
             "autoscale.idle_s",
@@ -100,7 +102,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], list[str]]] = [
 ]
 
 
-def validated(config: Config) -> Config:
+def validated(config: Config, with_task: bool = True) -> Config:
     """A copy of `config` whose values all have their declared types, and lie in their ranges."""
     if not isinstance(config, Config):
         raise ConfigError(f"expected an rlmesh.Config, got {type(config).__name__}")
@@ -120,8 +122,29 @@ def validated(config: Config) -> Config:
     if config.trainer.lora_rank and config.trainer.vision not in (None, "frozen"):
         raise ConfigError("with trainer.lora_rank only the adapters learn; drop trainer.vision")
     config.exact &= config.attention != "xformers"
-    config.task = _checked_tasks(config.task)
+    config.task = _checked_tasks(config.task) if with_task else []
     return config
+
+
+def checked_request(
+    defaults: RolloutConfig, given: dict[str, Any], prompt_tokens: int, n: Any, seed: Any
+) -> RolloutConfig:
+    """Return the settings of one call of `Session.sample`. In `given`, None means the default."""
+    settings = typed(replace(defaults, **{k: v for k, v in given.items() if v is not None}))
+    check_range("n", n, ("a whole number above 0", lambda value: operator.index(value) > 0))
+    check_range("seed", seed, ("a whole number, at least 0", lambda s: operator.index(s) >= 0))
+    check_range("max_tokens", settings.max_tokens, ("above 0", lambda value: value > 0))
+    check_range("temperature", settings.temperature, GREEDY_OR_TEMPERATURE)
+    check_range("top_k", settings.top_k, NOT_NEGATIVE)
+    check_range("top_p", settings.top_p, ("above 0 and at most 1", lambda value: 0 < value <= 1))
+    check_range("stop", settings.stop, ("texts that are not empty", all))
+    assert settings.max_context is not None
+    if prompt_tokens + settings.max_tokens > settings.max_context:
+        raise ConfigError(
+            f"the prompt's {prompt_tokens} tokens and max_tokens={settings.max_tokens} are more "
+            f"than rollout.max_context={settings.max_context}"
+        )
+    return settings
 
 
 def validated_judge(judge: Judge, name: str) -> Judge:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlmesh.generator.sampler import Settings, sample
 from rlmesh.generator.sharing import max_tiles, shared_keys
-from rlmesh.generator.work import Chunk, Limits
+from rlmesh.generator.work import Chunk, Drawn, Limits
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
@@ -51,6 +51,7 @@ class Decoding:
         self.step = torch.zeros(1, dtype=torch.int64, device=device)
         self.sampled = self.tokens.new_zeros(limits.decode_steps, size)
         self.logprobs = torch.zeros_like(self.sampled, dtype=torch.float32)
+        self.checksums = torch.zeros_like(self.sampled, dtype=torch.int32)
         self.uniforms = self.tokens.new_zeros(
             limits.decode_steps, size, 2, dtype=widest_float(device)
         )
@@ -67,11 +68,12 @@ class Decoding:
             batch = replace(batch, rotary=(positions + self.shifts)[:, None].expand(-1, 3))
         hidden = decoder(batch)
         logits, uniforms = decoder.logits(hidden, decoder.head), self.uniforms[self.step][0]
-        tokens, logprobs = sample(
+        tokens, logprobs, checksums = sample(
             logits, self.settings, uniforms, self.truncates, decoder.kernels, decoder.ranks.tp
         )
         self.sampled.index_copy_(0, self.step, tokens[None])
         self.logprobs.index_copy_(0, self.step, logprobs[None])
+        self.checksums.index_copy_(0, self.step, checksums[None])
         self.tokens.copy_(tokens)
         positions += 1
         self.step += 1
@@ -109,6 +111,7 @@ class Decoding:
         for _ in range(max(len(chunk.uniforms) for chunk in chunks)):
             self._take_step()
 
-    def collect(self) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and log-probs [size, decode steps], valid as far as each chunk had uniforms."""
-        return self.sampled.cpu().numpy().T.copy(), self.logprobs.cpu().numpy().T.copy()
+    def collect(self) -> Drawn:
+        """Return arrays [size, decode steps], valid as far as each chunk had uniforms."""
+        buffers = (self.sampled, self.logprobs, self.checksums)
+        return Drawn(*(buffer.cpu().numpy().T.copy() for buffer in buffers))

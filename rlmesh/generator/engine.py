@@ -22,7 +22,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from rlmesh.generator.decoding import Decoding
 from rlmesh.generator.runner import Runner
-from rlmesh.generator.work import Chunk, Limits
+from rlmesh.generator.work import Chunk, Drawn, Limits
 from rlmesh.models.vision.inputs import Shown
 from rlmesh.types import Request
 
@@ -36,8 +36,9 @@ class Turn:
     tokens: list[int]  # prompt included; it may run past the turn's end
     shown: Shown | None
     logprobs: list[np.ndarray] = field(default_factory=list)
+    logit_checksums: list[np.ndarray] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-    ahead: tuple[list[int], np.ndarray] | None = None  # sampled, and not yet asked for
+    ahead: Drawn | None = None  # sampled, and not yet asked for
 
     @property
     def unused_uniforms(self) -> np.ndarray:
@@ -53,9 +54,11 @@ class Turn:
         """Take the tokens that were sampled ahead, if there are any."""
         if self.ahead is None:
             return []
-        (tokens, logprobs), self.ahead = self.ahead, None
+        tokens = self.ahead.tokens.tolist()
         self.tokens += tokens
-        self.logprobs.append(logprobs)
+        self.logprobs.append(self.ahead.logprobs)
+        self.logit_checksums.append(self.ahead.logit_checksums)
+        self.ahead = None
         return tokens
 
 
@@ -131,9 +134,9 @@ class _RunnerExecutor(Executor):
 
     def _prefill(self, work: list[tuple[Turn, Chunk]]) -> None:
         if work:
-            tokens, logprobs = self.runner.prefill([chunk for _, chunk in work])
+            drawn = self.runner.prefill([chunk for _, chunk in work])
             for row, turn in enumerate(turn for turn, chunk in work if len(chunk.uniforms)):
-                turn.ahead = [int(tokens[row])], logprobs[row : row + 1]
+                turn.ahead = drawn.select(np.s_[row : row + 1])
 
     def _decode(self, turns: list[Turn]) -> None:
         if turns:
@@ -144,12 +147,9 @@ class _RunnerExecutor(Executor):
     def _collect(self) -> None:
         if self.running is not None:
             (turns, decoding), self.running = self.running, None
-            tokens, logprobs = decoding.collect()
-            for turn, new_tokens, new_logprobs in zip(
-                turns, tokens.tolist(), logprobs, strict=False
-            ):
-                wanted = len(turn.unused_uniforms)
-                turn.ahead = new_tokens[:wanted], new_logprobs[:wanted]
+            drawn = decoding.collect()
+            for row, turn in enumerate(turns):
+                turn.ahead = drawn.select(np.s_[row, : len(turn.unused_uniforms)])
 
 
 def _goes_on(turn: Turn, new_tokens: list[int]) -> bool:

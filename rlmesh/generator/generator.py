@@ -68,10 +68,10 @@ class Generator:
     def _submit(self, name: str, request: Request) -> None:
         assert 0 < len(request.prompt) <= self.limits.max_context - request.max_tokens
         uniforms = noise(request.noise_key, request.max_tokens)
-        shown = Shown(request.prompt, request.images) if request.images else None
-        self.turns[name] = Turn(request, uniforms, list(request.prompt), shown)
+        ids = np.asarray(request.prompt).tolist()
+        shown = Shown(ids, request.images) if request.images else None
+        self.turns[name] = Turn(request, uniforms, list(ids), shown)
         # vLLM tells pages apart by their ids, so it is given an id of its own for each image.
-        ids = list(request.prompt)
         for image, places in shown.places if shown else ():
             for place in places.tolist():
                 ids[place] = int(f"1{image.digest}", 16)
@@ -114,9 +114,10 @@ class Generator:
 
     def _finish(self, name: str, end: int, finish: Finish) -> RequestOutput:
         turn = self.turns.pop(name)
-        tokens = turn.tokens[len(turn.request.prompt) : end]
+        tokens = np.array(turn.tokens[len(turn.request.prompt) : end], np.int32)
         logprobs = np.concatenate(turn.logprobs)[: len(tokens)]
-        return RequestOutput(tokens, logprobs, finish, self.version)
+        checksums = np.concatenate(turn.logit_checksums)[: len(tokens)].astype(np.uint16)
+        return RequestOutput(tokens, logprobs, checksums, finish, self.version)
 
     def _find_stop_text(self, turn: Turn, before: int, end: int) -> int | None:
         """The first length past `before`, up to `end`, at which the turn holds a stop text."""

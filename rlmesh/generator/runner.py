@@ -5,7 +5,7 @@ import torch
 
 from rlmesh.generator.decoding import Decoding, bucket
 from rlmesh.generator.sampler import Settings, sample
-from rlmesh.generator.work import Chunk, Limits
+from rlmesh.generator.work import Chunk, Drawn, Limits
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, Span
 from rlmesh.kernels.nvidia import Graphs
@@ -26,8 +26,8 @@ class Runner:
         self.graphs = Graphs() if captures else None
         self.decodings: dict[tuple[int, bool], Decoding] = {}
 
-    def prefill(self, chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray]:
-        """Compute any chunks. Returns a token and its log-prob for each that has uniforms."""
+    def prefill(self, chunks: list[Chunk]) -> Drawn:
+        """Compute any chunks. Returns a token for each that has uniforms."""
         return self._prefill(self._broadcast("prefill", chunks))
 
     def decode(self, chunks: list[Chunk]) -> Decoding:
@@ -49,7 +49,7 @@ class Runner:
         return self.decoder.ranks.world.broadcast_object((kind, chunks))[1]
 
     @torch.no_grad()
-    def _prefill(self, chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray]:
+    def _prefill(self, chunks: list[Chunk]) -> Drawn:
         decoder, device, page_size = self.decoder, self.decoder.device, self.limits.page_size
         spans = [Span(chunk.start, len(chunk.tokens), np.array(chunk.pages)) for chunk in chunks]
         slots = []
@@ -72,8 +72,8 @@ class Runner:
         )
         hidden = decoder(batch)
         if not ready:
-            return np.empty(0, np.int64), np.empty(0, np.float32)
-        tokens, logprobs = sample(
+            return Drawn(np.empty(0), np.empty(0), np.empty(0))
+        drawn = sample(
             decoder.logits(hidden, decoder.head),
             Settings.of([chunks[index].sampling for index in ready], device),
             torch.from_numpy(np.stack([chunks[index].uniforms[0] for index in ready])).to(
@@ -83,7 +83,7 @@ class Runner:
             decoder.kernels,
             decoder.ranks.tp,
         )
-        return tokens.cpu().numpy(), logprobs.cpu().numpy()
+        return Drawn(*(values.cpu().numpy() for values in drawn))
 
     @torch.no_grad()
     def _decode(self, chunks: list[Chunk]) -> Decoding:

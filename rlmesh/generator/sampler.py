@@ -47,8 +47,12 @@ def sample(
     truncates: bool,
     kernels: Kernels,
     tp: RankGroup,
-) -> tuple[Tensor, Tensor]:
-    """A token for each row of logits [R, V / tp] and uniforms [R, 2], and its log-prob."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw a token for each row of logits [R, V / tp] and uniforms [R, 2].
+
+    Returns the tokens, their log-probs (for a greedy one at temperature 1), and the checksums of
+    the logits.
+    """
     cut = None
     if truncates:
         cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp)
@@ -61,7 +65,7 @@ def sample(
     peak, likeliest = scaled.max(1, keepdim=True)
     drawn = _invert(integer_mass(relative_mass(scaled, peak, kernels.wide)), uniforms[:, 1])
     tokens = block * VOCAB_BLOCK + torch.where(settings.greedy, likeliest[:, 0], drawn)
-    return tokens, softmax.logprobs(tokens).masked_fill(settings.greedy, 0.0)
+    return tokens, softmax.logprobs(tokens), softmax.logit_checksums()
 
 
 def _invert(masses: Tensor, uniforms: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What the scheduler and the runner agree on: the sizes of things, and one step's work."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,17 @@ class Limits:
     def num_pages(self) -> int:
         """At least one whole sequence, and page 0, which vLLM gives to none."""
         return max(self.cache_tokens // self.page_size, self.pages_per_sequence) + 1
+
+
+class Drawn(NamedTuple):
+    """Sampled tokens on the host, each with its log-prob and the checksum of its logits."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    logit_checksums: np.ndarray
+
+    def select(self, index: Any) -> "Drawn":
+        return Drawn(self.tokens[index], self.logprobs[index], self.logit_checksums[index])
 
 
 @dataclass(frozen=True)

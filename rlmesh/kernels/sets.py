@@ -44,7 +44,7 @@ class Kernels:
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
-    block_sums: Callable[[Tensor, Tensor, truncation.Cut | None], tuple[Tensor, Tensor]]
+    block_sums: Callable[[Tensor, Tensor, truncation.Cut | None], tuple[Tensor, Tensor, Tensor]]
     softmax_times: Callable[[Tensor, float, Sequence[softmax.Term]], Tensor]
     entropy: Callable[[Tensor, float, Tensor], Tensor]
     find_cut: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cut]

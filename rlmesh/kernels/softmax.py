@@ -25,11 +25,21 @@ class Term(NamedTuple):
 
 @triton.jit
 def _block_sums_kernel(
-    logits_ptr, scales_ptr, cut_ptr, last_ptr, spared_ptr, peaks_ptr, sums_ptr, BLOCK: tl.constexpr
+    logits_ptr,
+    scales_ptr,
+    cut_ptr,
+    last_ptr,
+    spared_ptr,
+    peaks_ptr,
+    sums_ptr,
+    checksums_ptr,
+    BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     block = row * tl.num_programs(1) + tl.program_id(1)
     logits = tl.load(logits_ptr + block * BLOCK + tl.arange(0, BLOCK)).to(tl.float32)
+    checksum = tl.sum(logits.to(tl.int32, bitcast=True) >> 16) & 0x7FFF
+    tl.store(checksums_ptr + block, checksum.to(tl.float32))
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logits = mask(logits, row, columns, cut_ptr, last_ptr, spared_ptr)
     logits *= tl.load(scales_ptr + row)
@@ -68,19 +78,22 @@ def _entropy_kernel(logits_ptr, lse_ptr, out_ptr, scale, BLOCK: tl.constexpr):
     tl.store(out_ptr + block, -tl.sum(tl.exp(logprobs) * logprobs))
 
 
-def block_sums(logits: Tensor, scales: Tensor, cut: Cut | None) -> tuple[Tensor, Tensor]:
-    """For each VOCAB_BLOCK of logits [R, V] * scales [R]: its peak, and sum(exp(logit - peak)).
+def block_sums(logits: Tensor, scales: Tensor, cut: Cut | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the peak, sum(exp(logit - peak)) and a checksum of each VOCAB_BLOCK of logits [R, V].
 
-    Both are fp32 [R, V / VOCAB_BLOCK]. A logit that `cut` drops counts as -inf, and a block that
-    is -inf throughout has sum 0.
+    All are fp32 [R, V / VOCAB_BLOCK]. The first two are of logits * scales [R], where a logit that
+    `cut` drops counts as -inf, and a block that is -inf throughout has sum 0. The checksum adds up
+    the bf16 bits of all logits modulo 2^15, which makes it 0 for -0.0 and for a block of -inf.
     """
     peaks = scales.new_empty(len(logits), logits.shape[1] // VOCAB_BLOCK)
     sums = torch.empty_like(peaks)
+    checksums = torch.empty_like(peaks)
     _block_sums_kernel[peaks.shape](
-        logits.contiguous(), scales.contiguous(), *(cut or _NO_CUT), peaks, sums, VOCAB_BLOCK,
+        logits.contiguous(), scales.contiguous(), *(cut or _NO_CUT), peaks, sums, checksums,
+        VOCAB_BLOCK,
         num_warps=2, enable_fp_fusion=False,
     )  # fmt: skip
-    return peaks, sums
+    return peaks, sums, checksums
 
 
 def _scaled(logits: Tensor, scale: Tensor | float) -> Tensor:
@@ -89,11 +102,13 @@ def _scaled(logits: Tensor, scale: Tensor | float) -> Tensor:
 
 def block_sums_torch(
     logits: Tensor, scales: Tensor, cut: Cut | None, wide: torch.dtype
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     blocks = _scaled(mask_torch(logits, cut), scales[:, None]).unflatten(1, (-1, VOCAB_BLOCK))
     peaks = blocks.amax(-1)
     shift = peaks.masked_fill(peaks == -torch.inf, 0.0)
-    return peaks, ordered_sum(blocks.sub_(shift[..., None]).to(wide).exp_())[..., 0].float()
+    sums = ordered_sum(blocks.sub_(shift[..., None]).to(wide).exp_())[..., 0].float()
+    bits = logits.bfloat16().view(torch.int16).unflatten(1, (-1, VOCAB_BLOCK))
+    return peaks, sums, (bits.sum(-1, dtype=torch.int16) & 0x7FFF).float()
 
 
 def softmax_times(logits: Tensor, scale: float, terms: Sequence[Term]) -> Tensor:

@@ -5,7 +5,6 @@ Each is built in `start`, whose errors reach the driver as errors. A constructor
 
 import ctypes
 import signal
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +22,7 @@ from rlmesh.kernels import devices
 from rlmesh.kernels.sets import kernel_set
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import requantize
-from rlmesh.models.hf.export import export
+from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.pieces import changing, owned, pieces
 from rlmesh.models.sharding import Ranks
@@ -32,8 +31,17 @@ from rlmesh.placement.roles import Role
 from rlmesh.store.checkpoints import Checkpoint, Files, checksum
 from rlmesh.trainer import state
 from rlmesh.trainer.reference import Reference
-from rlmesh.trainer.trainer import Trainer
-from rlmesh.types import BatchSize, Gradient, Request, RequestOutput, Sampling, Trajectory
+from rlmesh.trainer.trainer import Loss, Microbatch, Trainer
+from rlmesh.types import (
+    BatchSize,
+    MicrobatchResult,
+    OptimStepResult,
+    Request,
+    RequestOutput,
+    Sampling,
+    TokenScores,
+    Trajectory,
+)
 from rlmesh.weights.transfer import Fetcher, Published, Publisher, Route
 
 
@@ -110,11 +118,11 @@ class GeneratorActor(_RankActor):
 
     @endpoint
     async def step(
-        self, new: dict[str, Request], dropped: list[str]
+        self, new: dict[str, Request] | None, dropped: list[str]
     ) -> tuple[dict[str, RequestOutput], float]:
         """The samples that have ended, and the share of the cache that is in use."""
         if self.generator is not None:
-            return self.generator.step(new, dropped), self.generator.cache_use
+            return self.generator.step(new or {}, dropped), self.generator.cache_use
         self.runner.follow()
         return {}, 0.0
 
@@ -148,31 +156,43 @@ class TrainerActor(_RankActor):
 
     @endpoint
     async def logprobs(
-        self, trajectories: list[Trajectory], sampling: Sampling
-    ) -> list[np.ndarray]:
-        return self.trainer.logprobs(trajectories, sampling)
+        self, microbatches: list[Microbatch] | None, sampling: Sampling, version: int | None
+    ) -> list[list[TokenScores]]:
+        """Score with the masters, or with a published `version`."""
+        own = self._from_first_rank(microbatches)
+        if version is None:
+            return self.trainer.logprobs(own, sampling)
+        with self.trainer.using_weights(self.publisher.copy_of(version)):
+            return self.trainer.logprobs(own, sampling)
 
     @endpoint
-    async def rescore(
-        self, trajectories: list[Trajectory], sampling: Sampling, version: int
-    ) -> list[np.ndarray]:
-        return self.trainer.rescore(trajectories, sampling, self.publisher.copy_of(version))
-
-    @endpoint
-    async def backward(
+    async def forward_backward(
         self,
-        trajectories: list[Trajectory],
-        reference_logprobs: list[np.ndarray] | None,
+        microbatches: list[Microbatch] | None,
         sampling: Sampling,
         size: BatchSize,
-    ) -> Gradient:
-        return self.trainer.backward(trajectories, reference_logprobs, sampling, size)
+        loss: Loss | None,
+        accumulate: bool,
+    ) -> list[MicrobatchResult]:
+        if not accumulate:
+            self.trainer.zero_grad()
+        return self.trainer.forward_backward(
+            self._from_first_rank(microbatches), sampling, size, loss
+        )
 
     @endpoint
-    async def apply(self, lr: float) -> None:
-        self.trainer.apply(lr)
+    async def optim_step(self, lr: float) -> OptimStepResult:
+        result = self.trainer.optim_step(lr)
         if self.trainer.decoder.device.type != "cpu":  # or the next phase would be charged for it
             torch.accelerator.synchronize()
+        return result
+
+    @endpoint
+    async def refresh(self) -> None:
+        self.publisher.refresh()
+
+    def _from_first_rank(self, microbatches: list[Microbatch] | None) -> list[Microbatch]:
+        return self.trainer.decoder.ranks.tp.broadcast_object(microbatches or [])
 
     @endpoint
     async def publish(self, version: int) -> Published:
@@ -183,16 +203,9 @@ class TrainerActor(_RankActor):
         return await self.publisher.publish_whole(version)
 
     @endpoint
-    async def export(
-        self,
-        folder: Path,
-        chat_template: str | None,
-        in_fp8: bool,
-        step: int,
-        end_tokens: Sequence[int],
-    ) -> None:
+    async def export(self, folder: Path, options: ExportOptions) -> None:
         try:
-            export(self.trainer.decoder, folder, chat_template, in_fp8, step, end_tokens)
+            export(self.trainer.decoder, folder, options)
         except (OSError, SafetensorError) as error:
             raise RunError(f"cannot write {folder}: {error}") from None
 
@@ -221,5 +234,10 @@ class ReferenceActor(_RankActor):
         self.reference = Reference(load_weights(assignment.build_decoder()), microbatch_tokens)
 
     @endpoint
-    async def score(self, trajectories: list[Trajectory], temperature: float) -> list[np.ndarray]:
-        return self.reference.score(trajectories, temperature)
+    async def score(
+        self, trajectories: list[Trajectory] | None, temperature: float
+    ) -> list[np.ndarray]:
+        """Only the first rank is sent the trajectories, and only it returns their log-probs."""
+        world = self.reference.decoder.ranks.world
+        logprobs = self.reference.score(world.broadcast_object(trajectories or []), temperature)
+        return [] if world.rank else logprobs

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import monarch.actor
 from monarch.actor import (
     HostMesh,
     attach_to_workers,
@@ -19,9 +21,12 @@ from monarch.actor import (
 )
 
 from rlmesh.config.schema import ClusterConfig, Config
+from rlmesh.console import chatter_to
 from rlmesh.errors import ConfigError, RunError
+from rlmesh.mesh.processes import Site
 from rlmesh.weights import store
 
+logger = logging.getLogger(__name__)
 _MESH = "rlmesh"
 _ATTACH_TIMEOUT_S = 60
 _MAX_SOCKET_FOLDER_BYTES = 80  # a socket's path has up to 107, and Monarch adds up to 25
@@ -68,6 +73,22 @@ def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:
         raise ConfigError(f"several hosts need TorchStore: {command}")
     if cluster.launcher in ("slurm", "kubernetes"):
         make_job(cluster, Path())
+
+
+def _log_fault(failure: Any) -> None:
+    """Monarch's own hook raises KeyboardInterrupt. Instead, the call that meets a fault raises."""
+    logger.debug("%s", failure)
+
+
+@contextlib.asynccontextmanager
+async def open_site(config: Config, logs: Path) -> AsyncIterator[Site]:
+    """Get the hosts, with Monarch's own messages going to a log."""
+    monarch.actor.unhandled_fault_hook = _log_fault
+    async with contextlib.AsyncExitStack() as stack:
+        with chatter_to(logs / "driver.log"):
+            hosts = await stack.enter_async_context(open_hosts(config.cluster, logs))
+        is_own_host = config.cluster.launcher == "local"
+        yield Site(hosts, logs, environment(config), config.faults, is_own_host)
 
 
 @contextlib.asynccontextmanager

@@ -22,6 +22,8 @@ from rlmesh.mesh.process import HeartbeatActor, pid_space, prepare_process
 logger = logging.getLogger(__name__)
 
 
+Endpoint = Callable[[Any], Any]  # picks one from an actor, as `lambda actor: actor.start` does
+
 _BEAT_S = 0.5
 _STOP_TIMEOUT_S = 30  # Monarch takes 20 to kill a process that is frozen
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "memoryerror", "memoryallocation")
@@ -68,7 +70,7 @@ class Processes:
         return [mesh.slice(rank=rank) for mesh in meshes for rank in range(len(mesh))]
 
     async def call(
-        self, actors: Sequence[Any], endpoint: str, arguments: Callable[[int], Sequence[Any]],
+        self, actors: Sequence[Any], endpoint: Endpoint, arguments: Callable[[int], Sequence[Any]],
         limit_s: float | None = None,
     ) -> list[Any]:  # fmt: skip
         """Every rank's answer. A failure raises at once: the others may be waiting for it."""
@@ -86,7 +88,9 @@ class Processes:
         self._lose(self._fault(f"hung for faults.call_timeout_s={limit_s}"))
         raise self.lost.result()
 
-    async def call_aside(self, actors: Sequence[Any], endpoint: str, *arguments: Any) -> list[Any]:
+    async def call_aside(
+        self, actors: Sequence[Any], endpoint: Endpoint, *arguments: Any
+    ) -> list[Any]:
         """For actors that need no other rank, and so outlive an error such as lack of memory."""
         if not self.lost.done() or isinstance(self.lost.result(), Fault):
             return await self.call(actors, endpoint, lambda _: arguments)
@@ -97,7 +101,7 @@ class Processes:
             raise self.lost.result() from error
 
     async def mark_started(self) -> None:
-        await self.call(self._heartbeats, "settle", lambda _: ())
+        await self.call(self._heartbeats, lambda actor: actor.settle, lambda _: ())
         self.is_started = True
 
     async def stop(self) -> None:
@@ -120,10 +124,10 @@ class Processes:
         return hosts.spawn_procs({"ranks": count}, prepare, name=self.name.replace(".", "_"))
 
     def _send(
-        self, actors: Sequence[Any], endpoint: str, arguments: Callable[[int], Sequence[Any]]
+        self, actors: Sequence[Any], endpoint: Endpoint, arguments: Callable[[int], Sequence[Any]]
     ) -> asyncio.Future[list[Any]]:
         async def ask(rank: int) -> Any:
-            return await getattr(actors[rank], endpoint).call_one(*arguments(rank)).as_asyncio()
+            return await endpoint(actors[rank]).call_one(*arguments(rank)).as_asyncio()
 
         answers = asyncio.gather(*map(ask, range(len(actors))))
         answers.add_done_callback(partial(self._review, is_alone=len(actors) == 1))
@@ -152,13 +156,13 @@ class Processes:
         """Monarch reports a death within 10 s and a freeze within 40. This is mostly sooner."""
         with contextlib.suppress(Exception):  # which `_review` has seen
             for space, pid in await asyncio.shield(
-                self._send(heartbeats, "identify", lambda _: ())
+                self._send(heartbeats, lambda actor: actor.identify, lambda _: ())
             ):
                 self._local += [psutil.Process(pid)] if space == pid_space() else []
         limit_s, silent_s, beat = self.site.faults.silence_s, 0.0, None
         while not self.lost.done():
             if beat is None or beat.done():
-                beat, silent_s = self._send(heartbeats, "beat", lambda _: ()), 0.0
+                beat, silent_s = self._send(heartbeats, lambda actor: actor.beat, lambda _: ()), 0.0
             await asyncio.sleep(_BEAT_S)
             silent_s += _BEAT_S  # not by the clock, which would count a laptop's sleep
             if not all(map(_is_alive, self._local)):

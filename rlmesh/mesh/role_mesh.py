@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlmesh.mesh.actors import Assignment, GeneratorActor, ReferenceActor, TrainerActor
-from rlmesh.mesh.processes import Processes, Site
+from rlmesh.mesh.processes import Endpoint, Processes, Site
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.roles import Role
 from rlmesh.weights import store
@@ -37,18 +37,23 @@ class RoleMesh:
 
     async def start(self, placement: Placement, route: Route) -> None:
         await self.call_each(
-            "start",
+            lambda actor: actor.start,
             lambda rank: [
                 Assignment(placement.seen_by(self.role), self.role, rank, self._meeting, route)
             ],
         )
         await self.processes.mark_started()
 
-    async def call(self, endpoint: str, *arguments: Any) -> list[Any]:
+    async def call(self, endpoint: Endpoint, *arguments: Any) -> list[Any]:
         return await self.call_each(endpoint, lambda _: arguments)
 
+    async def call_first(self, endpoint: Endpoint, data: Any, *arguments: Any) -> Any:
+        """Call every rank, but send `data` only to the first, and return only its answer."""
+        answers = await self.call_each(endpoint, lambda rank: [None if rank else data, *arguments])
+        return answers[0]
+
     async def call_each(
-        self, endpoint: str, arguments: Callable[[int], Sequence[Any]]
+        self, endpoint: Endpoint, arguments: Callable[[int], Sequence[Any]]
     ) -> list[Any]:
         return await self.processes.call(self._actors, endpoint, arguments, self._limit_s)
 

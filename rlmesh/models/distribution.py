@@ -31,6 +31,7 @@ class Softmax:
     tp: RankGroup
     block_peaks: Tensor  # [R, all blocks]: the largest scaled logit of each
     block_masses: Tensor  # [R, all blocks], int64
+    block_checksums: Tensor  # [R, all blocks], of the logits themselves
     peak: Tensor  # [R]
     log_total: Tensor  # [R]: log(sum(exp(scaled logit - peak)))
 
@@ -38,20 +39,24 @@ class Softmax:
     def of(
         logits: Tensor, scales: Tensor, kernels: Kernels, tp: RankGroup, cut: Cut | None = None
     ) -> "Softmax":
-        both = tp.all_gather_columns(
+        gathered = tp.all_gather_columns(
             torch.stack(kernels.block_sums(logits, scales, cut)).flatten(0, 1)
         )
-        block_peaks, sums = both.chunk(2)
+        block_peaks, sums, checksums = gathered.chunk(3)
         peak = block_peaks.amax(1)
         masses = integer_mass(sums * relative_mass(block_peaks, peak[:, None], kernels.wide))
         log_total = torch.log(masses.sum(1).to(kernels.wide) * (1 / UNIT_MASS)).float()
-        return Softmax(logits, scales, cut, tp, block_peaks, masses, peak, log_total)
+        return Softmax(logits, scales, cut, tp, block_peaks, masses, checksums, peak, log_total)
 
     def scaled(self, ids: Tensor) -> Tensor:
         """The scaled logits of ids [R, n], from whichever ranks have them."""
         columns, here = local_columns(ids, self.logits.shape[1], self.tp)
         found = mask_torch(self.logits.gather(1, columns), self.cut, columns).masked_fill(~here, 0)
         return self.tp.all_reduce(found.float()) * self.scales[:, None]
+
+    def logit_checksums(self) -> Tensor:
+        """Return an int32 [R] that changes with any logit, whatever the scale and the cut."""
+        return self.block_checksums.sum(1, dtype=torch.int32)
 
     def logprobs(self, tokens: Tensor) -> Tensor:
         return self.scaled(tokens[:, None])[:, 0] - self.peak - self.log_total

@@ -29,10 +29,11 @@ def place(
     hardware: Hardware,
     typical_prompt_tokens: int,
     judges: dict[str, JudgeModel],
+    with_reference: bool,
 ) -> Placement:
     """Memory decides only what changes no result: the cache's size, and recomputation."""
     rollout, on_cpu = config.rollout, hardware.device == "cpu"
-    shardings = _shardings(config, spec)
+    shardings = _shardings(config, spec, with_reference)
     ranks = {kind: Ranks.of(sharding, 0, spec) for kind, sharding in shardings.items()}
     roles = seat(shardings, config.generator.replicas, hardware)
     for name, judge in judges.items():
@@ -155,13 +156,13 @@ def _check_device_slots(roles: list[Role], hardware: Hardware) -> None:
             )
 
 
-def _shardings(config: Config, spec: ModelSpec) -> dict[Kind, Sharding]:
+def _shardings(config: Config, spec: ModelSpec, with_reference: bool) -> dict[Kind, Sharding]:
     trainer, generator, reference = config.trainer, config.generator, config.reference
     shardings: dict[Kind, Sharding] = {
         "trainer": checked_sharding("trainer", spec, trainer.dp, trainer.tp, trainer.ep),
         "generator": checked_sharding("generator", spec, 1, generator.tp, generator.ep),
     }
-    if config.algorithm.kl:
+    if with_reference:
         shardings["reference"] = checked_sharding("reference", spec, 1, reference.tp, reference.ep)
     return shardings
 

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+import numpy as np
+
+from rlmesh.steps import StepLog
 from rlmesh.timing import Stopwatch
-from rlmesh.types import Episode, Gradient, Metrics
+from rlmesh.types import Episode, ForwardBackwardResult, Metrics, OptimStepResult
 
 
 def elapsed(metrics: Sequence[Metrics]) -> float:
@@ -64,21 +67,39 @@ def episode_metrics(
     }
 
 
+def step_metrics(log: StepLog, is_mix: bool, peak_flops: float | None) -> Metrics:
+    """Return all that the recipe has found in a step."""
+    batch = log.batch
+    assert batch is not None
+    line = episode_metrics(log.step, batch.episodes, batch.timed, is_mix)
+    line |= update_metrics(log.updates, batch.timed, peak_flops)
+    line |= batch.timed.metrics()
+    line |= {"skipped_prompts": batch.skipped_prompts, "lr": log.lr}
+    parities = [*log.parities, *(result.parity for result, _ in log.updates)]
+    if checked := [parity for parity in parities if parity is not None]:
+        key = "stale_logprob_gap" if batch.is_stale else "logprob_gap"
+        line[key] = float(np.max([parity.logprob_gap for parity in checked]))
+        line["checked_tokens"] = sum(parity.checked_tokens for parity in checked)
+        line["mismatched_tokens"] = sum(parity.mismatched_tokens for parity in checked)
+    return line
+
+
 def update_metrics(
-    gradients: Sequence[Gradient], timed: Stopwatch, peak_flops: float | None
+    updates: Sequence[tuple[ForwardBackwardResult, OptimStepResult]],
+    timed: Stopwatch,
+    peak_flops: float | None,
 ) -> Metrics:
     """Return means over the updates that were made, and how many were made and skipped."""
-    applied = [gradient for gradient in gradients if gradient.is_finite]
+    applied = [result for result, step in updates if step.applied]
     seconds = timed.seconds["update"] or 1.0
-    num_tokens = sum(len(part) for gradient in applied for part in gradient.trainer_logprobs)
     return {
-        "loss": mean(gradient.loss for gradient in applied),
-        "grad_norm": mean(gradient.norm for gradient in applied),
-        "kl": mean(gradient.kl for gradient in applied),
-        "entropy": mean(gradient.entropy for gradient in applied),
-        "clipped": mean(gradient.clipped for gradient in applied),
+        "loss": mean(result.loss for result in applied),
+        "grad_norm": mean(step.grad_norm for _, step in updates if step.applied),
+        "kl": mean(result.kl for result in applied),
+        "entropy": mean(result.entropy for result in applied),
+        "clipped": mean(result.clipped for result in applied),
         "updates": len(applied),
-        "skipped_updates": len(gradients) - len(applied),
-        "trained_tokens_per_second": num_tokens / seconds,
-        "mfu": peak_flops and sum(gradient.flops for gradient in gradients) / seconds / peak_flops,
+        "skipped_updates": len(updates) - len(applied),
+        "trained_tokens_per_second": sum(result.num_tokens for result in applied) / seconds,
+        "mfu": peak_flops and sum(result.flops for result, _ in updates) / seconds / peak_flops,
     }

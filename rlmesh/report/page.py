@@ -1,9 +1,10 @@
 """report.html: one file that loads nothing and runs nothing."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from html import escape
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +42,34 @@ class Groups:
 
     def add(self, step: int, lines: Iterable[dict[str, Any]]) -> None:
         """`lines` are the step's in episodes.jsonl."""
+        self._make_room()
+        episodes = (line for line in lines if not line["sequence"])
+        groups = groupby(episodes, key=lambda line: line["group"])
+        shown = "".join(_group(list(group)) for _, group in islice(groups, _KEPT_GROUPS))
+        self.sections[step] = f"<details><summary>Step {step:d}</summary>{shown}</details>"
+
+    @staticmethod
+    def up_to(last_step: int, lines_of: Callable[[int], Iterable[dict[str, Any]]]) -> "Groups":
+        """Return the choice after so many steps, having read only the steps that are in it."""
+        groups = Groups()
+        for step in range(1, last_step + 1):
+            groups._make_room()
+            groups.sections[step] = ""
+        chosen = Groups()
+        for step in groups.sections:
+            with suppress(ValueError, LookupError, TypeError, AttributeError):  # a damaged line
+                lines = iter(lines_of(step))
+                if first := next(lines, None):
+                    chosen.add(step, chain([first], lines))
+        chosen._stride = groups._stride
+        return chosen
+
+    def _make_room(self) -> None:
         if len(self.sections) >= _KEPT_STEPS:
             self._stride *= 2
         self.sections = {
             n: html for n, html in self.sections.items() if (n - 1) % self._stride == 0
         }
-        episodes = (line for line in lines if not line["sequence"])
-        groups = groupby(episodes, key=lambda line: line["group"])
-        shown = "".join(_group(list(group)) for _, group in islice(groups, _KEPT_GROUPS))
-        self.sections[step] = f"<details><summary>Step {step:d}</summary>{shown}</details>"
 
 
 def write_page(

@@ -1,5 +1,6 @@
 """Everything that shows a run: its folder, its page, the terminal and the sinks."""
 
+import asyncio
 import logging
 import time
 from contextlib import suppress
@@ -13,10 +14,12 @@ from rlmesh.report.page import Groups, write_page
 from rlmesh.report.scaling import scaling_section
 from rlmesh.report.sinks import Sink
 from rlmesh.report.table import MetricsTable
+from rlmesh.samples import ArrayEpisode
 from rlmesh.store.checkpoints import Checkpoint
-from rlmesh.store.folder import RunFolder, episode_lines
+from rlmesh.store.episode_log import first_line
+from rlmesh.store.folder import RunFolder
 from rlmesh.store.resuming import Identity
-from rlmesh.types import Episode, Evaluation, Metrics
+from rlmesh.types import Evaluation, Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +36,16 @@ class Recorder:
         names, project = dict.fromkeys(config.report.sinks), config.report.project
         self._sinks = [Sink(name, project, self.folder.path) for name in names]
         self._next_page = 0.0
+        self._max_logged = None
+        if (limit := config.report.max_logged_episodes) is not None:
+            group_size = config.rollout.group_size
+            self._max_logged = max(limit // group_size, 1) * group_size
 
     def rewind(self, checkpoint: Checkpoint | None) -> None:
         """Forget the steps after it, or all, as they will be recorded again."""
-        step, self._groups = checkpoint.progress.step if checkpoint else 0, Groups()
-        self.metrics = MetricsTable(self.folder.rewind(step, self._groups.add))
+        step = checkpoint.progress.step if checkpoint else 0
+        self.metrics = MetricsTable(self.folder.rewind(step))
+        self._groups = Groups.up_to(step, self.folder.episodes.lines_of)
         if checkpoint and not any(line["step"] == step for line in self.metrics[-1:]):
             self.metrics.append(checkpoint.metrics)  # an evaluation was being added to it
             self.folder.write_metrics(checkpoint.metrics)
@@ -46,14 +54,19 @@ class Recorder:
         if checkpoint and step not in self._groups.sections:
             logger.warning(f"episodes.jsonl does not reach step {step}; it goes on from there")
 
+    async def catch_up(self) -> None:
+        """Wait until the episodes of all but the last step are written."""
+        await asyncio.to_thread(self.folder.episodes.catch_up)
+
     def is_evaluated(self, step: int) -> bool:
         return any(line["step"] == step and "eval_reward" in line for line in self.metrics[-1:])
 
-    def step(self, metrics: Metrics, episodes: list[Episode], last_step: int) -> None:
-        lines = episode_lines(step := int(metrics["step"] or 0), episodes)
-        self.folder.write_episodes(lines)
+    def step(self, metrics: Metrics, episodes: list[ArrayEpisode], last_step: int) -> None:
+        step = int(metrics["step"] or 0)
+        logged = episodes[: self._max_logged]
+        self.folder.episodes.append(step, logged)
         self.metrics.append(metrics)
-        self._groups.add(step, lines)
+        self._groups.add(step, (first_line(step, episode) for episode in logged))
         progress.show_step(metrics, last_step)
         for warning in self._adviser.review(step, episodes):
             self._warn(warning)

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from rlmesh.errors import RunError
 from rlmesh.rewards.function import RewardFunction, Signature
@@ -15,6 +15,7 @@ from rlmesh.workers.outcomes import Outcome
 from rlmesh.workers.pool import Pool
 
 logger = logging.getLogger(__name__)
+_Episode = TypeVar("_Episode", bound=Episode)
 
 
 class Failures:
@@ -41,9 +42,9 @@ class Failures:
 
 
 async def score(
-    pool: Pool, functions: Sequence[RewardFunction], episode: Episode, row: Columns, place: str,
+    pool: Pool, functions: Sequence[RewardFunction], episode: _Episode, row: Columns, place: str,
     failures: Failures, ask: Ask | None = None,
-) -> Episode:  # fmt: skip
+) -> _Episode:  # fmt: skip
     """A function's value that is no reward stops the run. A judge's leaves the episode out."""
     offered = {"completion": episode.completion, "row": row, "episode": episode}
     verdicts: dict[str, str] = {}

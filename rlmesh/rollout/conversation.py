@@ -6,13 +6,16 @@ from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from typing import NoReturn
 
+import numpy as np
+
 from rlmesh.chat.format import ChatFormat
 from rlmesh.chat.messages import ToolCall
 from rlmesh.config.schema import RolloutConfig
 from rlmesh.rollout.prompts import Prompt
 from rlmesh.rollout.tool_results import fit_results
 from rlmesh.rollout.tools import Tools
-from rlmesh.types import Finish, Message, RequestOutput, TokenSequence
+from rlmesh.samples import Sample, sample_of
+from rlmesh.types import Finish, Message, RequestOutput, Sampling
 from rlmesh.workers.clock import Clock
 from rlmesh.workers.pool import Pool
 
@@ -24,26 +27,35 @@ class Ended(BaseException):
 
 
 class Transcript:
-    """`sample(prompt, max_tokens, turn)` asks the generator."""
+    """Takes the policy's turns. `sample(prompt, max_tokens, turn)` asks the generator for one."""
 
     def __init__(
-        self, prompt: Prompt, chat: ChatFormat, tools: Tools, pool: Pool, config: RolloutConfig,
-        sample: Callable[[list[int], int, int], Awaitable[RequestOutput]],
-    ) -> None:  # fmt: skip
-        self.chat, self.tools, self.pool, self.config, self.sample = (
-            chat,
-            tools,
-            pool,
-            config,
-            sample,
-        )
-        self.messages, self.unanswered = deepcopy(prompt.messages), list[Message]()
-        self.sequences: list[TokenSequence] = []
+        self,
+        prompt: Prompt,
+        first_tokens: np.ndarray,
+        chat: ChatFormat,
+        tools: Tools,
+        pool: Pool,
+        config: RolloutConfig,
+        sampling: Sampling,
+        sample: Callable[[np.ndarray, int, int], Awaitable[RequestOutput]],
+    ) -> None:
+        """`first_tokens` are the prompt's, as an array that the episodes of a group share."""
+        self.chat = chat
+        self.tools = tools
+        self.pool = pool
+        self.config = config
+        self.messages = deepcopy(prompt.messages)
+        self.unanswered: list[Message] = []
+        self.samples: list[Sample] = []  # several if the template has rewritten the history
         self.finish: Finish = "stop"
-        self.turns: list[RequestOutput] = []
+        self.num_turns = 0
         self.refusals = 0  # of turns past a limit
-        self._prompt = prompt.tokens  # of the last turn, or before any of the first
+        self._first_tokens = first_tokens
+        self._last_turn_start = 0  # in the last sample
         self._images = prompt.images
+        self._sampling = sampling
+        self._sample = sample
 
     async def answer(self) -> str:
         """Take turns until one calls no tool."""
@@ -58,31 +70,33 @@ class Transcript:
 
     async def _take_turn(self) -> list[ToolCall]:
         self._check_turns()
-        prompt, schemas = self._next_prompt(), self.tools.schemas
+        prompt = self._first_tokens
+        if self.num_turns or self.unanswered:
+            prompt = np.array(self._next_prompt(), np.int32)
         assert self.config.max_context is not None
         if (room := self.config.max_context - len(prompt)) <= 0:
             self._end("length")
-        sample = await self.sample(prompt, min(self.config.max_tokens, room), len(self.turns))
+        output = await self._sample(prompt, min(self.config.max_tokens, room), self.num_turns)
 
-        # A template that rewrites the history starts another sequence.
-        known: list[float | None] = []
-        if self.sequences and prompt[: len(self.sequences[-1].tokens)] == self.sequences[-1].tokens:
-            known = self.sequences.pop().logprobs
-        logprobs = known + [None] * (len(prompt) - len(known)) + sample.logprobs.tolist()
-        self.sequences.append(TokenSequence(prompt + sample.tokens, logprobs))
-        message, calls = self.chat.parse(prompt, sample.tokens, self.config.stop, schemas)
+        earlier = None
+        if self.samples and _begins_with(prompt, self.samples[-1].tokens):
+            earlier = self.samples.pop()
+        self.samples.append(sample_of(prompt, output, self._sampling, self._images, earlier))
+        message, calls = self.chat.parse(
+            prompt.tolist(), output.tokens.tolist(), self.config.stop, self.tools.schemas
+        )
         self.messages += [*self.unanswered, message]
-        self.unanswered, self._prompt, self.finish = [], prompt, sample.finish
-        self.turns.append(sample)
+        self.unanswered = []
+        self.finish = output.finish
+        self.num_turns += 1
+        self._last_turn_start = len(prompt)
         return calls
 
     def _next_prompt(self) -> list[int]:
         """Return the prompt that ends with the unanswered messages, or end the episode."""
-        if not self.turns and not self.unanswered:
-            return self._prompt
         try:
             if self.unanswered[0]["role"] == "tool":
-                used = len(self.sequences[-1].tokens)
+                used = len(self.samples[-1].tokens)
                 self.unanswered, prompt = fit_results(
                     self.unanswered, used, self.config, self._prompt_with
                 )
@@ -99,18 +113,24 @@ class Transcript:
 
     def _prompt_with(self, new: list[Message]) -> list[int]:
         schemas = self.tools.schemas
-        if not self.turns:
+        if not self.num_turns:
             return self.chat.render(self.messages + new, schemas, self._images)
-        sampled = self.turns[-1].tokens
-        return self.chat.follow(self._prompt, sampled, self.messages, new, schemas, self._images)
+        tokens = self.samples[-1].tokens.tolist()
+        prompt = tokens[: self._last_turn_start]
+        sampled = tokens[self._last_turn_start :]
+        return self.chat.follow(prompt, sampled, self.messages, new, schemas, self._images)
 
     def _check_turns(self) -> None:
-        if len(self.turns) >= self.config.max_turns:
+        if self.num_turns >= self.config.max_turns:
             self._end("turns")
 
     def _end(self, finish: Finish) -> NoReturn:
         self.finish, self.refusals = finish, self.refusals + 1
         raise Ended
+
+
+def _begins_with(tokens: np.ndarray, start: np.ndarray) -> bool:
+    return np.array_equal(tokens[: len(start)], start)
 
 
 class Conversation:
@@ -137,7 +157,7 @@ class Conversation:
             await asyncio.sleep(0)  # or a loop that ignores the end would never let go
         if self._is_waiting:
             raise RuntimeError("chat.send was called again before its answer had come")
-        if not isinstance(text, str) and (text is not None or transcript.turns):
+        if not isinstance(text, str) and (text is not None or transcript.num_turns):
             raise TypeError(f"after the first answer, chat.send needs a text, not {text!r:.80}")
         transcript.unanswered += [] if text is None else [{"role": "user", "content": text}]
         self._is_waiting = True

@@ -77,7 +77,7 @@ class _Game:
             ]
             lines = traceback.format_list(frames) + traceback.format_exception_only(error)
             return "raised", "\n" + "".join(lines).rstrip()
-        if not transcript.turns and transcript.finish == "stop":
+        if not transcript.num_turns and transcript.finish == "stop":
             return "raised", "it returned without `await chat.send()`"
         return "returned", result
 

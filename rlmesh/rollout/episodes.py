@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import RolloutConfig
@@ -14,10 +15,12 @@ from rlmesh.rewards.judge import Ask
 from rlmesh.rewards.scoring import Failures, score
 from rlmesh.rollout.conversation import Ended, Transcript
 from rlmesh.rollout.episode_function import run_episode_function
+from rlmesh.rollout.pacing import Pacer
 from rlmesh.rollout.prompts import Prompt
 from rlmesh.rollout.split import Split
+from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.timing import Stopwatch
-from rlmesh.types import Episode, Request, RequestOutput, Sampling, TokenSequence
+from rlmesh.types import Request, RequestOutput, Sampling
 from rlmesh.workers.pool import Pool
 
 
@@ -29,9 +32,11 @@ class Stream(IntEnum):
     SAMPLE = 2
     SPARE = 3
     JUDGE = 4
+    SESSION = 5
+    SEEDED = 6
 
 
-class RequestGroup(Protocol):
+class GeneratorGroup(Protocol):
     """A group's access to a generator, at one version of the weights."""
 
     async def sample(self, request: Request) -> RequestOutput: ...
@@ -45,7 +50,7 @@ def sampling_of(config: RolloutConfig, temperature: float) -> Sampling:
 
 @dataclass(frozen=True)
 class Rollout:
-    request_group: Callable[[int], RequestGroup]  # for a group of so many episodes
+    open_group: Callable[[int], GeneratorGroup]  # for so many episodes
     splits: Mapping[int, Split]  # by the task's number
     chat: ChatFormat
     pool: Pool
@@ -54,93 +59,133 @@ class Rollout:
     stream: Stream
     temperature: float
     ask: Ask | None = None  # where there are judges
+    pacer: Pacer = field(default_factory=Pacer)
 
     async def episodes(
-        self, prompts: Sequence[Prompt], group_size: int, first_group: int = 0,
+        self,
+        prompts: Sequence[Prompt],
+        group_size: int,
+        first_group: int = 0,
         timed: Stopwatch | None = None,
-        when_played: Callable[[list[Episode]], Awaitable[None]] | None = None,
-    ) -> list[Episode]:  # fmt: skip
-        """Scored, group after group. `when_played` gets them all while rewards may still be out."""
-        failures, timed, played, scored = Failures(), timed or Stopwatch(), [], []
-        for group, prompt in enumerate(prompts, first_group):
-            request_group = self.request_group(group_size)
-            for index in range(group_size):
-                played.append(
-                    asyncio.create_task(self._play(prompt, group, index, request_group, failures))
-                )
-                played[-1].add_done_callback(partial(_end_episode, request_group))
-                scored.append(asyncio.create_task(self._score(prompt, played[-1], failures)))
+        when_played: Callable[[list[ArrayEpisode]], Awaitable[None]] | None = None,
+    ) -> list[ArrayEpisode]:
+        """Return the scored episodes, group after group.
+
+        `when_played` gets them all as soon as they have ended, while rewards may still be out.
+        """
+        failures = Failures()
+        stopwatch = timed or Stopwatch()
+        played: list[asyncio.Task[ArrayEpisode]] = []
+        scored: list[asyncio.Task[ArrayEpisode]] = []
+        phases: list[asyncio.Task[None]] = []
 
         async def generate() -> None:
-            with timed("generate"):
-                episodes = await asyncio.gather(*played)
+            episodes = await stopwatch.of("generate", asyncio.gather(*played))
             if when_played is not None:
                 await when_played(episodes)
 
         async def reward() -> None:
             await asyncio.wait(played, return_when=asyncio.FIRST_COMPLETED)
-            await timed.of("reward", asyncio.gather(*scored))
+            await stopwatch.of("reward", asyncio.gather(*scored))
 
-        phases = [asyncio.create_task(generate()), asyncio.create_task(reward())]
         try:
+            with stopwatch("generate"):
+                for number, prompt in enumerate(prompts, first_group):
+                    await self.pacer.wait()
+                    for task in self._start_group(prompt, number, group_size, failures):
+                        played.append(task)
+                        scored.append(asyncio.create_task(self._score(prompt, task, failures)))
+            phases += [asyncio.create_task(generate()), asyncio.create_task(reward())]
             await asyncio.gather(*phases)
         finally:
-            for task in (tasks := [*phases, *played, *scored]):
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            tasks: list[asyncio.Task[Any]] = [*phases, *played, *scored]
+            if unfinished := [task for task in tasks if task.cancel()]:
+                await asyncio.wait(unfinished)
+            for ended in tasks:
+                if not ended.cancelled():
+                    ended.exception()  # only the first is raised, and asyncio would log the others
         failures.review()
         return [task.result() for task in scored]
+
+    def _start_group(
+        self, prompt: Prompt, number: int, size: int, failures: Failures
+    ) -> list[asyncio.Task[ArrayEpisode]]:
+        group = self.open_group(size)
+        tokens = np.array(prompt.tokens, np.int32)
+        tasks = []
+        for index in range(size):
+            playing = self._play(prompt, tokens, number, index, group, failures)
+            tasks.append(asyncio.create_task(playing))
+            tasks[-1].add_done_callback(lambda _: group.end_episode())
+        return tasks
 
     async def _play(
         self,
         prompt: Prompt,
-        group: int,
+        tokens: np.ndarray,
+        number: int,
         index: int,
-        request_group: RequestGroup,
+        group: GeneratorGroup,
         failures: Failures,
-    ) -> Episode:
-        """A prompt that is no row gets an answer, without the task's episode function."""
-        split, sampling = self.splits[prompt.task], sampling_of(self.config, self.temperature)
+    ) -> ArrayEpisode:
+        """Play one episode. A prompt that is no row is answered without the episode function."""
+        split = self.splits[prompt.task]
+        sampling = sampling_of(self.config, self.temperature)
 
-        def sample(tokens: list[int], max_tokens: int, turn: int) -> Awaitable[RequestOutput]:
+        async def sample(tokens: np.ndarray, max_tokens: int, turn: int) -> RequestOutput:
             key = (self.seed, int(self.stream), prompt.draw, index, turn)
-            ends = self.chat.end_tokens, self.config.stop
-            return request_group.sample(
+            ends = (self.chat.end_tokens, self.config.stop)
+            output = await group.sample(
                 Request(tokens, max_tokens, sampling, key, *ends, prompt.images)
             )
+            await self.pacer.wait()
+            return output
 
-        transcript = Transcript(prompt, self.chat, split.tools, self.pool, self.config, sample)
+        await self.pacer.wait()
+        transcript = Transcript(
+            prompt, tokens, self.chat, split.tools, self.pool, self.config, sampling, sample
+        )
         result = None
         with suppress(Ended):
             if split.play is None or prompt.row is None:
                 await transcript.answer()
             else:
                 result = await run_episode_function(transcript, split, prompt.row, failures)
-        unsampled = TokenSequence(prompt.tokens, [None] * len(prompt.tokens))
-        return Episode(
+        counts = [int(np.count_nonzero(sample.mask)) for sample in transcript.samples]
+        label = f"row {prompt.row}, group {number}, episode {index}"
+        samples = [
+            _in_episode(sample, label, sum(counts) - count)
+            for sample, count in zip(transcript.samples, counts, strict=True)
+        ]
+        return ArrayEpisode(
             task=split.task.name,
             row=prompt.row,
-            group=group,
+            group=number,
             episode=index,
-            version=transcript.turns[0].version if transcript.turns else None,
+            version=samples[0].version if samples else None,
             messages=transcript.messages,
             prompt_messages=len(prompt.messages),
-            sequences=transcript.sequences or [unsampled],
-            completion=transcript.messages[-1]["content"] if transcript.turns else "",
+            samples=samples or [Sample(tokens, np.full(len(tokens), np.nan))],
+            num_sampled=sum(counts),
+            completion=transcript.messages[-1]["content"] if samples else "",
             finish=transcript.finish,
             images=prompt.images,
             result=result,
         )
 
     async def _score(
-        self, prompt: Prompt, played: Awaitable[Episode], failures: Failures
-    ) -> Episode:
-        episode, split = await played, self.splits[prompt.task]
+        self, prompt: Prompt, played: Awaitable[ArrayEpisode], failures: Failures
+    ) -> ArrayEpisode:
+        episode = await played
         if episode.finish == "error" or not episode.sampled_tokens or prompt.row is None:
             return episode
-        row, place = split.table[prompt.row], split.table.place(prompt.row)
+        await self.pacer.wait()
+        split = self.splits[prompt.task]
+        row = split.table[prompt.row]
+        place = split.table.place(prompt.row)
         return await score(self.pool, split.rewards, episode, row, place, failures, self.ask)
 
 
-def _end_episode(request_group: RequestGroup, _: object) -> None:
-    request_group.end_episode()
+def _in_episode(sample: Sample, label: str, other_tokens: int) -> Sample:
+    assert sample.origin is not None
+    return replace(sample, origin=replace(sample.origin, label=label, other_tokens=other_tokens))

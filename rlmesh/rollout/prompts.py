@@ -80,6 +80,18 @@ class Prompts:
                 f"tokens, and rollout.max_context less rollout.max_tokens leaves {max_length}"
             )
 
+    @property
+    def num_rows(self) -> int:
+        return len(self.split.table.rows)
+
+    def report_skipped(self, count: int) -> None:
+        if count:
+            logger.warning(
+                f"skipped {count} prompts of {self.split.table.name} with more than "
+                f"{self.max_length} tokens{' or a bad picture' if self.images else ''}; raise "
+                "rollout.max_context to use longer ones"
+            )
+
     def prompt(self, row: int, draw: int) -> Prompt | None:
         """None if it does not fit, or has a picture that turns out to be bad."""
         if prompt := self._usable(row, draw):

@@ -45,7 +45,7 @@ class Questions:
         return Request(prompt, judge.max_tokens, sampling, key, self.chat.end_tokens)
 
     def verdict(self, request: Request, sample: RequestOutput) -> str:
-        return self.chat.parse(request.prompt, sample.tokens, ())[0]["content"]
+        return self.chat.parse(list(request.prompt), sample.tokens.tolist(), ())[0]["content"]
 
     def _messages(self, judge: Judge, question: str) -> list[Message]:
         system = [] if judge.system is None else [{"role": "system", "content": judge.system}]

@@ -47,7 +47,7 @@ def identity(plan: Plan) -> Identity:
     """
     held_out = {prompts.task: prompts for prompts in plan.held_out}
     names = [prompts.split.task.name for prompts in plan.train]
-    record = _settings(plan) | {
+    record = model_identity(plan) | {
         "tasks": names if len(names) > 1 else [""],
         "inputs": [_inputs(prompts, held_out.get(prompts.task)) for prompts in plan.train],
     }
@@ -58,7 +58,8 @@ def reward_names(split: Split) -> list[str]:
     return sorted(function.name for function in split.rewards)
 
 
-def _settings(plan: Plan) -> Record:
+def model_identity(plan: Plan) -> Record:
+    """Describe the weights that a checkpoint fits."""
     spec = plan.placement.spec
     return {
         "model": spec.fingerprint,
@@ -131,7 +132,7 @@ def _rendered(chat: ChatFormat, messages: list[Message], tools: list[Record]) ->
 def _legacy_identity(plan: Plan) -> Record:
     """Describe a run by its whole rows and its functions' names, as rlmesh 0.1.0 did."""
     tasks = {prompts.split.task.name or "": _legacy_task(prompts) for prompts in plan.train}
-    return _settings(plan) | {
+    return model_identity(plan) | {
         "tasks": list(tasks),
         "task": tasks if len(tasks) > 1 else next(iter(tasks.values())),
     }

@@ -1,149 +1,101 @@
-"""The RL loop: one step."""
+"""Run a recipe's steps: keep count of them, put each on record, and stop if none learns."""
 
-import asyncio
 import logging
 import time
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
-import numpy as np
-
-from rlmesh.algorithms.schedule import learning_rate
 from rlmesh.errors import RunError
-from rlmesh.recipes.batch import Example, minibatches
-from rlmesh.recipes.collector import Batch, Collector
-from rlmesh.recipes.parity import logprob_gap
-from rlmesh.report.metrics import episode_metrics, update_metrics
+from rlmesh.report.evaluation import HeldOut, RewardInfo, summarize
+from rlmesh.report.metrics import step_metrics
 from rlmesh.report.recorder import Recorder
-from rlmesh.rollout.episodes import sampling_of
-from rlmesh.types import Gradient, Metrics, Progress
+from rlmesh.rollout.player import Player
+from rlmesh.run.plan import Plan
+from rlmesh.steps import Batch, StepLog
+from rlmesh.types import Episode, Evaluation, Progress
 
 logger = logging.getLogger(__name__)
-
-
 _MAX_IDLE_STEPS = 3
 
 
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What a run needs of a recipe on one set of meshes."""
+
+    step: Callable[[StepLog], Awaitable[None]]  # it syncs the weights if it has changed them
+    sync_weights: Callable[[], Awaitable[int]]
+    evaluate: Callable[[int], Awaitable[tuple[list[Episode], list[int]]]]
+    reset: Callable[[], Awaitable[None]]  # drops whatever it has begun for the steps to come
+
+
 class Loop:
-    def __init__(self, collector: Collector, recorder: Recorder, progress: Progress) -> None:
-        self.collector, self.recorder, self.progress = collector, recorder, progress
-        self.config, self.meshes = collector.config, collector.meshes
-        self.sampling = sampling_of(self.config.rollout, self.config.rollout.temperature)
-        self.weights = asyncio.Lock()  # held by whoever changes them, and by a checkpoint
-        self.is_whole = True  # the trainer and the logs are at `progress`, and not half past it
+    def __init__(
+        self, plan: Plan, player: Player, recipe: Recipe, recorder: Recorder, progress: Progress
+    ) -> None:
+        self.plan = plan
+        self.player = player
+        self.meshes = player.meshes
+        self.recipe = recipe
+        self.recorder = recorder
+        self.progress = progress
 
     async def train_step(self, last_step: int) -> None:
-        """Take the next batch, learn from it, and publish the new weights.
-
-        It waits for that batch, and its update for a checkpoint that is still being written.
-        """
-        config, meshes, step = self.config, self.meshes, self.progress.step + 1
-        lr, started = learning_rate(config.trainer, step, config.steps), time.perf_counter()
-        sent_before, gradients = meshes.versions.sent_bytes, list[Gradient]()
-        line: Metrics = {"logprob_gap": None}
-        async with meshes.profiled(step == config.profile_step):
-            batch = await self.collector.next_batch(self.progress, last_step)
-            timed, is_fresh = batch.timed, not batch.is_stale
-            parts = minibatches(batch.groups, config.algorithm.minibatches)
-            if parts and config.rollout.rescore and not is_fresh:
-                line["stale_logprob_gap"] = await self._rescore(batch, parts)
-            if parts:
-                with timed("update"):
-                    is_off_policy = self.collector.is_off_policy(batch)
-                    if is_off_policy and len(parts) * config.algorithm.epochs > 1:
-                        await self._note_proximal_logprobs(parts)
-                    gradient, line["logprob_gap"] = await self._backward(parts[0], is_fresh)
-                gradients.append(gradient)
-
-            async with self.weights:
-                self.is_whole, rest = False, (parts * config.algorithm.epochs)[1:]
-                await timed.of("update", self._update(gradients, rest, lr))
-                idle_steps = self._count_idle(gradients, batch)
-                await timed.of("sync", meshes.versions.publish(step))
+        """Run the next step. Its first update waits for a checkpoint that is being written."""
+        meshes = self.meshes
+        log = StepLog(self.progress.step + 1, last_step, self.progress.position)
+        started = time.perf_counter()
+        sent_before = meshes.versions.sent_bytes
+        await self.recorder.catch_up()
+        async with meshes.profiled(log.step == self.plan.config.profile_step):
+            try:
+                await self.recipe.step(log)
+                assert log.batch is not None
+                self._review_updates(log, log.batch)
+                if not log.has_updated:  # a version's number is its step's all the same
+                    await log.batch.timed.of("sync", self.recipe.sync_weights())
+            finally:
+                # Once its weights are published the step counts, whatever has failed since.
                 try:
-                    await timed.of("sync", meshes.spread(step))
-                finally:  # the trainer has taken the step, whatever becomes of the generators
-                    line |= {
-                        "lr": lr,
-                        "seconds": time.perf_counter() - started,
-                        "sync_bytes": meshes.versions.sent_bytes - sent_before,
-                    }
-                    self._record(batch, gradients, line, last_step)
-                    self.progress = Progress(step, batch.drawn.position, idle_steps)
-                    self.is_whole = True
+                    if meshes.versions.newest == log.step:
+                        self._record(log, time.perf_counter() - started, sent_before)
+                finally:
+                    meshes.guard.end_step(is_consistent=self.progress.step == log.step)
 
-    async def _backward(self, part: list[Example], is_fresh: bool) -> tuple[Gradient, float | None]:
-        """The gap exists only where the trainer has the very weights that sampled."""
-        size, config = Example.size(part, self.config.rollout.max_tokens), self.config
-        if not config.algorithm.kl and config.algorithm.loss is None:
-            part = [e for e in part if e.episode.advantage] or part[:1]  # the rest would add 0
-        sequences = Example.sequences(part)
-        inputs = [trajectory for _, trajectory, _ in sequences]
-        references = [logprobs for _, _, logprobs in sequences] if config.algorithm.kl else None
-        gradient = await self.meshes.backward(inputs, references, self.sampling, size)
-        if not is_fresh:
-            return gradient, None
-        episodes = [example.episode for example, _, _ in sequences]
-        return gradient, logprob_gap(episodes, inputs, gradient.trainer_logprobs, config.exact)
+    async def evaluate(self) -> Evaluation:
+        episodes, skipped = await self.recipe.evaluate(self.progress.step)
+        parts = []
+        for prompts, num_skipped in zip(self.plan.held_out, skipped, strict=True):
+            split = prompts.split
+            rewards = [RewardInfo(f.name, f.weight, f.built_in) for f in split.rewards]
+            parts.append(HeldOut(split.task.name, split.task.weight, rewards, num_skipped))
+        is_mix = len(self.plan.train) > 1
+        return summarize(self.progress.step, episodes, self.plan.config.eval, parts, is_mix)
 
-    async def _note_proximal_logprobs(self, parts: list[list[Example]]) -> None:
-        """The later updates are clipped against the weights that the first one finds."""
-        examples = [example for part in parts for example in part]
-        inputs = [trajectory for example in examples for trajectory in example.trajectories]
-        found = iter(await self.meshes.logprobs(inputs, self.sampling))
-        for example in examples:
-            example.trajectories[:] = [
-                replace(t, proximal_logprobs=next(found)) for t in example.trajectories
-            ]
+    def _record(self, log: StepLog, seconds: float, sent_before: int) -> None:
+        assert log.batch is not None
+        line = step_metrics(log, len(self.plan.train) > 1, self.plan.placement.trainer_peak_flops)
+        line["seconds"] = seconds
+        line["sync_bytes"] = self.meshes.versions.sent_bytes - sent_before
+        self.recorder.step(line, log.batch.episodes, log.last_step)
+        idle_steps = 0 if log.has_updated else self.progress.idle_steps + 1
+        self.progress = Progress(log.step, log.batch.position, idle_steps)
 
-    async def _rescore(self, batch: Batch, parts: list[list[Example]]) -> float:
-        """The gap of some stale episodes, with the trainer put back to their version."""
-        examples, config = [example for part in parts for example in part], self.config
-        order = np.random.default_rng([config.seed, batch.step]).permutation(len(examples))
-        sequences = Example.sequences([examples[n] for n in order[: config.rollout.rescore]])
-        inputs = [trajectory for _, trajectory, _ in sequences]
-        async with self.weights:
-            self.is_whole = False
-            found = await self.meshes.rescore(inputs, self.sampling, batch.version)
-            self.is_whole = True
-        return logprob_gap([e.episode for e, _, _ in sequences], inputs, found, config.exact)
-
-    async def _update(
-        self, gradients: list[Gradient], rest: list[list[Example]], lr: float
-    ) -> None:
-        """Apply the first gradient, and then find and apply those of the other minibatches."""
-        if gradients and gradients[0].is_finite:
-            await self.meshes.apply(lr)
-        for part in rest:
-            gradients.append((await self._backward(part, is_fresh=False))[0])
-            if gradients[-1].is_finite:
-                await self.meshes.apply(lr)
-
-    def _record(
-        self, batch: Batch, gradients: list[Gradient], own: Metrics, last_step: int
-    ) -> None:
-        plan, timed = self.collector.plan, batch.timed
-        episodes = [example.episode for group in batch.groups for example in group]
-        line = episode_metrics(batch.step, episodes, timed, is_mix=len(plan.train) > 1)
-        line |= update_metrics(gradients, timed, plan.placement.trainer_peak_flops)
-        line |= timed.metrics() | {"skipped_prompts": sum(batch.drawn.skipped)}
-        self.recorder.step(line | own, episodes, last_step)
-
-    def _count_idle(self, gradients: list[Gradient], batch: Batch) -> int:
-        """Report skipped updates, and return how many steps in a row have now made none."""
-        num_skipped = sum(not gradient.is_finite for gradient in gradients)
-        if num_skipped < len(gradients):
-            if num_skipped:
+    def _review_updates(self, log: StepLog, batch: Batch) -> None:
+        """Warn of skipped updates, and raise RunError if too many steps in a row have made none."""
+        if log.has_updated:
+            if num_skipped := sum(not step.applied for _, step in log.updates):
                 logger.warning(
-                    f"step {batch.step} skips {num_skipped} of its {len(gradients)} updates: the "
+                    f"step {log.step} skips {num_skipped} of its {len(log.updates)} updates: the "
                     "gradient is not finite"
                 )
-            return 0
-        cause = "the gradient is not finite" if gradients else "every episode was left out"
-        rewards = (example.episode.reward for group in batch.groups for example in group)
-        if not gradients and any(reward is not None for reward in rewards):
+            return
+        if log.updates:
+            cause = "the gradient is not finite"
+        elif any(episode.reward is not None for episode in batch.episodes):
             cause = "every group was filtered out, as all of its rewards were equal"
+        else:
+            cause = "every episode was left out"
         if (idle_steps := self.progress.idle_steps + 1) >= _MAX_IDLE_STEPS:
-            self.is_whole = True  # this step has changed no weight
+            self.meshes.guard.end_step(is_consistent=True)  # this step has changed no weight
             raise RunError(f"{idle_steps} steps in a row made no update: {cause}")
-        logger.warning(f"step {batch.step} makes no update: {cause}")
-        return idle_steps
+        logger.warning(f"step {log.step} makes no update: {cause}")

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from rlmesh.algorithms.algorithm import Algorithm
-from rlmesh.algorithms.losses import SampledTokens
 from rlmesh.chat.format import ChatFormat
-from rlmesh.config.schema import AlgorithmConfig, Config, RolloutConfig
+from rlmesh.config.schema import Config, RolloutConfig
 from rlmesh.config.validation import tasks_of, validated
-from rlmesh.errors import ConfigError, RunError
+from rlmesh.errors import ConfigError
 from rlmesh.kernels import devices, xformers
 from rlmesh.kernels.quantize import BLOCK
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.mesh.hosts import check_cluster
 from rlmesh.models.checks import faults, require_exactness
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.hf.export import ExportOptions
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
 from rlmesh.models.sharding import Ranks
@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_PROMPT_TOKENS = 4096
 _MEASURED_PROMPTS = 64
+_SESSION_PROMPT_TOKENS = 512  # that the cache is sized for where there are no rows to measure
 
 
 @dataclass(frozen=True)
@@ -52,28 +53,43 @@ class Plan:
     placement: Placement
     judges: Judges
 
+    def export_options(self, step: int) -> ExportOptions:
+        template = self.config.chat.template
+        return ExportOptions(
+            chat_template=None if template == "auto" else template,
+            in_fp8=self.config.export_precision == "fp8",
+            step=step,
+            end_tokens=self.chat.end_tokens,
+        )
+
 
 def make_plan(config: Config, dry_run: bool = False) -> Plan:
-    """The cheap checks come first. A dry run needs no weights, and plans for the card it names."""
+    """Plan a run, with the cheap checks first.
+
+    A dry run needs no weights, and plans for the card that it names.
+    """
     config = validated(config)
     check_out(config.out)
+    check_sinks(config.report.sinks)
+    config.chat.date = config.chat.date or _first_day(config)
+    return _plan(config, bool(config.algorithm.kl), dry_run)
+
+
+def make_session_plan(config: Config, with_reference: bool) -> Plan:
+    """Plan the meshes alone. Any task of the config is ignored."""
+    config = validated(config, with_task=False)
+    config.chat.date = config.chat.date or date.today().isoformat()
+    return _plan(config, with_reference or bool(config.algorithm.kl), dry_run=False)
+
+
+def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     hardware = find_hardware(config, as_named=dry_run)
     check_cluster(config.cluster, hardware.hosts)
-    check_sinks(config.report.sinks)
-    _check_loss(config.algorithm)
-    tasks, splits = tasks_of(config), list[dict[int, Split]]([{}, {}])
-    for number, task in enumerate(tasks):
-        field = f"task[{number}]" if len(tasks) > 1 else "task"
-        for held_out in (False, True) if task.eval_data is not None else (False,):
-            splits[held_out][number] = Split.open(task, field, held_out)
-        if task.eval_data is None and task.eval_reward is not None:
-            raise ConfigError(f"{field}.eval_reward needs {field}.eval_data")
-    if config.eval.every and not splits[True]:
-        raise ConfigError("eval.every needs task.eval_data")
-
+    Algorithm.of(config.algorithm).check_loss(with_reference)
+    tasks = tasks_of(config)
+    splits = _open_splits(config)
     tokenizer, spec = open_model(config.model)
     spec = _with_vision(spec, config)
-    config.chat.date = config.chat.date or _first_day(config)
     chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
     if chat.uses_own_tool_protocol and any(task.tools for task in tasks):
         logger.info(
@@ -87,7 +103,8 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     )
 
     measured = (islice(prompts.in_order(), _MEASURED_PROMPTS) for prompts in train)
-    typical = round(mean(len(prompt.tokens) for prompt in chain(*measured)))
+    lengths = [len(prompt.tokens) for prompt in chain(*measured)]
+    typical = round(mean(lengths)) if lengths else _SESSION_PROMPT_TOKENS
     rank, alpha = config.trainer.lora_rank, config.trainer.lora_alpha
     spec = replace(
         spec, lora_rank=rank, lora_scale=alpha / rank if alpha else 1.0, lora_seed=config.seed
@@ -97,7 +114,7 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
         _warn_of_partial_blocks(spec)
     every_split = [split for part in splits for split in part.values()]
     judges = Judges(every_split, config, hardware, typical + config.rollout.max_tokens)
-    placement = place(config, spec, hardware, typical, judges.models)
+    placement = place(config, spec, hardware, typical, judges.models, with_reference)
     if not dry_run:
         check_fits(placement)
         _check_device(placement, config)
@@ -113,6 +130,23 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
         "trainer": placement.trainer,
     }
     return Plan(replace(config, **resolved), chat, train, held, placement, judges)
+
+
+def _open_splits(config: Config) -> tuple[dict[int, Split], dict[int, Split]]:
+    """Return the training rows and the held-out rows, by their tasks' numbers."""
+    tasks = tasks_of(config)
+    train = {}
+    held_out = {}
+    for number, task in enumerate(tasks):
+        field = f"task[{number}]" if len(tasks) > 1 else "task"
+        train[number] = Split.open(task, field, held_out=False)
+        if task.eval_data is not None:
+            held_out[number] = Split.open(task, field, held_out=True)
+        elif task.eval_reward is not None:
+            raise ConfigError(f"{field}.eval_reward needs {field}.eval_data")
+    if tasks and config.eval.every and not held_out:
+        raise ConfigError("eval.every needs task.eval_data")
+    return train, held_out
 
 
 def _first_day(config: Config) -> str:
@@ -144,26 +178,6 @@ def _warn_of_partial_blocks(spec: ModelSpec) -> None:
             f"transformers cannot load this FP8 export on a CPU, as {partial[0]} is no multiple of "
             f"{BLOCK}; for that, run again with the same out and export_precision='bf16'"
         )
-
-
-def _check_loss(config: AlgorithmConfig) -> None:
-    """Try a user's loss on two short sequences."""
-    algorithm, logprobs = Algorithm.of(config), torch.tensor([-1.0, -2.0, -0.5], requires_grad=True)
-    tokens = SampledTokens(
-        trainer_logprobs=logprobs,
-        generator_logprobs=logprobs.detach(),
-        untruncated_logprobs=logprobs,
-        reference_logprobs=logprobs.detach() if config.kl else None,
-        advantages=torch.tensor([1.0, 1.0, -1.0]),
-        sequence_lengths=[2, 1],
-        clip_low=algorithm.clip_low,
-        clip_high=algorithm.clip_high,
-    )
-    try:
-        with torch.enable_grad():
-            algorithm.token_losses(tokens)
-    except RunError as error:
-        raise ConfigError(str(error)) from error.__cause__
 
 
 def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:

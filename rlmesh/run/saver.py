@@ -18,7 +18,11 @@ _EXPORT_PATIENCE_S = 3
 
 class Saver:
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._config, self._folder = loop, loop.config, loop.recorder.folder
+        self._loop = loop
+        self._config = loop.plan.config
+        self._folder = loop.recorder.folder
+        self._trainer = loop.meshes.trainer
+        self._guard = loop.meshes.guard
         self._first_step = self._checkpointed = loop.progress.step
         self._exported: int | None = None
         self._writing: asyncio.Task[None] | None = None
@@ -27,7 +31,7 @@ class Saver:
         """Of the present step, unless it has one. The next update waits until it is written."""
         await self.settle()
         if self._config.checkpoint_every and self._checkpointed != self._loop.progress.step:
-            await self._loop.weights.acquire()
+            await self._guard.lock.acquire()
             self._writing = asyncio.create_task(self._write())
 
     async def settle(self) -> None:
@@ -40,20 +44,18 @@ class Saver:
         await self.settle()
 
     async def export(self) -> None:
-        step, model, config = self._loop.progress.step, self._folder.path / "model", self._config
+        step = self._loop.progress.step
+        model = self._folder.path / "model"
         if self._exported != step or not model.exists():
-            template = None if config.chat.template == "auto" else config.chat.template
             set_aside_if_later(model, step)
-            in_fp8 = config.export_precision == "fp8"
-            end_tokens = self._loop.collector.plan.chat.end_tokens
-            await self._loop.meshes.export(model, template, in_fp8, step, end_tokens)
+            await self._trainer.export(model, self._loop.plan.export_options(step))
             self._exported = step
 
     async def save_at_exit(self) -> None:
         """The model needs an idle trainer. Given a checkpoint, it waits for that only briefly."""
-        step, trainer = self._loop.progress.step, self._loop.meshes.trainer.processes
+        step, trainer = self._loop.progress.step, self._trainer.mesh.processes
         is_exported = step == (self._first_step if self._exported is None else self._exported)
-        if self._loop.is_whole:
+        if self._guard.is_between_steps:
             if not is_exported:
                 logger.info(f"Saving step {step}. Ctrl-C now would exit at once.")
             await self.checkpoint()
@@ -64,7 +66,7 @@ class Saver:
             )
         elif is_saved and not is_exported:
             logger.info(f"Step {step} is saved. To go on, run again with --out {self._folder.path}")
-        if is_exported or not self._loop.is_whole or trainer.lost.done():
+        if is_exported or not self._guard.is_between_steps or trainer.lost.done():
             return
         if trainer.calls and is_saved:
             await asyncio.wait(trainer.calls, timeout=_EXPORT_PATIENCE_S)
@@ -85,9 +87,9 @@ class Saver:
         with suppress(RunError):
             try:
                 try:
-                    updates, files = await loop.meshes.save(draft := checkpoints.draft(), earlier)
+                    updates, files = await self._trainer.save(draft := checkpoints.draft(), earlier)
                 finally:
-                    loop.weights.release()
+                    self._guard.lock.release()
                 written = Checkpoint(draft, progress, updates, earlier, self._folder.identity, line)
                 await asyncio.to_thread(self._commit, written, files)
                 self._checkpointed = progress.step

@@ -3,20 +3,18 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from rlmesh.console import chatter_to
 from rlmesh.errors import ConfigError, Fault, RunError
 from rlmesh.mesh.faults import Retries, unless
-from rlmesh.mesh.hosts import environment, open_hosts
-from rlmesh.mesh.processes import Site
-from rlmesh.recipes.collector import Collector
+from rlmesh.mesh.hosts import open_site
 from rlmesh.report.metrics import elapsed
 from rlmesh.report.recorder import Recorder
+from rlmesh.rollout.player import Player
 from rlmesh.run.control import listening
-from rlmesh.run.loop import Loop
+from rlmesh.run.loop import Loop, Recipe
 from rlmesh.run.plan import Plan
 from rlmesh.run.saver import Saver
 from rlmesh.run.scaler import Scaler
@@ -34,7 +32,11 @@ class Supervisor:
     loop: Loop
     saver: Saver
 
-    def __init__(self, plan: Plan, recorder: Recorder) -> None:
+    def __init__(
+        self, plan: Plan, recorder: Recorder, build_recipe: Callable[[Player, float], Recipe]
+    ) -> None:
+        """`build_recipe` is called for each new set of meshes, and told when the run began."""
+        self._build_recipe = build_recipe
         self.plan, self.config, self.recorder = plan, plan.config, recorder
         self.last_step = self.config.steps  # of the present call of `train`
         self._pool, self._retries = self._new_pool(), Retries(self.config.faults.retries)
@@ -47,15 +49,11 @@ class Supervisor:
         self._is_broken = False  # the meshes are lost, and that has been reported
 
     async def start(self) -> None:
-        config, logs = self.config, self.recorder.folder.path / "logs"
-        with chatter_to(logs / "driver.log"):
-            hosts = await self._opened.enter_async_context(open_hosts(config.cluster, logs))
+        logs = self.recorder.folder.path / "logs"
+        self._site = await self._opened.enter_async_context(open_site(self.config, logs))
         await self._opened.enter_async_context(listening(logs.parent, self._answer))
         self._opened.callback(asyncio.create_task(self.scaler.autoscale()).cancel)
         self._opened.push_async_callback(self.plan.judges.close)
-        self._site = Site(
-            hosts, logs, environment(config), config.faults, config.cluster.launcher == "local"
-        )
         self._rebuild(self.recorder.folder.first_checkpoint)
         await self.do(lambda: asyncio.sleep(0))
 
@@ -84,7 +82,7 @@ class Supervisor:
                 while True:
                     assert self._meshes is not None
                     try:
-                        if self._is_broken or not self.loop.is_whole:
+                        if self._is_broken or not self._meshes.guard.is_between_steps:
                             await self._restart()
                         if self._meshes.lost.done():
                             raise self._meshes.lost.result()
@@ -105,7 +103,9 @@ class Supervisor:
         try:
             await loop.train_step(self.last_step)
         except Exception:
-            await loop.collector.drop()
+            await loop.recipe.reset()
+            with suppress(OSError):  # so that the steps before the error can be read
+                await asyncio.to_thread(self.recorder.folder.episodes.flush)
             raise
         if loop.progress.step > self._furthest_step:
             self._furthest_step = loop.progress.step
@@ -116,7 +116,7 @@ class Supervisor:
     async def evaluate(self) -> Evaluation:
         if not self.plan.held_out:
             raise ConfigError("there is nothing to evaluate: the task has no eval_data")
-        evaluation = await self.loop.collector.evaluate(self.loop.progress.step)
+        evaluation = await self.loop.evaluate()
         self.recorder.evaluation(evaluation)
         self._evaluated.add(evaluation.step)
         return evaluation
@@ -132,25 +132,26 @@ class Supervisor:
         """In this order, as a folder with a model and no checkpoint does not resume."""
         await self.saver.checkpoint()
         await self.saver.export()
+        await asyncio.to_thread(self.recorder.folder.episodes.flush)
         self.recorder.write_page()
 
     async def change(self, apply: Callable[[], None]) -> None:
         """The steps before a change of settings could not be trained again, so they are saved."""
-        await self.loop.collector.drop()
+        await self.loop.recipe.reset()
         await self.saver.checkpoint()
         apply()
         self._changed_at = self.loop.progress.step
         self._pool.close()  # its workers would keep the modules that they have imported
-        self._pool = self.loop.collector.pool = self._new_pool()
+        self._pool = self.loop.player.pool = self._new_pool()
 
     async def wind_down(self) -> None:
         """A step that has begun its update is finished and saved. Any other work is dropped."""
         if self._meshes is None or not self._meshes.is_up:
             return
         loop = self.loop
-        async with loop.weights:
+        async with self._meshes.guard.lock:
             await self._cancel_callers()
-        await loop.collector.drop()
+        await loop.recipe.reset()
         await self.saver.save_at_exit()
 
     async def stop(self) -> None:
@@ -183,16 +184,17 @@ class Supervisor:
         self.recorder.rewind(checkpoint)
         self._checkpoint, began = checkpoint, time.perf_counter() - elapsed(self.recorder.metrics)
         self._meshes = Meshes(self.plan.placement, self._site, self._retries)
-        collector = Collector(self.plan, self._meshes, self._pool, began)
+        player = Player(self.config, self.plan.chat, self.plan.judges, self._meshes, self._pool)
         progress = checkpoint.progress if checkpoint else Progress(0, (0,) * len(self.plan.train))
-        self.loop = Loop(collector, self.recorder, progress)
+        recipe = self._build_recipe(player, began)
+        self.loop = Loop(self.plan, player, recipe, self.recorder, progress)
         self.saver, self._is_broken = Saver(self.loop), False
         for prompts in self.plan.train if checkpoint else ():
             prompts.split.trust_functions()
 
     async def _stop_meshes(self) -> None:
         if self._meshes is not None:
-            await self.loop.collector.drop()
+            await self.loop.recipe.reset()
             await self._meshes.stop()
             await self.saver.settle()
 

@@ -1,7 +1,7 @@
 """The reference's mesh, whose work is done again if it has to be replaced."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ from rlmesh.errors import Fault
 from rlmesh.mesh.faults import Launcher, Restarter
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.placement.roles import Role
+from rlmesh.serving.trainer import CALL_BYTES, runs_of
 from rlmesh.types import Trajectory
 
 
@@ -26,11 +27,23 @@ class ReferenceMesh:
             await self._started.wait()
         return self.restarter.mesh
 
-    async def score(self, trajectories: list[Trajectory], temperature: float) -> list[np.ndarray]:
+    async def score(
+        self, trajectories: Sequence[Trajectory], temperature: float
+    ) -> AsyncIterator[tuple[slice, list[np.ndarray]]]:
+        """Yield runs of the trajectories, each with the log-probs of its sampled tokens."""
+        for part in runs_of([trajectory.num_bytes for trajectory in trajectories], CALL_BYTES):
+            yield part, await self._call(trajectories[part], temperature)
+
+    async def _call(
+        self, trajectories: Sequence[Trajectory], temperature: float
+    ) -> list[np.ndarray]:
         async with self._turn:
             while True:
                 with suppress(Fault):
-                    return (await (await self.up()).call("score", trajectories, temperature))[0]
+                    mesh = await self.up()
+                    return await mesh.call_first(
+                        lambda actor: actor.score, trajectories, temperature
+                    )
 
     async def stop(self) -> None:
         self.restarter.task.cancel()

@@ -5,9 +5,9 @@ No route changes a result: a sample depends on its request and its version of th
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from rlmesh.errors import RunError
@@ -41,6 +41,16 @@ class RequestGroup:
             return await answer
         finally:
             del self.asked[name]
+
+    async def sample_all(self, requests: Iterable[Request]) -> list[RequestOutput]:
+        """Answer one request for each episode, and end the group."""
+        tasks = [asyncio.create_task(self.sample(request)) for request in requests]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+                self.end_episode()
 
     def end_episode(self) -> None:
         self.episodes -= 1
@@ -77,6 +87,11 @@ class Router:
         self.notify()
         return request_group
 
+    def needs(self, version: int) -> bool:
+        """Tell whether an unfinished group samples with this version or an older one."""
+        groups = chain(self.waiting, *(replica.request_groups for replica in self.replicas))
+        return any(group.episodes and group.version <= version for group in groups)
+
     def notify(self) -> None:
         """Wake all who wait for something to change."""
         self._changed.set()
@@ -86,7 +101,7 @@ class Router:
         while not holds():
             await self._changed.wait()
 
-    async def spread(self, version: int) -> None:
+    async def wait_until_loaded(self, version: int) -> None:
         """Wait until the replicas that have no work have loaded this, the newest version."""
         self.notify()
         await self.until(lambda: all(r.load or r.version == version for r in self.replicas))
@@ -156,7 +171,9 @@ class Router:
         replica.running = {n: a for n, a in replica.running.items() if not a.answer.done()} | new
         requests = {name: asked.request for name, asked in new.items()}
         try:
-            samples, replica.cache_use = (await mesh.call("step", requests, dropped))[0]
+            samples, replica.cache_use = await mesh.call_first(
+                lambda actor: actor.step, requests, dropped
+            )
         except RunError as error:
             if mesh.processes.lost.done():
                 raise

@@ -67,6 +67,8 @@ class Checkpoints:
         for path in reversed(self.paths()):
             try:
                 checkpoint = _read(path)
+                if path.name != f"step-{checkpoint.progress.step}":
+                    raise _DamagedError("state.json has changed")
             except _DamagedError as damage:
                 damaged[path] = damage
                 continue
@@ -91,19 +93,35 @@ class Checkpoints:
             shutil.rmtree(path, ignore_errors=True)
 
     def commit(self, draft: Checkpoint, files: Files, num_kept: int) -> None:
-        state = {
-            **draft.progress._asdict(),
-            **{key: getattr(draft, key) for key in ("updates", "versions", "identity", "metrics")},
-            "files": files,
-        }
-        record = {"format_version": FORMAT_VERSION, "state": state, "crc32": _crc(state)}
-        replace_text(draft.path / "state.json", json.dumps(record, indent=1) + "\n")
-        sync(draft.path)
+        write_state(draft, files)
         draft.path.rename(self.folder / f"step-{draft.progress.step}")
         sync(self.folder)
         for old in self.paths()[:-num_kept]:  # hidden first, so that none is ever half there
             old.rename(self.folder / f".draft-{uuid.uuid4().hex}")
         self.drop_drafts()
+
+
+def write_state(draft: Checkpoint, files: Files) -> None:
+    """Complete a folder whose tensors have been written."""
+    state = {
+        **draft.progress._asdict(),
+        "updates": draft.updates,
+        "versions": draft.versions,
+        "identity": draft.identity,
+        "metrics": draft.metrics,
+        "files": files,
+    }
+    record = {"format_version": FORMAT_VERSION, "state": state, "crc32": _crc(state)}
+    replace_text(draft.path / "state.json", json.dumps(record, indent=1) + "\n")
+    sync(draft.path)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Open a checkpoint of any name, with every byte checked, or raise ConfigError."""
+    try:
+        return _read(path)
+    except _DamagedError as damage:
+        raise ConfigError(f"{path} is no checkpoint, or a damaged one: {damage}") from None
 
 
 def _crc(state: Any) -> int:
@@ -115,7 +133,7 @@ def _read(path: Path) -> Checkpoint:
         record = json.loads((path / "state.json").read_bytes())
         check_format(path, record["format_version"])
         state = record["state"]
-        if record["crc32"] != _crc(state) or path.name != f"step-{state['step']}":
+        if record["crc32"] != _crc(state):
             raise _DamagedError("state.json has changed")
         present = {file.name: file for file in path.glob("*.safetensors") if file.is_file()}
         if odd := present.keys() ^ state["files"].keys():

@@ -5,14 +5,12 @@ import json
 import logging
 import math
 import os
-import re
 import shutil
-from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from importlib import metadata
-from itertools import count, groupby
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +19,7 @@ from rlmesh.config.schema import Config
 from rlmesh.durable import replace_text, sync
 from rlmesh.errors import ConfigError
 from rlmesh.store.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, check_format
+from rlmesh.store.episode_log import LINE_START, EpisodeLog
 from rlmesh.store.resuming import (
     Comparison,
     Identity,
@@ -30,7 +29,7 @@ from rlmesh.store.resuming import (
     inherit,
     is_same_identity,
 )
-from rlmesh.types import Episode, Image, Metrics
+from rlmesh.types import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,6 @@ _BEFORE_TRAINING = {
     *("config.json", "metrics.jsonl", "episodes.jsonl", "scaling.jsonl", "report.html"),
     *(".config.json.new", ".report.html.new", "logs", "tensorboard", "wandb"),
 }
-_STEP = re.compile(rb'\{"step": ([0-9]+)')  # how each line of both logs begins
 _PACKAGES = (
     "rlmesh",
     "torch",
@@ -50,41 +48,6 @@ _PACKAGES = (
     "transformers",
     "renderers",
 )
-_EPISODE_KEYS = (
-    "task",
-    "row",
-    "group",
-    "episode",
-    "version",
-    "completion",
-    "finish",
-    "rewards",
-    "verdicts",
-    "reward",
-    "advantage",
-)
-
-
-def episode_lines(step: int, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
-    """One for each sequence. Only an episode's first has its messages and images."""
-    lines = []
-    for episode in episodes:
-        shared = {"step": step} | {key: getattr(episode, key) for key in _EPISODE_KEYS}
-        for number, sequence in enumerate(episode.sequences):
-            lines.append(shared | {"sequence": number, **sequence._asdict()})
-            if number == 0:
-                lines[-1] |= {
-                    "messages": episode.messages,
-                    "prompt_messages": episode.prompt_messages,
-                }
-            if number == 0 and episode.images:
-                lines[-1]["images"] = [_listed(i, episode.episode == 0) for i in episode.images]
-    return lines
-
-
-def _listed(image: Image, with_thumbnail: bool) -> dict[str, str]:
-    line = {"name": image.name, "sha256": image.digest}
-    return line | ({"thumbnail": b64encode(image.thumbnail).decode()} if with_thumbnail else {})
 
 
 def check_out(out: str | Path | None) -> None:
@@ -126,6 +89,7 @@ class RunFolder:
                 self._held = stack.enter_context((self.path / "episodes.jsonl").open("ab"))
                 _lock(self._held, config.out, fcntl.LOCK_EX)
                 self.checkpoints = Checkpoints(self.path)
+                self.episodes = EpisodeLog(self.path / "episodes.jsonl")
                 self.first_checkpoint: Checkpoint | None = None
                 self._record: Record = {
                     "format_version": FORMAT_VERSION,
@@ -149,15 +113,13 @@ class RunFolder:
         self._tidy()
 
     def close(self) -> None:
+        self.episodes.close()
         self._tidy()
         self._held.close()
 
-    def rewind(self, step: int, on_step: Callable[[int, Iterator[Any]], None]) -> list[Metrics]:
-        """Cut both logs after `step`. `on_step` is shown each step's episodes that stay."""
-        with (self.path / "episodes.jsonl").open("r+b") as file:
-            for number, lines in groupby(_up_to(step, file), key=lambda line: line[0]):
-                with suppress(ValueError, LookupError, TypeError, AttributeError):
-                    on_step(number, (json.loads(text) for _, text in lines))
+    def rewind(self, step: int) -> list[Metrics]:
+        """Cut both logs after `step`, and return the metrics that stay."""
+        self.episodes.cut_after(step)
         metrics, self._last_line = [], (-1, 0)
         with (self.path / "metrics.jsonl").open("r+b") as file:
             for number, text in _up_to(step, file):
@@ -174,10 +136,6 @@ class RunFolder:
             file.seek(self._last_line[1])
             file.write(json.dumps(finite(metrics)).encode() + b"\n")
             file.truncate()
-
-    def write_episodes(self, lines: Sequence[dict[str, Any]]) -> None:
-        with (self.path / "episodes.jsonl").open("a") as file:
-            file.write("".join(json.dumps(line, default=str) + "\n" for line in lines))
 
     def write_scaling(self, event: dict[str, Any]) -> None:
         with (self.path / "scaling.jsonl").open("a") as file:
@@ -196,6 +154,8 @@ class RunFolder:
         self._write_config(self._record | {"changes": changes})
 
     def sync(self) -> None:
+        """Wait until both logs are on the disk."""
+        self.episodes.flush()
         for name in ("episodes.jsonl", "metrics.jsonl", "."):
             sync(self.path / name)
 
@@ -341,7 +301,7 @@ def _up_to(step: int, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """A log's whole lines up to `step`, with their steps. At its end it cuts off the rest."""
     end = 0
     for text in file:
-        found = _STEP.match(text)
+        found = LINE_START.match(text)
         if not text.endswith(b"\n") or (found and int(found[1]) > step):
             break
         end += len(text)

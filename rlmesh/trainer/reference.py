@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rlmesh.models.decoder import Decoder
-from rlmesh.trainer.packing import microbatches
+from rlmesh.trainer.batching import microbatches
 from rlmesh.trainer.scoring import by_trajectory, score
 from rlmesh.types import Sampling, Trajectory
 
@@ -19,9 +19,8 @@ class Reference:
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory], temperature: float) -> list[np.ndarray]:
-        """Untruncated log-probs of each trajectory's sampled tokens."""
-        pieces = [
-            score(self.decoder, trajectories[part], Sampling(temperature)).logprobs
-            for part in microbatches(trajectories, self.microbatch_tokens)
-        ]
-        return by_trajectory(pieces, trajectories)
+        """Return the untruncated log-probs of each trajectory's sampled tokens."""
+        parts = [trajectories[part] for part in microbatches(trajectories, self.microbatch_tokens)]
+        # Nothing is read back until every pass has been launched.
+        scores = [score(self.decoder, part, Sampling(temperature)) for part in parts]
+        return [one.logprobs for found in map(by_trajectory, scores, parts) for one in found]

@@ -13,7 +13,7 @@ from rlmesh.kernels.truncation import Cut
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.distribution import Softmax, find_cut, local_columns
 from rlmesh.trainer.packing import pack
-from rlmesh.types import Sampling, Trajectory
+from rlmesh.types import Sampling, TokenScores, Trajectory
 
 
 class Scores(NamedTuple):
@@ -21,6 +21,7 @@ class Scores(NamedTuple):
 
     logprobs: Tensor  # as the sampler draws them
     untruncated_logprobs: Tensor
+    logit_checksums: Tensor
     entropy: Tensor  # the sum over the tokens of this rank's share; 0 without gradients
 
 
@@ -41,6 +42,7 @@ class _Scored(NamedTuple):
     cut: Cut | None  # None if it is untruncated
     lse: Tensor
     logprobs: Tensor
+    logit_checksums: Tensor
 
 
 def _score_chunk(
@@ -57,7 +59,10 @@ def _score_chunk(
         # Older weights may have sampled a token that these would drop: it stays possible.
         cut = find_cut(logits, scales, top_k, top_p, kernels, tp, targets)
         softmaxes.append(Softmax.of(logits, scales, kernels, tp, cut))
-    return [_Scored(s.cut, s.peak + s.log_total, s.logprobs(targets)) for s in softmaxes]
+    return [
+        _Scored(s.cut, s.peak + s.log_total, s.logprobs(targets), s.logit_checksums())
+        for s in softmaxes
+    ]
 
 
 def _logit_gradient(
@@ -80,7 +85,7 @@ def _logit_gradient(
 
 
 class _Logprobs(torch.autograd.Function):
-    """Its outputs are the entropy, the untruncated log-probs, and any truncated ones."""
+    """Its outputs are the entropy, the checksums, the untruncated log-probs and any truncated."""
 
     @staticmethod
     def forward(
@@ -104,13 +109,17 @@ class _Logprobs(torch.autograd.Function):
         ctx.scale = sampling.scale
         ctx.chunks = chunks
         ctx.last_logits = [logits]  # the backward pass begins with the last chunk
-        ctx.mark_non_differentiable(entropy)
+        checksums = torch.cat([chunk[0].logit_checksums for chunk in chunks])
+        ctx.mark_non_differentiable(entropy, checksums)
         ctx.set_materialize_grads(False)  # log-probs that the loss does not use then cost nothing
         by_distribution = zip(*chunks, strict=True)
-        return entropy, *(torch.cat([s.logprobs for s in parts]) for parts in by_distribution)
+        logprobs = [torch.cat([s.logprobs for s in parts]) for parts in by_distribution]
+        return entropy, checksums, *logprobs
 
     @staticmethod
-    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, _entropy: None, _checksums: None, *grads: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         hidden, head, targets = ctx.saved_tensors
         decoder = ctx.decoder
         d_hidden = torch.empty_like(hidden)
@@ -130,11 +139,15 @@ class _Logprobs(torch.autograd.Function):
 def score(decoder: Decoder, trajectories: Sequence[Trajectory], sampling: Sampling) -> Scores:
     batch, targets = pack(trajectories, decoder)
     hidden = decoder(batch)  # first: under FSDP, this is what gathers the head
-    entropy, *logprobs = _Logprobs.apply(hidden, decoder.head, targets, decoder, sampling)
-    return Scores(logprobs[-1], logprobs[0], entropy)
+    entropy, checksums, *logprobs = _Logprobs.apply(
+        hidden, decoder.head, targets, decoder, sampling
+    )
+    return Scores(logprobs[-1], logprobs[0], checksums, entropy)
 
 
-def by_trajectory(pieces: list[Tensor], trajectories: Sequence[Trajectory]) -> list[np.ndarray]:
-    """Regroup the values of consecutive micro-batches."""
-    ends = np.cumsum([len(trajectory.sampled) for trajectory in trajectories])
-    return np.split(torch.cat(pieces).cpu().numpy(), ends[:-1])
+def by_trajectory(scores: Scores, trajectories: Sequence[Trajectory]) -> list[TokenScores]:
+    """Bring a micro-batch's scores to the host, and split them by trajectory."""
+    ends = np.cumsum([trajectory.num_sampled for trajectory in trajectories])[:-1]
+    logprobs = np.split(scores.logprobs.detach().cpu().numpy(), ends)
+    checksums = np.split(scores.logit_checksums.cpu().numpy().astype(np.uint16), ends)
+    return list(map(TokenScores, logprobs, checksums))

@@ -1,7 +1,9 @@
-"""The policy's fp32 master weights, and their update."""
+"""One rank's part of the policy's fp32 master weights, and their update."""
 
-from collections.abc import Sequence
-from itertools import chain
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,173 +14,194 @@ from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.losses import SampledTokens, kl_divergence
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.kernels.metadata import on_device
-from rlmesh.models.cost import forward_flops
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import as_bf16, requantize
 from rlmesh.models.pieces import Piece, changing, pieces
 from rlmesh.trainer.optimizer import Optimizer
-from rlmesh.trainer.packing import added_positions, deal
-from rlmesh.trainer.scoring import by_trajectory, score
-from rlmesh.types import BatchSize, Gradient, Sampling, Trajectory
+from rlmesh.trainer.scoring import Scores, by_trajectory, score
+from rlmesh.types import (
+    BatchSize,
+    MicrobatchResult,
+    OptimStepResult,
+    Sampling,
+    TokenScores,
+    Trajectory,
+)
 
-_FILLER = Trajectory(np.zeros(2, np.int32), np.ones(1, np.int64), np.zeros(1, np.float32))
+Microbatch = Sequence[Trajectory]
+Loss = Callable[[SampledTokens], Tensor]
+
+# What a rank with an empty micro-batch computes, so that it takes part in the collectives.
+_FILLER = [Trajectory(np.zeros(2, np.int32), np.array([np.nan, 0], np.float32))]
 
 
-class _Share(NamedTuple):
-    """What one micro-batch adds to the result."""
+class _Pass(NamedTuple):
+    """The result of one micro-batch, still on the device."""
 
-    logprobs: Tensor
+    scores: Scores
     loss: Tensor
     kl: Tensor
-    entropy: Tensor
     num_clipped: Tensor
 
 
 class Trainer:
-    """An update has two halves, so that a gradient can be inspected before it changes anything.
+    """All ranks make each call together, with equally many micro-batches.
 
-    Every rank is given the whole batch, works on its share, and returns the result for all of it.
+    The ranks of a TP group are given the same ones, and each DP rank its own.
     """
 
     def __init__(self, decoder: Decoder, config: TrainerConfig, algorithm: AlgorithmConfig) -> None:
-        self.decoder, self.config = decoder, config
-        self.algorithm, self.kl_weight = Algorithm.of(algorithm), algorithm.kl
+        self.decoder = decoder
+        self.config = config
+        self.algorithm = Algorithm.of(algorithm)
+        self.kl_weight = algorithm.kl
         decoder.recompute = bool(config.recompute)
         self.optimizer = Optimizer(decoder, config.offload_optimizer)
         requantize(decoder, frozen_too=True)
 
-    def backward(
+    def forward_backward(
         self,
-        trajectories: Sequence[Trajectory],
-        reference_logprobs: Sequence[np.ndarray] | None,
+        microbatches: Sequence[Microbatch],
         sampling: Sampling,
-        size: BatchSize | None = None,
-    ) -> Gradient:
-        """Replace the stored gradient with this batch's, clipped.
+        size: BatchSize,
+        loss: Loss | None = None,
+    ) -> list[MicrobatchResult]:
+        """Add the micro-batches' gradients to the stored one.
 
-        Without a `size`, each trajectory counts as an episode.
+        The loss is averaged over a batch of `size`. Returns a result for each micro-batch that is
+        not empty.
         """
-        assert self.config.microbatch_tokens is not None
-        ranks, counts = self.decoder.ranks, [len(t.sampled) for t in trajectories]
-        size = size or BatchSize(len(counts), sum(counts), max(counts))
-        self.decoder.zero_grad()
-        dealt = deal(trajectories, self.config.microbatch_tokens, ranks.dp.size)
-        mine = [
-            self._accumulate(
-                trajectories[part], reference_logprobs and reference_logprobs[part], size, sampling
+        algorithm = self.algorithm if loss is None else replace(self.algorithm, loss=loss)
+        passes = []
+        for microbatch in microbatches:
+            if microbatch:
+                passes.append(self._accumulate(microbatch, sampling, size, algorithm))
+            else:
+                (score(self.decoder, _FILLER, sampling).logprobs * 0).sum().backward()
+        # Nothing is read back until every pass has been launched.
+        return [
+            MicrobatchResult(
+                scores=self._on_first_rank(done.scores, microbatch),
+                loss=done.loss.cpu().numpy(),
+                kl=done.kl.cpu().numpy(),
+                entropy=float(done.scores.entropy),
+                num_clipped=int(done.num_clipped),
             )
-            for part in dealt[ranks.dp.rank]
+            for done, microbatch in zip(passes, filter(None, microbatches), strict=True)
         ]
-        # FSDP and the experts' exchange need every rank in every pass.
-        for _ in range(max(map(len, dealt)) - len(mine)):
-            (score(self.decoder, [_FILLER], sampling).logprobs * 0).sum().backward()
+
+    def optim_step(self, lr: float) -> OptimStepResult:
+        """Clip the stored gradient, take an AdamW step if it is finite, and clear it."""
         norm = self.optimizer.finish_gradient(self.config.max_grad_norm)
+        if is_finite := math.isfinite(norm):
+            self.optimizer.step(lr)
+            requantize(self.decoder)
+        self.zero_grad()
+        return OptimStepResult(grad_norm=norm, applied=is_finite)
 
-        by_rank = ranks.world.all_gather_object(
-            [_Share(*(value.cpu() for value in share)) for share in mine]
-        )
-        shares = list(
-            chain(*by_rank[:: ranks.tp.size])
-        )  # the others have the same, but for entropy
-        return Gradient(
-            trainer_logprobs=by_trajectory([share.logprobs for share in shares], trajectories),
-            loss=_total([share.loss for share in shares]),
-            kl=_total([share.kl for share in shares]) if reference_logprobs else None,
-            norm=norm,
-            entropy=_total([share.entropy for share in chain(*by_rank)]) / sum(counts),
-            clipped=_total([share.num_clipped for share in shares]) / sum(counts),
-            flops=(2 if self.decoder.spec.lora_rank else 3)
-            * sum(
-                forward_flops(self.decoder.spec, added_positions(trajectories, n), count)
-                for n, count in enumerate(counts)
-            ),
-        )
-
-    def apply(self, lr: float | None = None) -> None:
-        """Take an optimizer step along the stored gradient, by default at the config's rate."""
-        self.optimizer.step(self.config.lr if lr is None else lr)
+    def zero_grad(self) -> None:
         self.decoder.zero_grad()
-        requantize(self.decoder)
 
     @torch.no_grad()
-    def logprobs(self, trajectories: Sequence[Trajectory], sampling: Sampling) -> list[np.ndarray]:
-        """Those that `backward` would find."""
-        assert self.config.microbatch_tokens is not None
-        decoder, ranks = self.decoder, self.decoder.ranks
-        dealt = deal(trajectories, self.config.microbatch_tokens, ranks.dp.size)
-        mine = [trajectories[part] for part in dealt[ranks.dp.rank]]
-        fillers = [[_FILLER]] * (max(map(len, dealt)) - len(mine))
+    def logprobs(
+        self, microbatches: Sequence[Microbatch], sampling: Sampling
+    ) -> list[list[TokenScores]]:
+        """Return the scores that `forward_backward` would, for each micro-batch that has any."""
+        decoder = self.decoder
         try:
-            found = [score(decoder, part, sampling).logprobs.cpu() for part in mine + fillers]
+            found = [score(decoder, part or _FILLER, sampling) for part in microbatches]
         finally:
             if hasattr(decoder, "reshard"):  # FSDP leaves the root gathered for a backward pass
                 decoder.reshard()  # type: ignore[operator]
-        by_rank = ranks.world.all_gather_object(found[: len(mine)])
-        return by_trajectory(list(chain(*by_rank[:: ranks.tp.size])), trajectories)
+        pairs = zip(found, microbatches, strict=True)
+        return [self._on_first_rank(scores, part) for scores, part in pairs if part]
 
-    @torch.no_grad()
-    def rescore(
-        self, trajectories: Sequence[Trajectory], sampling: Sampling, weights: dict[str, Piece]
-    ) -> list[np.ndarray]:
-        """Log-probs under earlier `weights`, of which each rank has the pieces that it owns.
+    @contextmanager
+    def using_weights(self, weights: dict[str, Piece]) -> Iterator[None]:
+        """Put earlier `weights` in the masters' place. Each rank has the pieces that it owns.
 
-        They stand in for the masters, which meanwhile wait in the room of the gradient.
+        The masters wait in a copy, which fits where the gradient will be.
         """
         decoder = self.decoder
-        decoder.zero_grad()
         masters = changing(pieces(decoder), decoder.spec)
         kept = {name: piece.tensor.clone() for name, piece in masters.items()}
         try:
             for name, piece in masters.items():
                 piece.tensor[:] = as_bf16(weights, name) if name in weights else 0
-                piece.tensor.copy_(piece.copies.all_reduce(piece.tensor))
+                if piece.copies.size > 1:
+                    piece.tensor.copy_(piece.copies.all_reduce(piece.tensor))
             requantize(decoder)
-            return self.logprobs(trajectories, sampling)
+            yield
         finally:
             for name, piece in changing(pieces(decoder), decoder.spec).items():
                 piece.tensor.copy_(kept[name])
             requantize(decoder)
 
     def _accumulate(
-        self, microbatch: Sequence[Trajectory], reference_logprobs: Sequence[np.ndarray] | None,
-        size: BatchSize, sampling: Sampling,
-    ) -> _Share:  # fmt: skip
-        """Add a micro-batch's gradient."""
-        algorithm, wide = self.algorithm, self.decoder.kernels.wide
-        counts = [len(trajectory.sampled) for trajectory in microbatch]
-
-        def tensor(arrays: Sequence[np.ndarray]) -> Tensor:
-            return on_device(np.concatenate(arrays), self.decoder.device).to(wide)
-
+        self, microbatch: Microbatch, sampling: Sampling, size: BatchSize, algorithm: Algorithm
+    ) -> _Pass:
         scores = score(self.decoder, microbatch, sampling)
-        proximal = scores.logprobs.detach().to(wide) if microbatch[0].is_off_policy else None
-        if kept := [t.proximal_logprobs for t in microbatch if t.proximal_logprobs is not None]:
-            proximal = tensor(kept)
-        tokens = SampledTokens(
-            trainer_logprobs=scores.logprobs.to(wide),
-            generator_logprobs=tensor([trajectory.generator_logprobs for trajectory in microbatch]),
-            untruncated_logprobs=scores.untruncated_logprobs.to(wide),
-            reference_logprobs=tensor(reference_logprobs) if reference_logprobs else None,
-            advantages=tensor([np.repeat([t.advantage for t in microbatch], counts)]),
-            sequence_lengths=counts,
-            clip_low=algorithm.clip_low,
-            clip_high=algorithm.clip_high,
-            proximal_logprobs=proximal,
-        )
+        tokens = self._sampled_tokens(microbatch, scores)
         loss = algorithm.aggregate_loss(algorithm.token_losses(tokens), microbatch, size)
         kl = torch.zeros_like(loss)
-        if reference_logprobs:
+        if tokens.reference_logprobs is not None:
             kl = algorithm.aggregate_loss(kl_divergence(tokens), microbatch, size)
         loss = loss + self.kl_weight * kl
         loss.backward()
         with torch.no_grad():
             ratios = algorithm.step_ratios(tokens)
             outside = (ratios < 1 - algorithm.clip_low) | (ratios > 1 + algorithm.clip_high)
-        return _Share(
-            scores.logprobs.detach(), loss.detach(), kl.detach(), scores.entropy, outside.sum()
+        detached = Scores(*(value.detach() for value in scores))
+        return _Pass(detached, loss.detach(), kl.detach(), outside.sum())
+
+    def _sampled_tokens(self, microbatch: Microbatch, scores: Scores) -> SampledTokens:
+        """Gather what the loss needs, with one value for each sampled token."""
+        wide = self.decoder.kernels.wide
+        positions = [trajectory.sampled for trajectory in microbatch]
+        logprobs = scores.logprobs.to(wide)
+
+        def gather(values: Sequence[np.ndarray | float | None]) -> Tensor:
+            """Each trajectory has an array, one number for all of its tokens, or None for NaN."""
+            parts = [
+                value[sampled] if isinstance(value, np.ndarray) else np.full(len(sampled), value)
+                for value, sampled in zip(
+                    [np.nan if value is None else value for value in values], positions, strict=True
+                )
+            ]
+            return on_device(np.concatenate(parts), self.decoder.device).to(wide)
+
+        def or_trainers(values: Tensor) -> Tensor:
+            return torch.where(values.isnan(), logprobs.detach(), values)
+
+        generator = gather([t.logprobs if t.is_sampled else None for t in microbatch])
+        if not all(trajectory.is_sampled for trajectory in microbatch):
+            generator = or_trainers(generator)
+        proximal = None
+        if any(t.is_off_policy or t.proximal_logprobs is not None for t in microbatch):
+            proximal = or_trainers(gather(list(map(_proximal_logprobs, microbatch))))
+        reference = None
+        if microbatch[0].reference_logprobs is not None:
+            reference = gather([t.reference_logprobs for t in microbatch])
+        return SampledTokens(
+            trainer_logprobs=logprobs,
+            generator_logprobs=generator,
+            untruncated_logprobs=scores.untruncated_logprobs.to(wide),
+            reference_logprobs=reference,
+            advantages=gather([trajectory.advantages for trajectory in microbatch]),
+            sequence_lengths=list(map(len, positions)),
+            clip_low=self.algorithm.clip_low,
+            clip_high=self.algorithm.clip_high,
+            proximal_logprobs=proximal,
         )
 
+    def _on_first_rank(self, scores: Scores, microbatch: Microbatch) -> list[TokenScores]:
+        """The ranks of a TP group have the same scores, so only the first returns them."""
+        return by_trajectory(scores, microbatch) if self.decoder.ranks.tp.rank == 0 else []
 
-def _total(shares: Sequence[Tensor]) -> float:
-    """Added in order, and rounded to fp32."""
-    return float(sum(shares[1:], shares[0]).float())
+
+def _proximal_logprobs(trajectory: Trajectory) -> np.ndarray | None:
+    """Return the log-probs that its ratio is clipped against. None means the trainer's own."""
+    if trajectory.proximal_logprobs is not None:
+        return trajectory.proximal_logprobs
+    is_on_policy = trajectory.is_sampled and not trajectory.is_off_policy
+    return trajectory.logprobs if is_on_policy else None

@@ -68,19 +68,24 @@ class Publisher:
             for shard in shards
         ]
 
+    def refresh(self) -> None:
+        """Find the masters again, which FSDP may have moved. The trainer must be idle."""
+        if self.decoder.ranks.need_fsdp:
+            self._find_pieces()
+
     def copy_of(self, version: int) -> dict[str, Piece]:
         return self.index.views(self._slot(version)[0], self.held)
 
     async def publish(self, version: int) -> Published:
         """Of the masters. Between hosts it sends the changes since the version before, if any."""
         slot = version % len(self.slots)
-        if self.decoder.ranks.need_fsdp:  # which may have moved them
-            self._find_pieces()
+        self.refresh()
         published = None
         if self.route.between_hosts and version - 1 in self.keys:
             published = await self._send(version, self.held, self.copy_of(version - 1))
-        for key in self.keys.pop(version - len(self.slots), ()):
-            await self._store.delete(key)
+        for old in [old for old in self.keys if old <= version - len(self.slots)]:
+            for key in self.keys.pop(old):
+                await self._store.delete(key)
         if slot not in self.writings:
             self.writings[slot] = self.index.writing(self._slot(version)[0], self.held)
         self.writings[slot]()

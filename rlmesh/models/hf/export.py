@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -28,31 +28,35 @@ _STEP_FILE = "step.txt"
 _FILE_BYTES = 4 << 30  # one file at a time passes through the first rank's host memory
 
 
-def export(
-    decoder: Decoder,
-    folder: Path,
-    chat_template: str | None = None,
-    in_fp8: bool = False,
-    step: int = 0,
-    end_tokens: Sequence[int] = (),
-) -> None:
-    """All ranks call this, and the first writes. Adapters are merged, and go beside.
+class ExportOptions(NamedTuple):
+    chat_template: str | None = None  # in place of the model's own
+    in_fp8: bool = False
+    step: int = 0
+    end_tokens: Sequence[int] = ()  # at which turns have ended in training
+    adapters_inside: bool = False  # LoRA's adapter/ goes into the folder, and not beside it
 
-    `end_tokens` are those at which the run has ended a turn.
-    """
+
+def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOptions()) -> None:
+    """Write the model, with any adapters merged. All ranks call this, and the first writes."""
     spec, writes = decoder.spec, decoder.ranks.world.rank == 0
-    model, mine = Decoder(replace(spec, fp8=in_fp8), decoder.kernels), owned(pieces(decoder))
+    model, mine = (
+        Decoder(replace(spec, fp8=options.in_fp8), decoder.kernels),
+        owned(pieces(decoder)),
+    )
     whole, served = pieces(model), served_pieces(model)
     adapters = _gather(decoder, mine, list(filter(is_adapter, whole)))
-    if adapters:
+    if adapters and not options.adapters_inside:
         with _replacing(folder.with_name("adapter"), True) as new:
             _write_adapters(adapters, spec, new)
     with _replacing(folder, writes) as new:
+        if adapters and options.adapters_inside:
+            (new / "adapter").mkdir()
+            _write_adapters(adapters, spec, new / "adapter")
         if writes:
-            _copy_small_files(spec.folder, new, chat_template)
-            _describe_end_tokens(new, end_tokens)
+            _copy_small_files(spec.folder, new, options.chat_template)
+            _describe_end_tokens(new, options.end_tokens)
             _describe_processor(new, spec.vision.processor_args if spec.vision else {})
-            (new / _STEP_FILE).write_text(f"{step}\n")
+            (new / _STEP_FILE).write_text(f"{options.step}\n")
             _describe_precision(new / "config.json", served)
         files = _files({name: piece for name, piece in whole.items() if not is_adapter(name)})
         weight_map, total_bytes = dict[str, str](), 0
@@ -69,6 +73,11 @@ def export(
         if writes and len(files) > 1:
             index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
             (new / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def is_export(folder: Path) -> bool:
+    """Tell whether `export` wrote this folder."""
+    return (folder / _STEP_FILE).is_file()
 
 
 def set_aside_if_later(folder: Path, step: int) -> None:
@@ -94,7 +103,7 @@ def _replacing(folder: Path, writes: bool) -> Iterator[Path]:
         new.mkdir(parents=True)
     yield new
     if writes:
-        for path in (*new.iterdir(), new):
+        for path in (*new.rglob("*"), new):
             sync(path)
         if folder.exists():
             folder.rename(old)

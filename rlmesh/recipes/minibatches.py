@@ -1,0 +1,71 @@
+"""Which of a batch's episodes each update trains on, and which others are checked for parity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlmesh.config.schema import AlgorithmConfig, Config
+from rlmesh.samples import ArrayEpisode, Sample
+from rlmesh.steps import Batch
+
+
+@dataclass
+class Minibatch:
+    """The arguments of one `forward_backward`."""
+
+    episodes: list[ArrayEpisode]  # that are trained on
+    samples: list[Sample]  # their sequences
+    advantages: list[float]
+    all_samples: list[Sample]  # with those that are omitted as they would add nothing
+    reference_logprobs: list[np.ndarray] | None
+    proximal_logprobs: list[np.ndarray] | None = None
+
+
+def split_into_minibatches(batch: Batch, config: AlgorithmConfig) -> list[Minibatch]:
+    """Split the episodes that have an advantage into up to `minibatches` parts of whole groups."""
+    groups = [[e for e in group if e.advantage is not None] for group in batch.groups]
+    groups = [group for group in groups if group]
+    minibatches = []
+    for part in np.array_split(np.arange(len(groups)), config.minibatches):
+        if episodes := [episode for number in part for episode in groups[number]]:
+            minibatches.append(_minibatch(episodes, batch, config))
+    return minibatches
+
+
+def episodes_to_check(
+    batch: Batch, minibatches: Sequence[Minibatch], config: Config
+) -> list[Sample]:
+    """Return the samples of a few episodes that no on-policy forward pass will see.
+
+    Of a stale batch those are any `rollout.rescore`, and at least one. Of a fresh one they are
+    one from each later minibatch, and one of the episodes that are not trained on.
+    """
+    sampled = [episode for episode in batch.episodes if episode.sampled_tokens]
+    rng = np.random.default_rng([config.seed, batch.step])
+    if batch.is_stale:
+        order = rng.permutation(len(sampled))[: max(config.rollout.rescore, 1)]
+        chosen = [sampled[number] for number in sorted(order)]
+    else:
+        trained = {id(episode) for minibatch in minibatches for episode in minibatch.episodes}
+        kinds = [minibatch.episodes for minibatch in minibatches[1:]]
+        kinds.append([episode for episode in sampled if id(episode) not in trained])
+        chosen = [episodes[rng.integers(len(episodes))] for episodes in kinds if episodes]
+    return [sample for episode in chosen for sample in episode.samples]
+
+
+def _minibatch(episodes: list[ArrayEpisode], batch: Batch, config: AlgorithmConfig) -> Minibatch:
+    all_samples = [sample for episode in episodes for sample in episode.samples]
+    if not config.kl and config.loss is None:
+        episodes = [episode for episode in episodes if episode.advantage] or episodes[:1]
+    places = Batch.sequences(episodes)
+    references = None
+    if config.kl:
+        references = [batch.reference_logprobs[e.group, e.episode, n] for e, n in places]
+    return Minibatch(
+        episodes=episodes,
+        samples=[episode.samples[number] for episode, number in places],
+        advantages=[episode.advantage or 0.0 for episode, _ in places],
+        all_samples=all_samples,
+        reference_logprobs=references,
+    )

@@ -1,0 +1,55 @@
+"""Save and load a session's state, in the format of a run's checkpoints."""
+
+import asyncio
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from rlmesh.config.record import differences
+from rlmesh.durable import sync
+from rlmesh.errors import ConfigError, RunError
+from rlmesh.serving.trainer import TrainerMesh
+from rlmesh.store.checkpoints import Checkpoint, read_checkpoint, write_state
+from rlmesh.types import Progress
+
+
+async def save_state(
+    trainer: TrainerMesh, folder: Path, progress: Progress, identity: dict[str, Any]
+) -> None:
+    """Write `folder` whole or not at all. It may replace only an earlier state."""
+    check_replaceable(folder, (folder / "state.json").is_file(), "a saved state")
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+    old = draft.with_name(f"{draft.name}.old")
+    try:
+        draft.mkdir(parents=True)
+        await trainer.refresh()
+        updates, files = await trainer.save(draft, [])
+        checkpoint = Checkpoint(draft, progress, updates, [], identity, {})
+        await asyncio.to_thread(write_state, checkpoint, files)
+        if folder.exists():
+            folder.rename(old)
+        draft.rename(folder)
+        sync(folder.parent)
+        await asyncio.to_thread(shutil.rmtree, old, ignore_errors=True)
+    except OSError as error:
+        raise RunError(f"cannot write {folder}: {error}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+async def read_state(folder: Path, identity: dict[str, Any]) -> Checkpoint:
+    """Open a saved state or a run's checkpoint, if it is of the same model. The seed may differ."""
+    checkpoint = await asyncio.to_thread(read_checkpoint, folder)
+    ours = {key: value for key, value in identity.items() if key != "seed"}
+    for name, (theirs, own) in differences(checkpoint.identity, ours).items():
+        raise ConfigError(
+            f"{folder} was saved with {name}={theirs!r}, and this session has {own!r}"
+        )
+    return checkpoint
+
+
+def check_replaceable(folder: Path, is_ours: bool, kind: str) -> None:
+    """Raise ConfigError if writing `folder` would destroy anything but an earlier one of `kind`."""
+    if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} exists, and is neither an empty folder nor {kind}")

@@ -1,0 +1,141 @@
+"""episodes.jsonl: written beside the event loop, and read by seeking, as it can be huge."""
+
+import json
+import os
+import re
+import sys
+from base64 import b64encode
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from rlmesh.samples import ArrayEpisode
+from rlmesh.types import Image
+
+LINE_START = re.compile(rb'\{"step": ([0-9]+)')  # of each line of this log and of metrics.jsonl
+
+
+class EpisodeLog:
+    """Its lines are in the order of their steps. One thread writes them, in the order given."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self._writer = ThreadPoolExecutor(1)
+        self._writes: deque[Future[None]] = deque(maxlen=2)
+        self._error: OSError | None = None
+
+    def append(self, step: int, episodes: Sequence[ArrayEpisode]) -> None:
+        """Begin to write a step's episodes. `flush` or `catch_up` raises if that fails."""
+        self._writes.append(self._writer.submit(self._write, step, deque(episodes)))
+
+    def catch_up(self) -> None:
+        """Wait until at most one step is unwritten, so that a slow disk cannot fill the memory."""
+        self._wait(list(self._writes)[:-1])
+
+    def flush(self) -> None:
+        self._wait(list(self._writes))
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def cut_after(self, step: int) -> None:
+        """Drop the lines of later steps, and a last line that a kill has left unfinished."""
+        wait(self._writes)
+        self._writes.clear()
+        self._error = None
+        with self.file.open("r+b") as file:
+            file.truncate(_start_of(file, step + 1))
+
+    def lines_of(self, step: int) -> Iterator[dict[str, Any]]:
+        with self.file.open("rb") as file:
+            file.seek(_start_of(file, step))
+            for text in file:
+                if found := LINE_START.match(text):
+                    if int(found[1]) != step:
+                        return
+                    yield json.loads(text)
+
+    def _wait(self, writes: list[Future[None]]) -> None:
+        for write in writes:
+            write.result()
+        if self._error is not None:
+            raise self._error
+
+    def _write(self, step: int, episodes: deque[ArrayEpisode]) -> None:
+        """Each episode is let go once it is written. After a failure, nothing more is."""
+        if self._error is not None:
+            return
+        try:
+            with self.file.open("ab") as file:
+                while episodes:
+                    file.writelines(_encoded(step, episodes.popleft()))
+        except OSError as error:
+            self._error = error
+
+
+def first_line(step: int, episode: ArrayEpisode) -> dict[str, Any]:
+    """Return an episode's first line without its tokens. It alone has the messages and images."""
+    line = _line(step, episode, 0)
+    line |= {"messages": episode.messages, "prompt_messages": episode.prompt_messages}
+    if episode.images:
+        line["images"] = [_listed(image, episode.episode == 0) for image in episode.images]
+    return line
+
+
+def _line(step: int, episode: ArrayEpisode, sequence: int) -> dict[str, Any]:
+    return {
+        "step": step,
+        "task": episode.task,
+        "row": episode.row,
+        "group": episode.group,
+        "episode": episode.episode,
+        "version": episode.version,
+        "completion": episode.completion,
+        "finish": episode.finish,
+        "rewards": episode.rewards,
+        "verdicts": episode.verdicts,
+        "reward": episode.reward,
+        "advantage": episode.advantage,
+        "sequence": sequence,
+    }
+
+
+def _encoded(step: int, episode: ArrayEpisode) -> Iterator[bytes]:
+    for number, sample in enumerate(episode.samples):
+        line = _line(step, episode, number) if number else first_line(step, episode)
+        # msgspec writes numbers ten times as fast as json, and NaN as null. It refuses the lone
+        # surrogates that the texts may hold.
+        arrays = {"tokens": sample.tokens.tolist(), "logprobs": sample.logprobs.tolist()}
+        texts = json.dumps(line, default=str).encode()
+        yield b"%b, %b\n" % (texts[:-1], msgspec.json.encode(arrays)[1:])
+
+
+def _listed(image: Image, with_thumbnail: bool) -> dict[str, str]:
+    line = {"name": image.name, "sha256": image.digest}
+    return line | ({"thumbnail": b64encode(image.thumbnail).decode()} if with_thumbnail else {})
+
+
+def _start_of(file: IO[bytes], step: int) -> int:
+    """Return the offset of the first line of this step or a later one, or where whole lines end."""
+
+    def first_line_from(offset: int) -> tuple[int, int]:
+        """Return the step and the offset of the first line that begins at `offset` or later."""
+        file.seek(max(offset - 1, 0))
+        if offset:
+            file.readline()
+        while True:
+            start = file.tell()
+            text = file.readline()
+            if not text.endswith(b"\n"):
+                return sys.maxsize, start
+            if found := LINE_START.match(text):
+                return int(found[1]), start
+
+    size = file.seek(0, os.SEEK_END)
+    offset = bisect_left(range(size), step, key=lambda offset: first_line_from(offset)[0])
+    return first_line_from(offset)[1]

@@ -49,7 +49,7 @@ def _examine(config: Config) -> int:
     from rlmesh.placement.sizing import choose_kernels, matmul_shapes
     from rlmesh.weights import store
 
-    hardware = find_hardware(config, as_named=False)
+    hardware = find_hardware(config, prefer_named_gpu=False)
     shapes = (
         matmul_shapes(open_model(config.model)[1], [Ranks()]) if config.model else _WEIGHT_SHAPES
     )

@@ -20,8 +20,8 @@ from rlmesh.config.schema import Config
 from rlmesh.config.validation import NOT_NEGATIVE, check_range, checked_request
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.mesh.faults import Retries, unless
-from rlmesh.mesh.hosts import open_site
+from rlmesh.mesh.faults import RetryBudget, run_until_failure
+from rlmesh.mesh.hosts import open_cluster
 from rlmesh.models.hf.export import is_export
 from rlmesh.rollout.episodes import Stream, sampling_of
 from rlmesh.run.calling import blocking, on_event_loop
@@ -343,17 +343,17 @@ class Session:
             logs.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ConfigError(f"cannot create the folder {logs}: {error.strerror}") from None
-        site = await self._opened.enter_async_context(open_site(plan.config, logs.resolve()))
-        meshes = Meshes(plan.placement, site, Retries(plan.config.faults.retries))
+        cluster = await self._opened.enter_async_context(open_cluster(plan.config, logs.resolve()))
+        meshes = Meshes(plan.placement, cluster, RetryBudget(plan.config.faults.retries))
 
         async def stop() -> None:
-            has_failed = meshes.lost.done() or not meshes.is_up
+            has_failed = meshes.failure.done() or not meshes.is_up
             await meshes.stop()
             if out is None and not has_failed:  # otherwise an error has named a file in it
                 shutil.rmtree(logs, ignore_errors=True)
 
         self._opened.push_async_callback(stop)
-        await unless(meshes.lost, meshes.start(None))
+        await run_until_failure(meshes.failure, meshes.start(None))
         return meshes
 
     def _drop_gradient(self) -> None:
@@ -372,7 +372,7 @@ class Session:
             raise RunError("this session is closed")
 
     def _unless_lost(self, work: Coroutine[Any, Any, _Result]) -> Awaitable[_Result]:
-        return unless(self._meshes.lost, work)
+        return run_until_failure(self._meshes.failure, work)
 
     async def _checked(self, samples: Sequence[Sample]) -> list[Sample]:
         placement = self._plan.placement
@@ -398,6 +398,6 @@ class Session:
         async with self._publishing:
             await self._policy.publish(version)
         if not self._is_supervised:
-            self._meshes.retries.forgive(except_for=self._meshes.roles_down())
+            self._meshes.retries.reset(except_for=self._meshes.roles_down())
         await self._meshes.wait_until_loaded(version)
         return version

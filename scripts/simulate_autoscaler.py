@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rlmesh.config.schema import AutoscaleConfig
-from rlmesh.serving.autoscaler import Memory, Reading, decide
+from rlmesh.serving.autoscaler import AutoscalerState, LoadReading, decide
 
 SLOTS, LATENCY_S, MOST = 128, 8, 4
 RULE = AutoscaleConfig(queue=SLOTS)
@@ -58,7 +58,11 @@ def loads(seed: int) -> dict[str, list[tuple[int, int]]]:
 
 def simulate(load: Sequence[tuple[int, int]], least: int, start_s: int) -> Outcome:
     """Second by second. Leaving replicas, newest first, cost until their questions are answered."""
-    ready, memory, changes = [0] * least, Memory(), list[tuple[int, int]]()  # when each serves
+    ready, memory, changes = (
+        [0] * least,
+        AutoscalerState(),
+        list[tuple[int, int]](),
+    )  # when each serves
     busy = [list[int]() for _ in range(MOST)]  # when each of a replica's questions is answered
     now = cost = 0
     for work_s, waiting in load:
@@ -70,7 +74,7 @@ def simulate(load: Sequence[tuple[int, int]], least: int, start_s: int) -> Outco
                 ends.append((ends[-SLOTS] if len(ends) >= SLOTS else now) + LATENCY_S)
                 waiting -= 1
             queued = waiting if now >= burst else 0
-            reading = Reading(
+            reading = LoadReading(
                 time_s=now,
                 target=len(ready),
                 serving=len(serving),

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from rlmesh.models.sharding import Ranks, Sharding, possible_ep, possible_tp
 from rlmesh.parallel.collectives import RankGroup
-from rlmesh.weights.transfer import Fetcher, Publisher, Route
+from rlmesh.weights.transfer import Fetcher, Publisher, TransferConfig
 from tests import tiny
 
 SIZE, RANK = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
@@ -65,9 +65,9 @@ def shardings(spec):
 
 
 def generate(generator, requests):
-    """`generator` is a Generator on its first rank, and a Runner on the others."""
-    if hasattr(generator, "follow"):
-        while generator.follow():
+    """`generator` is a Generator on its first rank, and a ModelRunner on the others."""
+    if hasattr(generator, "run_as_worker"):
+        while generator.run_as_worker():
             pass
         return generator.decoder.ranks.world.broadcast_object(None)
     return generator.decoder.ranks.world.broadcast_object(generator.generate(requests))
@@ -79,7 +79,7 @@ def generator_on(model):
 
 def send_weights(trainer_model, generator, version):
     """Through host memory, as a process cannot open its own CUDA handles."""
-    route = Route(None, Sharding(), between_hosts=False)
+    route = TransferConfig(None, Sharding(), between_hosts=False)
     part = asyncio.run(Publisher(trainer_model, route, False, 1).publish(version))
     parts = trainer_model.ranks.world.all_gather_object(part)
     assert asyncio.run(Fetcher(generator.decoder, route).fetch(parts))

@@ -24,7 +24,7 @@ from rlmesh.models.hf.weights import check_weights
 from rlmesh.run.plan import make_plan
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
-from rlmesh.weights.packs import Index
+from rlmesh.weights.flat_buffer import FlatIndex
 from scripts.random_models import save_model
 from scripts.small_run import shrunk
 from tests import tiny
@@ -192,7 +192,7 @@ def test_qwen3_8b_is_held_and_sent_in_three_fifths_of_the_bytes(model_folder):
     models = (
         Decoder(replace(spec, tied_head=False, fp8=fp8), KERNELS["triton"]) for fp8 in (True, False)
     )
-    small, large = (2 * Index.of(served_pieces(model)).size for model in models)
+    small, large = (2 * FlatIndex.of(served_pieces(model)).size for model in models)
     assert (large, round(small / large, 3)) == (2 * 8_190_735_360, 0.589)
 
 

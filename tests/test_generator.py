@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rlmesh.errors import RunError
-from rlmesh.generator.sampler import Settings, noise, sample
+from rlmesh.generator.sampler import SamplingTensors, noise, sample
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.kernels.truncation import mask_torch
 from rlmesh.models.distribution import find_cut
@@ -30,7 +30,7 @@ def draw(logits, sampling, uniforms):
     device, count = logits.device, len(uniforms)
     kernels = KERNELS["triton" if device.type == "cuda" else "torch-fp32"]
     settings, uniforms = (
-        Settings.of([sampling] * count, device),
+        SamplingTensors.of([sampling] * count, device),
         torch.as_tensor(uniforms).to(device),
     )
     tokens, logprobs, _ = sample(
@@ -89,7 +89,7 @@ def test_greedy_takes_the_lowest_id_of_a_tie(device):
 )
 def test_truncation_keeps_the_smallest_set_and_the_lower_id(top_k, top_p, kept):
     logits = torch.tensor([[0.2, 0.1, 0.2, 0.4, 0.1]]).log()
-    settings = Settings.of([Sampling(1.0, top_k, top_p)], tiny.CPU)
+    settings = SamplingTensors.of([Sampling(1.0, top_k, top_p)], tiny.CPU)
     kernels = KERNELS["torch-fp32"]
     cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, RankGroup())
     result = mask_torch(logits, cut)
@@ -126,7 +126,7 @@ def test_without_graphs_the_buffers_of_earlier_batch_sizes_are_freed(model_folde
     generator = tiny.generator(tiny.decoder(model_folder()))
     for size in (5, 3, 2):
         generator.generate(tiny.group(PROMPT, size, 4))
-    assert [len(decoding.tokens) for decoding in generator.runner.decodings.values()] == [2]
+    assert [len(decoding.tokens) for decoding in generator.runner.decode_loops.values()] == [2]
 
 
 def test_no_id_past_the_tokenizer_is_sampled(generator):

@@ -78,7 +78,7 @@ def test_judges_of_one_name_share_a_pool_and_others_have_their_own(plan, model_f
     rewards = {"a": judge(name="big"), "b": (judge(name="big", system="Hm"), 2), "small": small}
     placement = plan(rewards).placement
     assert [role.name for role in placement.roles[2:]] == ["big.0", "small.0", "small.1"]
-    assert [placement.seen_by(role).spec.fp8 for role in placement.roles] == [False] * 3 + [
+    assert [placement.for_role(role).spec.fp8 for role in placement.roles] == [False] * 3 + [
         True
     ] * 2
     assert "small.1: tp=2 on CPU" in placement.describe()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlmesh.generator.sharing import shared_keys
+from rlmesh.generator.shared_prefix import shared_keys
 from rlmesh.kernels import attention, long_decode, matmul
 from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
 from rlmesh.kernels.ordered import ordered_sum

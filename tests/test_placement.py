@@ -15,18 +15,20 @@ from rlmesh.models.pieces import pieces
 from rlmesh.models.sharding import Ranks, Sharding, checked_sharding
 from rlmesh.placement import hardware
 from rlmesh.placement.hardware import GIB, Hardware
-from rlmesh.placement.roles import seat
+from rlmesh.placement.roles import assign_devices
 from rlmesh.placement.sizing import check_fits
 from rlmesh.run.plan import make_plan
 from rlmesh.weights import store
-from rlmesh.weights.packs import Index
+from rlmesh.weights.flat_buffer import FlatIndex
 from scripts.random_models import SHAPES, save_processor, save_tokenizer
 from tests import tiny
 
 
 def seated(gpus, replicas=1, hosts=1, **sizes):
     devices = Hardware("cuda" if gpus else "cpu", "card", hosts, (GIB,) * (gpus or 1))
-    return seat({kind: Sharding(tp=size) for kind, size in sizes.items()}, replicas, devices)
+    return assign_devices(
+        {kind: Sharding(tp=size) for kind, size in sizes.items()}, replicas, devices
+    )
 
 
 def gpus_of(roles):
@@ -88,9 +90,9 @@ def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model
     whole = pieces(Decoder(spec, KERNELS["torch-fp32"]))
     shard = pieces(Decoder(spec, KERNELS["torch-fp32"], Ranks.of(Sharding(1, 4, 4), 1, spec)))
     assert (
-        Index.of(whole, shard).size
+        FlatIndex.of(whole, shard).size
         == sum(p.tensor.numel() for p in shard.values())
-        < Index.of(whole).size / 3
+        < FlatIndex.of(whole).size / 3
     )
 
 
@@ -149,7 +151,7 @@ def test_as_memory_shrinks_the_plan_recomputes_then_cuts_the_cache_then_refuses(
     config.rollout.prompts, config.trainer.microbatch_tokens = 1000, 100_000
 
     def placed(free):
-        monkeypatch.setattr(hardware, "_free_on_host", lambda: free)
+        monkeypatch.setattr(hardware, "_free_host_bytes", lambda: free)
         return make_plan(config).placement
 
     roomy = placed(100 * GIB)

@@ -16,7 +16,7 @@ from rlmesh import scale
 from rlmesh.config.schema import AutoscaleConfig
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.run import control as channel
-from rlmesh.serving.autoscaler import Memory, Reading, decide
+from rlmesh.serving.autoscaler import AutoscalerState, LoadReading, decide
 from scripts import simulate_autoscaler as simulated
 from scripts.driver import lines, ranks
 from tests import runs
@@ -26,10 +26,10 @@ RULE = AutoscaleConfig(queue=10, wait_s=5, sustain_s=2, cooldown_s=10, idle_s=30
 
 def changes(load, seconds=100):
     """Of a pool of 1 to 4 whose replicas serve at once. `load` gives a second's signs."""
-    memory, target, found = Memory(), 1, []
+    memory, target, found = AutoscalerState(), 1, []
     for now in range(seconds):
         signs = {"episodes": 0, "waited_s": 0, "cache_use": 0} | load(now)
-        reading = Reading(time_s=now, target=target, serving=target, **signs)
+        reading = LoadReading(time_s=now, target=target, serving=target, **signs)
         memory, decision = decide(RULE, 1, 4, memory, reading)
         if decision is not None:
             found.append((now, target := decision.target, decision.reason))

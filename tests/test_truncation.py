@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from rlmesh.generator.sampler import Settings
+from rlmesh.generator.sampler import SamplingTensors
 from rlmesh.kernels.sets import KERNELS
 from rlmesh.kernels.softmax import Term
 from rlmesh.kernels.truncation import mask_torch
@@ -78,7 +78,7 @@ def awkward_rows(width, dtype):
 
 
 def every_pair(rows, samplings):
-    settings = Settings.of([sampling for sampling in samplings for _ in rows], DEVICE)
+    settings = SamplingTensors.of([sampling for sampling in samplings for _ in rows], DEVICE)
     return rows.repeat(len(samplings), 1), settings
 
 
@@ -101,7 +101,7 @@ def test_the_search_keeps_what_a_sort_keeps(name, dtype, width):
 def test_a_tie_that_reaches_top_p_exactly_is_the_last_one_kept(name, dtype):
     logits = torch.zeros(3, 8192, dtype=dtype, device=DEVICE)
     shares = [0.5 - 2**-53, 0.5, 0.5 + 2**-53]  # half is also the end of the kernel's first block
-    settings = Settings.of([Sampling(top_p=share) for share in shares], DEVICE)
+    settings = SamplingTensors.of([Sampling(top_p=share) for share in shares], DEVICE)
     kept = truncate_by_search(logits, settings, KERNELS[name], RankGroup()).isfinite()
     assert kept.tolist() == [[i < count for i in range(8192)] for count in (4096, 4096, 4097)]
 
@@ -113,7 +113,7 @@ def test_the_kernels_masses_have_the_last_bit_of_torchs(temperature):
     seconds = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.bfloat16)
     for peak, side in itertools.product([0.0, 3.140625, 21.5], [-0.5, 0.5]):
         logits = torch.stack([torch.full_like(seconds, peak), seconds], 1)[seconds < peak]
-        settings = Settings.of([Sampling(temperature)] * len(logits), DEVICE)
+        settings = SamplingTensors.of([Sampling(temperature)] * len(logits), DEVICE)
         scaled = logits.float() * settings.scales[:, None]
         total = ((scaled - scaled[:, :1]).exp() * 2.0**40).long().sum(1)
         settings = settings._replace(top_p=((2.0**40 + side) / total.double()).clamp(max=1))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rlmesh.models.fp8 import served_pieces
 from rlmesh.weights import deltas
-from rlmesh.weights.packs import Index
+from rlmesh.weights.flat_buffer import FlatIndex
 from tests import tiny
 
 
@@ -54,10 +54,10 @@ def test_messages_of_any_size_carry_every_weight_once(model_folder, limit, fp8):
     for piece in target.values():
         piece.tensor.zero_()
     written = 0
-    for index in Index.of(source).split(limit, source):
+    for index in FlatIndex.of(source).split(limit, source):
         assert index.size <= limit or [len(rows) for rows, _ in index.entries.values()] == [1]
-        index.writing(buffer := torch.empty(index.size, dtype=torch.bfloat16), source)()
-        written += index.reading(buffer, target)()
+        index.plan_pack(buffer := torch.empty(index.size, dtype=torch.bfloat16), source)()
+        written += index.plan_unpack(buffer, target)()
     assert written == sum(piece.tensor.numel() for piece in source.values())
     assert all(
         torch.equal(target[name].tensor.float(), source[name].tensor.float()) for name in source

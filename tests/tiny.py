@@ -12,8 +12,8 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.generator.runner import Runner
-from rlmesh.generator.work import Limits
+from rlmesh.generator.runner import ModelRunner
+from rlmesh.generator.types import Limits
 from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, kernel_set
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
@@ -121,7 +121,7 @@ def runner(model, **limits):
         "page_size": 16,
         "cache_tokens": 16384,
     }
-    return Runner(model, Limits(**{**roomy, **limits}))
+    return ModelRunner(model, Limits(**{**roomy, **limits}))
 
 
 def generator(model, **limits):

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmesh.generator.sampler import Settings, sample
-from rlmesh.generator.sharing import max_tiles, shared_keys
-from rlmesh.generator.work import Chunk, Drawn, Limits
+from rlmesh.generator.sampler import SamplingTensors, sample
+from rlmesh.generator.shared_prefix import max_tiles, shared_keys
+from rlmesh.generator.types import Chunk, Limits, SamplerOutput
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
@@ -47,7 +47,7 @@ class Decoding:
             )
         self.tokens = torch.zeros(size, dtype=torch.int64, device=device)
         self.shifts = torch.zeros_like(self.tokens)  # of RoPE's positions, after images
-        self.settings = Settings.of([Sampling()] * size, device)
+        self.settings = SamplingTensors.of([Sampling()] * size, device)
         self.step = torch.zeros(1, dtype=torch.int64, device=device)
         self.sampled = self.tokens.new_zeros(limits.decode_steps, size)
         self.logprobs = torch.zeros_like(self.sampled, dtype=torch.float32)
@@ -95,7 +95,13 @@ class Decoding:
             self.uniforms,
             *self.settings,
         ]
-        values = [tokens, positions, pages, uniforms, *Settings.of(samplings, torch.device("cpu"))]
+        values = [
+            tokens,
+            positions,
+            pages,
+            uniforms,
+            *SamplingTensors.of(samplings, torch.device("cpu")),
+        ]
         if self.decoder.rotary_axes is not None:
             shifts = [c.visual.rotary[0, 0] - c.start if c.visual else 0 for c in chunks]
             buffers.append(self.shifts)
@@ -111,7 +117,7 @@ class Decoding:
         for _ in range(max(len(chunk.uniforms) for chunk in chunks)):
             self._take_step()
 
-    def collect(self) -> Drawn:
+    def collect(self) -> SamplerOutput:
         """Return arrays [size, decode steps], valid as far as each chunk had uniforms."""
         buffers = (self.sampled, self.logprobs, self.checksums)
-        return Drawn(*(buffer.cpu().numpy().T.copy() for buffer in buffers))
+        return SamplerOutput(*(buffer.cpu().numpy().T.copy() for buffer in buffers))

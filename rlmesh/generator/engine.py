@@ -21,8 +21,8 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
 from rlmesh.generator.decoding import Decoding
-from rlmesh.generator.runner import Runner
-from rlmesh.generator.work import Chunk, Drawn, Limits
+from rlmesh.generator.runner import ModelRunner
+from rlmesh.generator.types import Chunk, Limits, SamplerOutput
 from rlmesh.models.vision.inputs import Shown
 from rlmesh.types import Request
 
@@ -38,7 +38,7 @@ class Turn:
     logprobs: list[np.ndarray] = field(default_factory=list)
     logit_checksums: list[np.ndarray] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-    ahead: Drawn | None = None  # sampled, and not yet asked for
+    ahead: SamplerOutput | None = None  # sampled, and not yet asked for
 
     @property
     def unused_uniforms(self) -> np.ndarray:
@@ -69,7 +69,7 @@ class _RunnerExecutor(Executor):
     Python runs. No schedule can make those tokens wrong: they depend on their own sequence alone.
     """
 
-    runner: Runner
+    runner: ModelRunner
     turns: dict[str, Turn]
     running: tuple[list[Turn], Decoding] | None = None
     supported_tasks = ("generate",)
@@ -166,7 +166,7 @@ class _SeveralTokensScheduler(Scheduler):
         return kept, stopped
 
 
-def start_engine(runner: Runner, turns: dict[str, Turn]) -> EngineCore:
+def start_engine(runner: ModelRunner, turns: dict[str, Turn]) -> EngineCore:
     """An engine whose requests are looked up in `turns`, by their ids."""
     executor = type("RunnerExecutor", (_RunnerExecutor,), {"runner": runner, "turns": turns})
     engine = EngineCore(_engine_config(runner.limits, executor), executor, log_stats=False)

@@ -12,7 +12,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import Request as EngineRequest
 
 from rlmesh.errors import RunError
-from rlmesh.generator.runner import Runner
+from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.sampler import noise
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.vision.inputs import Shown
@@ -22,7 +22,7 @@ from rlmesh.types import Finish, Request, RequestOutput
 class Generator:
     """The first rank of a replica. Whoever changes the weights sets `version` to a new number."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.runner, self.decoder, self.limits = runner, runner.decoder, runner.limits
         self.version = 0
         self.turns: dict[str, Turn] = {}

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from rlmesh.generator.decoding import Decoding, bucket
-from rlmesh.generator.sampler import Settings, sample
-from rlmesh.generator.work import Chunk, Drawn, Limits
+from rlmesh.generator.sampler import SamplingTensors, sample
+from rlmesh.generator.types import Chunk, Limits, SamplerOutput
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, Span
 from rlmesh.kernels.nvidia import Graphs
@@ -13,7 +13,7 @@ from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import visual_inputs
 
 
-class Runner:
+class ModelRunner:
     """Every rank has one, with the same pages of its own KV heads."""
 
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
@@ -24,9 +24,9 @@ class Runner:
         parts = (decoder.kernels, decoder.ranks.tp, decoder.ranks.ep)
         captures = decoder.device.type != "cpu" and all(part.capturable for part in parts)
         self.graphs = Graphs() if captures else None
-        self.decodings: dict[tuple[int, bool], Decoding] = {}
+        self.decode_loops: dict[tuple[int, bool], Decoding] = {}
 
-    def prefill(self, chunks: list[Chunk]) -> Drawn:
+    def prefill(self, chunks: list[Chunk]) -> SamplerOutput:
         """Compute any chunks. Returns a token for each that has uniforms."""
         return self._prefill(self._broadcast("prefill", chunks))
 
@@ -34,7 +34,7 @@ class Runner:
         """Start to sample several tokens for chunks of one. Collect them before the next call."""
         return self._decode(self._broadcast("decode", chunks))
 
-    def follow(self) -> bool:
+    def run_as_worker(self) -> bool:
         """On the other ranks: do as the first does up to its `release`. Returns `goes_on`."""
         while True:
             kind, chunks = self.decoder.ranks.world.broadcast_object(("", list[Chunk]()))
@@ -49,7 +49,7 @@ class Runner:
         return self.decoder.ranks.world.broadcast_object((kind, chunks))[1]
 
     @torch.no_grad()
-    def _prefill(self, chunks: list[Chunk]) -> Drawn:
+    def _prefill(self, chunks: list[Chunk]) -> SamplerOutput:
         decoder, device, page_size = self.decoder, self.decoder.device, self.limits.page_size
         spans = [Span(chunk.start, len(chunk.tokens), np.array(chunk.pages)) for chunk in chunks]
         slots = []
@@ -72,10 +72,10 @@ class Runner:
         )
         hidden = decoder(batch)
         if not ready:
-            return Drawn(np.empty(0), np.empty(0), np.empty(0))
+            return SamplerOutput(np.empty(0), np.empty(0), np.empty(0))
         drawn = sample(
             decoder.logits(hidden, decoder.head),
-            Settings.of([chunks[index].sampling for index in ready], device),
+            SamplingTensors.of([chunks[index].sampling for index in ready], device),
             torch.from_numpy(np.stack([chunks[index].uniforms[0] for index in ready])).to(
                 device, widest_float(device)
             ),
@@ -83,17 +83,19 @@ class Runner:
             decoder.kernels,
             decoder.ranks.tp,
         )
-        return Drawn(*(values.cpu().numpy() for values in drawn))
+        return SamplerOutput(*(values.cpu().numpy() for values in drawn))
 
     @torch.no_grad()
     def _decode(self, chunks: list[Chunk]) -> Decoding:
         key = (bucket(len(chunks)) if self.graphs else len(chunks), _truncates(chunks))
-        if key not in self.decodings:
+        if key not in self.decode_loops:
             if self.graphs is None:  # every size then has buffers of its own, which would pile up
-                self.decodings.clear()
-            self.decodings[key] = Decoding(self.decoder, self.cache, self.limits, *key, self.graphs)
-        self.decodings[key].launch(chunks)
-        return self.decodings[key]
+                self.decode_loops.clear()
+            self.decode_loops[key] = Decoding(
+                self.decoder, self.cache, self.limits, *key, self.graphs
+            )
+        self.decode_loops[key].launch(chunks)
+        return self.decode_loops[key]
 
 
 def _truncates(chunks: list[Chunk]) -> bool:

@@ -22,7 +22,7 @@ def noise(key: tuple[int, ...], num_tokens: int) -> np.ndarray:
     return np.random.Generator(np.random.Philox(seeds)).random((num_tokens, 2))
 
 
-class Settings(NamedTuple):
+class SamplingTensors(NamedTuple):
     """Each row's `Sampling`, on the device."""
 
     scales: Tensor  # fp32
@@ -31,8 +31,8 @@ class Settings(NamedTuple):
     top_p: Tensor  # the device's widest float
 
     @staticmethod
-    def of(samplings: list[Sampling], device: torch.device) -> "Settings":
-        return Settings(
+    def of(samplings: list[Sampling], device: torch.device) -> "SamplingTensors":
+        return SamplingTensors(
             torch.tensor([s.scale for s in samplings], dtype=torch.float32, device=device),
             torch.tensor([s.temperature == 0 for s in samplings], dtype=torch.bool, device=device),
             torch.tensor([s.top_k for s in samplings], dtype=torch.int64, device=device),
@@ -42,7 +42,7 @@ class Settings(NamedTuple):
 
 def sample(
     logits: Tensor,
-    settings: Settings,
+    settings: SamplingTensors,
     uniforms: Tensor,
     truncates: bool,
     kernels: Kernels,

@@ -17,7 +17,7 @@ from monarch.actor import Actor, endpoint
 from safetensors import SafetensorError
 
 from rlmesh.errors import RunError
-from rlmesh.generator.runner import Runner
+from rlmesh.generator.runner import ModelRunner
 from rlmesh.kernels import devices
 from rlmesh.kernels.sets import kernel_set
 from rlmesh.models.decoder import Decoder
@@ -42,7 +42,7 @@ from rlmesh.types import (
     TokenScores,
     Trajectory,
 )
-from rlmesh.weights.transfer import Fetcher, Published, Publisher, Route
+from rlmesh.weights.transfer import Fetcher, Published, Publisher, TransferConfig
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Assignment:
     role: Role
     rank: int
     rendezvous: Path  # a file that does not exist yet, at which the role's ranks meet
-    route: Route
+    route: TransferConfig
 
     def build_decoder(self) -> Decoder:
         """Claim the device, join the role's other ranks, and allocate this rank's shard."""
@@ -102,7 +102,7 @@ class GeneratorActor(_RankActor):
         held = pieces(decoder)
         if assignment.role.judge or len(changing(held, decoder.spec)) < len(held):
             load_weights(decoder)  # for those that the trainer does not send
-        self.runner = Runner(decoder, assignment.placement.limits)
+        self.runner = ModelRunner(decoder, assignment.placement.limits)
         self.fetcher, self.generator = Fetcher(self.runner.decoder, assignment.route), None
         if assignment.rank == 0:
             from rlmesh.generator.generator import Generator  # vLLM: ten seconds and a gigabyte
@@ -123,7 +123,7 @@ class GeneratorActor(_RankActor):
         """The samples that have ended, and the share of the cache that is in use."""
         if self.generator is not None:
             return self.generator.step(new or {}, dropped), self.generator.cache_use
-        self.runner.follow()
+        self.runner.run_as_worker()
         return {}, 0.0
 
 
@@ -199,8 +199,8 @@ class TrainerActor(_RankActor):
         return await self.publisher.publish(version)
 
     @endpoint
-    async def publish_whole(self, version: int) -> Published:
-        return await self.publisher.publish_whole(version)
+    async def publish_full(self, version: int) -> Published:
+        return await self.publisher.publish_full(version)
 
     @endpoint
     async def export(self, folder: Path, options: ExportOptions) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rlmesh.errors import Fault, RunError
-from rlmesh.mesh.processes import Site
+from rlmesh.mesh.processes import Cluster
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.placement.roles import Role
 from rlmesh.weights.store import StoreFault
@@ -18,11 +18,11 @@ logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
 
-class Retries:
+class RetryBudget:
     def __init__(self, limit: int) -> None:
         self._limit, self._faults = limit, dict[str, list[Fault]]()
 
-    def note(self, role: str, fault: Fault, remedy: str) -> None:
+    def record(self, role: str, fault: Fault, remedy: str) -> None:
         """Raises the role's first cause once it has had its retries."""
         (faults := self._faults.setdefault(role, [])).append(fault)
         if len(faults) > self._limit:
@@ -33,12 +33,14 @@ class Retries:
             )
         logger.warning(f"{fault}; {remedy}")
 
-    def forgive(self, except_for: Collection[str]) -> None:
+    def reset(self, except_for: Collection[str]) -> None:
         """The run has got further than ever. That says nothing for a role that is still down."""
         self._faults = {role: self._faults[role] for role in except_for if role in self._faults}
 
 
-async def unless(lost: asyncio.Future[RunError], work: Coroutine[Any, Any, _Result]) -> _Result:
+async def run_until_failure(
+    lost: asyncio.Future[RunError], work: Coroutine[Any, Any, _Result]
+) -> _Result:
     """The work's result. If `lost` comes first, the work is cancelled and the reason raised."""
     task = asyncio.create_task(work)
     either: list[asyncio.Future[Any]] = [task, lost]
@@ -56,9 +58,9 @@ async def unless(lost: asyncio.Future[RunError], work: Coroutine[Any, Any, _Resu
 class Launcher:
     """How any mesh but the trainer's is started."""
 
-    site: Site
+    cluster: Cluster
     start: Callable[[RoleMesh], Awaitable[None]]
-    retries: Retries
+    retries: RetryBudget
 
 
 class Restarter:
@@ -68,13 +70,13 @@ class Restarter:
         self, role: Role, launcher: Launcher, serve: Callable[[RoleMesh], Awaitable[None]],
         may_replace: Callable[[], bool] = lambda: True,
     ) -> None:  # fmt: skip
-        self.role, self.mesh = role, RoleMesh(role, launcher.site)
+        self.role, self.mesh = role, RoleMesh(role, launcher.cluster)
         self._launcher, self._serve, self._may_replace = launcher, serve, may_replace
         self.task = asyncio.create_task(self._keep())
 
     @property
     def is_up(self) -> bool:
-        return self.mesh.processes.is_started and not self.mesh.processes.lost.done()
+        return self.mesh.processes.is_started and not self.mesh.processes.failure.done()
 
     async def ending(self) -> BaseException | None:
         """Wait until `task` has ended or been cancelled. Returns its error."""
@@ -84,14 +86,16 @@ class Restarter:
     async def _keep(self) -> None:
         while True:
             try:
-                return await unless(self.mesh.processes.lost, self._live())
+                return await run_until_failure(self.mesh.processes.failure, self._live())
             except Fault as fault:
-                is_its_own = self.mesh.processes.lost.done() and not isinstance(fault, StoreFault)
+                is_its_own = self.mesh.processes.failure.done() and not isinstance(
+                    fault, StoreFault
+                )
                 if not (is_its_own and self._may_replace()):
                     raise
-                self._launcher.retries.note(self.role.name, fault, "replacing it")
+                self._launcher.retries.record(self.role.name, fault, "replacing it")
             await self.mesh.stop()
-            self.mesh = RoleMesh(self.role, self._launcher.site)
+            self.mesh = RoleMesh(self.role, self._launcher.cluster)
 
     async def _live(self) -> None:
         await self._launcher.start(self.mesh)

@@ -23,7 +23,7 @@ from monarch.actor import (
 from rlmesh.config.schema import ClusterConfig, Config
 from rlmesh.console import chatter_to
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.mesh.processes import Site
+from rlmesh.mesh.processes import Cluster
 from rlmesh.weights import store
 
 logger = logging.getLogger(__name__)
@@ -81,14 +81,14 @@ def _log_fault(failure: Any) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_site(config: Config, logs: Path) -> AsyncIterator[Site]:
+async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     """Get the hosts, with Monarch's own messages going to a log."""
     monarch.actor.unhandled_fault_hook = _log_fault
     async with contextlib.AsyncExitStack() as stack:
         with chatter_to(logs / "driver.log"):
             hosts = await stack.enter_async_context(open_hosts(config.cluster, logs))
         is_own_host = config.cluster.launcher == "local"
-        yield Site(hosts, logs, environment(config), config.faults, is_own_host)
+        yield Cluster(hosts, logs, environment(config), config.faults, is_own_host)
 
 
 @contextlib.asynccontextmanager

@@ -17,7 +17,7 @@ from monarch.actor import Actor, ActorError, HostMesh, ProcMesh
 
 from rlmesh.config.schema import FaultsConfig
 from rlmesh.errors import Fault, RunError
-from rlmesh.mesh.process import HeartbeatActor, pid_space, prepare_process
+from rlmesh.mesh.bootstrap import HeartbeatActor, pid_space, prepare_process
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "memoryerror", "memo
 
 
 @dataclass(frozen=True)
-class Site:
+class Cluster:
     """Where and how a run's processes start."""
 
     hosts: HostMesh
@@ -47,13 +47,13 @@ class Processes:
         self,
         name: str,
         hosts: Sequence[int] | None,
-        site: Site,
+        cluster: Cluster,
         uses_store: bool,
         memory_advice: str,
     ) -> None:
         """`hosts` has each rank's. With None there is one rank on every host, all in one mesh."""
-        self.name, self.site, self.log_file = name, site, site.logs / f"{name}.log"
-        self.lost: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
+        self.name, self.cluster, self.log_file = name, cluster, cluster.logs / f"{name}.log"
+        self.failure: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
         self.is_started = False  # until then a slow import may keep a process silent
         self.calls: set[asyncio.Future[Any]] = set()  # unanswered, even if nobody waits any more
         # A Monarch mesh has equally many processes on each host, which a role need not.
@@ -74,31 +74,31 @@ class Processes:
         limit_s: float | None = None,
     ) -> list[Any]:  # fmt: skip
         """Every rank's answer. A failure raises at once: the others may be waiting for it."""
-        if self.lost.done():
-            raise self.lost.result()
+        if self.failure.done():
+            raise self.failure.result()
         self.calls.add(answers := self._send(actors, endpoint, arguments))
         answers.add_done_callback(self.calls.discard)
-        either: list[asyncio.Future[Any]] = [answers, self.lost]
+        either: list[asyncio.Future[Any]] = [answers, self.failure]
         await asyncio.wait(either, timeout=limit_s, return_when="FIRST_COMPLETED")
         if answers.done() and (error := answers.exception()) is None:
             return answers.result()
-        if answers.done() and not self.lost.done():
+        if answers.done() and not self.failure.done():
             assert isinstance(error, ActorError)
             raise error.exception from None
         self._lose(self._fault(f"hung for faults.call_timeout_s={limit_s}"))
-        raise self.lost.result()
+        raise self.failure.result()
 
-    async def call_aside(
+    async def call_despite_errors(
         self, actors: Sequence[Any], endpoint: Endpoint, *arguments: Any
     ) -> list[Any]:
         """For actors that need no other rank, and so outlive an error such as lack of memory."""
-        if not self.lost.done() or isinstance(self.lost.result(), Fault):
+        if not self.failure.done() or isinstance(self.failure.result(), Fault):
             return await self.call(actors, endpoint, lambda _: arguments)
         try:
             answers = self._send(actors, endpoint, lambda _: arguments)
-            return await asyncio.wait_for(answers, self.site.faults.call_timeout_s)
+            return await asyncio.wait_for(answers, self.cluster.faults.call_timeout_s)
         except Exception as error:
-            raise self.lost.result() from error
+            raise self.failure.result() from error
 
     async def mark_started(self) -> None:
         await self.call(self._heartbeats, lambda actor: actor.settle, lambda _: ())
@@ -108,14 +108,14 @@ class Processes:
         self._watching.cancel()
         # Monarch would wait for one that is busy. But a worker host crashes if it has to tell a
         # driver that has left about a dead process, so there only those are killed that are lost.
-        for process in self._local if self.site.is_own_host or self.lost.done() else ():
+        for process in self._local if self.cluster.is_own_host or self.failure.done() else ():
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self._lose(Fault(f"the {self.name} has been stopped"))
         await asyncio.gather(*map(_stop, self.procs))
 
     def _start(self, host: int | None, count: int, uses_store: bool) -> ProcMesh:
-        hosts, environment = self.site.hosts, self.site.environment
+        hosts, environment = self.cluster.hosts, self.cluster.environment
         if host is not None:
             hosts = hosts.flatten("host").slice(host=host) if len(hosts) > 1 else hosts
             # TorchStore's clients put to the volume that these number: there is one on each host.
@@ -134,7 +134,7 @@ class Processes:
         return answers
 
     def _review(self, answers: asyncio.Future[Any], is_alone: bool) -> None:
-        if answers.cancelled() or (error := answers.exception()) is None or self.lost.done():
+        if answers.cancelled() or (error := answers.exception()) is None or self.failure.done():
             return
         cause = error.exception if isinstance(error, ActorError) else None
         if isinstance(cause, RunError):
@@ -159,8 +159,8 @@ class Processes:
                 self._send(heartbeats, lambda actor: actor.identify, lambda _: ())
             ):
                 self._local += [psutil.Process(pid)] if space == pid_space() else []
-        limit_s, silent_s, beat = self.site.faults.silence_s, 0.0, None
-        while not self.lost.done():
+        limit_s, silent_s, beat = self.cluster.faults.silence_s, 0.0, None
+        while not self.failure.done():
             if beat is None or beat.done():
                 beat, silent_s = self._send(heartbeats, lambda actor: actor.beat, lambda _: ()), 0.0
             await asyncio.sleep(_BEAT_S)
@@ -174,7 +174,7 @@ class Processes:
         """Memory is named only on evidence. `report` is Monarch's."""
         if _count_oom_kills() > self._oom_kills:
             return self._fault("died, and Linux has killed a process for lack of host memory")
-        if not self.site.is_own_host and "Killed(sig=9)" in report:
+        if not self.cluster.is_own_host and "Killed(sig=9)" in report:
             return self._fault("died of SIGKILL, which Linux also sends for lack of host memory")
         return self._fault("died")
 
@@ -182,8 +182,8 @@ class Processes:
         return Fault(f"a process of the {self.name} {what} (see {self.log_file})")
 
     def _lose(self, reason: RunError) -> None:
-        if not self.lost.done():
-            self.lost.set_result(reason)
+        if not self.failure.done():
+            self.failure.set_result(reason)
 
 
 def _count_oom_kills() -> int:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlmesh.mesh.actors import Assignment, GeneratorActor, ReferenceActor, TrainerActor
-from rlmesh.mesh.processes import Endpoint, Processes, Site
+from rlmesh.mesh.processes import Cluster, Endpoint, Processes
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.roles import Role
 from rlmesh.weights import store
-from rlmesh.weights.transfer import Route
+from rlmesh.weights.transfer import TransferConfig
 
 _ACTORS = {
     "generator": GeneratorActor,
@@ -26,20 +26,20 @@ _MEMORY_ADVICE = {
 
 
 class RoleMesh:
-    def __init__(self, role: Role, site: Site) -> None:
+    def __init__(self, role: Role, cluster: Cluster) -> None:
         uses_store = store.is_installed() and role.kind in ("trainer", "generator")
         hosts = [seat.host for seat in role.device_slots]
-        self.role, self._meeting = role, site.logs / f".ranks-{uuid.uuid4().hex}"
-        self.processes = Processes(role.name, hosts, site, uses_store, _MEMORY_ADVICE[role.kind])
+        self.role, self._meeting = role, cluster.logs / f".ranks-{uuid.uuid4().hex}"
+        self.processes = Processes(role.name, hosts, cluster, uses_store, _MEMORY_ADVICE[role.kind])
         self._actors = self.processes.spawn(_ACTORS[role.kind])
         # An update takes as long as its batch needs, and costs a restart if taken for hung.
-        self._limit_s = None if role.kind == "trainer" else site.faults.call_timeout_s
+        self._limit_s = None if role.kind == "trainer" else cluster.faults.call_timeout_s
 
-    async def start(self, placement: Placement, route: Route) -> None:
+    async def start(self, placement: Placement, route: TransferConfig) -> None:
         await self.call_each(
             lambda actor: actor.start,
             lambda rank: [
-                Assignment(placement.seen_by(self.role), self.role, rank, self._meeting, route)
+                Assignment(placement.for_role(self.role), self.role, rank, self._meeting, route)
             ],
         )
         await self.processes.mark_started()

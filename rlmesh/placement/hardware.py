@@ -40,8 +40,8 @@ class Hardware:
         return next((peak * 1e12 for card, peak in _PEAKS.items() if card in self.name), None)
 
 
-def find_hardware(config: Config, as_named: bool) -> Hardware:
-    """This machine as it is, or else, and `as_named`, the hosts and cards that the config names."""
+def find_hardware(config: Config, prefer_named_gpu: bool) -> Hardware:
+    """Describe this machine, or the hosts and cards that the config names."""
     cluster = config.cluster
     if (cluster.launcher == "workers") != bool(cluster.workers):
         raise ConfigError("cluster.launcher='workers' and cluster.workers go together")
@@ -54,8 +54,8 @@ def find_hardware(config: Config, as_named: bool) -> Hardware:
             f"cluster.gpu={cluster.gpu!r} is not known; {suggest(cluster.gpu, CARDS)}"
         )
     hosts, local = len(cluster.workers) or cluster.hosts, cluster.launcher == "local"
-    found = Hardware("cpu", "CPU", hosts, (_free_on_host(),))
-    if config.device != "cpu" and cluster.gpu is not None and (as_named or not local):
+    found = Hardware("cpu", "CPU", hosts, (_free_host_bytes(),))
+    if config.device != "cpu" and cluster.gpu is not None and (prefer_named_gpu or not local):
         kind, size = CARDS[cluster.gpu]
         free = (size * GIB,) * cluster.gpus_per_host
         found = Hardware(kind, cluster.gpu, hosts, free, cluster.gpu in _NVIDIA)
@@ -81,7 +81,7 @@ def _own_accelerators(config: Config) -> Hardware | None:
     return Hardware(kind, module.get_device_name(0), 1, tuple(free), is_nvidia)
 
 
-def _free_on_host() -> int:
+def _free_host_bytes() -> int:
     available, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
     try:  # a container's limit, which psutil does not see, less what cannot be reclaimed
         used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())

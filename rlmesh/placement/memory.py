@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from rlmesh.generator.work import Limits
+from rlmesh.generator.types import Limits
 from rlmesh.kernels.truncation import PORTABLE_LOGITS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.vision.encoder import CACHE_BYTES_PER_WEIGHT

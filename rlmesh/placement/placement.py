@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.errors import RunError
-from rlmesh.generator.work import Limits
+from rlmesh.generator.types import Limits
 from rlmesh.models.sharding import Sharding
 from rlmesh.models.spec import ModelSpec
 from rlmesh.placement.hardware import GIB, Hardware
@@ -43,7 +43,7 @@ class Placement:
     rank_bytes: dict[str, int]  # the memory planned for one rank, by `Role.pool`
     judges: dict[str, JudgeModel]
 
-    def seen_by(self, role: Role) -> "Placement":
+    def for_role(self, role: Role) -> "Placement":
         """A judge has its own model where the policy's is."""
         if role.judge is None:
             return self
@@ -60,7 +60,7 @@ class Placement:
     def with_roles(self, *more: Role) -> "Placement":
         return replace(self, roles=[*self.roles, *more])
 
-    def further_replica(self, like: Role, name: str) -> Role:
+    def place_replica(self, like: Role, name: str) -> Role:
         """On the emptiest devices whose memory has room for it."""
         for device_slots in vacancies(like.sharding.size, self.roles, self.hardware):
             role = replace(like, name=name, device_slots=device_slots)
@@ -121,7 +121,7 @@ class Placement:
 
     def _backends(self, role: Role) -> str:
         groups = (
-            role.sharding.members(rank, self.seen_by(role).spec)
+            role.sharding.members(rank, self.for_role(role).spec)
             for rank in range(role.sharding.size)
         )
         used = {

@@ -45,7 +45,9 @@ def all_device_slots(hardware: Hardware) -> list[DeviceSlot]:
     return [DeviceSlot(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
 
 
-def seat(shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware) -> list[Role]:
+def assign_devices(
+    shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware
+) -> list[Role]:
     """The trainer takes the first GPUs, then the generators, then the reference.
 
     A role that finds too few left moves back onto the last ones, and wraps round if it needs more

@@ -10,7 +10,7 @@ from rlmesh.config.judge import Judge
 from rlmesh.config.schema import Config
 from rlmesh.config.validation import tasks_of
 from rlmesh.errors import ConfigError
-from rlmesh.generator.work import Limits
+from rlmesh.generator.types import Limits
 from rlmesh.kernels import devices
 from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels
 from rlmesh.models.decoder import Decoder
@@ -19,11 +19,11 @@ from rlmesh.models.spec import ModelSpec
 from rlmesh.placement.hardware import Hardware
 from rlmesh.placement.memory import Footprint
 from rlmesh.placement.placement import JudgeModel, Placement
-from rlmesh.placement.roles import Kind, Role, replica_name, seat, vacancies
+from rlmesh.placement.roles import Kind, Role, assign_devices, replica_name, vacancies
 from rlmesh.types import Sampling
 
 
-def place(
+def plan_placement(
     config: Config,
     spec: ModelSpec,
     hardware: Hardware,
@@ -35,7 +35,7 @@ def place(
     rollout, on_cpu = config.rollout, hardware.device == "cpu"
     shardings = _shardings(config, spec, with_reference)
     ranks = {kind: Ranks.of(sharding, 0, spec) for kind, sharding in shardings.items()}
-    roles = seat(shardings, config.generator.replicas, hardware)
+    roles = assign_devices(shardings, config.generator.replicas, hardware)
     for name, judge in judges.items():
         for number in range(judge.replicas):
             device_slots = vacancies(judge.sharding.size, roles, hardware)[0]

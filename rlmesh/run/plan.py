@@ -28,7 +28,7 @@ from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
 from rlmesh.placement.hardware import find_hardware
 from rlmesh.placement.placement import Placement
-from rlmesh.placement.sizing import check_fits, matmul_shapes, place
+from rlmesh.placement.sizing import check_fits, matmul_shapes, plan_placement
 from rlmesh.report.sinks import check_sinks
 from rlmesh.rollout.images import Images
 from rlmesh.rollout.judges import Judges
@@ -83,7 +83,7 @@ def make_session_plan(config: Config, with_reference: bool) -> Plan:
 
 
 def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
-    hardware = find_hardware(config, as_named=dry_run)
+    hardware = find_hardware(config, prefer_named_gpu=dry_run)
     check_cluster(config.cluster, hardware.hosts)
     Algorithm.of(config.algorithm).check_loss(with_reference)
     tasks = tasks_of(config)
@@ -114,7 +114,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         _warn_of_partial_blocks(spec)
     every_split = [split for part in splits for split in part.values()]
     judges = Judges(every_split, config, hardware, typical + config.rollout.max_tokens)
-    placement = place(config, spec, hardware, typical, judges.models, with_reference)
+    placement = plan_placement(config, spec, hardware, typical, judges.models, with_reference)
     if not dry_run:
         check_fits(placement)
         _check_device(placement, config)

@@ -66,7 +66,7 @@ class Saver:
             )
         elif is_saved and not is_exported:
             logger.info(f"Step {step} is saved. To go on, run again with --out {self._folder.path}")
-        if is_exported or not self._guard.is_between_steps or trainer.lost.done():
+        if is_exported or not self._guard.is_between_steps or trainer.failure.done():
             return
         if trainer.calls and is_saved:
             await asyncio.wait(trainer.calls, timeout=_EXPORT_PATIENCE_S)

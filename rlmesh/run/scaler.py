@@ -9,11 +9,11 @@ from statistics import fmean
 from typing import Any
 
 from rlmesh.errors import ConfigError, RunError, suggest
-from rlmesh.mesh.faults import unless
+from rlmesh.mesh.faults import run_until_failure
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.scaling import last_sizes
 from rlmesh.run.plan import Plan
-from rlmesh.serving.autoscaler import Memory, Reading, decide
+from rlmesh.serving.autoscaler import AutoscalerState, LoadReading, decide
 from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.pool import ReplicaPool
 from rlmesh.types import PoolStatus
@@ -30,7 +30,7 @@ class Scaler:
         settings: dict[str, Any] = {"generator": plan.config.generator, **plan.judges.local}
         self._bounds = {name: (s.replicas, s.max_replicas) for name, s in settings.items()}
         self._targets = {name: least for name, (least, _) in self._bounds.items()}
-        self._memories = dict.fromkeys(settings, Memory())
+        self._memories = dict.fromkeys(settings, AutoscalerState())
         self._meshes: Meshes | None = None
 
     def attach(self, meshes: Meshes) -> None:
@@ -41,7 +41,7 @@ class Scaler:
                 self._recorder.scaling(name, left[name], target, "resumed with the config's")
         self._meshes = meshes
         for name, pool in meshes.pools.items():
-            pool.on_undo = partial(self._note_failure, pool)
+            pool.on_rollback = partial(self._note_failure, pool)
             with suppress(RunError):
                 self._scale(name, self._targets[name], "as before the restart")
 
@@ -56,9 +56,9 @@ class Scaler:
             raise ConfigError(f"a pool's replicas={target!r:.60} must be a whole number above 0")
         meshes, pool = self._up, self._scale(name, target, "by hand")
         if wait:
-            await unless(meshes.lost, pool.settled())
-            if pool.failure is not None:
-                raise RunError(f"{name} stays at {pool.target}: {pool.failure}")
+            await run_until_failure(meshes.failure, pool.wait_until_settled())
+            if pool.scaling_error is not None:
+                raise RunError(f"{name} stays at {pool.target}: {pool.scaling_error}")
         return pool.status(meshes.placement)
 
     async def autoscale(self) -> None:
@@ -73,13 +73,15 @@ class Scaler:
                     memory, reading = self._memories[name], _read(pool)
                     self._memories[name], decision = decide(rule, least, most, memory, reading)
                     if decision is not None:
-                        most = pool.target + max(pool.room(self._up.present_placement, most), 1)
+                        most = pool.target + max(
+                            pool.num_replicas_that_fit(self._up.current_placement, most), 1
+                        )
                         reason = f"autoscaler: {decision.reason}"
                         self._scale(name, min(decision.target, most), reason)
 
     @property
     def _up(self) -> Meshes:
-        if self._meshes is None or self._meshes.lost.done():
+        if self._meshes is None or self._meshes.failure.done():
             raise RunError("the run's meshes are not up; try again once it is training")
         return self._meshes
 
@@ -87,7 +89,7 @@ class Scaler:
         pool = self._up.pools[name]
         before = pool.target
         try:
-            pool.scale(target, self._up.present_placement)
+            pool.scale(target, self._up.current_placement)
         except RunError as error:
             self._note_failure(pool, before, RunError(f"cannot grow to {target}: {error}"))
             raise RunError(f"{name} stays at {before}: {error}") from None
@@ -99,20 +101,20 @@ class Scaler:
 
     def _note_failure(self, pool: ReplicaPool, before: int, error: RunError) -> None:
         self._targets[pool.name] = pool.target
-        self._memories[pool.name] = Memory(time.monotonic() + _PAUSE_AFTER_FAILURE_S)
+        self._memories[pool.name] = AutoscalerState(time.monotonic() + _PAUSE_AFTER_FAILURE_S)
         self._recorder.scaling(pool.name, before, pool.target, str(error))
 
 
-def _read(pool: ReplicaPool) -> Reading:
+def _read(pool: ReplicaPool) -> LoadReading:
     now, replicas = time.monotonic(), pool.router.replicas
     waiting = [request_group for request_group in pool.router.waiting if request_group.episodes]
-    uses = [r.cache_use * bool(r.running) for r in replicas if not r.is_leaving]
-    return Reading(
+    uses = [r.cache_use * bool(r.running) for r in replicas if not r.is_draining]
+    return LoadReading(
         time_s=now,
         target=pool.target,
         serving=len(uses),
         episodes=sum(r.load for r in replicas)
         + sum(request_group.episodes for request_group in waiting),
-        waited_s=now - min((request_group.made for request_group in waiting), default=now),
+        waited_s=now - min((request_group.created_s for request_group in waiting), default=now),
         cache_use=fmean(uses or [0]),
     )

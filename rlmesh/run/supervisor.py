@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from rlmesh.errors import ConfigError, Fault, RunError
-from rlmesh.mesh.faults import Retries, unless
-from rlmesh.mesh.hosts import open_site
+from rlmesh.mesh.faults import RetryBudget, run_until_failure
+from rlmesh.mesh.hosts import open_cluster
 from rlmesh.report.metrics import elapsed
 from rlmesh.report.recorder import Recorder
 from rlmesh.rollout.player import Player
@@ -39,7 +39,7 @@ class Supervisor:
         self._build_recipe = build_recipe
         self.plan, self.config, self.recorder = plan, plan.config, recorder
         self.last_step = self.config.steps  # of the present call of `train`
-        self._pool, self._retries = self._new_pool(), Retries(self.config.faults.retries)
+        self._pool, self._retries = self._new_pool(), RetryBudget(self.config.faults.retries)
         self._opened, self._turn = AsyncExitStack(), asyncio.Lock()
         self.scaler = Scaler(plan, recorder)
         self._callers: set[asyncio.Task[object] | None] = set()
@@ -50,7 +50,7 @@ class Supervisor:
 
     async def start(self) -> None:
         logs = self.recorder.folder.path / "logs"
-        self._site = await self._opened.enter_async_context(open_site(self.config, logs))
+        self._cluster = await self._opened.enter_async_context(open_cluster(self.config, logs))
         await self._opened.enter_async_context(listening(logs.parent, self._answer))
         self._opened.callback(asyncio.create_task(self.scaler.autoscale()).cancel)
         self._opened.push_async_callback(self.plan.judges.close)
@@ -66,7 +66,7 @@ class Supervisor:
                 try:
                     await self._meshes.start(self._checkpoint)
                 except RunError as error:
-                    self._meshes.lose(error)
+                    self._meshes.fail(error)
                     raise
                 self.scaler.attach(self._meshes)
             while self.loop.progress.step < step:
@@ -84,16 +84,16 @@ class Supervisor:
                     try:
                         if self._is_broken or not self._meshes.guard.is_between_steps:
                             await self._restart()
-                        if self._meshes.lost.done():
-                            raise self._meshes.lost.result()
-                        return await unless(self._meshes.lost, caught_up(step))
+                        if self._meshes.failure.done():
+                            raise self._meshes.failure.result()
+                        return await run_until_failure(self._meshes.failure, caught_up(step))
                     except Fault as fault:
-                        self._meshes.lose(fault)
+                        self._meshes.fail(fault)
                         self._is_broken = True
-                        self._retries.note("run", fault, "restarting from the last checkpoint")
+                        self._retries.record("run", fault, "restarting from the last checkpoint")
                     except Exception as error:
-                        lost = self._meshes.lost
-                        self._is_broken |= lost.done() and lost.result() is error
+                        failure = self._meshes.failure
+                        self._is_broken |= failure.done() and failure.result() is error
                         raise
         finally:
             self._callers.discard(caller)
@@ -109,7 +109,7 @@ class Supervisor:
             raise
         if loop.progress.step > self._furthest_step:
             self._furthest_step = loop.progress.step
-            self._retries.forgive(except_for=loop.meshes.roles_down())
+            self._retries.reset(except_for=loop.meshes.roles_down())
         if (every := self.config.checkpoint_every) and loop.progress.step % every == 0:
             await self.saver.begin_checkpoint()
 
@@ -183,7 +183,7 @@ class Supervisor:
         """All as it was at `checkpoint`, with meshes that are yet to be started."""
         self.recorder.rewind(checkpoint)
         self._checkpoint, began = checkpoint, time.perf_counter() - elapsed(self.recorder.metrics)
-        self._meshes = Meshes(self.plan.placement, self._site, self._retries)
+        self._meshes = Meshes(self.plan.placement, self._cluster, self._retries)
         player = Player(self.config, self.plan.chat, self.plan.judges, self._meshes, self._pool)
         progress = checkpoint.progress if checkpoint else Progress(0, (0,) * len(self.plan.train))
         recipe = self._build_recipe(player, began)

@@ -10,7 +10,7 @@ _ROOMY = 0.8  # fewer replicas are enough if they would have been at most this b
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class LoadReading:
     time_s: float
     target: int
     serving: int
@@ -20,7 +20,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Memory:
+class AutoscalerState:
     """All that a decision knows of the past."""
 
     changed_s: float = -math.inf
@@ -37,8 +37,8 @@ class Decision(NamedTuple):
 
 
 def decide(
-    rule: AutoscaleConfig, least: int, most: int, memory: Memory, reading: Reading
-) -> tuple[Memory, Decision | None]:
+    rule: AutoscaleConfig, least: int, most: int, memory: AutoscalerState, reading: LoadReading
+) -> tuple[AutoscalerState, Decision | None]:
     """It grows at once to what the load needs, and shrinks to what its recent peak did.
 
     A shrinking that is soon taken back doubles the idleness that the next one needs.
@@ -51,7 +51,7 @@ def decide(
         if target >= most or not is_due:
             return replace(memory, pressed_since_s=since, calm_since_s=None, calm_peak=0), None
         patience = 2 * memory.patience if now - memory.shrank_s < idle_s else memory.patience
-        return Memory(now, patience=patience), Decision(min(math.ceil(need), most), reason)
+        return AutoscalerState(now, patience=patience), Decision(min(math.ceil(need), most), reason)
 
     peak = max(memory.calm_peak, need)
     enough = max(math.ceil(peak / _ROOMY), least)
@@ -61,10 +61,10 @@ def decide(
     if now - max(since, memory.changed_s) < idle_s:
         return replace(memory, pressed_since_s=None, calm_since_s=since, calm_peak=peak), None
     reason = f"{enough} would have been enough for {idle_s:g} s"
-    return Memory(now, now, patience=memory.patience), Decision(enough, reason)
+    return AutoscalerState(now, now, patience=memory.patience), Decision(enough, reason)
 
 
-def _need(rule: AutoscaleConfig, reading: Reading) -> tuple[float, str]:
+def _need(rule: AutoscaleConfig, reading: LoadReading) -> tuple[float, str]:
     """In replicas, by the sign that asks for the most."""
     assert rule.queue is not None
     serving = reading.serving

@@ -32,7 +32,7 @@ class WeightsGuard:
             self.lock.release()
 
     @asynccontextmanager
-    async def borrowed(self) -> AsyncIterator[None]:
+    async def temporary_weights(self) -> AsyncIterator[None]:
         """For work that changes the masters and then puts them back."""
         if self._is_updating:
             yield

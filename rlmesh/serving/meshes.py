@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rlmesh.errors import Fault, RunError
-from rlmesh.mesh.faults import Launcher, Restarter, Retries
-from rlmesh.mesh.processes import Processes, Site
+from rlmesh.mesh.faults import Launcher, Restarter, RetryBudget
+from rlmesh.mesh.processes import Cluster, Processes
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.placement.placement import Placement
 from rlmesh.serving.guard import WeightsGuard
@@ -22,7 +22,7 @@ from rlmesh.serving.trainer import TrainerMesh
 from rlmesh.serving.versions import FixedVersion, Versions
 from rlmesh.store.checkpoints import Checkpoint
 from rlmesh.weights import store
-from rlmesh.weights.transfer import Route
+from rlmesh.weights.transfer import TransferConfig
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ _LOAD_PATIENCE_S = 5
 class Meshes:
     """Generators, judges and the reference are replaced. Any other failure sets `lost`."""
 
-    def __init__(self, placement: Placement, site: Site, retries: Retries) -> None:
-        self.placement, self.site, self.retries = placement, site, retries
-        self.lost: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
-        self.trainer = TrainerMesh(placement, site)
+    def __init__(self, placement: Placement, cluster: Cluster, retries: RetryBudget) -> None:
+        self.placement, self.cluster, self.retries = placement, cluster, retries
+        self.failure: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
+        self.trainer = TrainerMesh(placement, cluster)
         self.versions = Versions(self.trainer.mesh, placement.num_versions)
         self.pools: dict[str, ReplicaPool] = {}
         self.is_up = False
@@ -54,40 +54,42 @@ class Meshes:
         async def start(mesh: RoleMesh) -> None:
             await mesh.start(placement, await asyncio.shield(route))
 
-        launcher = Launcher(self.site, start, self.retries)
+        launcher = Launcher(self.cluster, start, self.retries)
         for name in ("generator", *placement.judges):
             roles = [role for role in placement.roles if role.pool == name]
-            capacity = _QUEUED_BATCHES * placement.seen_by(roles[0]).limits.max_sequences
+            capacity = _QUEUED_BATCHES * placement.for_role(roles[0]).limits.max_sequences
             router = Router(FixedVersion() if roles[0].judge else self.versions, capacity)
-            self.pools[name] = ReplicaPool(roles, router, launcher, self.lose)
+            self.pools[name] = ReplicaPool(roles, router, launcher, self.fail)
         for role in placement.roles_of("reference"):
-            self.reference = ReferenceMesh(role, launcher, self.lose)
-        between_hosts = len(self.site.hosts) > 1
-        route.set_result(Route(await self._start_store(), generators[0].sharding, between_hosts))
+            self.reference = ReferenceMesh(role, launcher, self.fail)
+        between_hosts = len(self.cluster.hosts) > 1
+        route.set_result(
+            TransferConfig(await self._start_store(), generators[0].sharding, between_hosts)
+        )
         await start(self.trainer.mesh)
         step = checkpoint.progress.step if checkpoint else 0
         if checkpoint is not None:
             earlier = [v for v in checkpoint.versions if v > step - placement.num_versions]
             await self.trainer.restore(checkpoint, earlier)
             for version in earlier:
-                self.versions.kept[version] = await self.versions.publish_whole(version)
+                self.versions.kept[version] = await self.versions.publish_full(version)
         await self.versions.publish(step)
         self.pools["generator"].router.notify()
         for pool in self.pools.values():
-            await pool.settled()
+            await pool.wait_until_settled()
         if self.reference is not None:
             await self.reference.up()
         self.is_up = True
 
-    def lose(self, reason: Any) -> None:
-        if not self.lost.done():
-            self.lost.set_result(reason)
+    def fail(self, reason: Any) -> None:
+        if not self.failure.done():
+            self.failure.set_result(reason)
 
     def roles_down(self) -> list[str]:
         return [restarter.role.name for restarter in self._restarters if not restarter.is_up]
 
     @property
-    def present_placement(self) -> Placement:
+    def current_placement(self) -> Placement:
         roles = [self.trainer.mesh.role, *(restarter.role for restarter in self._restarters)]
         return replace(self.placement, roles=roles)
 
@@ -120,7 +122,7 @@ class Meshes:
         )
 
         def trace(mesh: RoleMesh, rank: int) -> list[Path]:
-            return [self.site.logs / f"trace-{mesh.role.name}-rank{rank}.json.gz"]
+            return [self.cluster.logs / f"trace-{mesh.role.name}-rank{rank}.json.gz"]
 
         async def on_each(call: Callable[[RoleMesh], Awaitable[Any]]) -> None:
             for outcome in await asyncio.gather(*map(call, meshes), return_exceptions=True):
@@ -133,11 +135,11 @@ class Meshes:
             lambda mesh: mesh.call_each(lambda actor: actor.save_profile, partial(trace, mesh))
         )
         if wanted:
-            logger.info(f"The profiler's traces: {self.site.logs / 'trace-*.json.gz'}")
+            logger.info(f"The profiler's traces: {self.cluster.logs / 'trace-*.json.gz'}")
 
     async def stop(self) -> None:
         """The generators go first, as they have the trainer's memory mapped."""
-        self.lose(Fault("the meshes have been stopped"))  # so that no pool grows meanwhile
+        self.fail(Fault("the meshes have been stopped"))  # so that no pool grows meanwhile
         reference = [self.reference.stop()] if self.reference else []
         await asyncio.gather(*(pool.stop() for pool in self.pools.values()), *reference)
         await self._started.aclose()
@@ -148,17 +150,19 @@ class Meshes:
         return replicas + ([self.reference.restarter] if self.reference else [])
 
     def _depend_on(self, processes: Processes, stop: Callable[[], Awaitable[None]]) -> None:
-        processes.lost.add_done_callback(lambda lost: self.lose(lost.result()))
+        processes.failure.add_done_callback(lambda lost: self.fail(lost.result()))
         self._started.push_async_callback(stop)
 
     async def _start_store(self) -> store.Store | None:
         if not store.is_installed():
             return None
-        if len(self.site.hosts) == 1:  # it will hold handles only, and needs no process of its own
+        if (
+            len(self.cluster.hosts) == 1
+        ):  # it will hold handles only, and needs no process of its own
             return await store.Store.start(
                 self.trainer.mesh.processes.procs[0].slice(ranks=slice(1))
             )
-        volumes = Processes("store", None, self.site, True, "lower rollout.staleness")
+        volumes = Processes("store", None, self.cluster, True, "lower rollout.staleness")
         self._depend_on(volumes, volumes.stop)
         started = await store.Store.start(volumes.procs[0])
         await volumes.mark_started()

@@ -79,7 +79,7 @@ class Policy:
             if self._is_current(own[0]):
                 found = [pair async for pair in self._scores(own, None)]
             else:
-                async with self._meshes.guard.borrowed():
+                async with self._meshes.guard.temporary_weights():
                     found = [pair async for pair in self._scores(own, version)]
             for index, scores in found:
                 check.add(own[index], scores)

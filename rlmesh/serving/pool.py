@@ -35,8 +35,8 @@ class ReplicaPool:
     ) -> None:
         """`lose` is told of a failure that the run cannot go on from."""
         self.name, self.router, self.members = roles[0].pool, router, list[_Member]()
-        self.on_undo: Callable[[int, RunError], None] = lambda wanted, error: None
-        self.failure: RunError | None = None  # of the latest call of `scale`
+        self.on_rollback: Callable[[int, RunError], None] = lambda wanted, error: None
+        self.scaling_error: RunError | None = None  # of the latest call of `scale`
         self._like, self._launcher, self._lose = roles[0], launcher, lose
         self._numbers, self._before = count(len(roles)), len(roles)
         for role in roles:
@@ -51,33 +51,33 @@ class ReplicaPool:
 
         Where there is no room for all of them it raises, and changes nothing.
         """
-        draining = [m for m in self.members if m.replica.is_leaving and self._serves(m)]
+        draining = [m for m in self.members if m.replica.is_draining and self._serves(m)]
         missing, roles = max(target - self.target, 0), list[Role]()
         for _ in range(missing - len(draining)):
             name = replica_name(self.name, next(self._numbers))
-            roles.append(placement.with_roles(*roles).further_replica(self._like, name))
+            roles.append(placement.with_roles(*roles).place_replica(self._like, name))
         if not any(member.is_on_trial for member in self._staying):
             self._before = self.target
         for member in draining[:missing]:
-            member.replica.is_leaving = False
+            member.replica.is_draining = False
         for role in roles:
             self._add(role, is_added=True)
-        self.failure = None
+        self.scaling_error = None
         self._shrink(target)
 
-    def room(self, placement: Placement, limit: int) -> int:
+    def num_replicas_that_fit(self, placement: Placement, limit: int) -> int:
         """How many more would fit, up to `limit`."""
         for number in range(limit):
             try:
-                placement = placement.with_roles(placement.further_replica(self._like, ""))
+                placement = placement.with_roles(placement.place_replica(self._like, ""))
             except RunError:
                 return number
         return limit
 
-    async def settled(self) -> None:
+    async def wait_until_settled(self) -> None:
         """Wait until all that are to stay serve, and the others have gone."""
         await self.router.until(
-            lambda: all(self._serves(m) and not m.replica.is_leaving for m in self.members)
+            lambda: all(self._serves(m) and not m.replica.is_draining for m in self.members)
         )
 
     def status(self, placement: Placement) -> PoolStatus:
@@ -100,13 +100,13 @@ class ReplicaPool:
 
     @property
     def _staying(self) -> list[_Member]:
-        return [member for member in self.members if not member.replica.is_leaving]
+        return [member for member in self.members if not member.replica.is_draining]
 
     def _serves(self, member: _Member) -> bool:
         return member.replica in self.router.replicas
 
     def _state(self, member: _Member) -> Any:
-        if member.replica.is_leaving:
+        if member.replica.is_draining:
             return "draining"
         if self._serves(member):
             return "serving"
@@ -115,14 +115,14 @@ class ReplicaPool:
     def _shrink(self, target: int) -> None:
         """The newest go first. One that serves drains, and any other has nothing to wait for."""
         for member in self._staying[target:]:
-            member.replica.is_leaving = True
+            member.replica.is_draining = True
             if not self._serves(member):
                 member.restarter.task.cancel()
         self.router.notify()
 
     def _add(self, role: Role, is_added: bool) -> None:
         def may_replace() -> bool:
-            return not (member.is_on_trial or replica.is_leaving)
+            return not (member.is_on_trial or replica.is_draining)
 
         replica = Replica()
         restarter = Restarter(
@@ -133,14 +133,14 @@ class ReplicaPool:
 
     async def _see_off(self, member: _Member) -> None:
         error, wanted = await member.restarter.ending(), self.target
-        was_wanted, member.replica.is_leaving = not member.replica.is_leaving, True
+        was_wanted, member.replica.is_draining = not member.replica.is_draining, True
         if isinstance(error, StoreFault) or (error and was_wanted and not member.is_added):
             self._lose(error)
         elif error and was_wanted:
             what = "did not start" if member.is_on_trial else "is given up"
-            self.failure = RunError(f"{member.restarter.role.name} {what}: {error}")
+            self.scaling_error = RunError(f"{member.restarter.role.name} {what}: {error}")
             self._shrink(self._before if member.is_on_trial else self.target)
-            self.on_undo(wanted, self.failure)
+            self.on_rollback(wanted, self.scaling_error)
         await member.restarter.mesh.stop()
         self.members.remove(member)
         self.router.notify()

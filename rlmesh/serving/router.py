@@ -31,7 +31,7 @@ class RequestGroup:
     episodes: int  # that have not ended
     notify: Callable[[], None]
     asked: dict[str, _Asked] = field(default_factory=dict)  # by name, until answered
-    made: float = field(default_factory=time.monotonic)
+    created_s: float = field(default_factory=time.monotonic)
 
     async def sample(self, request: Request) -> RequestOutput:
         name, answer = next(_NAMES), asyncio.get_running_loop().create_future()
@@ -60,7 +60,7 @@ class RequestGroup:
 
 @dataclass(eq=False)
 class Replica:
-    is_leaving: bool = False  # it takes no further groups
+    is_draining: bool = False  # it takes no further groups
     has_served: bool = False
     version: int | None = None
     cache_use: float = 0.0
@@ -114,7 +114,7 @@ class Router:
         replica.has_served = True
         self.notify()
         try:
-            while replica.load or not replica.is_leaving:
+            while replica.load or not replica.is_draining:
                 await self._work(mesh, replica)
         finally:
             self.replicas.remove(replica)
@@ -152,7 +152,7 @@ class Router:
                 request_group for request_group in replica.request_groups if request_group.episodes
             ]
         self.waiting = sorted((t for t in self.waiting if t.episodes), key=lambda t: t.version)
-        staying = [replica for replica in self.replicas if not replica.is_leaving]
+        staying = [replica for replica in self.replicas if not replica.is_draining]
         while self.waiting and staying:
             replica = min(staying, key=lambda replica: replica.load)
             if replica.load and replica.load + self.waiting[0].episodes > self.capacity:
@@ -175,7 +175,7 @@ class Router:
                 lambda actor: actor.step, requests, dropped
             )
         except RunError as error:
-            if mesh.processes.lost.done():
+            if mesh.processes.failure.done():
                 raise
             samples = dict.fromkeys(replica.running, error)  # the engine has dropped them all
         for name, sample in samples.items():

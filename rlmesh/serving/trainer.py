@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from rlmesh.mesh.actors import CheckpointActor
-from rlmesh.mesh.processes import Site
+from rlmesh.mesh.processes import Cluster
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.placement.placement import Placement
@@ -31,9 +31,9 @@ _Shares = list[list[slice]]  # each DP rank's micro-batches
 
 
 class TrainerMesh:
-    def __init__(self, placement: Placement, site: Site) -> None:
+    def __init__(self, placement: Placement, cluster: Cluster) -> None:
         assert placement.trainer.microbatch_tokens is not None
-        self.mesh = RoleMesh(placement.roles[0], site)
+        self.mesh = RoleMesh(placement.roles[0], cluster)
         self._sharding = self.mesh.role.sharding
         self._microbatch_tokens = placement.trainer.microbatch_tokens
         self._savers = self.mesh.processes.spawn(CheckpointActor)
@@ -79,7 +79,7 @@ class TrainerMesh:
 
     async def save(self, folder: Path, versions: list[int]) -> tuple[int, Files]:
         """Write the masters, the moments and `versions`. Return Adam's steps, and the files."""
-        parts = await self.mesh.processes.call_aside(
+        parts = await self.mesh.processes.call_despite_errors(
             self._savers, lambda actor: actor.save, folder, versions
         )
         if errors := [part for part in parts if isinstance(part, OSError)]:

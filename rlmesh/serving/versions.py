@@ -37,11 +37,11 @@ class Versions:
         self.kept[version] = await self._ask(lambda actor: actor.publish, version)
         self.newest = version
 
-    async def publish_whole(self, version: int) -> list[Published]:
+    async def publish_full(self, version: int) -> list[Published]:
         """A version of which the trainer has a copy."""
         async with self._asking:
             if version not in self._whole:
-                self._whole[version] = await self._ask(lambda actor: actor.publish_whole, version)
+                self._whole[version] = await self._ask(lambda actor: actor.publish_full, version)
         return self._whole[version]
 
     async def load(self, generator: RoleMesh, version: int) -> None:
@@ -52,7 +52,7 @@ class Versions:
             # Changes do not fit a generator that has not got the version before.
             if not all(
                 await generator.call(
-                    lambda actor: actor.fetch, version, await self.publish_whole(version)
+                    lambda actor: actor.fetch, version, await self.publish_full(version)
                 )
             ):
                 raise RunError(

@@ -17,7 +17,7 @@ from rlmesh.models.fp8 import served_pieces
 from rlmesh.models.pieces import Piece, changing, owned, pieces
 from rlmesh.models.sharding import Ranks, Sharding
 from rlmesh.weights import deltas
-from rlmesh.weights.packs import Copy, Index
+from rlmesh.weights.flat_buffer import Copy, FlatIndex
 from rlmesh.weights.shared_memory import Region, allocate
 from rlmesh.weights.store import Store
 
@@ -26,7 +26,7 @@ _MESSAGE_ELEMENTS = 1 << 25  # a tensor in the store is at most 64 MiB
 
 class Handle(NamedTuple):
     region: Region
-    contents: Index
+    contents: FlatIndex
 
 
 class Published(NamedTuple):
@@ -38,7 +38,7 @@ class Published(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Route:
+class TransferConfig:
     """What both ends must agree on."""
 
     store: Store | None  # without one, the driver carries the handles
@@ -49,11 +49,13 @@ class Route:
 class Publisher:
     """Keeps `num_versions` copies of the weights. A new version takes the oldest one's memory."""
 
-    def __init__(self, decoder: Decoder, route: Route, on_card: bool, num_versions: int) -> None:
+    def __init__(
+        self, decoder: Decoder, route: TransferConfig, on_card: bool, num_versions: int
+    ) -> None:
         """Unless `on_card`, the copies are in the host's memory."""
         self.decoder, self.route, spec = decoder, route, decoder.spec
         self._find_pieces()
-        self.index, self.keys = Index.of(self.held), dict[int, list[str]]()
+        self.index, self.keys = FlatIndex.of(self.held), dict[int, list[str]]()
         size = max(self.index.size, 1) * torch.bfloat16.itemsize
         self.slots = [
             allocate(size, on_card and not route.between_hosts) for _ in range(num_versions)
@@ -64,7 +66,7 @@ class Publisher:
             Decoder(spec, decoder.kernels, Ranks.of(route.generator, r, spec)) for r in readers
         )
         self.messages = [
-            Index.of(self.held, served_pieces(shard)).split(_MESSAGE_ELEMENTS, self.held)
+            FlatIndex.of(self.held, served_pieces(shard)).split(_MESSAGE_ELEMENTS, self.held)
             for shard in shards
         ]
 
@@ -87,11 +89,11 @@ class Publisher:
             for key in self.keys.pop(old):
                 await self._store.delete(key)
         if slot not in self.writings:
-            self.writings[slot] = self.index.writing(self._slot(version)[0], self.held)
+            self.writings[slot] = self.index.plan_pack(self._slot(version)[0], self.held)
         self.writings[slot]()
-        return published or await self.publish_whole(version)
+        return published or await self.publish_full(version)
 
-    async def publish_whole(self, version: int) -> Published:
+    async def publish_full(self, version: int) -> Published:
         """Of a version's copy, for a reader that has any other."""
         if self.route.between_hosts:
             return await self._send(version, self.copy_of(version), None)
@@ -144,7 +146,7 @@ class Publisher:
 
 
 class Fetcher:
-    def __init__(self, decoder: Decoder, route: Route) -> None:
+    def __init__(self, decoder: Decoder, route: TransferConfig) -> None:
         self.route, self.rank, self.device = route, decoder.ranks.world.rank, decoder.device
         self.pieces = changing(served_pieces(decoder), decoder.spec)
         self.vision = decoder.vision
@@ -162,7 +164,7 @@ class Fetcher:
         if part.key not in self.readings:
             handle = part.handle or await self._get(part.key)
             memory = handle.region.map().view(torch.bfloat16)
-            self.readings[part.key] = handle.contents.reading(memory, self.pieces)
+            self.readings[part.key] = handle.contents.plan_unpack(memory, self.pieces)
         return self.readings[part.key]()
 
     async def _receive(self, part: Published) -> int:
@@ -173,7 +175,7 @@ class Fetcher:
                 changes, buffer = buffer, _packed(index, self.pieces, self.device)
                 deltas.apply_(buffer, changes)
             if deltas.checksum(buffer) == checksum:
-                written += index.reading(buffer, self.pieces)()
+                written += index.plan_unpack(buffer, self.pieces)()
         return written
 
     async def _get(self, key: str) -> Any:
@@ -181,6 +183,6 @@ class Fetcher:
         return await self.route.store.get(key)
 
 
-def _packed(index: Index, held: dict[str, Piece], device: torch.device) -> Tensor:
-    index.writing(buffer := torch.zeros(index.size, dtype=torch.bfloat16, device=device), held)()
+def _packed(index: FlatIndex, held: dict[str, Piece], device: torch.device) -> Tensor:
+    index.plan_pack(buffer := torch.zeros(index.size, dtype=torch.bfloat16, device=device), held)()
     return buffer

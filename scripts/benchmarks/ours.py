@@ -11,7 +11,7 @@ import rlmesh
 from benchmarks.device import DEVICE, ON_GPU, timed
 from benchmarks.work import Timing, Work
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.generator.runner import Runner
+from rlmesh.generator.runner import ModelRunner
 from rlmesh.kernels.sets import kernel_set
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import served_pieces
@@ -22,7 +22,7 @@ from rlmesh.trainer.packing import microbatches
 from rlmesh.trainer.scoring import by_trajectory, score
 from rlmesh.trainer.trainer import Trainer
 from rlmesh.types import Request, Sampling, Trajectory
-from rlmesh.weights.packs import Index
+from rlmesh.weights.flat_buffer import FlatIndex
 
 _UNTRUNCATED = Sampling()
 
@@ -44,7 +44,7 @@ class Generation:
 
         context, cache_tokens = max(w.context for w in works), max(w.cache_tokens for w in works)
         limits = generator_limits(DEVICE.type, context, cache_tokens)
-        self.generator = Generator(Runner(_load(spec, limits.max_positions), limits))
+        self.generator = Generator(ModelRunner(_load(spec, limits.max_positions), limits))
         self.batch: list[Trajectory] = []
 
     def run(self, work: Work, seed: int, sampling: Sampling = _UNTRUNCATED) -> Timing:
@@ -79,7 +79,7 @@ class Generation:
         decoder = self.generator.decoder
         scales = (weight.scales for m in decoder.quantized() for weight in m.fp8.values())
         held = sum(tensor.nbytes for tensor in (*decoder.parameters(), *scales))
-        return held, 2 * Index.of(served_pieces(decoder)).size
+        return held, 2 * FlatIndex.of(served_pieces(decoder)).size
 
     def sample(self, work: Work) -> list[Trajectory]:
         self.run(work, 0)

@@ -33,12 +33,12 @@ class Copy(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Index:
+class FlatIndex:
     entries: dict[str, Entry]
     size: int
 
     @staticmethod
-    def of(held: dict[str, Piece], wanted: dict[str, Piece] | None = None) -> "Index":
+    def of(held: dict[str, Piece], wanted: dict[str, Piece] | None = None) -> "FlatIndex":
         """For all of `held`, or for those rows of it that `wanted` has too."""
         entries, size = {}, 0
         for name, piece in held.items():
@@ -46,29 +46,29 @@ class Index:
             if other is not None and (rows := overlap(piece.rows, other.rows)):
                 entries[name] = Entry(rows, size)
                 size += _words(len(rows) * _row_bytes(name, piece))
-        return Index(entries, size)
+        return FlatIndex(entries, size)
 
-    def split(self, limit: int, held: dict[str, Piece]) -> list["Index"]:
+    def split(self, limit: int, held: dict[str, Piece]) -> list["FlatIndex"]:
         """Into parts of at most `limit` words, or of one row."""
         parts, entries, size = [], dict[str, Entry](), 0
         for name, (rows, _) in self.entries.items():
             width = _words(row_bytes := _row_bytes(name, held[name]))
             while rows:
                 if name in entries or (entries and size + width > limit):
-                    parts.append(Index(entries, size))
+                    parts.append(FlatIndex(entries, size))
                     entries, size = {}, 0
                 count = max((limit - size) // width, 1)
                 entries[name], rows = Entry(rows[:count], size), rows[count:]
                 size += _words(len(entries[name].rows) * row_bytes)
-        return [*parts, Index(entries, size)] if entries else parts
+        return [*parts, FlatIndex(entries, size)] if entries else parts
 
-    def writing(self, buffer: Tensor, pieces: dict[str, Piece]) -> "Copy":
+    def plan_pack(self, buffer: Tensor, pieces: dict[str, Piece]) -> "Copy":
         pairs = self._common(buffer, pieces)
         return Copy([packed for packed, _ in pairs], [own for _, own in pairs])
 
-    def reading(self, buffer: Tensor, pieces: dict[str, Piece]) -> "Copy":
+    def plan_unpack(self, buffer: Tensor, pieces: dict[str, Piece]) -> "Copy":
         """It overwrites `pieces` in place, so CUDA graphs stay valid."""
-        packed, own = self.writing(buffer, pieces)
+        packed, own = self.plan_pack(buffer, pieces)
         return Copy(own, packed)
 
     def views(self, buffer: Tensor, held: dict[str, Piece]) -> dict[str, Piece]:

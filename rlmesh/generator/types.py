@@ -35,15 +35,15 @@ class Limits:
         return max(self.cache_tokens // self.page_size, self.pages_per_sequence) + 1
 
 
-class Drawn(NamedTuple):
+class SamplerOutput(NamedTuple):
     """Sampled tokens on the host, each with its log-prob and the checksum of its logits."""
 
     tokens: np.ndarray
     logprobs: np.ndarray
     logit_checksums: np.ndarray
 
-    def select(self, index: Any) -> "Drawn":
-        return Drawn(self.tokens[index], self.logprobs[index], self.logit_checksums[index])
+    def select(self, index: Any) -> "SamplerOutput":
+        return SamplerOutput(self.tokens[index], self.logprobs[index], self.logit_checksums[index])
 
 
 @dataclass(frozen=True)

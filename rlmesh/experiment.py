@@ -22,10 +22,10 @@ from rlmesh.report import progress
 from rlmesh.report.charts import curve_names, curves
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.table import MetricsTable
-from rlmesh.rollout.batches import Batches
-from rlmesh.rollout.episodes import Stream
-from rlmesh.rollout.player import Player
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.batches import BatchQueue
+from rlmesh.rollout.episodes import RngStream
+from rlmesh.rollout.manager import RolloutManager
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.run.event_loop import EventLoopThread
 from rlmesh.run.identity import identity, reward_names
 from rlmesh.run.loop import Recipe
@@ -135,12 +135,12 @@ class Experiment:
                 f"the prompt has {len(drawn.tokens)} tokens; "
                 f"rollout.max_context leaves {source.max_length}"
             )
-        drawn = replace(drawn, draw=next(self._sample_draws))
+        drawn = replace(drawn, draw_index=next(self._sample_draws))
 
         def answer() -> Awaitable[list[ArrayEpisode]]:
-            player = self._supervisor.loop.player
-            rollout = player.rollout([source], Stream.SAMPLE, temperature, self.step)
-            return rollout.episodes([drawn], 1)
+            rollout_manager = self._supervisor.loop.rollout_manager
+            rollout = rollout_manager.rollout([source], RngStream.SAMPLE, temperature, self.step)
+            return rollout.run([drawn], 1)
 
         return with_lists(self._do(answer)[0])
 
@@ -215,12 +215,12 @@ class Experiment:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _build_recipe(self, player: Player, began: float) -> Recipe:
+    def _build_recipe(self, rollout_manager: RolloutManager, began: float) -> Recipe:
         """Put the RL recipe on a new set of meshes."""
         plan = self._plan
-        session = Session._on(player.meshes, plan, self._events)
+        session = Session._on(rollout_manager.meshes, plan, self._events)
         reference = partial(session.logprobs_async, reference=True)
-        batches = Batches(player, plan.train, reference, began)
+        batches = BatchQueue(rollout_manager, plan.train, reference, began)
 
         async def reset() -> None:
             session._drop_gradient()
@@ -229,7 +229,7 @@ class Experiment:
         return Recipe(
             step=partial(rl_step, session, batches, plan.config),
             sync_weights=session.sync_weights_async,
-            evaluate=partial(evaluate, player, plan.held_out),
+            evaluate=partial(evaluate, rollout_manager, plan.held_out),
             reset=reset,
         )
 
@@ -246,7 +246,7 @@ class Experiment:
         runs = {self.out.name: self._recorder.metrics}
         return f"<p>Step {self.step}</p>{curves(runs, curve_names(runs)[0])}"
 
-    def _task(self, name: str | None) -> Prompts:
+    def _task(self, name: str | None) -> PromptDataset:
         tasks = {prompts.split.task.name: prompts for prompts in self._plan.train}
         if name is None and len(tasks) == 1:
             return self._plan.train[0]

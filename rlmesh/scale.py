@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.run.control import ask
+from rlmesh.run.control import send_request
 
 logger = logging.getLogger("rlmesh")
 
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("POOL needs N")
     change = {"name": options.pool, "target": options.replicas, "wait": not options.no_wait}
     try:
-        pools = ask(options.run, {} if options.pool is None else change)
+        pools = send_request(options.run, {} if options.pool is None else change)
     except (ConfigError, RunError) as error:
         logger.error(error)
         return 2 if isinstance(error, ConfigError) else 1

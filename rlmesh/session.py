@@ -23,7 +23,7 @@ from rlmesh.errors import ConfigError, RunError
 from rlmesh.mesh.faults import RetryBudget, run_until_failure
 from rlmesh.mesh.hosts import open_cluster
 from rlmesh.models.hf.export import is_export
-from rlmesh.rollout.episodes import Stream, sampling_of
+from rlmesh.rollout.episodes import RngStream, sampling_of
 from rlmesh.run.calling import blocking, on_event_loop
 from rlmesh.run.event_loop import EventLoopThread
 from rlmesh.run.identity import model_identity
@@ -133,9 +133,9 @@ class Session:
         settings = checked_request(self._plan.config.rollout, given, len(tokens), n, seed)
         sampling = sampling_of(settings, settings.temperature)
         if seed is not None:
-            key = (seed, int(Stream.SEEDED), 0)
+            key = (seed, int(RngStream.SEEDED), 0)
         else:
-            key = (self._plan.config.seed, int(Stream.SESSION), self._num_draws)
+            key = (self._plan.config.seed, int(RngStream.SESSION), self._num_draws)
             self._num_draws += 1
         chat = self._plan.chat
 

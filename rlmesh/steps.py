@@ -19,7 +19,7 @@ class Batch:
     is_exact: bool
     position: tuple[int, ...]  # afterwards: the rows drawn from each task
     skipped_prompts: int
-    timed: Stopwatch
+    stopwatch: Stopwatch
     groups: list[list[ArrayEpisode]] = field(default_factory=list)
     groups_to_train: list[list[ArrayEpisode]] = field(default_factory=list)  # after resampling
     # By group, episode and sequence, where there is a KL term.

@@ -18,14 +18,14 @@ class Stopwatch:
         self.seconds, self.starts = dict.fromkeys(PHASES, 0.0), dict[str, float]()
 
     @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
+    def phase(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
         self.starts.setdefault(phase, started - self.origin)
         yield
         self.seconds[phase] += time.perf_counter() - started
 
-    async def of(self, phase: str, work: Awaitable[_Result]) -> _Result:
-        with self(phase):
+    async def measure(self, phase: str, work: Awaitable[_Result]) -> _Result:
+        with self.phase(phase):
             return await work
 
     def metrics(self) -> Metrics:

@@ -67,15 +67,15 @@ def _run(arguments: Sequence[str] | None) -> None:
 
 def _describe(config: Config) -> None:
     from rlmesh.placement.sizing import check_fits
-    from rlmesh.rollout.mix import draw
+    from rlmesh.rollout.mix import draw_prompts
     from rlmesh.run.plan import make_plan
 
     plan = make_plan(config, dry_run=True)
-    [prompt] = draw(plan.train, plan.config.seed, [0] * len(plan.train), 1).prompts
+    [prompt] = draw_prompts(plan.train, plan.config.seed, [0] * len(plan.train), 1).prompts
     logger.info(json.dumps(as_json(plan.config), indent=2, ensure_ascii=False))
     logger.info(f"\n{plan.placement.describe()}")
     for prompts in (prompts for prompts in plan.train + plan.held_out if prompts.images):
-        logger.info(f"Pictures in {prompts.split.table.name}: {prompts.num_pictures}")
+        logger.info(f"Pictures in {prompts.split.table.name}: {prompts.num_images}")
     logger.info(f"\nThe first prompt, row {prompt.row}, in {len(prompt.tokens)} tokens:")
     logger.info(plan.chat.tokenizer.decode(prompt.tokens))
     check_fits(plan.placement)

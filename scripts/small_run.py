@@ -21,7 +21,7 @@ def share_of_even_ids(episode: rlmesh.Episode) -> float:
     return fmean(token % 2 == 0 for token, logprob in pairs if logprob is not None)
 
 
-def noise_picture(seed: int) -> PIL.Image.Image:
+def noise_image(seed: int) -> PIL.Image.Image:
     """Of a size of its own."""
     rng = np.random.default_rng(seed)
     return PIL.Image.fromarray(
@@ -51,8 +51,7 @@ def shrunk(config: rlmesh.Config, folder: Path) -> rlmesh.Config:
     if spec.vision is not None:
         counts = enumerate((1, 0, 2, 1))
         rows = [
-            _ROWS[n] | {"images": [noise_picture(n + k) for k in range(count)]}
-            for n, count in counts
+            _ROWS[n] | {"images": [noise_image(n + k) for k in range(count)]} for n, count in counts
         ]
         small.task, small.chat = rlmesh.Task(rows, share_of_even_ids), ChatConfig()
         small.rollout.max_context = min(4096, spec.max_positions)

@@ -24,7 +24,7 @@ from safetensors import safe_open
 import rlmesh
 from rlmesh.config.flags import apply_flags
 from rlmesh.models.families import read_spec
-from rlmesh.run.control import ask
+from rlmesh.run.control import send_request
 from scripts.driver import lines, result, start_hosts
 from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, SMALL_QWEN3_VL, save_model
 from scripts.small_run import shrunk
@@ -138,7 +138,7 @@ def lull(episode):
     """Quiet after the bursts: in step 2 until the pool has grown, and in 3 until it has shrunk."""
     wanted = {1: CASES[os.environ["CASE"]].judges, 2: 1}.get(episode.version)
     while wanted and episode.group == episode.episode == 0:
-        replicas = ask(Path(os.environ["CASE_RUN"]), {})[1]["replicas"]
+        replicas = send_request(Path(os.environ["CASE_RUN"]), {})[1]["replicas"]
         if [replica["state"] for replica in replicas] == ["serving"] * wanted:
             break
         time.sleep(0.2)

@@ -20,7 +20,7 @@ from rlmesh import ConfigError, Task
 from rlmesh.data.limits import MAX_CHARACTERS
 from rlmesh.data.table import open_table
 from rlmesh.rollout.split import Split
-from rlmesh.run.identity import _digest
+from rlmesh.run.identity import _legacy_digest
 
 PAIRS = [
     ("café; or, tea?", "007"),
@@ -90,7 +90,7 @@ def test_rows_are_a_copy_on_disk_that_goes_with_its_table(tmp_path, name):
     (tmp_path / name).write_text("changed")
     assert list(table.rows) == rows
     assert [table[1234], table[-2]] == [rows[1234], rows[-2]]
-    assert _digest(table.rows) == "2807eb23422aae4b"  # as run folders have it
+    assert _legacy_digest(table.rows) == "2807eb23422aae4b"  # as run folders have it
     del table
     assert set(Path("/proc/self/fd").iterdir()) <= descriptors
 

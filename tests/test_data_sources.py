@@ -20,7 +20,7 @@ from pyarrow import feather, parquet
 from rlmesh import ConfigError, Task
 from rlmesh.config.record import as_json
 from rlmesh.data.table import open_table
-from rlmesh.run.identity import _digest
+from rlmesh.run.identity import _legacy_digest
 
 ROWS = [{"prompt": f"q{n}", "answer": n} for n in range(6)]
 HELD_OUT = [{"prompt": "held out", "answer": -1}]
@@ -245,7 +245,7 @@ def format_1_sources(folder):
 
 def test_rows_have_the_digests_that_format_1_computed(tmp_path):
     digests = {
-        name: _digest(open_table(data, "data", ["answer", "prompt"], prompt="prompt").rows)
+        name: _legacy_digest(open_table(data, "data", ["answer", "prompt"], prompt="prompt").rows)
         for name, data in format_1_sources(tmp_path).items()
     }
     assert digests == {

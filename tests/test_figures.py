@@ -6,7 +6,7 @@ import pytest
 
 from rlmesh.config.schema import EvalConfig
 from rlmesh.report.advice import ConstantRewards, unreachable_passes
-from rlmesh.report.evaluation import HeldOut, RewardInfo, evaluation_metrics, summarize
+from rlmesh.report.evaluation import EvalTask, RewardInfo, evaluation_metrics, summarize
 from rlmesh.report.metrics import episode_metrics
 from rlmesh.report.progress import show_evaluation, show_step
 from rlmesh.rewards import exact_match, length_penalty, matches, math_answer
@@ -38,7 +38,7 @@ def evaluate(reward, rows, skipped=0, **settings):
     infos = [RewardInfo(f.name, f.weight, f.built_in) for f in reward_functions(reward, "reward")]
     episodes = scored(rows, {info.name: info.weight for info in infos})
     config = EvalConfig(samples=len(rows[0]), **settings)
-    return summarize(0, episodes, config, [HeldOut(None, 1, infos, skipped)], is_mix=False)
+    return summarize(0, episodes, config, [EvalTask(None, 1, infos, skipped)], is_mix=False)
 
 
 @pytest.mark.parametrize("weight", [0.1, 1, 5])
@@ -90,9 +90,9 @@ def test_an_evaluation_counts_what_was_scored_and_says_what_was_not(capsys):
 
 def test_a_step_says_what_it_left_out_and_calls_no_such_group_tied(capsys):
     values = [(None, None), (1, 1), (0, 1)]
-    with (timed := Stopwatch())("generate"):
+    with (stopwatch := Stopwatch()).phase("generate"):
         episodes = scored([[{"own": value} for value in row] for row in values])
-    line = episode_metrics(1, episodes, timed, is_mix=False)
+    line = episode_metrics(1, episodes, stopwatch, is_mix=False)
     assert (line["reward"], line["left_out_episodes"], line["tied_groups"]) == (0.75, 2, 1)
     show_step(line | {"seconds": 1}, 9)
     assert "(2 of 6 episodes left out)" in capsys.readouterr().out

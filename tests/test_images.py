@@ -1,4 +1,4 @@
-"""Pictures as rows name them and as people save them, and what is said of bad ones."""
+"""Images as rows name them and as people save them, and what is said of bad ones."""
 
 import base64
 import io
@@ -20,17 +20,17 @@ from rlmesh.config.schema import ChatConfig, ImagesConfig
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.vision.images import as_rgb, open_picture
 from rlmesh.rollout import images
-from rlmesh.rollout.mix import draw
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.mix import draw_prompts
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from scripts.random_models import SMALL_QWEN3_VL, save_model
-from scripts.small_run import noise_picture, share_of_even_ids
+from scripts.small_run import noise_image, share_of_even_ids
 
-FIRST, SECOND = noise_picture(0), noise_picture(1)
+FIRST, SECOND = noise_image(0), noise_image(1)
 
 
-def saved(picture, kind="PNG", **options):
-    picture.save(file := io.BytesIO(), kind, **options)
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
 
@@ -45,13 +45,13 @@ def prompts(tmp_path_factory):
 
     def of(data, sees=True, column=None, reward=share_of_even_ids, **settings):
         split = Split.open(rlmesh.Task(data, reward, images=column), "task", False)
-        reader = images.Images(folder, ImagesConfig(**settings)) if sees else None
-        return Prompts(split, 0, chat, 4000, reader)
+        reader = images.ImageLoader(folder, ImagesConfig(**settings)) if sees else None
+        return PromptDataset(split, 0, chat, 4000, reader)
 
     return of
 
 
-def test_a_picture_is_turned_as_its_exif_data_says():
+def test_an_image_is_turned_as_its_exif_data_says():
     exif = PIL.Image.Exif()
     exif[0x0112] = 6  # to be turned clockwise
     assert np.array_equal(pixels(saved(FIRST, exif=exif)), np.rot90(FIRST, -1))
@@ -75,7 +75,7 @@ def test_every_mode_gives_the_colour_that_a_person_sees(mode, colour, kind, opti
     assert (pixels(saved(PIL.Image.new(mode, (8, 8), colour), kind, **options)) == expected).all()
 
 
-def test_every_way_to_name_two_pictures_gives_the_same_prompt(prompts, tmp_path):
+def test_every_way_to_name_two_images_gives_the_same_prompt(prompts, tmp_path):
     (tmp_path / "in").mkdir()
     files, paths = [saved(FIRST), saved(SECOND)], ["in/a.png", "in/b b.png"]
     for path, data in zip(paths, files, strict=True):
@@ -97,14 +97,14 @@ def test_every_way_to_name_two_pictures_gives_the_same_prompt(prompts, tmp_path)
     found = [prompts(source).prompt(0, 0) for source in sources]
     for prompt in found:
         assert (prompt.tokens, prompt.messages[0]["content"]) == (found[0].tokens, text)
-        for image, picture in zip(prompt.images, (FIRST, SECOND), strict=True):
-            assert np.array_equal(pixels(image.data), picture)
+        for image, original in zip(prompt.images, (FIRST, SECOND), strict=True):
+            assert np.array_equal(pixels(image.data), original)
 
 
 @pytest.mark.parametrize(
     "nothing", [None, "", np.nan, np.array([], object), [], "[]", {"bytes": None, "path": None}]
 )
-def test_a_row_without_a_picture_is_text(prompts, nothing):
+def test_a_row_without_an_image_is_text(prompts, nothing):
     assert prompts([{"prompt": "Hi", "image": nothing}]).prompt(0, 0).images == ()
 
 
@@ -129,19 +129,19 @@ def test_a_row_without_a_picture_is_text(prompts, nothing):
         ({"prompt": "What is <image>?"}, "and the row has 0$"),
     ],
 )
-def test_a_bad_picture_is_named_with_its_row(prompts, row, message):
+def test_a_bad_image_is_named_with_its_row(prompts, row, message):
     with pytest.raises(rlmesh.ConfigError, match=f"row 1 of task.data.*{message}"):
         prompts([{"prompt": "Fine"}, {"prompt": "Look", **row}], max_pixels=5000).prompt(1, 0)
 
 
-def test_a_picture_that_is_found_bad_only_when_drawn_is_named_and_skipped(
+def test_an_image_that_is_found_bad_only_when_drawn_is_named_and_skipped(
     prompts, monkeypatch, capsys, tmp_path
 ):
     monkeypatch.setattr(images, "_CHECKED_PIXELS", 0)
     FIRST.save(file := tmp_path / "a.png")
-    pictures = (file, saved(FIRST)[:200], FIRST.resize((1, 300)))
-    task = prompts([{"prompt": "Look", "image": picture} for picture in pictures])
-    drawn = draw([task], 0, [0], 2)
+    sources = (file, saved(FIRST)[:200], FIRST.resize((1, 300)))
+    task = prompts([{"prompt": "Look", "image": source} for source in sources])
+    drawn = draw_prompts([task], 0, [0], 2)
     assert [prompt.row for prompt in drawn.prompts] == [0, 0]
     assert drawn.skipped[0] >= 2
     said = " ".join("".join(capsys.readouterr()).split())
@@ -149,25 +149,23 @@ def test_a_picture_that_is_found_bad_only_when_drawn_is_named_and_skipped(
     assert re.search(r"row 2 of task.data: cannot use an image: absolute aspect ratio", said)
     file.unlink()
     with pytest.raises(rlmesh.RunError, match=r"no row of task.data can be used"):
-        draw([task], 0, [0], 1)
+        draw_prompts([task], 0, [0], 1)
 
 
-def test_a_column_of_another_name_gets_a_warning_and_other_pictures_make_another_run(
-    prompts, capsys
-):
+def test_a_column_of_another_name_gets_a_warning_and_other_images_make_another_run(prompts, capsys):
     prompts([{"prompt": "Look", "photo": FIRST}])
     assert "task.images" in "".join(capsys.readouterr())
     first, again, other = (
-        prompts([{"prompt": "Look", "image": p}]).pictures.digest()
+        prompts([{"prompt": "Look", "image": p}]).legacy_image_digest.digest()
         for p in (FIRST, FIRST.copy(), SECOND)
     )
     assert first == again != other
 
 
-def test_a_pictures_file_is_known_by_its_contents_wherever_it_is(prompts, tmp_path):
-    def known_as(picture, name):
-        picture.save(tmp_path / name)
-        return prompts([{"prompt": "Look", "image": str(tmp_path / name)}]).picture_digest.digest()
+def test_an_images_file_is_known_by_its_contents_wherever_it_is(prompts, tmp_path):
+    def known_as(image, name):
+        image.save(tmp_path / name)
+        return prompts([{"prompt": "Look", "image": str(tmp_path / name)}]).image_digest.digest()
 
     assert known_as(FIRST, "b.png") == known_as(FIRST, "a.png") != known_as(SECOND, "a.png")
 
@@ -192,7 +190,7 @@ def test_a_url_is_fetched_only_where_the_config_allows_it(prompts, tmp_path):
     assert (image.name, image.data) == (url, (tmp_path / "a.png").read_bytes())
 
 
-def test_a_judge_is_never_sent_a_pictures_bytes(prompts):
+def test_a_judge_is_never_sent_an_images_bytes(prompts):
     parts = [{"type": "image", "image": saved(FIRST)}, {"type": "text", "text": "What?"}]
     rows = [{"prompt": [{"role": "user", "content": parts}], "image": None}]
     split = prompts(rows, reward=rlmesh.Judge("model", "{prompt} {completion}", len)).split
@@ -205,10 +203,10 @@ def test_settings_that_cannot_apply_are_refused(prompts):
     rows = [{"prompt": "<image> is a tag", "photo": FIRST}]
     assert prompts(rows, sees=False).prompt(0, 0).images == ()
     assert len(prompts(rows, column="photo").prompt(0, 0).images) == 1
-    pictured = [{"prompt": [{"role": "user", "content": [{"type": "image", "image": FIRST}]}]}]
+    with_image = [{"prompt": [{"role": "user", "content": [{"type": "image", "image": FIRST}]}]}]
     for arguments, settings, message in [
         ((rows, False, "photo"), {}, "the model takes only text"),
-        ((pictured, False), {}, "row 0 of task.data has an image, and the model takes only text"),
+        ((with_image, False), {}, "row 0 of task.data has an image, and the model takes only text"),
         ((rows, True, "foto"), {}, "did you mean 'photo'"),
         ((rows,), {"processor_args": {"sise": 1}}, "did you mean 'size'"),
     ]:

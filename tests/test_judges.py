@@ -209,8 +209,8 @@ def test_a_verdict_that_cannot_be_parsed_is_kept_counted_and_left_out(judged):
     assert [episode.reward for episode in episodes] == [1.5, None, None, None]
     assert [e.verdicts["judge"] for e in episodes] == ["0.5", "good", "nan", "<\u200b|im_end|>"]
     assert "could not be parsed (ValueError" in warning
-    (timed := Stopwatch()).seconds["generate"] = 1
-    assert episode_metrics(1, episodes, timed, False)["unparsed_verdicts/judge"] == 3
+    (stopwatch := Stopwatch()).seconds["generate"] = 1
+    assert episode_metrics(1, episodes, stopwatch, False)["unparsed_verdicts/judge"] == 3
 
 
 def test_reasoning_is_no_part_of_a_verdict_and_an_address_that_never_answers_stops_the_run(

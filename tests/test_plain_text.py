@@ -11,7 +11,7 @@ from rlmesh import Task
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig
 from rlmesh.durable import replace_text
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from tests.chat_formats import TEMPLATES, named_renderer, published, tokenizer_with
 from tests.test_turns import chat_format, play, scripted
@@ -145,7 +145,7 @@ def test_a_huge_row_or_sent_text_is_judged_by_its_length_alone(watched):
     [episode] = play(chat, scripted(chat, "A<|end|>"), episode=flood)
     assert (episode.completion, episode.finish) == ("A", "length")
     task = Task([{"prompt": "z" * 5_000_000}, {"prompt": "Hi"}], lambda: 0)
-    prompts = Prompts(Split.open(task, "task", held_out=False), 0, chat, 100)
+    prompts = PromptDataset(Split.open(task, "task", held_out=False), 0, chat, 100)
     assert [prompt.row for prompt in prompts.in_order()] == [1]
     assert max(lengths) < 1000
 

@@ -19,7 +19,7 @@ from rlmesh.config.schema import RolloutConfig
 from rlmesh.report.__main__ import main
 from rlmesh.report.advice import Adviser
 from rlmesh.report.evaluation import pass_at
-from rlmesh.report.page import Groups
+from rlmesh.report.page import GroupSections
 from rlmesh.report.sinks import Sink
 from tests import runs, tiny
 from tests.integration_tests import lines
@@ -140,7 +140,7 @@ def test_runs_are_overlaid_and_a_folder_that_is_none_is_named(run, tmp_path, cap
 
 
 def test_the_page_keeps_few_steps_of_a_long_run_the_first_and_the_newest_among_them():
-    groups = Groups()
+    groups = GroupSections()
     for step in range(1, 1000):
         groups.add(step, [])
         assert {1, step} <= groups.sections.keys()

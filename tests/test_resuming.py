@@ -257,10 +257,10 @@ class Box:
 
 def test_values_of_every_kind_are_told_apart_and_known_again():
     def values():
-        pictures = [PIL.Image.new("RGB", size) for size in ((1, 2), (2, 1))]
+        images = [PIL.Image.new("RGB", size) for size in ((1, 2), (2, 1))]
         keyed = [{1: 0, "a": 0}, {1: 0, "a": 1}, {(1, 2): 0}, {(1, 3): 0}]
         others = [{"a", "b"}, {"a"}, Box({1}), Box({2}), Fraction(1, 2), Fraction(1, 3), object()]
-        return [1, 1.0, "1", True, None, b"1", "\ud800", np.arange(2), *pictures, *keyed, *others]
+        return [1, 1.0, "1", True, None, b"1", "\ud800", np.arange(2), *images, *keyed, *others]
 
     digests = list(map(digest, values()))
     assert len(set(digests)) == len(digests)

@@ -159,7 +159,7 @@ def test_without_torchstore_or_a_reference_step_1_is_the_same(
     config.algorithm.kl = 0
 
     def slow_to_draw(row):
-        """As a picture may be. The run has to answer meanwhile."""
+        """As an image may be. The run has to answer meanwhile."""
         for run in running:
             asyncio.run_coroutine_threadsafe(asyncio.sleep(0), run._events).result(30)
         return row["prompt"]

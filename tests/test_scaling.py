@@ -92,7 +92,7 @@ def test_only_its_owner_reaches_a_run_and_only_while_it_runs(tmp_path, capsys):
 
     async def serve():
         async with channel.listening(tmp_path, answer):
-            assert await asyncio.to_thread(channel.ask, tmp_path, {"from": "owner"}) == []
+            assert await asyncio.to_thread(channel.send_request, tmp_path, {"from": "owner"}) == []
             file = tmp_path / "logs/.control"
             assert file.stat().st_mode & 0o077 == 0
             if os.geteuid() == 0:  # another user who has found out the socket's name

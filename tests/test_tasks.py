@@ -9,9 +9,9 @@ from rlmesh import ConfigError, Task
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, RolloutConfig
 from rlmesh.models.hf.tokenizer import load_tokenizer
-from rlmesh.rollout.episodes import Rollout, Stream
-from rlmesh.rollout.mix import draw, draw_spares
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.episodes import RngStream, Rollout
+from rlmesh.rollout.mix import draw_prompts, draw_replacements
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.workers.pool import Pool
 from scripts.random_models import END, START, TEMPLATE, save_tokenizer
@@ -35,7 +35,7 @@ def chat(tmp_path):
 def prompts(chat):
     def make(texts, max_length=100, number=0, **task):
         task = Task([{"prompt": text} for text in texts], lambda: 0, **task)
-        return Prompts(Split.open(task, "task", held_out=False), number, chat(), max_length)
+        return PromptDataset(Split.open(task, "task", held_out=False), number, chat(), max_length)
 
     return make
 
@@ -97,22 +97,26 @@ def test_a_prompt_may_be_a_function_of_the_row(prompts):
 
 def test_with_fewer_rows_than_prompts_every_row_is_used_epoch_after_epoch(prompts):
     source = prompts("abcde")
-    first = draw([source], 0, [0], 7)
-    drawn = first.prompts + draw([source], 0, first.position, 8).prompts
-    assert [prompt.draw for prompt in drawn] == list(range(15))
+    first = draw_prompts([source], 0, [0], 7)
+    drawn = first.prompts + draw_prompts([source], 0, first.position, 8).prompts
+    assert [prompt.draw_index for prompt in drawn] == list(range(15))
     epochs = [tuple(prompt.row for prompt in drawn[start : start + 5]) for start in (0, 5, 10)]
     assert all(sorted(epoch) == [0, 1, 2, 3, 4] for epoch in epochs)
     assert len(set(epochs)) == 3
-    assert draw([source], 0, [0], 15).prompts == drawn != draw([source], 1, [0], 15).prompts
+    assert (
+        draw_prompts([source], 0, [0], 15).prompts
+        == drawn
+        != draw_prompts([source], 1, [0], 15).prompts
+    )
 
 
 def test_tasks_share_the_prompts_by_weight_and_spares_depend_on_their_number_alone(prompts):
     tasks = [prompts("abc", weight=3), prompts(["d", "e" * 200], number=1)]
-    drawn = draw(tasks, 0, [0, 0], 7)
+    drawn = draw_prompts(tasks, 0, [0, 0], 7)
     assert (drawn.position, drawn.skipped) == ((6, 2), [0, 1])
-    assert len({prompt.draw for prompt in drawn.prompts}) == 7
-    spares = draw_spares(tasks, 0, 0, 40)
-    assert spares[25:] == draw_spares(tasks, 0, 25, 15)
+    assert len({prompt.draw_index for prompt in drawn.prompts}) == 7
+    spares = draw_replacements(tasks, 0, 0, 40)
+    assert spares[25:] == draw_replacements(tasks, 0, 25, 15)
     assert {(p.task, p.row) for p in spares} == {(0, 0), (0, 1), (0, 2), (1, 0)}
 
 
@@ -120,7 +124,9 @@ def test_a_file_in_verls_form_needs_only_a_reward(chat, tmp_path):
     row = {"prompt": HELLO, "reward_model": {"style": "rule", "ground_truth": "4"}}
     parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "train.parquet")
     split = Split.open(Task(tmp_path / "train.parquet", lambda reward_model: 0), "task", False)
-    assert [prompt.messages for prompt in Prompts(split, 0, chat(), 100).in_order()] == [HELLO]
+    assert [prompt.messages for prompt in PromptDataset(split, 0, chat(), 100).in_order()] == [
+        HELLO
+    ]
 
 
 def test_a_bad_row_is_found_before_it_is_drawn(prompts):
@@ -133,7 +139,7 @@ def test_a_row_that_the_template_would_shorten_is_found_before_it_is_drawn(chat)
     split = Split.open(Task(rows, lambda: 0), "task", held_out=False)
     without_system = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
     with pytest.raises(ConfigError, match=r"row 80 of .* leaves out its system message"):
-        Prompts(split, 0, chat(without_system), 100)
+        PromptDataset(split, 0, chat(without_system), 100)
 
 
 def test_a_row_drawn_twice_in_a_step_gives_two_independent_groups(prompts, model_folder):
@@ -151,16 +157,18 @@ def test_a_row_drawn_twice_in_a_step_gives_two_independent_groups(prompts, model
             pool,
             config,
             0,
-            Stream.TRAIN,
+            RngStream.TRAIN,
             1.0,
         )
-        episodes = asyncio.run(rollout.episodes(draw([source], 0, [0], 2).prompts, 8))
+        episodes = asyncio.run(rollout.run(draw_prompts([source], 0, [0], 2).prompts, 8))
     assert [(e.row, e.group) for e in episodes] == [(0, 0)] * 8 + [(0, 1)] * 8
     assert len({tuple(episode.tokens) for episode in episodes}) == 16
 
 
 def test_a_prompt_that_is_too_long_is_skipped_and_never_cut(prompts):
-    assert {prompt.row for prompt in draw([prompts(["a", "b" * 200, "c"])], 0, [0], 6).prompts} == {
+    assert {
+        prompt.row for prompt in draw_prompts([prompts(["a", "b" * 200, "c"])], 0, [0], 6).prompts
+    } == {
         0,
         2,
     }

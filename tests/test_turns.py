@@ -14,8 +14,8 @@ from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, RolloutConfig
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.recipes.batch import trajectories
-from rlmesh.rollout.episodes import Rollout, Stream
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.episodes import RngStream, Rollout
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.rollout.tools import Tools
 from rlmesh.types import RequestOutput, Sampling
@@ -38,10 +38,10 @@ def play(chat, sample, group_size=1, rows=({"prompt": "Hi", "n": 3},), limits=No
     config = RolloutConfig(**{"max_tokens": 12, "max_context": 4000, **(limits or {})})
     with closing(Pool(config.reward_timeout_s)) as pool:
         rollout = Rollout(
-            tiny.request_groups(sample), {0: split}, chat, pool, config, 0, Stream.TRAIN, 1.0
+            tiny.request_groups(sample), {0: split}, chat, pool, config, 0, RngStream.TRAIN, 1.0
         )
         return asyncio.run(
-            rollout.episodes(list(Prompts(split, 0, chat, 4000).in_order()), group_size)
+            rollout.run(list(PromptDataset(split, 0, chat, 4000).in_order()), group_size)
         )
 
 

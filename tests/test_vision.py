@@ -19,22 +19,22 @@ from rlmesh.kernels.sets import KERNELS
 from rlmesh.models.hf.export import export
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import find_model
-from rlmesh.rollout.images import Images
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.images import ImageLoader
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling, Trajectory
 from scripts.driver import lines
 from scripts.random_models import SMALL_QWEN3_VL, SMALL_SMOLVLM, save_model
-from scripts.small_run import noise_picture, share_of_even_ids
+from scripts.small_run import noise_image, share_of_even_ids
 from tests import tiny
 
 FP32 = replace(KERNELS["torch-fp32"], dtype=torch.float32)
 ROWS = [
-    {"prompt": "Is <image> like <image>?", "images": [noise_picture(0), noise_picture(1)]},
-    {"prompt": "No picture"},
-    {"prompt": "Is <image> like <image>?", "images": [noise_picture(0), noise_picture(2)]},
-    {"prompt": "What is it?", "images": noise_picture(3)},
+    {"prompt": "Is <image> like <image>?", "images": [noise_image(0), noise_image(1)]},
+    {"prompt": "No image"},
+    {"prompt": "Is <image> like <image>?", "images": [noise_image(0), noise_image(2)]},
+    {"prompt": "What is it?", "images": noise_image(3)},
 ]
 
 
@@ -52,12 +52,14 @@ def folder(request, folders):
 def rendered(folder, rows, **processor_args):
     chat = ChatFormat(open_model(folder)[0], ChatConfig(), folder, takes_images=True)
     split = Split.open(rlmesh.Task(rows, share_of_even_ids), "task", held_out=False)
-    images = Images(folder, ImagesConfig(processor_args=processor_args))
-    return list(Prompts(split, 0, chat, 4000, images).in_order())
+    images = ImageLoader(folder, ImagesConfig(processor_args=processor_args))
+    return list(PromptDataset(split, 0, chat, 4000, images).in_order())
 
 
 def requests_for(prompts, size=3, max_tokens=6):
-    groups = (tiny.group(p.tokens, size, max_tokens, draw=p.draw, images=p.images) for p in prompts)
+    groups = (
+        tiny.group(p.tokens, size, max_tokens, draw=p.draw_index, images=p.images) for p in prompts
+    )
     return [request for group in groups for request in group]
 
 
@@ -69,8 +71,8 @@ def answered(prompt, answer):
 
 def theirs(model, processor, row, prompt, answer):
     """The answer's log-probs, from the row by way of nothing but transformers."""
-    pictures = row.get("images", [])
-    pictures = pictures if isinstance(pictures, list) else [pictures]
+    images = row.get("images", [])
+    images = images if isinstance(images, list) else [images]
     texts = prompt.messages[0]["content"].split("<image>")
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
     content = [part for part in parts[1:] if part.get("text") != ""]
@@ -78,7 +80,7 @@ def theirs(model, processor, row, prompt, answer):
         [{"role": "user", "content": content}], add_generation_prompt=True
     )
     inputs = processor(
-        text=[text], images=pictures or None, add_special_tokens=False, return_tensors="pt"
+        text=[text], images=images or None, add_special_tokens=False, return_tensors="pt"
     )
     assert inputs["input_ids"][0].tolist() == prompt.tokens
     inputs["input_ids"] = torch.tensor([prompt.tokens + answer])
@@ -116,12 +118,12 @@ def test_logprobs_and_gradients_are_those_of_transformers(folder):
 def test_the_real_smolvlm_agrees_with_transformers():
     name = os.environ.get("RLMESH_TEST_SMOLVLM", "HuggingFaceTB/SmolVLM-256M-Instruct")
     folder, args = find_model(name, with_weights=True), {"do_image_splitting": False}
-    row = {"prompt": "What is it?", "images": noise_picture(3)}
+    row = {"prompt": "What is it?", "images": noise_image(3)}
     [prompt], processor = (
         rendered(folder, [row], **args),
         AutoProcessor.from_pretrained(folder, **args),
     )
-    answer = processor.tokenizer.encode(" A picture of noise.", add_special_tokens=False)
+    answer = processor.tokenizer.encode(" An image of noise.", add_special_tokens=False)
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     expected = theirs(model, processor, row, prompt, answer)
     spec = tiny.spec_of(folder)
@@ -152,11 +154,11 @@ def test_the_roles_agree_however_the_prefill_is_cut(folder, device, vision, fp8)
     assert all(learning[name].any() for name in projector)
 
 
-def test_two_pictures_under_one_text_share_no_keys_and_each_is_encoded_once(folder, monkeypatch):
-    pictures = [noise_picture(seed).resize((32, 32)) for seed in range(2)]
-    prompts = rendered(folder, [{"prompt": "A long enough text", "image": p} for p in pictures])
+def test_two_images_under_one_text_share_no_keys_and_each_is_encoded_once(folder, monkeypatch):
+    images = [noise_image(seed).resize((32, 32)) for seed in range(2)]
+    prompts = rendered(folder, [{"prompt": "A long enough text", "image": p} for p in images])
     assert prompts[0].tokens == prompts[1].tokens
-    requests = requests_for([replace(prompt, draw=0) for prompt in prompts])
+    requests = requests_for([replace(prompt, draw_index=0) for prompt in prompts])
     alone = tiny.generator(tiny.decoder(folder)).generate(requests[3:])
     decoder, encoded = tiny.decoder(folder), []
     encode = decoder.vision._encode
@@ -181,7 +183,7 @@ def test_an_image_token_in_an_answer_is_text(folder):
     assert tiny.same_bits([scored[2:]], [sample.logprobs])
 
 
-def test_a_batch_without_pictures_leaves_every_weight_a_gradient(folder):
+def test_a_batch_without_images_leaves_every_weight_a_gradient(folder):
     trainer = tiny.trainer(folder, vision="all")
     tiny.backward(trainer, [answered(*rendered(folder, ROWS[1:2]), [7])], None, Sampling())
     assert all(weight.grad is not None for weight in trainer.decoder.parameters())
@@ -208,13 +210,13 @@ def test_an_export_has_every_tensor_and_the_processor_as_it_was_used(folder, tmp
     assert tokens[0] == tokens[1] != tokens[2]
 
 
-def test_a_run_with_turns_learns_and_shows_its_pictures(folders, tmp_path):
+def test_a_run_with_turns_learns_and_shows_its_images(folders, tmp_path):
     async def play(chat):
         await chat.send()
         await chat.send("And <image>?")
 
     for number in range(2):
-        noise_picture(number).save(tmp_path / f"<{number}>.png")
+        noise_image(number).save(tmp_path / f"<{number}>.png")
     rows = [{"prompt": "Look", "image": f"<{n}>.png"} for n in range(2)] + [{"prompt": "Listen"}]
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     task = rlmesh.Task(data, share_of_even_ids, episode=play)
@@ -223,7 +225,7 @@ def test_a_run_with_turns_learns_and_shows_its_pictures(folders, tmp_path):
     config.trainer.lr = 1e-2
     with rlmesh.Experiment(config) as run:
         assert [line["logprob_gap"] for line in run.train().metrics] == [0.0, 0.0]
-        seen = run.sample("What?", images=[noise_picture(5)], temperature=0)
+        seen = run.sample("What?", images=[noise_image(5)], temperature=0)
     assert (len(seen.images), seen.messages[0]["content"]) == (1, "<image>What?")
 
     before, after = (load_file(f / "model.safetensors") for f in (config.model, run.out / "model"))

@@ -3,18 +3,18 @@
 import asyncio
 from collections.abc import Sequence
 
-from rlmesh.rollout.episodes import Stream
-from rlmesh.rollout.player import Player
-from rlmesh.rollout.prompts import Prompt, Prompts
+from rlmesh.rollout.episodes import RngStream
+from rlmesh.rollout.manager import RolloutManager
+from rlmesh.rollout.prompts import Prompt, PromptDataset
 from rlmesh.samples import with_lists
 from rlmesh.types import Episode
 
 
 async def evaluate(
-    player: Player, tasks: Sequence[Prompts], version: int
+    rollout_manager: RolloutManager, tasks: Sequence[PromptDataset], version: int
 ) -> tuple[list[Episode], list[int]]:
     """Return the scored episodes, and how many rows of each task had to be skipped."""
-    config = player.config.eval
+    config = rollout_manager.config.eval
     prompts: list[Prompt] = []
     skipped = []
     first_draw = 0
@@ -24,6 +24,6 @@ async def evaluate(
         task.report_skipped(skipped[-1])
         prompts += fitting
         first_draw += task.num_rows
-    rollout = player.rollout(tasks, Stream.EVAL, config.temperature, version)
-    episodes = await rollout.episodes(prompts, config.samples)
+    rollout = rollout_manager.rollout(tasks, RngStream.EVAL, config.temperature, version)
+    episodes = await rollout.run(prompts, config.samples)
     return await asyncio.to_thread(list[Episode], map(with_lists, episodes)), skipped

@@ -4,12 +4,12 @@ from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.schedule import learning_rate
 from rlmesh.config.schema import Config
 from rlmesh.recipes.minibatches import episodes_to_check, split_into_minibatches
-from rlmesh.rollout.batches import Batches
+from rlmesh.rollout.batches import BatchQueue
 from rlmesh.session import Session
 from rlmesh.steps import StepLog
 
 
-async def rl_step(session: Session, batches: Batches, config: Config, log: StepLog) -> None:
+async def rl_step(session: Session, batches: BatchQueue, config: Config, log: StepLog) -> None:
     """Train one step, and note in `log` what it finds."""
     algorithm = Algorithm.of(config.algorithm)
     lr = log.lr = learning_rate(config.trainer, log.step, config.steps)
@@ -27,7 +27,7 @@ async def rl_step(session: Session, batches: Batches, config: Config, log: StepL
     unchecked = episodes_to_check(batch, minibatches, config)
     log.parities.append(await session.check_parity_async(unchecked))
 
-    with batch.timed("update"):
+    with batch.stopwatch.phase("update"):
         # Off policy, later updates are clipped against the weights that the first one finds.
         if batch.is_off_policy and len(minibatches) * config.algorithm.epochs > 1:
             for minibatch in minibatches:
@@ -45,4 +45,4 @@ async def rl_step(session: Session, batches: Batches, config: Config, log: StepL
             log.updates.append((result, await session.optim_step_async(lr)))
 
     if log.has_updated:
-        await batch.timed.of("sync", session.sync_weights_async())
+        await batch.stopwatch.measure("sync", session.sync_weights_async())

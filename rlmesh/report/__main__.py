@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmesh.errors import ConfigError
-from rlmesh.report.page import Groups, write_page
+from rlmesh.report.page import GroupSections, write_page
 from rlmesh.report.scaling import scaling_section
 
 logger = logging.getLogger("rlmesh")
@@ -40,8 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _groups(run: Path) -> Groups:
-    groups, file = Groups(), run / "episodes.jsonl"
+def _groups(run: Path) -> GroupSections:
+    groups, file = GroupSections(), run / "episodes.jsonl"
     try:
         for step, lines in groupby(_lines(file), key=lambda line: line["step"]):
             groups.add(step, lines)

@@ -27,7 +27,7 @@ class RewardInfo(NamedTuple):
         return self.weight < 0 or self.built_in in _PENALTIES
 
 
-class HeldOut(NamedTuple):
+class EvalTask(NamedTuple):
     """One task's part in an evaluation."""
 
     name: str | None
@@ -42,7 +42,7 @@ def pass_at(k: int, num_samples: int, num_passed: int) -> float:
 
 
 def summarize(
-    step: int, episodes: list[Episode], config: EvalConfig, parts: Sequence[HeldOut], is_mix: bool
+    step: int, episodes: list[Episode], config: EvalConfig, parts: Sequence[EvalTask], is_mix: bool
 ) -> Evaluation:
     """Return one task's figures, or a mix's weighted means with each task's own."""
     tasks = [
@@ -85,7 +85,7 @@ def _ks(config: EvalConfig) -> list[int]:
     return sorted({config.samples, *(1 << n for n in range(config.samples.bit_length()))})
 
 
-def _of_task(step: int, episodes: list[Episode], config: EvalConfig, part: HeldOut) -> Evaluation:
+def _of_task(step: int, episodes: list[Episode], config: EvalConfig, part: EvalTask) -> Evaluation:
     earned = [reward for reward in part.rewards if not reward.is_penalty]
     graders = [reward for reward in earned if reward.built_in in _ANSWER_GRADERS]
     deciding = [reward.name for reward in graders or earned] if config.pass_reward is None else []

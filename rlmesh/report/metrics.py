@@ -36,7 +36,7 @@ def before_training() -> Metrics:
 
 
 def episode_metrics(
-    step: int, episodes: Sequence[Episode], timed: Stopwatch, is_mix: bool
+    step: int, episodes: Sequence[Episode], stopwatch: Stopwatch, is_mix: bool
 ) -> Metrics:
     line = before_training() | {"step": step, "reward": mean(e.reward for e in episodes)}
     for task in dict.fromkeys(episode.task for episode in episodes):
@@ -60,7 +60,7 @@ def episode_metrics(
         "staleness": step - 1 - min(versions, default=step - 1),
         "episodes": len(episodes),
         "sampled_tokens": num_tokens,
-        "sampled_tokens_per_second": num_tokens / timed.seconds["generate"],
+        "sampled_tokens_per_second": num_tokens / stopwatch.seconds["generate"],
         "cut_off_episodes": sum(episode.finish == "length" for episode in episodes),
         "left_out_episodes": sum(episode.reward is None for episode in episodes),
         "tied_groups": sum(len(rewards) == 1 for rewards in groups.values()),
@@ -71,9 +71,9 @@ def step_metrics(log: StepLog, is_mix: bool, peak_flops: float | None) -> Metric
     """Return all that the recipe has found in a step."""
     batch = log.batch
     assert batch is not None
-    line = episode_metrics(log.step, batch.episodes, batch.timed, is_mix)
-    line |= update_metrics(log.updates, batch.timed, peak_flops)
-    line |= batch.timed.metrics()
+    line = episode_metrics(log.step, batch.episodes, batch.stopwatch, is_mix)
+    line |= update_metrics(log.updates, batch.stopwatch, peak_flops)
+    line |= batch.stopwatch.metrics()
     line |= {"skipped_prompts": batch.skipped_prompts, "lr": log.lr}
     parities = [*log.parities, *(result.parity for result, _ in log.updates)]
     if checked := [parity for parity in parities if parity is not None]:
@@ -86,12 +86,12 @@ def step_metrics(log: StepLog, is_mix: bool, peak_flops: float | None) -> Metric
 
 def update_metrics(
     updates: Sequence[tuple[ForwardBackwardResult, OptimStepResult]],
-    timed: Stopwatch,
+    stopwatch: Stopwatch,
     peak_flops: float | None,
 ) -> Metrics:
     """Return means over the updates that were made, and how many were made and skipped."""
     applied = [result for result, step in updates if step.applied]
-    seconds = timed.seconds["update"] or 1.0
+    seconds = stopwatch.seconds["update"] or 1.0
     return {
         "loss": mean(result.loss for result in applied),
         "grad_norm": mean(step.grad_norm for _, step in updates if step.applied),

@@ -33,7 +33,7 @@ img { margin: 6px 6px 0 0; outline: 1px solid #8884 }
 </style>"""
 
 
-class Groups:
+class GroupSections:
     """A bounded choice of a run's groups: evenly spaced steps, and always the newest."""
 
     def __init__(self) -> None:
@@ -49,13 +49,15 @@ class Groups:
         self.sections[step] = f"<details><summary>Step {step:d}</summary>{shown}</details>"
 
     @staticmethod
-    def up_to(last_step: int, lines_of: Callable[[int], Iterable[dict[str, Any]]]) -> "Groups":
+    def up_to(
+        last_step: int, lines_of: Callable[[int], Iterable[dict[str, Any]]]
+    ) -> "GroupSections":
         """Return the choice after so many steps, having read only the steps that are in it."""
-        groups = Groups()
+        groups = GroupSections()
         for step in range(1, last_step + 1):
             groups._make_room()
             groups.sections[step] = ""
-        chosen = Groups()
+        chosen = GroupSections()
         for step in groups.sections:
             with suppress(ValueError, LookupError, TypeError, AttributeError):  # a damaged line
                 lines = iter(lines_of(step))
@@ -73,7 +75,11 @@ class Groups:
 
 
 def write_page(
-    file: Path, runs: Runs, groups: Groups | None, warnings: Sequence[str] = (), scaling: str = ""
+    file: Path,
+    runs: Runs,
+    groups: GroupSections | None,
+    warnings: Sequence[str] = (),
+    scaling: str = "",
 ) -> None:
     title, (main, others) = as_text(", ".join(runs)), curve_names(runs)
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]

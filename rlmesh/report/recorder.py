@@ -10,7 +10,7 @@ from rlmesh.report import progress
 from rlmesh.report.advice import Adviser, ConstantRewards, unreachable_passes
 from rlmesh.report.evaluation import evaluation_metrics
 from rlmesh.report.metrics import before_training
-from rlmesh.report.page import Groups, write_page
+from rlmesh.report.page import GroupSections, write_page
 from rlmesh.report.scaling import scaling_section
 from rlmesh.report.sinks import Sink
 from rlmesh.report.table import MetricsTable
@@ -30,7 +30,11 @@ _PAGE_SHARE = 0.01  # of the run's time, at most, goes to rewriting its page
 class Recorder:
     def __init__(self, config: Config, identity: Identity) -> None:
         self.folder, self.metrics = RunFolder(config, identity), MetricsTable()
-        self._adviser, self._groups, self._warnings = Adviser(config.rollout), Groups(), list[str]()
+        self._adviser, self._groups, self._warnings = (
+            Adviser(config.rollout),
+            GroupSections(),
+            list[str](),
+        )
         self.constant_rewards = ConstantRewards(config.steps, isinstance(config.task, list))
         self._said_of_passes: set[str] = set()
         names, project = dict.fromkeys(config.report.sinks), config.report.project
@@ -45,7 +49,7 @@ class Recorder:
         """Forget the steps after it, or all, as they will be recorded again."""
         step = checkpoint.progress.step if checkpoint else 0
         self.metrics = MetricsTable(self.folder.rewind(step))
-        self._groups = Groups.up_to(step, self.folder.episodes.lines_of)
+        self._groups = GroupSections.up_to(step, self.folder.episodes.lines_of)
         if checkpoint and not any(line["step"] == step for line in self.metrics[-1:]):
             self.metrics.append(checkpoint.metrics)  # an evaluation was being added to it
             self.folder.write_metrics(checkpoint.metrics)

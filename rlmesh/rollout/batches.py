@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Sequence
 import numpy as np
 
 from rlmesh.algorithms.algorithm import Algorithm
-from rlmesh.rollout.episodes import Stream
-from rlmesh.rollout.mix import draw, draw_spares
-from rlmesh.rollout.player import Player
-from rlmesh.rollout.prompts import Prompt, Prompts
+from rlmesh.rollout.episodes import RngStream
+from rlmesh.rollout.manager import RolloutManager
+from rlmesh.rollout.mix import draw_prompts, draw_replacements
+from rlmesh.rollout.prompts import Prompt, PromptDataset
 from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.steps import Batch, StepLog
 from rlmesh.timing import Stopwatch
@@ -19,14 +19,18 @@ logger = logging.getLogger(__name__)
 ReferenceLogprobs = Callable[[list[Sample]], Awaitable[list[np.ndarray]]]
 
 
-class Batches:
+class BatchQueue:
     def __init__(
-        self, player: Player, tasks: Sequence[Prompts], reference: ReferenceLogprobs, began: float
+        self,
+        rollout_manager: RolloutManager,
+        tasks: Sequence[PromptDataset],
+        reference: ReferenceLogprobs,
+        began: float,
     ) -> None:
         """`reference` is asked if there is a KL term. The run `began` at that `perf_counter`."""
-        self._player = player
+        self._rollout_manager = rollout_manager
         self._tasks = tasks
-        self._config = player.config
+        self._config = rollout_manager.config
         self._reference = reference
         self._began = began
         self._ahead: dict[int, tuple[Batch, asyncio.Task[None]]] = {}  # by step
@@ -60,17 +64,17 @@ class Batches:
         config = self._config
         # On a thread, as images take time to fetch and decode.
         drawn = await asyncio.to_thread(
-            draw, self._tasks, config.seed, position, config.rollout.prompts
+            draw_prompts, self._tasks, config.seed, position, config.rollout.prompts
         )
         for prompts, num_skipped in zip(self._tasks, drawn.skipped, strict=True):
             prompts.report_skipped(num_skipped)
         batch = Batch(
             step=step,
-            version=max(step - 1 - config.rollout.staleness, self._player.oldest_version),
+            version=max(step - 1 - config.rollout.staleness, self._rollout_manager.oldest_version),
             is_exact=config.exact,
             position=drawn.position,
             skipped_prompts=sum(drawn.skipped),
-            timed=Stopwatch(self._began),
+            stopwatch=Stopwatch(self._began),
         )
         return batch, asyncio.create_task(self._fill(batch, drawn.prompts))
 
@@ -78,36 +82,36 @@ class Batches:
         """Play the prompts. With resampling, further groups replace those with tied rewards."""
         wanted = self._config.rollout.prompts
         rounds = Algorithm.of(self._config.algorithm).resamples
-        await self._add(batch, prompts, Stream.TRAIN)
+        await self._add(batch, prompts, RngStream.TRAIN)
         for round_ in range(rounds):
             missing = wanted - sum(map(has_reward_variance, batch.groups))
             if missing <= 0:
                 break
             first = ((batch.step - 1) * rounds + round_) * wanted
             spares = await asyncio.to_thread(
-                draw_spares, self._tasks, self._config.seed, first, min(2 * missing, wanted)
+                draw_replacements, self._tasks, self._config.seed, first, min(2 * missing, wanted)
             )
-            await self._add(batch, spares, Stream.SPARE)
+            await self._add(batch, spares, RngStream.RESAMPLE)
         usable = [group for group in batch.groups if not rounds or has_reward_variance(group)]
         batch.groups_to_train = usable[:wanted]
 
-    async def _add(self, batch: Batch, prompts: list[Prompt], stream: Stream) -> None:
+    async def _add(self, batch: Batch, prompts: list[Prompt], stream: RngStream) -> None:
         """Rewards work beside generation, and the reference beside the last of them."""
         config = self._config
 
         async def ask_reference(episodes: list[ArrayEpisode]) -> None:
             if config.algorithm.kl and (places := Batch.sequences(episodes)):
                 samples = [episode.samples[number] for episode, number in places]
-                found = await batch.timed.of("reference", self._reference(samples))
+                found = await batch.stopwatch.measure("reference", self._reference(samples))
                 keys = [(episode.group, episode.episode, number) for episode, number in places]
                 batch.reference_logprobs.update(zip(keys, found, strict=True))
 
         size = config.rollout.group_size
-        rollout = self._player.rollout(
+        rollout = self._rollout_manager.rollout(
             self._tasks, stream, config.rollout.temperature, batch.version
         )
-        episodes = await rollout.episodes(
-            prompts, size, len(batch.groups), batch.timed, ask_reference
+        episodes = await rollout.run(
+            prompts, size, len(batch.groups), batch.stopwatch, ask_reference
         )
         batch.groups += [episodes[start : start + size] for start in range(0, len(episodes), size)]
 

@@ -24,13 +24,13 @@ from rlmesh.types import Request, RequestOutput, Sampling
 from rlmesh.workers.pool import Pool
 
 
-class Stream(IntEnum):
+class RngStream(IntEnum):
     """Each use of the sampler has noise of its own, so that none can disturb another."""
 
     TRAIN = 0
     EVAL = 1
     SAMPLE = 2
-    SPARE = 3
+    RESAMPLE = 3
     JUDGE = 4
     SESSION = 5
     SEEDED = 6
@@ -56,17 +56,17 @@ class Rollout:
     pool: Pool
     config: RolloutConfig
     seed: int
-    stream: Stream
+    stream: RngStream
     temperature: float
     ask: Ask | None = None  # where there are judges
     pacer: Pacer = field(default_factory=Pacer)
 
-    async def episodes(
+    async def run(
         self,
         prompts: Sequence[Prompt],
         group_size: int,
         first_group: int = 0,
-        timed: Stopwatch | None = None,
+        stopwatch: Stopwatch | None = None,
         when_played: Callable[[list[ArrayEpisode]], Awaitable[None]] | None = None,
     ) -> list[ArrayEpisode]:
         """Return the scored episodes, group after group.
@@ -74,22 +74,22 @@ class Rollout:
         `when_played` gets them all as soon as they have ended, while rewards may still be out.
         """
         failures = Failures()
-        stopwatch = timed or Stopwatch()
+        stopwatch = stopwatch or Stopwatch()
         played: list[asyncio.Task[ArrayEpisode]] = []
         scored: list[asyncio.Task[ArrayEpisode]] = []
         phases: list[asyncio.Task[None]] = []
 
         async def generate() -> None:
-            episodes = await stopwatch.of("generate", asyncio.gather(*played))
+            episodes = await stopwatch.measure("generate", asyncio.gather(*played))
             if when_played is not None:
                 await when_played(episodes)
 
         async def reward() -> None:
             await asyncio.wait(played, return_when=asyncio.FIRST_COMPLETED)
-            await stopwatch.of("reward", asyncio.gather(*scored))
+            await stopwatch.measure("reward", asyncio.gather(*scored))
 
         try:
-            with stopwatch("generate"):
+            with stopwatch.phase("generate"):
                 for number, prompt in enumerate(prompts, first_group):
                     await self.pacer.wait()
                     for task in self._start_group(prompt, number, group_size, failures):
@@ -133,7 +133,7 @@ class Rollout:
         sampling = sampling_of(self.config, self.temperature)
 
         async def sample(tokens: np.ndarray, max_tokens: int, turn: int) -> RequestOutput:
-            key = (self.seed, int(self.stream), prompt.draw, index, turn)
+            key = (self.seed, int(self.stream), prompt.draw_index, index, turn)
             ends = (self.chat.end_tokens, self.config.stop)
             output = await group.sample(
                 Request(tokens, max_tokens, sampling, key, *ends, prompt.images)

@@ -23,11 +23,11 @@ _REMEMBERED_SIZES = 1024
 _THUMBNAIL = (128, 128)
 
 
-class PictureError(ConfigError):
+class ImageError(ConfigError):
     """It names the row."""
 
 
-class Images:
+class ImageLoader:
     def __init__(self, model: Path, config: ImagesConfig) -> None:
         self.config, self.processor = config, load_processor(model, config.processor_args)
         self._measure = lru_cache(_REMEMBERED_SIZES)(self._tokens_and_grid)
@@ -96,4 +96,4 @@ class Images:
                 else error
             )
             which = "an image" if name == "image" else f"the image {name!r:.200}"
-            raise PictureError(f"{where}: cannot use {which}: {cause}") from None
+            raise ImageError(f"{where}: cannot use {which}: {cause}") from None

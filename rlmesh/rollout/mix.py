@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlmesh.rollout.prompts import Prompt, Prompts
+from rlmesh.rollout.prompts import Prompt, PromptDataset
 
 
 class Drawn(NamedTuple):
@@ -14,7 +14,9 @@ class Drawn(NamedTuple):
     skipped: list[int]  # for each task
 
 
-def draw(tasks: Sequence[Prompts], seed: int, position: Sequence[int], count: int) -> Drawn:
+def draw_prompts(
+    tasks: Sequence[PromptDataset], seed: int, position: Sequence[int], count: int
+) -> Drawn:
     """Each prompt is the next of the task that is furthest behind its share."""
     prompts, counts, skipped = list[Prompt](), list(position), [0] * len(tasks)
     while len(prompts) < count:
@@ -26,7 +28,9 @@ def draw(tasks: Sequence[Prompts], seed: int, position: Sequence[int], count: in
     return Drawn(prompts, tuple(counts), skipped)
 
 
-def draw_spares(tasks: Sequence[Prompts], seed: int, first: int, count: int) -> list[Prompt]:
+def draw_replacements(
+    tasks: Sequence[PromptDataset], seed: int, first: int, count: int
+) -> list[Prompt]:
     """Prompts `first` and on of a random series of their own, which leaves the epochs alone."""
     weights = np.array([task.split.task.weight for task in tasks])
     prompts = []

@@ -17,7 +17,7 @@ from rlmesh.data.table import copy_row
 from rlmesh.errors import ConfigError, RunError, describe_user_error, suggest
 from rlmesh.rewards.judge import JudgeReward
 from rlmesh.rollout.digests import PromptDigest
-from rlmesh.rollout.images import Images, PictureError
+from rlmesh.rollout.images import ImageError, ImageLoader
 from rlmesh.rollout.split import Split
 from rlmesh.types import Columns, Image, Message, fold
 
@@ -28,13 +28,13 @@ logger = logging.getLogger(__name__)
 class Prompt:
     task: int
     row: int | None
-    draw: int  # how many draws came before it in its stream; part of its samples' noise key
+    draw_index: int  # how many draws came before it in its stream; part of its samples' noise key
     messages: list[Message]
     tokens: list[int]
     images: tuple[Image, ...] = ()
 
 
-class Prompts:
+class PromptDataset:
     """Rows are checked at once, and rendered when drawn. One over `max_length` is skipped."""
 
     def __init__(
@@ -43,14 +43,14 @@ class Prompts:
         task: int,
         chat: ChatFormat,
         max_length: int,
-        images: Images | None = None,
+        images: ImageLoader | None = None,
     ) -> None:
         """`task` is its number in the mix. `images` is None unless the model takes any."""
         self.split, self.task, self.chat, self.max_length = split, task, chat, max_length
         self.images, self._columns = images, _image_columns(split, images is not None)
-        self.pictures, self.num_pictures, self._unusable = hashlib.sha256(), 0, set[int]()
+        self.legacy_image_digest, self.num_images, self._unusable = hashlib.sha256(), 0, set[int]()
         self.digest = PromptDigest(split.task.system)  # of every row's messages
-        self.picture_digest = hashlib.sha256()  # of the contents of every row's pictures
+        self.image_digest = hashlib.sha256()  # of the contents of every row's pictures
         table, source = split.table, split.task.prompt
         for row, (values, prompt) in enumerate(
             table.column(source, "task.prompt")
@@ -64,12 +64,12 @@ class Prompts:
                 for picture in pictures:
                     assert images is not None  # or `_content` would have refused them
                     contents = images.check(picture, table.folder_of(row), table.place(row))
-                    self.picture_digest.update(contents.encode())
-                    self.pictures.update(image_files.likeness(picture))
-                    self.num_pictures += 1
+                    self.image_digest.update(contents.encode())
+                    self.legacy_image_digest.update(image_files.likeness(picture))
+                    self.num_images += 1
             else:
                 self.digest.add_text(prompt)
-        if images and not self.num_pictures:
+        if images and not self.num_images:
             logger.warning(
                 f"{table.name} has no picture; if a column holds them, name it in task.images"
             )
@@ -132,7 +132,7 @@ class Prompts:
             tokens, images = self._render(
                 messages, pictures, table.folder_of(row), table.place(row)
             )
-        except PictureError as error:
+        except ImageError as error:
             logger.warning(str(error))
             return None
         if len(tokens) > self.max_length:

@@ -8,7 +8,7 @@ from rlmesh.chat.format import ChatFormat
 from rlmesh.config.judge import Judge
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.judge import NoVerdictError
-from rlmesh.rollout.episodes import Stream
+from rlmesh.rollout.episodes import RngStream
 from rlmesh.types import Message, Request, RequestOutput, Sampling
 
 
@@ -40,7 +40,7 @@ class Questions:
                 f"the question's {size} leave less than Judge.max_tokens="
                 f"{judge.max_tokens} of Judge.max_context={self.max_context}"
             )
-        key = self.seed, int(Stream.JUDGE), zlib.crc32(np.array(prompt, "<i4").tobytes()), 0, 0
+        key = self.seed, int(RngStream.JUDGE), zlib.crc32(np.array(prompt, "<i4").tobytes()), 0, 0
         sampling = Sampling(judge.temperature)
         return Request(prompt, judge.max_tokens, sampling, key, self.chat.end_tokens)
 

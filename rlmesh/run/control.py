@@ -47,7 +47,7 @@ async def listening(run: Path, answer: Callable[[Any], Awaitable[Any]]) -> Async
             file.unlink(missing_ok=True)
 
 
-def ask(run: Path, request: Any) -> Any:
+def send_request(run: Path, request: Any) -> Any:
     if not (run / "config.json").is_file():
         raise ConfigError(f"{run} is no run folder, or its run has not begun yet")
     try:

@@ -16,7 +16,7 @@ from rlmesh.chat.format import ChatFormat
 from rlmesh.data.table import copy_row
 from rlmesh.rewards.function import name_of
 from rlmesh.rollout.digests import column_digests, digest
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.run.plan import Plan
 from rlmesh.store.resuming import Identity, Record
@@ -73,7 +73,7 @@ def model_identity(plan: Plan) -> Record:
     }
 
 
-def _inputs(train: Prompts, held_out: Prompts | None) -> Record:
+def _inputs(train: PromptDataset, held_out: PromptDataset | None) -> Record:
     split = train.split
     tools = [_PROBE_TOOL] if split.task.tools else []
     return {
@@ -88,7 +88,7 @@ def _inputs(train: Prompts, held_out: Prompts | None) -> Record:
     }
 
 
-def _rows(prompts: Prompts) -> Record:
+def _rows(prompts: PromptDataset) -> Record:
     """Digest the prompts, or for random ones the whole rows, and the columns that are read."""
     split = prompts.split
     signatures = [function.signature for function in split.rewards]
@@ -100,7 +100,7 @@ def _rows(prompts: Prompts) -> Record:
     return {
         "rows": len(split.table.rows),
         "prompts": None if is_random else prompts.digest.hexdigest(),
-        "pictures": None if is_random else prompts.picture_digest.hexdigest()[:16],
+        "pictures": None if is_random else prompts.image_digest.hexdigest()[:16],
         "all_columns": all_columns,
         "columns": column_digests(split.table.rows, None if all_columns else names),
     }
@@ -138,22 +138,22 @@ def _legacy_identity(plan: Plan) -> Record:
     }
 
 
-def _legacy_task(prompts: Prompts) -> Record:
+def _legacy_task(prompts: PromptDataset) -> Record:
     split = prompts.split
     task = split.task
     return {
-        "data": f"{len(split.table.rows)} rows, {_digest(split.table.rows)}",
+        "data": f"{len(split.table.rows)} rows, {_legacy_digest(split.table.rows)}",
         "reward": reward_names(split),
         "prompt": task.prompt if isinstance(task.prompt, str) else name_of(task.prompt),
         "images": task.images,
-        "pictures": prompts.pictures.hexdigest()[:16] if prompts.images else None,
+        "pictures": prompts.legacy_image_digest.hexdigest()[:16] if prompts.images else None,
         "system": task.system,
         "tools": [name_of(tool) for tool in task.tools],
         "episode": task.episode and name_of(task.episode),
     }
 
 
-def _digest(rows: Iterable[Row]) -> str:
+def _legacy_digest(rows: Iterable[Row]) -> str:
     """Return the legacy identity's digest of whole rows."""
     hashed = hashlib.sha256()
     rest = iter(rows)

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rlmesh.errors import RunError
-from rlmesh.report.evaluation import HeldOut, RewardInfo, summarize
+from rlmesh.report.evaluation import EvalTask, RewardInfo, summarize
 from rlmesh.report.metrics import step_metrics
 from rlmesh.report.recorder import Recorder
-from rlmesh.rollout.player import Player
+from rlmesh.rollout.manager import RolloutManager
 from rlmesh.run.plan import Plan
 from rlmesh.steps import Batch, StepLog
 from rlmesh.types import Episode, Evaluation, Progress
@@ -30,11 +30,16 @@ class Recipe:
 
 class Loop:
     def __init__(
-        self, plan: Plan, player: Player, recipe: Recipe, recorder: Recorder, progress: Progress
+        self,
+        plan: Plan,
+        rollout_manager: RolloutManager,
+        recipe: Recipe,
+        recorder: Recorder,
+        progress: Progress,
     ) -> None:
         self.plan = plan
-        self.player = player
-        self.meshes = player.meshes
+        self.rollout_manager = rollout_manager
+        self.meshes = rollout_manager.meshes
         self.recipe = recipe
         self.recorder = recorder
         self.progress = progress
@@ -52,7 +57,7 @@ class Loop:
                 assert log.batch is not None
                 self._review_updates(log, log.batch)
                 if not log.has_updated:  # a version's number is its step's all the same
-                    await log.batch.timed.of("sync", self.recipe.sync_weights())
+                    await log.batch.stopwatch.measure("sync", self.recipe.sync_weights())
             finally:
                 # Once its weights are published the step counts, whatever has failed since.
                 try:
@@ -67,7 +72,7 @@ class Loop:
         for prompts, num_skipped in zip(self.plan.held_out, skipped, strict=True):
             split = prompts.split
             rewards = [RewardInfo(f.name, f.weight, f.built_in) for f in split.rewards]
-            parts.append(HeldOut(split.task.name, split.task.weight, rewards, num_skipped))
+            parts.append(EvalTask(split.task.name, split.task.weight, rewards, num_skipped))
         is_mix = len(self.plan.train) > 1
         return summarize(self.progress.step, episodes, self.plan.config.eval, parts, is_mix)
 

@@ -30,9 +30,9 @@ from rlmesh.placement.hardware import find_hardware
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.sizing import check_fits, matmul_shapes, plan_placement
 from rlmesh.report.sinks import check_sinks
-from rlmesh.rollout.images import Images
+from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.store.folder import check_out, recorded_config
 
@@ -48,8 +48,8 @@ _SESSION_PROMPT_TOKENS = 512  # that the cache is sized for where there are no r
 class Plan:
     config: Config  # with every "auto" and default size resolved
     chat: ChatFormat
-    train: list[Prompts]  # for each task
-    held_out: list[Prompts]  # for those that have any
+    train: list[PromptDataset]  # for each task
+    held_out: list[PromptDataset]  # for those that have any
     placement: Placement
     judges: Judges
 
@@ -95,11 +95,11 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         logger.info(
             "The chat template has no tools, so the prompts explain them and <tool_call> tags."
         )
-    images = Images(spec.folder, config.images) if spec.vision else None
+    images = ImageLoader(spec.folder, config.images) if spec.vision else None
     config.rollout.max_context = _max_context(config.rollout, spec)
     max_length = config.rollout.max_context - config.rollout.max_tokens
     train, held = (
-        [Prompts(s, n, chat, max_length, images) for n, s in part.items()] for part in splits
+        [PromptDataset(s, n, chat, max_length, images) for n, s in part.items()] for part in splits
     )
 
     measured = (islice(prompts.in_order(), _MEASURED_PROMPTS) for prompts in train)

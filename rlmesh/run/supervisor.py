@@ -12,7 +12,7 @@ from rlmesh.mesh.faults import RetryBudget, run_until_failure
 from rlmesh.mesh.hosts import open_cluster
 from rlmesh.report.metrics import elapsed
 from rlmesh.report.recorder import Recorder
-from rlmesh.rollout.player import Player
+from rlmesh.rollout.manager import RolloutManager
 from rlmesh.run.control import listening
 from rlmesh.run.loop import Loop, Recipe
 from rlmesh.run.plan import Plan
@@ -33,7 +33,10 @@ class Supervisor:
     saver: Saver
 
     def __init__(
-        self, plan: Plan, recorder: Recorder, build_recipe: Callable[[Player, float], Recipe]
+        self,
+        plan: Plan,
+        recorder: Recorder,
+        build_recipe: Callable[[RolloutManager, float], Recipe],
     ) -> None:
         """`build_recipe` is called for each new set of meshes, and told when the run began."""
         self._build_recipe = build_recipe
@@ -142,7 +145,7 @@ class Supervisor:
         apply()
         self._changed_at = self.loop.progress.step
         self._pool.close()  # its workers would keep the modules that they have imported
-        self._pool = self.loop.player.pool = self._new_pool()
+        self._pool = self.loop.rollout_manager.pool = self._new_pool()
 
     async def wind_down(self) -> None:
         """A step that has begun its update is finished and saved. Any other work is dropped."""
@@ -184,10 +187,12 @@ class Supervisor:
         self.recorder.rewind(checkpoint)
         self._checkpoint, began = checkpoint, time.perf_counter() - elapsed(self.recorder.metrics)
         self._meshes = Meshes(self.plan.placement, self._cluster, self._retries)
-        player = Player(self.config, self.plan.chat, self.plan.judges, self._meshes, self._pool)
+        rollout_manager = RolloutManager(
+            self.config, self.plan.chat, self.plan.judges, self._meshes, self._pool
+        )
         progress = checkpoint.progress if checkpoint else Progress(0, (0,) * len(self.plan.train))
-        recipe = self._build_recipe(player, began)
-        self.loop = Loop(self.plan, player, recipe, self.recorder, progress)
+        recipe = self._build_recipe(rollout_manager, began)
+        self.loop = Loop(self.plan, rollout_manager, recipe, self.recorder, progress)
         self.saver, self._is_broken = Saver(self.loop), False
         for prompts in self.plan.train if checkpoint else ():
             prompts.split.trust_functions()

@@ -6,15 +6,15 @@ from functools import partial
 
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import Config
-from rlmesh.rollout.episodes import Rollout, Stream
+from rlmesh.rollout.episodes import RngStream, Rollout
 from rlmesh.rollout.judges import Judges
-from rlmesh.rollout.prompts import Prompts
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.serving.meshes import Meshes
 from rlmesh.workers.pool import Pool
 
 
 @dataclass
-class Player:
+class RolloutManager:
     config: Config
     chat: ChatFormat
     judges: Judges
@@ -26,7 +26,7 @@ class Player:
         return min(self.meshes.versions.kept)
 
     def rollout(
-        self, tasks: Sequence[Prompts], stream: Stream, temperature: float, version: int
+        self, tasks: Sequence[PromptDataset], stream: RngStream, temperature: float, version: int
     ) -> Rollout:
         """Return the means to play these tasks' prompts with one version of the weights."""
         return Rollout(

@@ -166,7 +166,7 @@ def judged(plan, server, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
     def run(*scripts, parse=float, **settings):
-        address, failures, warnings = f"http://127.0.0.1:{server.server_port}/v1", Failures(), []
+        address, failures = f"http://127.0.0.1:{server.server_port}/v1", Failures()
         judge = Judge("big", "{completion}", parse, endpoint=address, retries=2, **settings)
         planned = plan([judge, lambda: 1])
         rewards, ask = planned.train[0].split.rewards, partial(planned.judges.ask, None)

@@ -19,6 +19,8 @@ from transformers import AutoModelForCausalLM
 
 import rlmesh
 from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.serving.policy import Policy
+from rlmesh.serving.reference import ReferenceMesh
 from rlmesh.serving.router import RequestGroup
 from rlmesh.weights import store
 from scripts.driver import lines, ranks, result, start_hosts, workers
@@ -104,10 +106,10 @@ def test_another_seed_gives_other_episodes_and_losses(finished):
 def test_python_repeats_the_command_line_whatever_it_does_between_steps(
     finished, tmp_path, monkeypatch
 ):
-    config, call, routes = replace(runs.letters(), out=tmp_path), RoleMesh.call, set()
+    config, call, routes = replace(runs.letters(), out=tmp_path), RoleMesh.call_first, set()
 
     def noting_routes(mesh, endpoint, *arguments):
-        if endpoint == "step":
+        if mesh.role.kind == "generator":
             assert len(arguments[0]) <= 8
             routes.update(
                 (r.noise_key[1:3], mesh.role.name)
@@ -116,7 +118,7 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(
             )
         return call(mesh, endpoint, *arguments)
 
-    monkeypatch.setattr(RoleMesh, "call", noting_routes)
+    monkeypatch.setattr(RoleMesh, "call_first", noting_routes)
 
     async def as_in_a_notebook():
         with rlmesh.Experiment(config) as run:
@@ -161,7 +163,7 @@ def test_without_torchstore_or_a_reference_step_1_is_the_same(
     def slow_to_draw(row):
         """As an image may be. The run has to answer meanwhile."""
         for run in running:
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), run._events).result(30)
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), run._events.loop).result(30)
         return row["prompt"]
 
     config.task.prompt = slow_to_draw
@@ -181,8 +183,7 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
     silent = tmp_path / "silent"
     config.task.reward = lambda completion: None if silent.exists() else len(completion)
     with rlmesh.Experiment(config) as run:
-        meshes = run._supervisor.loop.meshes
-        sample, score = RequestGroup.sample, meshes.reference_logprobs
+        sample, score = RequestGroup.sample, ReferenceMesh.score
 
         async def one_logprob_off(request_group, request):
             answer = await sample(request_group, request)
@@ -199,10 +200,11 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
                 run.train(steps=1)
 
         async def not_a_number(*arguments):
-            return [logprobs * float("nan") for logprobs in await score(*arguments)]
+            async for part, scores in score(*arguments):
+                yield part, [logprobs * float("nan") for logprobs in scores]
 
         with monkeypatch.context() as patch:
-            patch.setattr(meshes, "reference_logprobs", not_a_number)
+            patch.setattr(ReferenceMesh, "score", not_a_number)
             with pytest.raises(
                 rlmesh.RunError, match=r"3 steps in a row .* gradient is not finite"
             ):
@@ -228,21 +230,32 @@ def test_a_step_reports_the_updates_that_it_made_and_a_resume_keeps_a_changed_ra
     config = replace(runs.letters(), out=tmp_path / "run", steps=4)
     config.algorithm.minibatches = 3
     with rlmesh.Experiment(config) as run:
-        meshes = run._supervisor.loop.meshes
-        backward, found = meshes.backward, []
+        forward_backward, optim_step, found, steps = (
+            Policy.forward_backward,
+            Policy.optim_step,
+            [],
+            [],
+        )
 
-        async def first_is_not_finite(inputs, references, *arguments):
+        async def first_is_not_finite(policy, samples, inputs, *rest):
             if len(found) % 3 == 0:
-                references = [logprobs * float("nan") for logprobs in references]
-            found.append(await backward(inputs, references, *arguments))
+                inputs["reference_logprobs"] = [
+                    p * float("nan") for p in inputs["reference_logprobs"]
+                ]
+            found.append(await forward_backward(policy, samples, inputs, *rest))
             return found[-1]
 
-        monkeypatch.setattr(meshes, "backward", first_is_not_finite)
+        async def noted(policy, lr):
+            steps.append(await optim_step(policy, lr))
+            return steps[-1]
+
+        monkeypatch.setattr(Policy, "forward_backward", first_is_not_finite)
+        monkeypatch.setattr(Policy, "optim_step", noted)
         metrics = run.train(steps=3).metrics
         run.change(lr=0.003, reward=lambda completion: len(completion))
         shutil.copytree(run.out, tmp_path / "as a kill leaves it")
     assert [(line["updates"], line["skipped_updates"]) for line in metrics] == [(2, 1)] * 3
-    assert metrics[0]["grad_norm"] == (found[1].norm + found[2].norm) / 2
+    assert metrics[0]["grad_norm"] == (steps[1].grad_norm + steps[2].grad_norm) / 2
     assert metrics[0]["loss"] == (found[1].loss + found[2].loss) / 2
     said = capsys.readouterr().err
     assert "step 3 skips 1 of its 3 updates" in said
@@ -266,14 +279,15 @@ def test_a_run_interrupted_in_its_update_saves_the_step_that_it_records(
     run = rlmesh.Experiment(config)
     run.train(steps=2)
     meshes = run._supervisor.loop.meshes
-    apply = meshes.apply
+    optim_step = meshes.trainer.optim_step
 
     async def interrupted(lr):
-        await apply(lr)
+        stepped = await optim_step(lr)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         await asyncio.sleep(1)
+        return stepped
 
-    monkeypatch.setattr(meshes, "apply", interrupted)
+    monkeypatch.setattr(meshes.trainer, "optim_step", interrupted)
     with pytest.raises(KeyboardInterrupt), run:
         run.train()
     for part in ("episodes", "model", "checkpoint"):

@@ -125,13 +125,11 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
     config = replace(runs.letters(), out=tmp_path, steps=1)
     judge = rlmesh.Judge(model_folder(), "<b>{completion}", len, max_tokens=3, temperature=1)
     config.algorithm.kl, config.task.reward = 0, judge
-    call, answered, verdicts, stops = RoleMesh.call, [], {}, []
+    call, answered, verdicts, stops = RoleMesh.call_first, [], {}, []
 
     async def noting_answers(mesh, endpoint, *arguments):
         answers = await call(mesh, endpoint, *arguments)
-        answered.extend(
-            (mesh.role.name, name) for name in (answers[0][0] if endpoint == "step" else ())
-        )
+        answered.extend((mesh.role.name, name) for name in answers[0])
         return answers
 
     def states():
@@ -139,9 +137,9 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
 
     with rlmesh.Experiment(config) as run:
         run.train()
-        collector = run._supervisor.loop.collector
-        ask, numbers = collector.rollout([], None, 1, 0).ask, count()
-        judge = collector.plan.judges.local["judge"]
+        player = run._supervisor.loop.player
+        ask, numbers = player.rollout([], None, 1, 0).ask, count()
+        judge = player.judges.local["judge"]
 
         async def keep_asking():
             while not stops:
@@ -151,10 +149,10 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
         async def gathered(calls):
             return await asyncio.gather(*calls)
 
-        fixed = run._await(gathered(ask(judge, f"{number}") for number in range(500)))
-        monkeypatch.setattr(RoleMesh, "call", noting_answers)
+        fixed = run._events.run(gathered(ask(judge, f"{number}") for number in range(500)))
+        monkeypatch.setattr(RoleMesh, "call_first", noting_answers)
         load = asyncio.run_coroutine_threadsafe(
-            gathered(keep_asking() for _ in range(64)), run._events
+            gathered(keep_asking() for _ in range(64)), run._events.loop
         )
 
         with pytest.raises(rlmesh.RunError, match="judge stays at 1: no device has"):

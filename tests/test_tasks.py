@@ -162,7 +162,7 @@ def test_a_row_drawn_twice_in_a_step_gives_two_independent_groups(prompts, model
         )
         episodes = asyncio.run(rollout.run(draw_prompts([source], 0, [0], 2).prompts, 8))
     assert [(e.row, e.group) for e in episodes] == [(0, 0)] * 8 + [(0, 1)] * 8
-    assert len({tuple(episode.tokens) for episode in episodes}) == 16
+    assert len({episode.samples[0].tokens.tobytes() for episode in episodes}) == 16
 
 
 def test_a_prompt_that_is_too_long_is_skipped_and_never_cut(prompts):

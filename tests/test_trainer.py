@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
+from rlmesh.models.cost import forward_flops
 from rlmesh.trainer import scoring
 from rlmesh.trainer.batching import microbatches
 from rlmesh.trainer.packing import pack
@@ -61,8 +62,7 @@ def test_flops_are_those_that_torch_counts_in_transformers(model_folder, name):
     )
     with FlopCounterMode(display=False) as counter:
         model(torch.tensor([[5]]))  # one token, as eager attention also pays for masked keys
-    gradient = tiny.trainer(model_folder(name)).backward([sequence([5, 6], [1])], None, Sampling())
-    assert gradient.flops == 3 * counter.get_total_flops()
+    assert forward_flops(tiny.spec_of(model_folder(name)), range(1), 1) == counter.get_total_flops()
 
 
 def test_the_entropy_is_that_of_the_untruncated_distribution(model_folder, device):

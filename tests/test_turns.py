@@ -6,19 +6,19 @@ import sys
 import time
 from contextlib import closing, suppress
 
-import numpy as np
 import pytest
 
 from rlmesh import ConfigError, RunError, Task
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, RolloutConfig
 from rlmesh.models.hf.tokenizer import load_tokenizer
-from rlmesh.recipes.batch import trajectories
 from rlmesh.rollout.episodes import RngStream, Rollout
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.rollout.tools import Tools
-from rlmesh.types import RequestOutput, Sampling
+from rlmesh.samples import with_lists
+from rlmesh.serving.trajectories import trajectory_of
+from rlmesh.types import Sampling
 from rlmesh.workers.pool import Pool
 from scripts.random_models import TEMPLATE, save_tokenizer
 from tests import tiny
@@ -33,7 +33,17 @@ def chat_format(folder, template=TEMPLATE, tokens=()):
     return ChatFormat(load_tokenizer(folder), ChatConfig(), folder)
 
 
-def play(chat, sample, group_size=1, rows=({"prompt": "Hi", "n": 3},), limits=None, **task):
+def play(*arguments, **task):
+    return list(map(with_lists, play_with_arrays(*arguments, **task)))
+
+
+def trajectories(episode):
+    return list(map(trajectory_of, episode.samples))
+
+
+def play_with_arrays(
+    chat, sample, group_size=1, rows=({"prompt": "Hi", "n": 3},), limits=None, **task
+):
     split = Split.open(Task(list(rows), lambda: 0, **task), "task", held_out=False)
     config = RolloutConfig(**{"max_tokens": 12, "max_context": 4000, **(limits or {})})
     with closing(Pool(config.reward_timeout_s)) as pool:
@@ -50,7 +60,7 @@ def scripted(chat, *turns):
 
     async def sample(request):
         tokens = chat.tokenizer.encode(turns[request.noise_key[-1]], add_special_tokens=False)
-        return RequestOutput(tokens, np.full(len(tokens), -1, np.float32), "stop", 0)
+        return tiny.output(tokens)
 
     return sample
 
@@ -88,11 +98,12 @@ def test_a_format_that_drops_old_thinking_gives_a_sequence_for_each_turn(
         chat_format(tmp_path, template, tokens),
         [f"<think>hm{n}</think>{n}{end}" for n in range(3)],
     )
-    [episode] = play(chat, scripted(chat, *turns), episode=counting)
+    [with_arrays] = play_with_arrays(chat, scripted(chat, *turns), episode=counting)
+    episode = with_lists(with_arrays)
     assert episode.result == ["0", "1", "2"]
     assert [sampled_text(chat, sequence) for sequence in episode.sequences] == turns
     assert "hm0" not in chat.tokenizer.decode(episode.tokens)
-    assert {len(t.sampled) + t.other_tokens for t in trajectories(episode)} == {
+    assert {len(t.sampled) + t.other_tokens for t in trajectories(with_arrays)} == {
         episode.sampled_tokens
     }
 
@@ -102,17 +113,19 @@ def test_the_trainer_gets_the_sampled_ids_and_their_bits(model_folder, tmp_path,
     """A random model writes bytes that are no UTF-8, so its ids are never those of their text."""
     last_two = TEMPLATE.replace("in messages", "in messages[-2:]")
     chat = chat_format(tmp_path, last_two if rewrites else TEMPLATE)
-    generator, turns = tiny.generator(tiny.decoder(model_folder(), device)), []
+    generator, outputs = tiny.generator(tiny.decoder(model_folder(), device)), {}
 
     async def sample(request):
-        turns.extend(generator.generate([request]))
-        return turns[-1]
+        [outputs[request.noise_key]] = generator.generate([request])
+        return outputs[request.noise_key]
 
-    episodes = play(chat, sample, 4, episode=counting)
+    episodes = play_with_arrays(chat, sample, 4, episode=counting)
+    turns = [outputs[key] for key in sorted(outputs)]
     batch = [trajectory for episode in episodes for trajectory in trajectories(episode)]
     assert (len(batch) > 4) == rewrites
     assert any(
-        chat.tokenizer.encode(chat.tokenizer.decode(t.tokens))[1:] != t.tokens for t in turns
+        chat.tokenizer.encode(chat.tokenizer.decode(t.tokens))[1:] != t.tokens.tolist()
+        for t in turns
     )
     trained = [token for t in batch for token in t.tokens[t.sampled].tolist()]
     assert trained == [token for turn in turns for token in turn.tokens]

@@ -23,7 +23,7 @@ from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.trainer.reference import Reference
-from rlmesh.types import Sampling, Trajectory
+from rlmesh.types import Sampling
 from scripts.driver import lines
 from scripts.random_models import SMALL_QWEN3_VL, SMALL_SMOLVLM, save_model
 from scripts.small_run import noise_image, share_of_even_ids
@@ -63,10 +63,10 @@ def requests_for(prompts, size=3, max_tokens=6):
     return [request for group in groups for request in group]
 
 
-def answered(prompt, answer):
+def answered(prompt, answer, logprobs=0.0):
     sampled = len(prompt.tokens) + np.arange(len(answer))
-    tokens, logprobs = np.array(prompt.tokens + answer), np.zeros(len(answer), np.float32)
-    return Trajectory(tokens, sampled, logprobs, 1.0, images=prompt.images)
+    tokens = [*prompt.tokens, *answer]
+    return tiny.trajectory(tokens, sampled, logprobs, advantages=1.0, images=prompt.images)
 
 
 def theirs(model, processor, row, prompt, answer):
@@ -103,7 +103,7 @@ def test_logprobs_and_gradients_are_those_of_transformers(folder):
     expected = [theirs(model, processor, *pair, answer) for pair in zip(ROWS, prompts, strict=True)]
     (-torch.stack(expected).mean()).backward()
     batch = [
-        replace(answered(prompt, answer), generator_logprobs=logprobs.detach().numpy())
+        answered(prompt, answer, logprobs.detach().numpy())
         for prompt, logprobs in zip(prompts, expected, strict=True)
     ]
     trainer = tiny.trainer(folder, kernels=FP32, vision="all")

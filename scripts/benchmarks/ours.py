@@ -1,6 +1,7 @@
 """rlmesh's side. Every measurement checks that trainer and generator agree, or it fails."""
 
 import time
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -18,10 +19,10 @@ from rlmesh.models.fp8 import served_pieces
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.spec import ModelSpec
 from rlmesh.placement.sizing import generator_limits
-from rlmesh.trainer.packing import microbatches
+from rlmesh.trainer.batching import microbatches
 from rlmesh.trainer.scoring import by_trajectory, score
 from rlmesh.trainer.trainer import Trainer
-from rlmesh.types import Request, Sampling, Trajectory
+from rlmesh.types import BatchSize, Request, Sampling, TokenScores, Trajectory
 from rlmesh.weights.flat_buffer import FlatIndex
 
 _UNTRUNCATED = Sampling()
@@ -32,9 +33,9 @@ def _load(spec: ModelSpec, max_positions: int, trainable: bool = False) -> Decod
     return load_weights(decoder.allocate(DEVICE, max_positions, trainable))
 
 
-def _check_gap(scored: list[np.ndarray], batch: list[Trajectory]) -> None:
+def _check_gap(scored: list[TokenScores], batch: list[Trajectory]) -> None:
     pairs = zip(scored, batch, strict=True)
-    if not all(np.array_equal(ours, t.generator_logprobs) for ours, t in pairs):
+    if not all(np.array_equal(ours.logprobs, t.logprobs[t.sampled]) for ours, t in pairs):
         raise rlmesh.RunError("the trainer's log-probs are not the generator's")
 
 
@@ -55,20 +56,20 @@ class Generation:
         ]
         samples = []
         timing = timed(lambda: samples.extend(self.generator.generate(requests)))
-        positions = np.arange(work.prompt_tokens, work.context)
+        not_sampled = np.full(work.prompt_tokens, np.nan, np.float32)
         self.batch = [
             Trajectory(
-                np.array(request.prompt + sample.tokens), positions, sample.logprobs, n % 3 - 1
+                np.concatenate([request.prompt, sample.tokens]),
+                np.concatenate([not_sampled, sample.logprobs]),
+                advantages=n % 3 - 1,
             )
             for n, (request, sample) in enumerate(zip(requests, samples, strict=True))
         ]
         # The trainer's own forward pass, on these weights.
         with torch.no_grad():
-            scored = [
-                score(self.generator.decoder, self.batch[part], sampling).logprobs
-                for part in microbatches(self.batch, 8192)
-            ]
-        _check_gap(by_trajectory(scored, self.batch), self.batch)
+            for part in microbatches(self.batch, 8192):
+                scores = score(self.generator.decoder, self.batch[part], sampling)
+                _check_gap(by_trajectory(scores, self.batch[part]), self.batch[part])
         return timing
 
     def last_batch(self) -> list[Trajectory]:
@@ -97,16 +98,17 @@ class Update:
         with_kl: bool = False,
     ) -> Timing:  # fmt: skip
         self.trainer.kl_weight = 0.01 if with_kl else 0.0
-        reference_logprobs = [t.generator_logprobs for t in batch] if with_kl else None
+        if with_kl:
+            batch = [replace(t, reference_logprobs=t.logprobs) for t in batch]
         prompts = max(at_once // work.samples, 1)
-        self.trainer.config.microbatch_tokens = (
-            prompts * work.prompt_tokens + at_once * work.new_tokens
-        )
+        microbatch_tokens = prompts * work.prompt_tokens + at_once * work.new_tokens
+        size = BatchSize(len(batch), len(batch) * work.new_tokens, work.new_tokens)
 
         def update() -> None:
-            gradient = self.trainer.backward(batch, reference_logprobs, sampling)
-            _check_gap(gradient.trainer_logprobs, batch)
-            self.trainer.apply()
+            parts = [batch[part] for part in microbatches(batch, microbatch_tokens)]
+            results = self.trainer.forward_backward(parts, sampling, size)
+            _check_gap([scores for result in results for scores in result.scores], batch)
+            self.trainer.optim_step(lr=0)
 
         return timed(update)
 

@@ -65,7 +65,7 @@ class Transformers:
     def run(self, work: Work, batch: list[Trajectory], at_once: int) -> Timing:
         def update() -> None:
             tokens = torch.from_numpy(np.stack([t.tokens for t in batch])).to(DEVICE)
-            advantages = torch.tensor([t.advantage for t in batch], device=DEVICE)
+            advantages = torch.tensor([t.advantages for t in batch], device=DEVICE)
             for ids, advantage in zip(
                 tokens.split(at_once), advantages.split(at_once), strict=True
             ):

@@ -41,10 +41,10 @@ def _examine(config: Config) -> int:
     import torch
 
     from rlmesh.kernels import devices
-    from rlmesh.kernels.sets import KERNELS
-    from rlmesh.models.checks import faults
+    from rlmesh.kernels.registry import KERNELS
+    from rlmesh.models.batch_invariance import check_batch_invariance
     from rlmesh.models.hf.tokenizer import open_model
-    from rlmesh.models.sharding import Ranks
+    from rlmesh.parallel.sharding import Ranks
     from rlmesh.placement.hardware import GIB, find_hardware
     from rlmesh.placement.sizing import choose_kernels, matmul_shapes
     from rlmesh.weights import store
@@ -65,7 +65,7 @@ def _examine(config: Config) -> int:
         "Kernels": name,
     }
     logger.info("\n" + "".join(f"{label:<16} {text}\n" for label, text in lines.items()))
-    found = faults(
+    found = check_batch_invariance(
         kernels, shapes, torch.device("cpu") if hardware.device == "cpu" else devices.claim(0)
     )
     for operation, fault in found.items():

@@ -10,7 +10,7 @@ import PIL.Image
 import rlmesh
 from rlmesh.config.schema import ChatConfig, ClusterConfig, EvalConfig, RolloutConfig
 from rlmesh.models.families import read_spec
-from rlmesh.models.sharding import possible_ep, possible_tp
+from rlmesh.models.parallel_sizes import possible_ep, possible_tp
 
 _SENTENCE = "The river rose in the night, and by morning the lower field was a lake. "
 _ROWS = [{"prompt": text} for text in ("One", "Two plus two", _SENTENCE, _SENTENCE * 2)]

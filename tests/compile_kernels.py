@@ -13,11 +13,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rlmesh.kernels import attention, fp8, fp8_backward, long_decode, matmul
-from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
+from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.quantize import Quantized, quantize_blocks
+from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
-from rlmesh.kernels.sets import KERNELS, kernel_set
-from rlmesh.kernels.softmax import Term
+from rlmesh.kernels.softmax import SoftmaxTerm
 
 # By compute capability: multiprocessors, and the shared memory that a program may use.
 CARDS = {86: (80, 101_376), 90: (132, 232_448)}
@@ -43,13 +43,15 @@ def launch_everything():
     ]:
         kernels.matmul(zeros(M, 64), zeros(N, 64), None)
     backward(
-        *kernels.add_norm(zeros(2, 1024), zeros(2, 1024, dtype=torch.float32), zeros(1024), 1e-6)
+        *kernels.add_rms_norm(
+            zeros(2, 1024), zeros(2, 1024, dtype=torch.float32), zeros(1024), 1e-6
+        )
     )
     ends = torch.zeros(4, dtype=torch.int32)
     for M in (8, 512):
         kernels.grouped_matmul(zeros(M, 64), zeros(4, 64, 64), ends)
         kernels.grouped_matmul(zeros(M, 64), zeros(4, 64, 64).mT, ends)
-    kernels.grouped_outer(zeros(8, 64), zeros(8, 64), ends, torch.float32)
+    kernels.grouped_weight_grad(zeros(8, 64), zeros(8, 64), ends, torch.float32)
     kernels.sort(ends.long(), 4)
     kernels.combine(zeros(4, 64), ends.long().view(2, 2), torch.zeros(2, 2))
     backward(kernels.swiglu(zeros(2, 64)))
@@ -60,23 +62,25 @@ def launch_everything():
         q, k, v = kernels.rope(zeros(2, 32, dim), 16, rotation, QKNorm(zeros(2, dim), 1e-6), None)
         span = [Span(0, 2, np.arange(2))]
         layout = AttentionMetadata.of(span, 16, 2, attention.SMALL_TILE_ROWS, cpu)
-        for shared in (None, SharedKeys(layout.tiles, layout.positions)):
-            kernels.attention(q, k, v, replace(layout, shared=shared), 0.1)
-        kernels.attention(q, k, v, replace(layout, max_keys=4096), 0.1)
+        for shared in (None, SharedPrefix(layout.tiles, layout.positions)):
+            kernels.attention(q, k, v, replace(layout, shared_prefix=shared), 0.1)
+        kernels.attention(q, k, v, replace(layout, max_seq_len=4096), 0.1)
         layout = AttentionMetadata.of(span, 1, 2, kernels.tile_rows, cpu)
         backward(kernels.attention(q, k, v, replace(layout, readers_end=layout.positions), 0.1))
     kernels.entropy(zeros(2, 2048), 1.0, torch.ones(2))
     logits = zeros(4, 2048)
     ones = torch.ones(4)
-    found = kernels.find_cut(logits, ones, ones.long(), ones.double())
-    for cut in (None, found, found._replace(spared_column=ends)):
+    found = kernels.find_cutoff(logits, ones, ones.long(), ones.double())
+    for cut in (None, found, found._replace(keep_column=ends)):
         kernels.block_sums(logits, ones, cut)
-        kernels.softmax_times(logits, 1.0, [Term(ones, ones, cut)])
-        kernels.softmax_times(logits, 1.0, [Term(ones, ones), Term(ones, ones, cut)])
+        kernels.weighted_softmax(logits, 1.0, [SoftmaxTerm(ones, ones, cut)])
+        kernels.weighted_softmax(
+            logits, 1.0, [SoftmaxTerm(ones, ones), SoftmaxTerm(ones, ones, cut)]
+        )
 
 
 def launch_fp8():
-    kernels, x = kernel_set("triton", in_fp8=True), torch.zeros(4096, 256, dtype=torch.bfloat16)
+    kernels, x = get_kernels("triton", in_fp8=True), torch.zeros(4096, 256, dtype=torch.bfloat16)
     weights, ends = Quantized.empty((4, 256, 256), x.device), torch.zeros(4, dtype=torch.int32)
     for M, alike in [(1, 1), (64, 128), (2048, 128), (4096, 128)]:
         kernels.fp8_matmul(x[:M], Quantized.empty((1024, 256), x.device, alike), None)
@@ -84,7 +88,7 @@ def launch_fp8():
     quantize_blocks(x[:1024], weights)
     for on_the_left in (False, True):
         fp8_backward._operands(x, on_the_left)
-    kernels.add_norm(x, x.float(), x[0], 1e-6, **kernels.quantizing)
+    kernels.add_rms_norm(x, x.float(), x[0], 1e-6, **kernels.quantizing)
     kernels.swiglu(x, **kernels.quantizing)
 
 

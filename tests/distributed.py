@@ -10,8 +10,9 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from rlmesh.models.sharding import Ranks, Sharding, possible_ep, possible_tp
+from rlmesh.models.parallel_sizes import possible_ep, possible_tp
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.sharding import Ranks, Sharding
 from rlmesh.weights.transfer import Fetcher, Publisher, TransferConfig
 from tests import tiny
 

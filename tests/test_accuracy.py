@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.hf.weights import find_model
 from rlmesh.trainer.scoring import score

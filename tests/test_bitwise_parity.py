@@ -14,11 +14,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlmesh.kernels.sets import kernel_set
-from rlmesh.models.fp8 import served_dtype, served_pieces
+from rlmesh.kernels.registry import get_kernels
+from rlmesh.models.fp8 import inference_dtype, inference_state_dict
 from rlmesh.models.hf.export import export
-from rlmesh.models.pieces import changing, gradient_pieces, owned, pieces
-from rlmesh.models.sharding import Sharding
+from rlmesh.models.state_dict import (
+    deduplicated,
+    sharded_gradients,
+    sharded_state_dict,
+    trainable_only,
+)
+from rlmesh.parallel.sharding import Sharding
 from rlmesh.trainer import state
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
@@ -63,7 +68,7 @@ class Parity:
         return Path(os.environ.get("HF_ASSETS_PATH") or model_folder("qwen3", num_token_ids=2400))
 
     def kernels(self, folder):
-        return kernel_set(tiny.kernels_name(folder, DEVICE), self.attention, self.fp8)
+        return get_kernels(tiny.kernels_name(folder, DEVICE), self.attention, self.fp8)
 
     def frozen(self, folder, sharding=Sharding(), lora_rank=0):
         ranks = connect(sharding, tiny.spec_of(folder))
@@ -106,7 +111,7 @@ class Parity:
         alone = self.trainer(folder, lora_rank=lora_rank)
         expected, whole = (
             tiny.backward(alone, batch, reference, TRUNCATED),
-            gradient_pieces(alone.decoder),
+            sharded_gradients(alone.decoder),
         )
         del alone
         widest = shardings(spec)[-1]
@@ -135,13 +140,15 @@ class Parity:
                 (expected.loss, expected.kl, expected.entropy), rel=1e-5
             )
             assert result.norm == pytest.approx(expected.norm, rel=0.01)
-            for name, piece in gradient_pieces(trainer.decoder).items():
+            for name, piece in sharded_gradients(trainer.decoder).items():
                 error = (piece.tensor - whole[name].part(piece.rows)).norm()
                 assert error <= 0.05 * whole[name].tensor.norm(), (sharding, name)
 
             before = {
-                name: replace(piece, tensor=piece.tensor.to(served_dtype(name, piece), copy=True))
-                for name, piece in owned(served_pieces(trainer.decoder)).items()
+                name: replace(
+                    piece, tensor=piece.tensor.to(inference_dtype(name, piece), copy=True)
+                )
+                for name, piece in deduplicated(inference_state_dict(trainer.decoder)).items()
             }
             tiny.apply(trainer)
             stale = tiny.rescore(trainer, batch[:3], TRUNCATED, before)
@@ -181,8 +188,8 @@ class TestBitwiseParityVarlen(Parity):
     def test_a_checkpoint_of_one_layout_opens_in_the_next(self, model_folder, tmp_path, name, rank):
         def tensors(sharding):
             trainer = self.trainer(model_folder(name), sharding, lora_rank=rank)
-            masters = changing(pieces(trainer.decoder), trainer.decoder.spec)
-            return {"master": masters, "moment2": trainer.optimizer.moment_pieces(2)}
+            masters = trainable_only(sharded_state_dict(trainer.decoder), trainer.decoder.spec)
+            return {"master": masters, "moment2": trainer.optimizer.sharded_moments(2)}
 
         expected, last = tensors(Sharding()), WORLD.broadcast_object(tmp_path) / "first"
         for kind, held in expected.items():
@@ -200,21 +207,27 @@ class TestBitwiseParityVarlen(Parity):
                 for key, piece in held.items():
                     assert torch.equal(piece.tensor, expected[kind][key].part(piece.rows)), key
             last = last.with_name(str(number))
-            state.save({kind: owned(held) for kind, held in found.items()}, last, WORLD.rank)
+            state.save({kind: deduplicated(held) for kind, held in found.items()}, last, WORLD.rank)
 
     @pytest.mark.parametrize("name", ["llama-biases", "qwen2", "qwen3-moe-mixed", "granite-moe"])
     def test_every_changed_tensor_reaches_the_generator_and_the_export(
         self, model_folder, tmp_path, name
     ):
         folder, spec = model_folder(name), tiny.spec_of(model_folder(name))
-        expected, out = pieces(self.frozen(folder)), WORLD.broadcast_object(tmp_path) / "model"
+        expected, out = (
+            sharded_state_dict(self.frozen(folder)),
+            WORLD.broadcast_object(tmp_path) / "model",
+        )
         readers = [Sharding(), *(sharding for sharding in shardings(spec) if sharding.dp == 1)]
         for sharding in shardings(spec):
             trainer = self.trainer(folder, sharding).decoder
-            for piece in pieces(trainer).values():
+            for piece in sharded_state_dict(trainer).values():
                 piece.tensor.neg_()
             held = WORLD.all_gather_object(
-                sum(piece.tensor.numel() for piece in owned(pieces(trainer)).values())
+                sum(
+                    piece.tensor.numel()
+                    for piece in deduplicated(sharded_state_dict(trainer)).values()
+                )
             )
             assert sum(held) == sum(piece.tensor.numel() for piece in expected.values())
             generators = [tiny.runner(self.frozen(folder, reader)) for reader in readers]
@@ -223,7 +236,7 @@ class TestBitwiseParityVarlen(Parity):
             export(trainer, out)
             WORLD.all_gather_object("written")
             for model in (*(generator.decoder for generator in generators), self.frozen(out)):
-                for tensor_name, piece in pieces(model).items():
+                for tensor_name, piece in sharded_state_dict(model).items():
                     assert torch.equal(piece.tensor, -expected[tensor_name].part(piece.rows))
             WORLD.all_gather_object("read")
 

@@ -13,8 +13,8 @@ import rlmesh
 from rlmesh import doctor
 from rlmesh.configs import qwen3_4b_async_npu
 from rlmesh.kernels import xformers
-from rlmesh.kernels.sets import KERNELS, kernel_set
-from rlmesh.models.checks import faults, require_exactness
+from rlmesh.kernels.registry import KERNELS, get_kernels
+from rlmesh.models.batch_invariance import check_batch_invariance, require_exactness
 from rlmesh.run.plan import make_plan
 from rlmesh.types import Sampling
 from scripts.random_models import SHAPES, save_tokenizer
@@ -24,7 +24,7 @@ from tests.test_kernels import (
     DEVICE,
     TRITON,
     assert_forms_agree,
-    branching_layout,
+    branching_metadata,
     randn,
     split_k_at_few_rows,
 )
@@ -52,7 +52,7 @@ def off_in_a_small_batch(operation):
     ("field", "name"),
     [
         ("attention", "attention"),
-        ("add_norm", "norm"),
+        ("add_rms_norm", "norm"),
         ("rope", "rope"),
         ("swiglu", "activation"),
         ("block_sums", "log-softmax"),
@@ -60,13 +60,17 @@ def off_in_a_small_batch(operation):
 )
 def test_the_checks_find_the_one_operation_that_depends_on_its_batch(field, name):
     kernels = replace(PORTABLE, **{field: off_in_a_small_batch(getattr(PORTABLE, field))})
-    assert [name for name, fault in faults(kernels, [], tiny.CPU).items() if fault] == [name]
+    assert [
+        name for name, fault in check_batch_invariance(kernels, [], tiny.CPU).items() if fault
+    ] == [name]
 
 
 @pytest.mark.skipif("GenuineIntel" not in Path("/proc/cpuinfo").read_text(), reason="not Intel's")
 @pytest.mark.parametrize("name", ["torch-fp32", "torch-fp64"])
 def test_intels_processors_keep_the_bits_of_long_sums(name):
-    found = faults(KERNELS[name], [(256, 512), (4096, 1024), (1024, 3072)], tiny.CPU)
+    found = check_batch_invariance(
+        KERNELS[name], [(256, 512), (4096, 1024), (1024, 3072)], tiny.CPU
+    )
     assert not any(found.values())
 
 
@@ -85,7 +89,9 @@ def test_the_doctor_says_whether_exact_mode_holds(model_folder, capsys, monkeypa
 
 
 def test_where_it_does_not_hold_a_run_goes_on_only_without_exact(capsys):
-    found = faults(replace(PORTABLE, matmul=split_k_at_few_rows), [(64, 96)], tiny.CPU)
+    found = check_batch_invariance(
+        replace(PORTABLE, matmul=split_k_at_few_rows), [(64, 96)], tiny.CPU
+    )
     with pytest.raises(rlmesh.ConfigError, match=r"on the card \(matmul: its bits.*exact=False"):
         require_exactness(found, "card", exact=True)
     require_exactness(found, "card", exact=False)
@@ -127,7 +133,7 @@ def test_xformers_sets_exact_to_false_and_needs_a_card(model_folder):
 
 
 def test_the_mask_for_xformers_shows_each_token_exactly_its_own_past():
-    layout = branching_layout(1, 16)
+    layout = branching_metadata(1, 16)
     key_rows, mask = xformers.Sequences.of(layout)
     visible = mask.materialize((153, len(key_rows)), device=DEVICE).isfinite().int()
     seen, rows = (
@@ -140,8 +146,10 @@ def test_the_mask_for_xformers_shows_each_token_exactly_its_own_past():
 @pytest.mark.gpu
 def test_xformers_matches_varlen_to_rounding():
     def attend(kernels, *qkv):
-        kernels = kernel_set("triton", "xformers") if kernels is TRITON else kernels
-        return kernels.attention(*qkv, kernels.arrange(branching_layout(2, kernels.tile_rows)), 0.1)
+        kernels = get_kernels("triton", "xformers") if kernels is TRITON else kernels
+        return kernels.attention(
+            *qkv, kernels.prepare_attention(branching_metadata(2, kernels.tile_rows)), 0.1
+        )
 
     assert_forms_agree(attend, randn(153, 4, 128), randn(153, 2, 128), randn(153, 2, 128))
 

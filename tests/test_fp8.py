@@ -16,9 +16,9 @@ import rlmesh
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import fp8, fp8_backward
 from rlmesh.kernels.quantize import Quantized, dequantize, quantize, quantize_blocks, quantize_torch
-from rlmesh.kernels.sets import KERNELS, kernel_set
+from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.fp8 import quantize_weight, served_pieces
+from rlmesh.models.fp8 import inference_state_dict, quantize_weight
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import check_weights
 from rlmesh.run.plan import make_plan
@@ -85,8 +85,8 @@ def test_a_number_that_is_not_finite_stays_so(bad):
 @needs_tensor_cores
 @pytest.mark.parametrize("K", [24, 128, 576, 1100])
 def test_the_kernels_quantise_as_torch_does_alone_or_fused(K):
-    x, kernels = awkward(3, K), kernel_set("triton", in_fp8=True)
-    normed, _ = kernels.add_norm(x, randn(3, K).float(), randn(K), 1e-6, **kernels.quantizing)
+    x, kernels = awkward(3, K), get_kernels("triton", in_fp8=True)
+    normed, _ = kernels.add_rms_norm(x, randn(3, K).float(), randn(K), 1e-6, **kernels.quantizing)
     activated = kernels.swiglu(randn(3, 2 * K), **kernels.quantizing)
     assert ["quantized" in vars(made) for made in (x, normed, activated)] == [False, True, True]
     for made in (x, normed, activated):
@@ -171,7 +171,7 @@ def test_all_roles_agree_and_the_gradient_is_near_that_of_bf16(model_folder, dev
     assert torch.cosine_similarity(first, second, 0) > 0.9
     kinds = {
         name.split(".")[-2]: piece.tensor.dtype
-        for name, piece in served_pieces(frozen).items()
+        for name, piece in inference_state_dict(frozen).items()
         if name.endswith("weight")
     }
     assert {kind for kind, dtype in kinds.items() if dtype != torch.bfloat16} == {
@@ -192,7 +192,7 @@ def test_qwen3_8b_is_held_and_sent_in_three_fifths_of_the_bytes(model_folder):
     models = (
         Decoder(replace(spec, tied_head=False, fp8=fp8), KERNELS["triton"]) for fp8 in (True, False)
     )
-    small, large = (2 * FlatIndex.of(served_pieces(model)).size for model in models)
+    small, large = (2 * FlatIndex.of(inference_state_dict(model)).size for model in models)
     assert (large, round(small / large, 3)) == (2 * 8_190_735_360, 0.589)
 
 
@@ -207,9 +207,9 @@ def test_an_fp8_export_opens_as_the_very_weights_that_were_served(model_folder, 
     check_weights(Decoder(tiny.spec_of(folder), KERNELS["torch-fp32"]))
     again = exported(folder, tmp_path / "bf16", in_fp8=False)
     assert "quantization_config" not in json.loads((again / "config.json").read_text())
-    expected = served_pieces(tiny.decoder(model_folder(name), fp8=True))
+    expected = inference_state_dict(tiny.decoder(model_folder(name), fp8=True))
     for source in (folder, again):
-        for key, piece in served_pieces(tiny.decoder(source, fp8=True)).items():
+        for key, piece in inference_state_dict(tiny.decoder(source, fp8=True)).items():
             assert torch.equal(piece.tensor.float(), expected[key].tensor.float()), key
 
     # transformers' kernels read sizes that are no multiple of 128 so, which its CPU loader cannot.

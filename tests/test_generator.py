@@ -7,12 +7,12 @@ import torch.distributed as dist
 
 from rlmesh.errors import RunError
 from rlmesh.generator.sampler import SamplingTensors, noise, sample
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.kernels.truncation import mask_torch
-from rlmesh.models.distribution import find_cut
+from rlmesh.models.distribution import find_cutoff
 from rlmesh.models.hf.tokenizer import load_tokenizer
-from rlmesh.models.sharding import Ranks
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.sharding import Ranks
 from rlmesh.types import Sampling
 from tests import tiny
 from tests.tiny import named_tensors
@@ -91,7 +91,7 @@ def test_truncation_keeps_the_smallest_set_and_the_lower_id(top_k, top_p, kept):
     logits = torch.tensor([[0.2, 0.1, 0.2, 0.4, 0.1]]).log()
     settings = SamplingTensors.of([Sampling(1.0, top_k, top_p)], tiny.CPU)
     kernels = KERNELS["torch-fp32"]
-    cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, RankGroup())
+    cut = find_cutoff(logits, settings.scales, settings.top_k, settings.top_p, kernels, RankGroup())
     result = mask_torch(logits, cut)
     assert result[0].isfinite().nonzero()[:, 0].tolist() == kept
 
@@ -201,9 +201,9 @@ def test_the_experts_exchange_can_be_replayed_in_a_cuda_graph(model_folder):
         block.ranks = Ranks(ep=RankGroup(1, 0, dist.group.WORLD))
         rows = torch.randn(15, 96, device=device).bfloat16()
         experts = torch.randint(8, (15, 3), device=device)
-        block._dispatch(rows, experts, fixed_shapes=True)
+        block._dispatch(rows, experts, static_shapes=True)
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            outputs, places = block._dispatch(rows, experts, fixed_shapes=True)
+            outputs, places = block._dispatch(rows, experts, static_shapes=True)
         experts.random_(8)
         graph.replay()
         expected, at = block.experts(rows, experts)

@@ -18,7 +18,7 @@ import rlmesh
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, ImagesConfig
 from rlmesh.models.hf.tokenizer import open_model
-from rlmesh.models.vision.images import as_rgb, open_picture
+from rlmesh.models.vision.images import open_image, to_rgb
 from rlmesh.rollout import images
 from rlmesh.rollout.mix import draw_prompts
 from rlmesh.rollout.prompts import PromptDataset
@@ -35,7 +35,7 @@ def saved(image, kind="PNG", **options):
 
 
 def pixels(data):
-    return np.asarray(as_rgb(open_picture(data)))
+    return np.asarray(to_rgb(open_image(data)))
 
 
 @pytest.fixture(scope="module")

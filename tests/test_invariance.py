@@ -8,7 +8,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.types import Sampling
 from tests import tiny
 from tests.tiny import named_tensors
@@ -78,7 +78,7 @@ def test_parity_fails_when_one_weight_moves_by_its_last_bit(model_folder, device
 
 
 @pytest.mark.parametrize(
-    "operation", ["matmul", "add_norm", "rope", "attention", "swiglu", "block_sums"]
+    "operation", ["matmul", "add_rms_norm", "rope", "attention", "swiglu", "block_sums"]
 )
 def test_parity_fails_when_one_kernel_moves_by_its_last_bit(model_folder, device, operation):
     kernels = tiny.default_kernels(model_folder(), device)
@@ -112,7 +112,7 @@ def test_a_batch_large_enough_to_read_its_prompts_once_has_the_bits_of_training(
     generator = tiny.generator(tiny.decoder(model_folder(), device))
     samples = generator.generate(requests)
     (decoding,) = generator.runner.decode_loops.values()
-    assert set(decoding.layout.shared.num_blocks[:42].tolist()) == {1, 2}
+    assert set(decoding.layout.shared_prefix.num_blocks[:42].tolist()) == {1, 2}
     batch, trainer = tiny.trajectories(requests, samples), tiny.trainer(model_folder(), device)
     scored = tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs
     assert tiny.same_bits(scored, [sample.logprobs for sample in samples])

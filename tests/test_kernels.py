@@ -14,11 +14,11 @@ import torch
 
 from rlmesh.generator.shared_prefix import shared_keys
 from rlmesh.kernels import attention, long_decode, matmul
-from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
+from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels, get_kernels, is_batch_invariant
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
-from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, is_batch_invariant, kernel_set
-from rlmesh.kernels.softmax import Term
+from rlmesh.kernels.softmax import SoftmaxTerm
 from tests.tiny import CPU
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -76,7 +76,7 @@ def test_portable_gradients_cover_operands_longer_than_one_piece():
     kernels = KERNELS["torch-fp32"]
     found = kernels.backward_matmul(a.T, b, torch.float32)
     torch.testing.assert_close(found, a.T.float() @ b.float(), atol=0.01, rtol=0)
-    kernels.add_matmul(total, a, b[:3])
+    kernels.accumulate_matmul(total, a, b[:3])
     torch.testing.assert_close(total, 1 + a.float() @ b[:3].float())
 
 
@@ -135,7 +135,7 @@ def test_grouped_matmul_is_each_experts_own_matmul(counts):
             kernels.grouped_matmul(x, weights, ends),
             kernels.grouped_matmul(grad, weights.mT, ends),
         )
-        d_weights = kernels.grouped_outer(grad, x, ends, torch.float32)
+        d_weights = kernels.grouped_weight_grad(grad, x, ends, torch.float32)
         for expert, weight in enumerate(weights):
             rows = np.flatnonzero(owners == expert)
             if not len(rows):
@@ -151,7 +151,7 @@ def test_grouped_matmul_is_each_experts_own_matmul(counts):
 @pytest.mark.parametrize(("T", "D"), [(1, 24), (19, 576)])
 def test_add_norm_matches_torch(T, D):
     inputs = randn(T, D), randn(T, D, dtype=torch.float32), randn(D)
-    assert_forms_agree(lambda kernels, *x: kernels.add_norm(*x, 1e-5), *inputs)
+    assert_forms_agree(lambda kernels, *x: kernels.add_rms_norm(*x, 1e-5), *inputs)
 
 
 @pytest.mark.parametrize(("T", "F"), [(1, 7), (5, 1536)])
@@ -187,7 +187,7 @@ def test_rope_writes_the_same_keys_to_their_slots_and_nowhere_else(kernels):
     assert torch.equal(cache, expected)
 
 
-def branching_layout(group, tile_rows):
+def branching_metadata(group, tile_rows):
     """A prompt of 70 with samples of 75 and 3, then a sequence of 5."""
     prompt = np.arange(70)
     spans = [
@@ -205,23 +205,25 @@ def branching_layout(group, tile_rows):
 @pytest.mark.parametrize(("H", "KV", "dim"), [(3, 1, 64), (2, 2, 24), (4, 2, 128), (20, 1, 16)])
 def test_attention_matches_torch_and_plain_masked_softmax(H, KV, dim):
     def attend(kernels, *qkv):
-        return kernels.attention(*qkv, branching_layout(H // KV, kernels.tile_rows), dim**-0.5)
+        return kernels.attention(*qkv, branching_metadata(H // KV, kernels.tile_rows), dim**-0.5)
 
     qkv = randn(153, H, dim), randn(153, KV, dim), randn(153, KV, dim)
     assert_forms_agree(attend, *qkv)
-    rows, ends = torch.arange(153, device=DEVICE), branching_layout(1, 16).readers_end
+    rows, ends = torch.arange(153, device=DEVICE), branching_metadata(1, 16).readers_end
     mask = (rows[:, None] >= rows) & (rows[:, None] < ends)
     heads_first = [x.double().transpose(0, 1) for x in qkv]
     plain = torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True)
     assert_equal_to_rounding(attend(ORACLE, *qkv), plain.transpose(0, 1))
 
 
-@pytest.mark.parametrize("common_keys", [1, 70, 153])
-def test_the_gradient_of_common_keys_may_be_summed_in_parts(common_keys, monkeypatch):
+@pytest.mark.parametrize("common_prefix_len", [1, 70, 153])
+def test_the_gradient_of_common_keys_may_be_summed_in_parts(common_prefix_len, monkeypatch):
     monkeypatch.setattr(attention, "_READERS_IN_A_PART", 50)
 
     def attend(kernels, *qkv):
-        layout = replace(branching_layout(2, kernels.tile_rows), common_keys=common_keys)
+        layout = replace(
+            branching_metadata(2, kernels.tile_rows), common_prefix_len=common_prefix_len
+        )
         return kernels.attention(*qkv, layout, 0.1)
 
     assert_forms_agree(attend, randn(153, 4, 24), randn(153, 2, 24), randn(153, 2, 24))
@@ -230,15 +232,17 @@ def test_the_gradient_of_common_keys_may_be_summed_in_parts(common_keys, monkeyp
 @pytest.mark.parametrize("name", ["torch-fp32", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_flex_matches_varlen(name):
     def attend(kernels, *qkv):
-        kernels = kernel_set(name, "flex") if kernels is TRITON else kernels
-        return kernels.attention(*qkv, kernels.arrange(branching_layout(2, kernels.tile_rows)), 0.1)
+        kernels = get_kernels(name, "flex") if kernels is TRITON else kernels
+        return kernels.attention(
+            *qkv, kernels.prepare_attention(branching_metadata(2, kernels.tile_rows)), 0.1
+        )
 
     assert_forms_agree(attend, randn(153, 4, 128), randn(153, 2, 128), randn(153, 2, 128))
 
 
 def test_the_block_mask_of_flex_shows_each_token_exactly_its_own_past():
-    layout = branching_layout(1, 16)
-    blocks = kernel_set("triton", "flex").arrange(layout)
+    layout = branching_metadata(1, 16)
+    blocks = get_kernels("triton", "flex").prepare_attention(layout)
     queries, keys = blocks.token_queries[:, None], torch.arange(len(blocks.key_rows), device=DEVICE)
     listed = blocks.mask.to_dense()[0, 0][queries // 128, keys // 128]
     visible = listed * blocks.mask.mask_mod(0, 0, queries, keys)
@@ -271,9 +275,11 @@ def test_reading_shared_keys_once_changes_no_bit(group):
     layout = AttentionMetadata.of(spans, 32, group, 16, DEVICE)
     tiles, num_blocks = shared_keys(table[:7], 8, 32, group)
     assert num_blocks.tolist() == [2, 2, 2, 3, 3, 3, 0, 0]
-    shared = SharedKeys(*(torch.from_numpy(x).to(DEVICE) for x in (tiles, num_blocks)))
+    shared = SharedPrefix(*(torch.from_numpy(x).to(DEVICE) for x in (tiles, num_blocks)))
     qkv = randn(8, 2 * group, 128), randn(33 * 32, 2, 128), randn(33 * 32, 2, 128)
-    once, apart = (TRITON.attention(*qkv, x, 0.1) for x in (replace(layout, shared=shared), layout))
+    once, apart = (
+        TRITON.attention(*qkv, x, 0.1) for x in (replace(layout, shared_prefix=shared), layout)
+    )
     assert_equal_to_rounding(once, ORACLE.attention(*qkv, layout, 0.1))
     assert DEVICE.type == "cpu" or torch.equal(once, apart)  # the interpreter has its own order
 
@@ -286,7 +292,7 @@ def test_spreading_a_few_sequences_over_the_card_changes_no_bit(group, dim, long
         [Span(n, 1, pages) for n in (0, longest, 63)], 16, group, 16, DEVICE
     )
     qkv = randn(3, group, dim) * 3, *randn(2, 16 * len(pages), 1, dim)
-    spread = TRITON.attention(*qkv, replace(layout, max_keys=4201), 0.1)
+    spread = TRITON.attention(*qkv, replace(layout, max_seq_len=4201), 0.1)
     assert_equal_to_rounding(spread, ORACLE.attention(*qkv, layout, 0.1))
     assert DEVICE.type == "cpu" or torch.equal(spread, TRITON.attention(*qkv, layout, 0.1))
 
@@ -306,7 +312,9 @@ def test_softmax_passes_match_torch():
     lse = (logits.float() * 0.5).logsumexp(1)
     expected = (logits.double() * 0.5).softmax(1) * scales[:, None]
     for kernels in (TRITON, ORACLE):
-        assert_equal_to_rounding(kernels.softmax_times(logits, 0.5, [Term(lse, scales)]), expected)
+        assert_equal_to_rounding(
+            kernels.weighted_softmax(logits, 0.5, [SoftmaxTerm(lse, scales)]), expected
+        )
         entropy = torch.distributions.Categorical(logits=logits.float() * 0.5).entropy()
         torch.testing.assert_close(kernels.entropy(logits, 0.5, lse), entropy, rtol=1e-4, atol=0)
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.hf.weights import find_model
-from rlmesh.models.sharding import Sharding
+from rlmesh.parallel.sharding import Sharding
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
 from tests import distributed, tiny

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlmesh.models.hf.export import export
-from rlmesh.models.pieces import is_adapter
+from rlmesh.models.state_dict import is_adapter
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
 from tests import tiny

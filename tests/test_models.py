@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlmesh import ConfigError
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
 from rlmesh.models.hf.export import ExportOptions, export

@@ -9,10 +9,11 @@ import transformers
 import rlmesh
 from rlmesh.config.registry import registered
 from rlmesh.config.schema import ClusterConfig
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.pieces import pieces
-from rlmesh.models.sharding import Ranks, Sharding, checked_sharding
+from rlmesh.models.parallel_sizes import make_sharding
+from rlmesh.models.state_dict import sharded_state_dict
+from rlmesh.parallel.sharding import Ranks, Sharding
 from rlmesh.placement import hardware
 from rlmesh.placement.hardware import GIB, Hardware
 from rlmesh.placement.roles import assign_devices
@@ -78,17 +79,19 @@ def test_roles_fill_one_host_after_another():
 )
 def test_an_impossible_layout_is_refused_with_those_that_work(model_folder, name, sizes, message):
     with pytest.raises(rlmesh.ConfigError, match=message):
-        checked_sharding("trainer", tiny.spec_of(model_folder(name)), *sizes)
+        make_sharding("trainer", tiny.spec_of(model_folder(name)), *sizes)
 
 
 def test_experts_are_spread_as_widely_as_they_can_be_by_default(model_folder):
-    assert checked_sharding("trainer", tiny.spec_of(model_folder("qwen3-moe")), 3, 2, None).ep == 2
+    assert make_sharding("trainer", tiny.spec_of(model_folder("qwen3-moe")), 3, 2, None).ep == 2
 
 
 def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model_folder):
     spec = tiny.spec_of(model_folder("qwen3-moe"))
-    whole = pieces(Decoder(spec, KERNELS["torch-fp32"]))
-    shard = pieces(Decoder(spec, KERNELS["torch-fp32"], Ranks.of(Sharding(1, 4, 4), 1, spec)))
+    whole = sharded_state_dict(Decoder(spec, KERNELS["torch-fp32"]))
+    shard = sharded_state_dict(
+        Decoder(spec, KERNELS["torch-fp32"], Ranks.of(Sharding(1, 4, 4), 1, spec))
+    )
     assert (
         FlatIndex.of(whole, shard).size
         == sum(p.tensor.numel() for p in shard.values())

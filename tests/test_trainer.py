@@ -81,13 +81,13 @@ def test_a_groups_prompt_is_packed_once(model_folder):
         sequence([1, 2, 7, 8], [2, 3]),
     ]
     packed, targets = pack([*group, sequence([9, 10], [1])], tiny.decoder(model_folder()))
-    assert packed.tokens.tolist() == [1, 2, 3, 4, 7, 9]
-    assert packed.layout.positions.tolist() == [0, 1, 2, 3, 2, 0]
-    assert packed.layout.readers_end.tolist() == [5, 5, 4, 4, 5, 6]
-    assert packed.outputs.tolist() == [1, 2, 3, 1, 1, 4, 5]
+    assert packed.input_ids.tolist() == [1, 2, 3, 4, 7, 9]
+    assert packed.attn_metadata.positions.tolist() == [0, 1, 2, 3, 2, 0]
+    assert packed.attn_metadata.readers_end.tolist() == [5, 5, 4, 4, 5, 6]
+    assert packed.logits_indices.tolist() == [1, 2, 3, 1, 1, 4, 5]
     assert targets.tolist() == [3, 4, 5, 6, 7, 8, 10]
-    assert packed.layout.common_keys == 0
-    assert pack(group, tiny.decoder(model_folder()))[0].layout.common_keys == 2
+    assert packed.attn_metadata.common_prefix_len == 0
+    assert pack(group, tiny.decoder(model_folder()))[0].attn_metadata.common_prefix_len == 2
 
 
 def test_only_sampled_tokens_are_targets_and_an_end_token_that_also_pads_is_one(model_folder):

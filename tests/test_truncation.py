@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from rlmesh.generator.sampler import SamplingTensors
-from rlmesh.kernels.sets import KERNELS
-from rlmesh.kernels.softmax import Term
+from rlmesh.kernels.registry import KERNELS
+from rlmesh.kernels.softmax import SoftmaxTerm
 from rlmesh.kernels.truncation import mask_torch
-from rlmesh.models.distribution import Softmax, find_cut
+from rlmesh.models.distribution import Softmax, find_cutoff
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.types import Sampling
 from tests import distributed
@@ -55,7 +55,7 @@ def truncate_by_sorting(logits, settings, wide, spared=None):
 
 
 def truncate_by_search(logits, settings, kernels, tp, spared=None):
-    cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp, spared)
+    cut = find_cutoff(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp, spared)
     return mask_torch(logits, cut)
 
 
@@ -94,7 +94,7 @@ def test_the_search_keeps_what_a_sort_keeps(name, dtype, width):
     kernels = KERNELS[name]
     logits, settings = every_pair(awkward_rows(width, dtype), SAMPLINGS)
     actual = truncate_by_search(logits, settings, kernels, RankGroup())
-    assert_same_bits(actual, truncate_by_sorting(logits, settings, kernels.wide))
+    assert_same_bits(actual, truncate_by_sorting(logits, settings, kernels.compute_dtype))
 
 
 @pytest.mark.parametrize(("name", "dtype"), FORMS)
@@ -131,7 +131,9 @@ def test_a_row_that_is_not_finite_stays_so_and_leaves_the_others_alone(name, dty
     logits, settings = every_pair(rows, SAMPLINGS[:3])
     actual = truncate_by_search(logits, settings, KERNELS[name], RankGroup())
     assert actual.float().logsumexp(1).isfinite().tolist() == [True, False, False, False, False] * 3
-    assert_same_bits(actual[::5], truncate_by_sorting(logits, settings, KERNELS[name].wide)[::5])
+    assert_same_bits(
+        actual[::5], truncate_by_sorting(logits, settings, KERNELS[name].compute_dtype)[::5]
+    )
 
 
 @pytest.mark.parametrize(("name", "dtype"), FORMS[:2])
@@ -142,23 +144,25 @@ def test_shards_have_the_softmax_and_gradient_of_whole_rows_cut_by_a_sort(name, 
     logits, settings = every_pair(awkward_rows(3072, dtype)[rows], SAMPLINGS[:2])
     scales = settings.scales
     spared = logits.argmin(1)
-    masked = truncate_by_sorting(logits, settings, kernels.wide, spared)
+    masked = truncate_by_sorting(logits, settings, kernels.compute_dtype, spared)
     expected = Softmax.of(masked, scales, kernels, RankGroup())
 
     def shard(whole_rows):
         return whole_rows.chunk(tp.size, 1)[tp.rank].contiguous()
 
-    cut = find_cut(shard(logits), scales, settings.top_k, settings.top_p, kernels, tp, spared)
+    cut = find_cutoff(shard(logits), scales, settings.top_k, settings.top_p, kernels, tp, spared)
     actual = Softmax.of(shard(logits), scales, kernels, tp, cut)
     ids = torch.arange(3072, device=DEVICE).expand_as(logits)
     assert torch.equal(actual.scaled(ids), expected.scaled(ids))
     assert torch.equal(actual.block_masses, expected.block_masses)
     assert torch.equal(actual.logprobs(spared), expected.logprobs(spared))
 
-    whole = Term((logits.float() * 0.7).logsumexp(1), scales)
-    kept = Term((masked.float() * 0.7).logsumexp(1), -3 * scales)
-    both = kernels.softmax_times(logits, 0.7, [whole]) + kernels.softmax_times(masked, 0.7, [kept])
-    fused = kernels.softmax_times(shard(logits), 0.7, [whole, kept._replace(cut=cut)])
+    whole = SoftmaxTerm((logits.float() * 0.7).logsumexp(1), scales)
+    kept = SoftmaxTerm((masked.float() * 0.7).logsumexp(1), -3 * scales)
+    both = kernels.weighted_softmax(logits, 0.7, [whole]) + kernels.weighted_softmax(
+        masked, 0.7, [kept]
+    )
+    fused = kernels.weighted_softmax(shard(logits), 0.7, [whole, kept._replace(cut=cut)])
     assert_same_bits(fused, shard(both))
 
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import rlmesh
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig, ImagesConfig
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.hf.export import export
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import find_model

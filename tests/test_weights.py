@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmesh.models.fp8 import served_pieces
+from rlmesh.models.fp8 import inference_state_dict
 from rlmesh.weights import deltas
 from rlmesh.weights.flat_buffer import FlatIndex
 from tests import tiny
@@ -50,7 +50,7 @@ def test_the_checksum_notices_any_bit_two_signs_and_a_swap():
 @pytest.mark.parametrize("limit", [10, 5000, 10**9])
 def test_messages_of_any_size_carry_every_weight_once(model_folder, limit, fp8):
     folder = model_folder("granite-moe")
-    source, target = (served_pieces(tiny.decoder(folder, fp8=fp8)) for _ in range(2))
+    source, target = (inference_state_dict(tiny.decoder(folder, fp8=fp8)) for _ in range(2))
     for piece in target.values():
         piece.tensor.zero_()
     written = 0

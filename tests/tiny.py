@@ -14,14 +14,14 @@ from transformers.core_model_loading import revert_weight_conversion
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.types import Limits
-from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels, kernel_set
+from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels, get_kernels
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
 from rlmesh.models.fp8 import requantize
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.hf.weights import load_weights
-from rlmesh.models.pieces import gradient_pieces, pieces
-from rlmesh.models.sharding import Ranks
+from rlmesh.models.state_dict import sharded_gradients, sharded_state_dict
+from rlmesh.parallel.sharding import Ranks
 from rlmesh.trainer.batching import split_across_ranks
 from rlmesh.trainer.trainer import Trainer
 from rlmesh.types import (
@@ -95,7 +95,7 @@ def decoder(
 ):
     spec = replace(spec_of(folder), lora_rank=lora_rank, lora_scale=2.0, fp8=fp8)
     spec = replace(spec, vision=replace(spec.vision, trains=vision)) if vision else spec
-    model = Decoder(spec, kernels or kernel_set(kernels_name(folder, device), in_fp8=fp8), ranks)
+    model = Decoder(spec, kernels or get_kernels(kernels_name(folder, device), in_fp8=fp8), ranks)
     return load_weights(model.allocate(device, MAX_CONTEXT + 16, trainable))
 
 
@@ -108,7 +108,7 @@ def trainer(folder, device=CPU, kl=0.0, kernels=None, ranks=Ranks(), fp8=False, 
 
 
 def named_tensors(model, gradients=False):
-    found = gradient_pieces(model) if gradients else pieces(model)
+    found = sharded_gradients(model) if gradients else sharded_state_dict(model)
     return {name: piece.tensor for name, piece in found.items()}
 
 

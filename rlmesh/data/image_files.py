@@ -13,7 +13,7 @@ from urllib.request import urlopen
 import numpy as np
 import PIL.Image
 
-from rlmesh.models.vision.images import as_file, as_rgb
+from rlmesh.models.vision.images import encode_image, to_rgb
 
 MAX_BYTES = 64 << 20
 _FETCH_TIMEOUT_S = 30
@@ -62,7 +62,7 @@ def name_of(source: Any) -> str:
 def read(source: Any, folder: Path) -> bytes:
     """A path counts from `folder`. Whoever calls this has allowed a URL."""
     if isinstance(source, PIL.Image.Image):
-        return as_file(as_rgb(source), "PNG")
+        return encode_image(to_rgb(source), "PNG")
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if not isinstance(source, str | PathLike):

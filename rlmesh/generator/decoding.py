@@ -11,7 +11,7 @@ from rlmesh.generator.shared_prefix import max_tiles, shared_keys
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
 from rlmesh.kernels.devices import widest_float
-from rlmesh.kernels.metadata import AttentionMetadata, SharedKeys, Span
+from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.types import Sampling
@@ -36,14 +36,14 @@ class Decoding:
         device = decoder.device
         spans = [Span(0, 1, np.zeros(limits.pages_per_sequence))] * size
         layout = AttentionMetadata.of(
-            spans, limits.page_size, decoder.group, SMALL_TILE_ROWS, device
+            spans, limits.page_size, decoder.num_queries_per_kv, SMALL_TILE_ROWS, device
         )
-        self.layout = replace(layout, max_keys=limits.max_positions)
+        self.layout = replace(layout, max_seq_len=limits.max_positions)
         self.page_table = self.layout.pages.view(size, -1)
         if size >= _MIN_SHARING_SIZE:
             zeros = self.page_table.new_zeros
             self.layout = replace(
-                self.layout, shared=SharedKeys(zeros(max_tiles(size), 3), zeros(size))
+                self.layout, shared_prefix=SharedPrefix(zeros(max_tiles(size), 3), zeros(size))
             )
         self.tokens = torch.zeros(size, dtype=torch.int64, device=device)
         self.shifts = torch.zeros_like(self.tokens)  # of RoPE's positions, after images
@@ -62,12 +62,12 @@ class Decoding:
         pages = self.page_table.gather(1, (positions // page_size).long()[:, None])[:, 0]
         slots = pages.long() * page_size + positions % page_size
         batch = ForwardBatch(
-            self.tokens, self.layout, cache=self.cache, slots=slots, fixed_shapes=True
+            self.tokens, self.layout, kv_cache=self.cache, slot_mapping=slots, static_shapes=True
         )
-        if decoder.rotary_axes is not None:
-            batch = replace(batch, rotary=(positions + self.shifts)[:, None].expand(-1, 3))
+        if decoder.mrope_axes is not None:
+            batch = replace(batch, mrope_positions=(positions + self.shifts)[:, None].expand(-1, 3))
         hidden = decoder(batch)
-        logits, uniforms = decoder.logits(hidden, decoder.head), self.uniforms[self.step][0]
+        logits, uniforms = decoder.logits(hidden, decoder.lm_head), self.uniforms[self.step][0]
         tokens, logprobs, checksums = sample(
             logits, self.settings, uniforms, self.truncates, decoder.kernels, decoder.ranks.tp
         )
@@ -102,14 +102,14 @@ class Decoding:
             uniforms,
             *SamplingTensors.of(samplings, torch.device("cpu")),
         ]
-        if self.decoder.rotary_axes is not None:
-            shifts = [c.visual.rotary[0, 0] - c.start if c.visual else 0 for c in chunks]
+        if self.decoder.mrope_axes is not None:
+            shifts = [c.visual.mrope_positions[0, 0] - c.start if c.visual else 0 for c in chunks]
             buffers.append(self.shifts)
             values.append(np.pad(shifts, (0, size - len(chunks))))
-        if self.layout.shared is not None:
-            buffers += self.layout.shared
+        if self.layout.shared_prefix is not None:
+            buffers += self.layout.shared_prefix
             values += shared_keys(
-                pages[: len(chunks)], size, self.layout.page_size, self.decoder.group
+                pages[: len(chunks)], size, self.layout.page_size, self.decoder.num_queries_per_kv
             )
         for buffer, value in zip(buffers, values, strict=True):
             buffer.copy_(torch.as_tensor(value))

@@ -23,7 +23,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from rlmesh.generator.decoding import Decoding
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
-from rlmesh.models.vision.inputs import Shown
+from rlmesh.models.vision.inputs import ImagePositions
 from rlmesh.types import Request
 
 
@@ -34,7 +34,7 @@ class Turn:
     request: Request
     uniforms: np.ndarray  # [max_tokens, 2]
     tokens: list[int]  # prompt included; it may run past the turn's end
-    shown: Shown | None
+    shown: ImagePositions | None
     logprobs: list[np.ndarray] = field(default_factory=list)
     logit_checksums: list[np.ndarray] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Turn:
     def chunk(self, start: int, num_tokens: int, num_samples: int) -> Chunk:
         wanted = num_samples if start + num_tokens == len(self.tokens) else 0
         tokens, uniforms = self.tokens[start : start + num_tokens], self.unused_uniforms[:wanted]
-        visual = self.shown.between(start, start + num_tokens) if self.shown else None
+        visual = self.shown.for_span(start, start + num_tokens) if self.shown else None
         return Chunk(tokens, start, self.pages, self.request.sampling, uniforms, visual)
 
     def advance(self) -> list[int]:

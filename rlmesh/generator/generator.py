@@ -15,7 +15,7 @@ from rlmesh.errors import RunError
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.sampler import noise
 from rlmesh.models.hf.tokenizer import load_tokenizer
-from rlmesh.models.vision.inputs import Shown
+from rlmesh.models.vision.inputs import ImagePositions
 from rlmesh.types import Finish, Request, RequestOutput
 
 
@@ -69,7 +69,7 @@ class Generator:
         assert 0 < len(request.prompt) <= self.limits.max_context - request.max_tokens
         uniforms = noise(request.noise_key, request.max_tokens)
         ids = np.asarray(request.prompt).tolist()
-        shown = Shown(ids, request.images) if request.images else None
+        shown = ImagePositions(ids, request.images) if request.images else None
         self.turns[name] = Turn(request, uniforms, list(ids), shown)
         # vLLM tells pages apart by their ids, so it is given an id of its own for each image.
         for image, places in shown.places if shown else ():

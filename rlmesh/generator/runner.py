@@ -10,7 +10,7 @@ from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, Span
 from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Decoder, ForwardBatch
-from rlmesh.models.vision.inputs import visual_inputs
+from rlmesh.models.vision.inputs import image_inputs
 
 
 class ModelRunner:
@@ -59,22 +59,22 @@ class ModelRunner:
         ready = [index for index, chunk in enumerate(chunks) if len(chunk.uniforms)]
         last_rows = np.cumsum([span.num_tokens for span in spans]) - 1
         batch = ForwardBatch(
-            tokens=torch.tensor(
+            input_ids=torch.tensor(
                 [token for chunk in chunks for token in chunk.tokens], device=device
             ),
-            layout=AttentionMetadata.of(
-                spans, page_size, decoder.group, decoder.kernels.tile_rows, device
+            attn_metadata=AttentionMetadata.of(
+                spans, page_size, decoder.num_queries_per_kv, decoder.kernels.tile_rows, device
             ),
-            outputs=torch.from_numpy(last_rows[ready]).to(device),
-            cache=self.cache,
-            slots=torch.from_numpy(np.concatenate(slots)).to(device),
-            **visual_inputs(spans, [chunk.visual for chunk in chunks], device),
+            logits_indices=torch.from_numpy(last_rows[ready]).to(device),
+            kv_cache=self.cache,
+            slot_mapping=torch.from_numpy(np.concatenate(slots)).to(device),
+            **image_inputs(spans, [chunk.visual for chunk in chunks], device),
         )
         hidden = decoder(batch)
         if not ready:
             return SamplerOutput(np.empty(0), np.empty(0), np.empty(0))
         drawn = sample(
-            decoder.logits(hidden, decoder.head),
+            decoder.logits(hidden, decoder.lm_head),
             SamplingTensors.of([chunks[index].sampling for index in ready], device),
             torch.from_numpy(np.stack([chunks[index].uniforms[0] for index in ready])).to(
                 device, widest_float(device)

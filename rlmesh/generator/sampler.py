@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rlmesh.kernels.devices import widest_float
-from rlmesh.kernels.masses import integer_mass, relative_mass
-from rlmesh.kernels.sets import Kernels
+from rlmesh.kernels.fixed_point import integer_mass, relative_mass
+from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
-from rlmesh.models.distribution import Softmax, find_cut
+from rlmesh.models.distribution import Softmax, find_cutoff
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.types import Sampling
 
@@ -55,7 +55,7 @@ def sample(
     """
     cut = None
     if truncates:
-        cut = find_cut(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp)
+        cut = find_cutoff(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp)
     softmax = Softmax.of(logits, settings.scales, kernels, tp, cut)
     drawn_block = _invert(softmax.block_masses, uniforms[:, 0])
     block = torch.where(settings.greedy, softmax.block_peaks.argmax(1), drawn_block)
@@ -63,7 +63,9 @@ def sample(
     ids = block[:, None] * VOCAB_BLOCK + torch.arange(VOCAB_BLOCK, device=logits.device)
     scaled = softmax.scaled(ids)
     peak, likeliest = scaled.max(1, keepdim=True)
-    drawn = _invert(integer_mass(relative_mass(scaled, peak, kernels.wide)), uniforms[:, 1])
+    drawn = _invert(
+        integer_mass(relative_mass(scaled, peak, kernels.compute_dtype)), uniforms[:, 1]
+    )
     tokens = block * VOCAB_BLOCK + torch.where(settings.greedy, likeliest[:, 0], drawn)
     return tokens, softmax.logprobs(tokens), softmax.logit_checksums()
 

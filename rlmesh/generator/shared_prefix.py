@@ -13,7 +13,7 @@ def max_tiles(size: int) -> int:
 def shared_keys(
     pages: np.ndarray, size: int, page_size: int, group: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The arrays of `SharedKeys`, for a page table of `size` rows of which `pages` are in use."""
+    """The arrays of `SharedPrefix`, for a page table of `size` rows of which `pages` are in use."""
     # Each sequence writes to a page of its own, so any two rows differ somewhere.
     with_next = ((pages[1:] != pages[:-1]).argmax(1) * page_size // KEY_BLOCK).tolist()
     tiles, num_blocks = np.zeros((max_tiles(size), 3), np.int32), np.zeros(size, np.int32)

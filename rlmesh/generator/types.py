@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmesh.models.vision.inputs import Visual
+from rlmesh.models.vision.inputs import SpanImages
 from rlmesh.types import Sampling
 
 
@@ -55,4 +55,4 @@ class Chunk:
     pages: list[int]
     sampling: Sampling
     uniforms: np.ndarray  # [n, 2]: for the next n tokens; none while the prompt goes on
-    visual: Visual | None = None  # where the sequence has images
+    visual: SpanImages | None = None  # where the sequence has images

@@ -225,7 +225,7 @@ class _Attention(torch.autograd.Function):
         out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
         walks = [(layout.tiles, layout.tile_rows, False)]
         pause: list[Tensor | None] = [None] * 3
-        if (shared := layout.shared) is not None:
+        if (shared := layout.shared_prefix) is not None:
             walks.insert(0, (shared.tiles, SHARED_TILE_ROWS, True))
             pause = [shared.num_blocks, lse.new_empty(q.shape), lse.new_empty(lse.numel(), 2)]
         for tiles, rows, pauses in walks:
@@ -250,7 +250,7 @@ class _Attention(torch.autograd.Function):
             *scales, ROWS=layout.tile_rows, KEYS=KEY_BLOCK, **_launch(q, k, 8, 5),
         )  # fmt: skip
         # One program alone would keep the card waiting at keys that the whole batch reads.
-        num_common = min(triton.cdiv(layout.common_keys, KEY_BLOCK), T // KEY_BLOCK)
+        num_common = min(triton.cdiv(layout.common_prefix_len, KEY_BLOCK), T // KEY_BLOCK)
         num_parts = max(min(T // _READERS_IN_A_PART, _MOST_PARTS // max(num_common, 1)), 1)
         spare = (num_parts - 1) * num_common * KEY_BLOCK
         both = k.new_empty(2, spare + T, KV, dim)

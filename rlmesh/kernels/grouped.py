@@ -81,7 +81,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-def grouped_outer(grad: Tensor, x: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+def grouped_weight_grad(grad: Tensor, x: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
     """The weights' gradient [E, N, K]: each expert's grad [rows, N].T @ x [rows, K]."""
     N, K = grad.shape[1], x.shape[1]
     out = x.new_empty(len(ends), N, K, dtype=dtype)
@@ -101,7 +101,7 @@ def grouped_matmul_torch(
     return out
 
 
-def grouped_outer_torch(
+def grouped_weight_grad_torch(
     grad: Tensor, x: Tensor, ends: Tensor, dtype: torch.dtype, operands: torch.dtype
 ) -> Tensor:
     grad, x, spans = grad.to(operands), x.to(operands), pairwise([0, *ends.tolist()])

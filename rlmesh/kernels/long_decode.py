@@ -100,9 +100,9 @@ def _sums_kernel(
 def attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionMetadata, scale: float) -> Tensor:
     """As `attention.attention`, which is faster once half of the multiprocessors have a tile."""
     (T, H, dim), KV, num_tiles = q.shape, k.shape[1], len(layout.tiles)
-    if layout.max_keys < _MIN_KEYS or 2 * KV * num_tiles > device_limits(q.device)[0]:
+    if layout.max_seq_len < _MIN_KEYS or 2 * KV * num_tiles > device_limits(q.device)[0]:
         return walk.attention(q, k, v, layout, scale)
-    num_blocks = triton.cdiv(layout.max_keys, KEY_BLOCK)
+    num_blocks = triton.cdiv(layout.max_seq_len, KEY_BLOCK)
     width, out = num_blocks * KEY_BLOCK, q.new_empty(q.shape)
     scores, decays = (q.new_empty(T * H, n, dtype=torch.float32) for n in (width, num_blocks))
     weights = torch.empty_like(scores, dtype=q.dtype)

@@ -199,12 +199,12 @@ def backward_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mm(a, b) if a.dtype == dtype else torch.mm(a, b, out_dtype=dtype)
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+def accumulate_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add a gradient a @ b to an fp32 total, without storing it first."""
     torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
 
 
-def add_matmul_torch(total: Tensor, a: Tensor, b: Tensor, operands: torch.dtype) -> None:
+def accumulate_matmul_torch(total: Tensor, a: Tensor, b: Tensor, operands: torch.dtype) -> None:
     b = b.to(operands)
     for part, rows in zip(total.split(PORTABLE_COLUMNS), a.split(PORTABLE_COLUMNS), strict=True):
         part += torch.mm(rows.to(operands), b).to(total.dtype)

@@ -29,7 +29,7 @@ class Span(NamedTuple):
     pages: Sequence[int] | np.ndarray  # where the sequence's keys lie, from position 0 on
 
 
-class SharedKeys(NamedTuple):
+class SharedPrefix(NamedTuple):
     """Whole blocks of keys at the start of neighbouring one-token spans, to be read only once."""
 
     tiles: Tensor  # as a layout's, each over the spans that share; a spare tile has no rows
@@ -55,9 +55,9 @@ class AttentionMetadata:
     spans: list[tuple[int, int, int]]  # first token, number of tokens, start of the page list
     # [T], int32, for gradients: key t is read by the tokens from t up to here, and by no others.
     readers_end: Tensor | None = None
-    shared: SharedKeys | None = None  # a hint for speed, which a kernel may ignore
-    max_keys: int = 0  # another, unless 0: every span is one token, with at most so many keys
-    common_keys: int = 0  # another: so many first keys are read up to the batch's end
+    shared_prefix: SharedPrefix | None = None  # a hint for speed, which a kernel may ignore
+    max_seq_len: int = 0  # another, unless 0: every span is one token, with at most so many keys
+    common_prefix_len: int = 0  # another: so many first keys are read up to the batch's end
 
     @staticmethod
     def of(

@@ -89,14 +89,14 @@ class _AddNorm(torch.autograd.Function):
         return d_update, d_residual, d_weights.sum(0), None, None
 
 
-def add_norm(
+def add_rms_norm(
     update: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The normalised sum of update and residual [T, D], in update's dtype, and that sum in fp32."""
     return _AddNorm.apply(update.contiguous(), residual.contiguous(), weight, eps, fp8)
 
 
-def add_norm_torch(
+def add_rms_norm_torch(
     update: Tensor, residual: Tensor, weight: Tensor, eps: float, wide: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     total = residual + update

@@ -9,18 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.ordered import ordered_sum
-from rlmesh.kernels.truncation import Cut, mask, mask_torch
+from rlmesh.kernels.truncation import Cutoff, mask, mask_torch
 
 VOCAB_BLOCK = 1024
 _NO_CUT = (None, None, None)
 
 
-class Term(NamedTuple):
+class SoftmaxTerm(NamedTuple):
     """It stands for exp(logits * scale - lse) * factors, and 0 wherever `cut` drops the logit."""
 
     lse: Tensor  # [R]
     factors: Tensor  # [R]
-    cut: Cut | None = None
+    cut: Cutoff | None = None
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def _entropy_kernel(logits_ptr, lse_ptr, out_ptr, scale, BLOCK: tl.constexpr):
     tl.store(out_ptr + block, -tl.sum(tl.exp(logprobs) * logprobs))
 
 
-def block_sums(logits: Tensor, scales: Tensor, cut: Cut | None) -> tuple[Tensor, Tensor, Tensor]:
+def block_sums(logits: Tensor, scales: Tensor, cut: Cutoff | None) -> tuple[Tensor, Tensor, Tensor]:
     """Return the peak, sum(exp(logit - peak)) and a checksum of each VOCAB_BLOCK of logits [R, V].
 
     All are fp32 [R, V / VOCAB_BLOCK]. The first two are of logits * scales [R], where a logit that
@@ -101,7 +101,7 @@ def _scaled(logits: Tensor, scale: Tensor | float) -> Tensor:
 
 
 def block_sums_torch(
-    logits: Tensor, scales: Tensor, cut: Cut | None, wide: torch.dtype
+    logits: Tensor, scales: Tensor, cut: Cutoff | None, wide: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     blocks = _scaled(mask_torch(logits, cut), scales[:, None]).unflatten(1, (-1, VOCAB_BLOCK))
     peaks = blocks.amax(-1)
@@ -111,7 +111,7 @@ def block_sums_torch(
     return peaks, sums, (bits.sum(-1, dtype=torch.int16) & 0x7FFF).float()
 
 
-def softmax_times(logits: Tensor, scale: float, terms: Sequence[Term]) -> Tensor:
+def weighted_softmax(logits: Tensor, scale: float, terms: Sequence[SoftmaxTerm]) -> Tensor:
     """Add up one or two terms over logits [R, V], each first rounded to the logits' dtype."""
     out = torch.empty_like(logits)
     tensors: list[tuple[Tensor | None, ...]] = [
@@ -126,8 +126,8 @@ def softmax_times(logits: Tensor, scale: float, terms: Sequence[Term]) -> Tensor
     return out
 
 
-def softmax_times_torch(
-    logits: Tensor, scale: float, terms: Sequence[Term], wide: torch.dtype
+def weighted_softmax_torch(
+    logits: Tensor, scale: float, terms: Sequence[SoftmaxTerm], wide: torch.dtype
 ) -> Tensor:
     values = []
     for lse, factors, cut in terms:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from rlmesh.kernels.masses import UNIT_MASS, integer_mass, relative_mass
+from rlmesh.kernels.fixed_point import UNIT_MASS, integer_mass, relative_mass
 
 PORTABLE_LOGITS = 1 << 25  # the portable search takes this many logits at a time
 _SEARCH_BLOCK = 4096
@@ -27,20 +27,20 @@ _GUESS_STEPS = tl.constexpr(14)
 _NEWTON_PASSES = tl.constexpr(8)  # after these, every other pass bisects
 
 
-class Cut(NamedTuple):
+class Cutoff(NamedTuple):
     """Each row keeps its logits above `logit`, and those equal to it up to `last_column`.
 
-    It also keeps `spared_column`, if there is one, and any NaN.
+    It also keeps `keep_column`, if there is one, and any NaN.
     """
 
     logit: Tensor  # [R], fp32
     last_column: Tensor  # [R], int32
-    spared_column: Tensor | None = None  # [R], int32
+    keep_column: Tensor | None = None  # [R], int32
 
 
 @triton.jit
 def mask(logits, row, columns, cut_logits_ptr, last_columns_ptr, spared_columns_ptr):
-    """Return these fp32 logits of one row, with -inf for those that a `Cut`, if any, drops."""
+    """Return these fp32 logits of one row, with -inf for those that a `Cutoff`, if any, drops."""
     if cut_logits_ptr is not None:
         logit = tl.load(cut_logits_ptr + row)
         is_late = columns > tl.load(last_columns_ptr + row)
@@ -51,7 +51,7 @@ def mask(logits, row, columns, cut_logits_ptr, last_columns_ptr, spared_columns_
     return logits
 
 
-def mask_torch(logits: Tensor, cut: Cut | None, columns: Tensor | None = None) -> Tensor:
+def mask_torch(logits: Tensor, cut: Cutoff | None, columns: Tensor | None = None) -> Tensor:
     """Return logits [R, n] with -inf for those that `cut` drops. By default they are whole rows."""
     if cut is None:
         return logits
@@ -59,8 +59,8 @@ def mask_torch(logits: Tensor, cut: Cut | None, columns: Tensor | None = None) -
         columns = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
     logit = cut.logit[:, None].to(logits.dtype)
     dropped = torch.where(columns > cut.last_column[:, None], logits <= logit, logits < logit)
-    if cut.spared_column is not None:
-        dropped &= columns != cut.spared_column[:, None]
+    if cut.keep_column is not None:
+        dropped &= columns != cut.keep_column[:, None]
     return logits.masked_fill(dropped, -torch.inf)
 
 
@@ -242,12 +242,12 @@ def _find_cut_kernel(
     tl.store(last_columns_ptr + row, last_column)
 
 
-def find_cut(logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor) -> Cut:
+def find_cutoff(logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor) -> Cutoff:
     """Find where top-k, and then top-p, cuts each row of softmax(logits [R, V] * scales [R]).
 
     top_k [R] is int64, where 0 keeps all. top_p [R] is a float, where 1 keeps all.
     """
-    cut = Cut(torch.empty_like(scales), torch.empty_like(scales, dtype=torch.int32))
+    cut = Cutoff(torch.empty_like(scales), torch.empty_like(scales, dtype=torch.int32))
     _find_cut_kernel[(len(logits),)](
         logits.contiguous(), scales.contiguous(), top_k.contiguous(), top_p.contiguous(),
         cut.logit, cut.last_column, logits.shape[1], _SEARCH_BLOCK,
@@ -256,20 +256,20 @@ def find_cut(logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor) -> Cu
     return cut
 
 
-def find_cut_torch(
+def find_cutoff_torch(
     logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, wide: torch.dtype
-) -> Cut:
+) -> Cutoff:
     num_rows = max(PORTABLE_LOGITS // logits.shape[1], 1)
     cuts = []
     for start in range(0, len(logits), num_rows):
         rows = slice(start, start + num_rows)
         cuts.append(_cut_by_counts(logits[rows], scales[rows], top_k[rows], top_p[rows], wide))
-    return Cut(torch.cat([c.logit for c in cuts]), torch.cat([c.last_column for c in cuts]))
+    return Cutoff(torch.cat([c.logit for c in cuts]), torch.cat([c.last_column for c in cuts]))
 
 
 def _cut_by_counts(
     logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, wide: torch.dtype
-) -> Cut:
+) -> Cutoff:
     """Find the cut in a histogram of each row, which is far shorter than a real vocabulary."""
     levels, counts = _histogram(logits)
     limit = torch.where(top_k > 0, top_k, logits.shape[1])[:, None]
@@ -291,7 +291,7 @@ def _cut_by_counts(
     logit = levels.expand_as(counts).gather(1, level).to(logits.dtype)
     ties_kept = num_kept.int() - (logits > logit).sum(1, keepdim=True, dtype=torch.int32)
     ties_so_far = (logits == logit).cumsum(1, dtype=torch.int32)
-    return Cut(logit[:, 0].float(), (ties_so_far < ties_kept).sum(1, dtype=torch.int32))
+    return Cutoff(logit[:, 0].float(), (ties_so_far < ties_kept).sum(1, dtype=torch.int32))
 
 
 def _histogram(logits: Tensor) -> tuple[Tensor, Tensor]:

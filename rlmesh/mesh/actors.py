@@ -19,13 +19,13 @@ from safetensors import SafetensorError
 from rlmesh.errors import RunError
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.kernels import devices
-from rlmesh.kernels.sets import kernel_set
+from rlmesh.kernels.registry import get_kernels
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import requantize
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import load_weights
-from rlmesh.models.pieces import changing, owned, pieces
-from rlmesh.models.sharding import Ranks
+from rlmesh.models.state_dict import deduplicated, sharded_state_dict, trainable_only
+from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.roles import Role
 from rlmesh.store.checkpoints import Checkpoint, Files, checksum
@@ -74,7 +74,7 @@ class Assignment:
         )
         spec = replace(placement.spec, lora_rank=0) if role.kind == "reference" else placement.spec
         decoder = Decoder(
-            spec, kernel_set(placement.kernels, placement.attention_of(role), spec.fp8), ranks
+            spec, get_kernels(placement.kernels, placement.attention_of(role), spec.fp8), ranks
         )
         return decoder.allocate(device, placement.limits.max_positions, role.kind == "trainer")
 
@@ -99,8 +99,8 @@ class GeneratorActor(_RankActor):
     @endpoint
     async def start(self, assignment: Assignment) -> None:
         decoder = assignment.build_decoder()
-        held = pieces(decoder)
-        if assignment.role.judge or len(changing(held, decoder.spec)) < len(held):
+        held = sharded_state_dict(decoder)
+        if assignment.role.judge or len(trainable_only(held, decoder.spec)) < len(held):
             load_weights(decoder)  # for those that the trainer does not send
         self.runner = ModelRunner(decoder, assignment.placement.limits)
         self.fetcher, self.generator = Fetcher(self.runner.decoder, assignment.route), None
@@ -137,7 +137,7 @@ class TrainerActor(_RankActor):
         on_card = decoder.kernels.fused and not config.offload_optimizer
         num_versions = assignment.placement.num_versions
         self.publisher = Publisher(decoder, assignment.route, on_card, num_versions)
-        self.moments = {f"moment{n}": self.trainer.optimizer.moment_pieces(n) for n in (1, 2)}
+        self.moments = {f"moment{n}": self.trainer.optimizer.sharded_moments(n) for n in (1, 2)}
         TrainerActor.here = self
         # A scheduler or a closing terminal signals the whole job, and the driver then wants a
         # checkpoint.
@@ -147,7 +147,7 @@ class TrainerActor(_RankActor):
     @endpoint
     async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
         decoder, self.trainer.optimizer.num_steps = self.trainer.decoder, checkpoint.updates
-        masters = changing(pieces(decoder), decoder.spec)
+        masters = trainable_only(sharded_state_dict(decoder), decoder.spec)
         state.load({"master": masters, **self.moments, **self.copies(versions)}, checkpoint.path)
         requantize(decoder)
 
@@ -217,7 +217,7 @@ class CheckpointActor(Actor):
     async def save(self, folder: Path, versions: list[int]) -> tuple[int, Files] | OSError:
         """The updates so far and this rank's files. A full disk is no fault of the trainer's."""
         actor = TrainerActor.here
-        moments = {kind: owned(held) for kind, held in actor.moments.items()}
+        moments = {kind: deduplicated(held) for kind, held in actor.moments.items()}
         tensors = {"master": actor.publisher.masters, **moments, **actor.copies(versions)}
         try:
             files = state.save(tensors, folder, actor.trainer.decoder.ranks.world.rank)

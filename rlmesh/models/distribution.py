@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlmesh.kernels.masses import UNIT_MASS, integer_mass, relative_mass
-from rlmesh.kernels.sets import Kernels
-from rlmesh.kernels.truncation import Cut, mask_torch
+from rlmesh.kernels.fixed_point import UNIT_MASS, integer_mass, relative_mass
+from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.truncation import Cutoff, mask_torch
 from rlmesh.parallel.collectives import RankGroup
 
 
@@ -27,7 +27,7 @@ class Softmax:
 
     logits: Tensor  # [R, V / tp]
     scales: Tensor  # 1 / temperature, fp32
-    cut: Cut | None  # of top-k and top-p, in this rank's columns
+    cut: Cutoff | None  # of top-k and top-p, in this rank's columns
     tp: RankGroup
     block_peaks: Tensor  # [R, all blocks]: the largest scaled logit of each
     block_masses: Tensor  # [R, all blocks], int64
@@ -37,15 +37,17 @@ class Softmax:
 
     @staticmethod
     def of(
-        logits: Tensor, scales: Tensor, kernels: Kernels, tp: RankGroup, cut: Cut | None = None
+        logits: Tensor, scales: Tensor, kernels: Kernels, tp: RankGroup, cut: Cutoff | None = None
     ) -> "Softmax":
         gathered = tp.all_gather_columns(
             torch.stack(kernels.block_sums(logits, scales, cut)).flatten(0, 1)
         )
         block_peaks, sums, checksums = gathered.chunk(3)
         peak = block_peaks.amax(1)
-        masses = integer_mass(sums * relative_mass(block_peaks, peak[:, None], kernels.wide))
-        log_total = torch.log(masses.sum(1).to(kernels.wide) * (1 / UNIT_MASS)).float()
+        masses = integer_mass(
+            sums * relative_mass(block_peaks, peak[:, None], kernels.compute_dtype)
+        )
+        log_total = torch.log(masses.sum(1).to(kernels.compute_dtype) * (1 / UNIT_MASS)).float()
         return Softmax(logits, scales, cut, tp, block_peaks, masses, checksums, peak, log_total)
 
     def scaled(self, ids: Tensor) -> Tensor:
@@ -62,37 +64,37 @@ class Softmax:
         return self.scaled(tokens[:, None])[:, 0] - self.peak - self.log_total
 
 
-def find_cut(
+def find_cutoff(
     logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, kernels: Kernels, tp: RankGroup,
     spared: Tensor | None = None,
-) -> Cut:  # fmt: skip
+) -> Cutoff:  # fmt: skip
     """Find where top-k, and then top-p, cuts each row of logits [R, V / tp].
 
     top_k [R] is int64, where 0 keeps all; top_p [R] is a float, where 1 keeps all. Ties keep the
     lower id, and each row's id in `spared` [R] is kept too. The cut is in this rank's columns.
     """
     if tp.size == 1:
-        cut = kernels.find_cut(logits, scales, top_k, top_p)
+        cut = kernels.find_cutoff(logits, scales, top_k, top_p)
     else:
         cut = _find_cut_across_ranks(logits, scales, top_k, top_p, kernels, tp)
     first_id = tp.rank * logits.shape[1]
-    spared_column = None if spared is None else spared.int() - first_id
-    return Cut(cut.logit, cut.last_column - first_id, spared_column)
+    keep_column = None if spared is None else spared.int() - first_id
+    return Cutoff(cut.logit, cut.last_column - first_id, keep_column)
 
 
 def _find_cut_across_ranks(
     logits: Tensor, scales: Tensor, top_k: Tensor, top_p: Tensor, kernels: Kernels, tp: RankGroup
-) -> Cut:
+) -> Cutoff:
     """The ranks trade columns for rows, so that each searches its share of the rows, whole."""
     shares = [len(share) for share in logits.tensor_split(tp.size)]
     start = sum(shares[: tp.rank])
     num_rows = shares[tp.rank]
     rows = slice(start, start + num_rows)
     pieces = tp.all_to_all(logits, shares, [num_rows] * tp.size)
-    cut = Cut(torch.zeros_like(scales), torch.zeros_like(scales, dtype=torch.int32))
+    cut = Cutoff(torch.zeros_like(scales), torch.zeros_like(scales, dtype=torch.int32))
     if num_rows:
         whole_rows = torch.cat(pieces.split(num_rows), dim=1)
-        found = kernels.find_cut(whole_rows, scales[rows], top_k[rows], top_p[rows])
+        found = kernels.find_cutoff(whole_rows, scales[rows], top_k[rows], top_p[rows])
         cut.logit[rows] = found.logit
         cut.last_column[rows] = found.last_column
-    return Cut(tp.all_reduce(cut.logit), tp.all_reduce(cut.last_column))
+    return Cutoff(tp.all_reduce(cut.logit), tp.all_reduce(cut.last_column))

@@ -64,7 +64,7 @@ def _qwen3_vl(config: Any) -> dict[str, Any]:
     sections = config.rope_parameters.get("mrope_section", [24, 20, 20])
     axes = (n % 3 if n // 3 < sections[n % 3] else 0 for n in range(_head_dim(config) // 2))
     mergers = ("model.visual.merger.", "model.visual.deepstack_merger_list.")
-    vision = VisionSpec(tower="model.visual.", projector=mergers, rotary_axes=tuple(axes))
+    vision = VisionSpec(tower="model.visual.", projector=mergers, mrope_axes=tuple(axes))
     return _qwen3(config) | {"prefix": "model.language_model", "vision": vision}
 
 

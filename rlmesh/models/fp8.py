@@ -16,8 +16,9 @@ from rlmesh.kernels.quantize import (
 )
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.layers.linear import Shard
-from rlmesh.models.pieces import Piece, all_rows, local_rows, pieces
+from rlmesh.models.state_dict import sharded_state_dict
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.sharded_tensor import ShardedTensor, all_rows, local_rows
 
 SCALES = "_scale_inv"  # after a weight's name
 # A folder's `quantization_config`.
@@ -48,7 +49,7 @@ def quantize_weight(
 
 def requantize(decoder: Decoder, frozen_too: bool = False) -> None:
     """Bring a trainer's FP8 weights up to its masters. All of its ranks call this together."""
-    for module in decoder.quantized():
+    for module in decoder.fp8_modules():
         for name, target in module.fp8.items():
             master = module.get_parameter(name)
             if master.requires_grad or frozen_too:
@@ -61,28 +62,28 @@ def requantize(decoder: Decoder, frozen_too: bool = False) -> None:
                     old_part.copy_(new_part)
 
 
-def served_pieces(decoder: Decoder) -> dict[str, Piece]:
+def inference_state_dict(decoder: Decoder) -> dict[str, ShardedTensor]:
     """As `pieces`, but as a generator holds them: in FP8, with values and scales."""
-    found = pieces(decoder)
+    found = sharded_state_dict(decoder)
     if not decoder.spec.fp8:
         return found
     values, scales = {}, {}
-    for module in decoder.quantized():
+    for module in decoder.fp8_modules():
         for name, quantized in module.fp8.items():
             key, rows = id(parameter := module.get_parameter(name)), local_rows(parameter)[1]
             values[key], scales[key] = (part[rows.start : rows.stop] for part in quantized)
-    named_scales = pieces(decoder, lambda parameter: scales.get(id(parameter)))
-    found |= pieces(decoder, lambda parameter: values.get(id(parameter)))
+    named_scales = sharded_state_dict(decoder, lambda parameter: scales.get(id(parameter)))
+    found |= sharded_state_dict(decoder, lambda parameter: values.get(id(parameter)))
     return found | {name + SCALES: piece for name, piece in named_scales.items()}
 
 
-def served_dtype(name: str, piece: Piece) -> torch.dtype:
+def inference_dtype(name: str, piece: ShardedTensor) -> torch.dtype:
     """A master is served in bf16."""
     is_quantized = name.endswith(SCALES) or piece.tensor.element_size() == 1
     return piece.tensor.dtype if is_quantized else torch.bfloat16
 
 
-def as_bf16(served: dict[str, Piece], name: str) -> Tensor:
+def as_bf16(served: dict[str, ShardedTensor], name: str) -> Tensor:
     """A weight that is served as that one is."""
     if name + SCALES not in served:
         return served[name].tensor

@@ -11,7 +11,7 @@ class VisionSpec:
 
     tower: str  # how the names of its tensors begin
     projector: tuple[str, ...]  # likewise, and these win
-    rotary_axes: tuple[int, ...] = field(default=(), repr=False)  # by frequency: time, row, column
+    mrope_axes: tuple[int, ...] = field(default=(), repr=False)  # by frequency: time, row, column
     trains: str = "frozen"  # as `trainer.vision`
     processor_args: dict[str, Any] = field(default_factory=dict, hash=False)
 

@@ -1,1 +1,1 @@
-"""Process groups and their collectives."""
+"""Process groups, collectives and sharded tensors. Nothing here depends on a particular model."""

@@ -1,8 +1,9 @@
-"""A group of ranks, and what they do together.
+"""A process group with its collectives, some of which are differentiable.
 
 No forward operation adds numbers from different ranks, so sharding changes no bit. In the backward
-pass each rank holds a *part* of the gradient of every replicated activation, and the parts add up
-to the whole: a gather's gradient is a reduce-scatter, and nothing else needs to communicate.
+pass, each rank holds a partial gradient of every replicated activation, and the partial gradients
+add up to the true one. The gradient of an all-gather is therefore a reduce-scatter, and no other
+operation needs to communicate.
 """
 
 from dataclasses import dataclass
@@ -20,15 +21,17 @@ _Value = TypeVar("_Value")
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: "RankGroup") -> Tensor:
-        ctx.group, out = group, x.new_empty(group.size, *x.shape)
-        dist.all_gather_into_tensor(out.flatten(0, 1), x.contiguous(), group.handle)
+        ctx.group = group
+        out = x.new_empty(group.size, *x.shape)
+        dist.all_gather_into_tensor(out.flatten(0, 1), x.contiguous(), group.process_group)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        out = grad.new_empty(grad.shape[1:])
-        dist.reduce_scatter_tensor(out, grad.contiguous().flatten(0, 1), group=ctx.group.handle)
-        return out, None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        group = ctx.group
+        d_x = d_out.new_empty(d_out.shape[1:])
+        dist.reduce_scatter_tensor(d_x, d_out.contiguous().flatten(0, 1), group=group.process_group)
+        return d_x, None
 
 
 class _AllReduce(torch.autograd.Function):
@@ -38,80 +41,96 @@ class _AllReduce(torch.autograd.Function):
         return group.all_reduce_sum_(x.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.all_reduce_sum_(grad.clone(memory_format=torch.contiguous_format)), None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.all_reduce_sum_(d_out.clone(memory_format=torch.contiguous_format)), None
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, sent: list[int], received: list[int], group: "RankGroup"
+        ctx: Any, x: Tensor, send_counts: list[int], recv_counts: list[int], group: "RankGroup"
     ) -> Tensor:
-        ctx.way_back, out = (received, sent, group), x.new_empty(sum(received), *x.shape[1:])
-        dist.all_to_all_single(out, x.contiguous(), received, sent, group.handle)
+        ctx.send_counts = send_counts
+        ctx.recv_counts = recv_counts
+        ctx.group = group
+        out = x.new_empty(sum(recv_counts), *x.shape[1:])
+        dist.all_to_all_single(out, x.contiguous(), recv_counts, send_counts, group.process_group)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(grad, *ctx.way_back), None, None, None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        d_x = _AllToAll.apply(d_out, ctx.recv_counts, ctx.send_counts, ctx.group)
+        return d_x, None, None, None
 
 
 @dataclass(frozen=True)
 class RankGroup:
-    """By default this rank alone, which can do everything but `all_to_all` without a handle."""
+    """A process group, its size, and this process's rank in it.
+
+    The default is a group of one, which needs no process group for anything but `all_to_all`.
+    """
 
     size: int = 1
     rank: int = 0
-    handle: Any = None  # the process group; None also where a model is only being measured
+    # None is torch's default group. It is also None where a model is only being measured.
+    process_group: Any = None
 
     @property
     def capturable(self) -> bool:
-        """Whether a CUDA graph can hold its operations."""
-        return self.size == 1 or dist.get_backend(self.handle) == CAPTURABLE_BACKEND
+        """Tell whether this group's collectives can be captured in a CUDA graph."""
+        return self.size == 1 or dist.get_backend(self.process_group) == CAPTURABLE_BACKEND
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's x, as [size, ...]."""
+        """Stack every rank's x along a new first dimension."""
         return x[None] if self.size == 1 else _AllGather.apply(x, self)
 
     def all_gather_columns(self, x: Tensor) -> Tensor:
-        """Every rank's x [T, n], side by side."""
+        """Concatenate every rank's x [T, n] into [T, size * n]."""
         return x if self.size == 1 else self.all_gather(x).transpose(0, 1).flatten(1)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The union of tensors in which each element is 0 on all ranks but one."""
+        """Sum x over the ranks, differentiably.
+
+        Each element must be 0 on all ranks but one, so that the order of the sum cannot matter.
+        """
         return x if self.size == 1 else _AllReduce.apply(x, self)
 
-    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """All-to-all: send `sent[r]` rows to rank r, and get `received[r]` from it."""
-        return _AllToAll.apply(x, sent, received, self)
+    def all_to_all(self, x: Tensor, send_counts: list[int], recv_counts: list[int]) -> Tensor:
+        """Send `send_counts[r]` rows of x to each rank r, and receive `recv_counts[r]` from it."""
+        return _AllToAll.apply(x, send_counts, recv_counts, self)
 
     def all_reduce_sum_(self, x: Tensor) -> Tensor:
+        """Sum x over the ranks in place, in an order that the backend chooses."""
         if self.size > 1:
-            dist.all_reduce(x, group=self.handle)
+            dist.all_reduce(x, group=self.process_group)
         return x
 
     def all_reduce_max_(self, x: Tensor) -> Tensor:
+        """Take the elementwise maximum of x over the ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(x, dist.ReduceOp.MAX, self.handle)
+            dist.all_reduce(x, dist.ReduceOp.MAX, self.process_group)
         return x
 
     def all_gather_object(self, value: _Value) -> list[_Value]:
-        """Every rank's Python value."""
+        """Return every rank's Python value."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.handle)
+            dist.all_gather_object(values, value, self.process_group)
         return values
 
     def gather_object(self, value: _Value) -> list[_Value]:
-        """Every rank's Python value on the first rank, and nothing on the others. For `world`."""
+        """Return every rank's Python value on rank 0, and an empty list on the other ranks.
+
+        The destination is global rank 0, so this is only for `Ranks.world`.
+        """
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
-            dist.gather_object(value, values or None, dst=0, group=self.handle)
+            dist.gather_object(value, values or None, dst=0, group=self.process_group)
         return values
 
     def broadcast_object(self, value: _Value) -> _Value:
-        """The first rank's Python value."""
+        """Return the Python value of this group's rank 0."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, group=self.handle, group_src=0)
+            dist.broadcast_object_list(values, group=self.process_group, group_src=0)
         return values[0]

@@ -28,7 +28,7 @@ class Footprint:
 
     def generator(self, limits: Limits) -> int:
         cache = limits.num_pages * limits.page_size * self.cache_token
-        logits = limits.max_sequences * self.decoder.vocab.size
+        logits = limits.max_sequences * self.decoder.vocab_shard.size
         # Once for prefill, and once more for the graphs, which have a pool of their own.
         return self._frozen(limits.max_step_tokens, logits) + self._logits(logits) + cache
 
@@ -38,7 +38,7 @@ class Footprint:
     def trainer(self, num_tokens: int, recompute: bool, offload: bool, num_versions: int) -> int:
         spec, ranks, (dense, experts) = self.decoder.spec, self.decoder.ranks, self._parameters
         masters = dense // ranks.dp.size + experts // ranks.expert_copies.size
-        head, frozen = self.decoder.head.numel(), 0
+        head, frozen = self.decoder.lm_head.numel(), 0
         weights = self.decoder.vision.parameters() if self.decoder.vision else ()
         fixed = 0 if spec.lora_rank else sum(p.numel() for p in weights if not p.requires_grad)
         masters -= fixed // ranks.dp.size
@@ -63,7 +63,7 @@ class Footprint:
     def _frozen(self, num_tokens: int, num_logits: int) -> int:
         working = num_tokens * self._layer_token + self._logits(num_logits)
         # The operands and results of cuBLAS's bit check.
-        checked = (3 * self.decoder.head.numel() + 3 * num_logits) * self.decoder.kernels.fused
+        checked = (3 * self.decoder.lm_head.numel() + 3 * num_logits) * self.decoder.kernels.fused
         weights = 2 * (sum(self._parameters) - self._fp8[0]) + self._fp8[1]
         return self._process + weights + working + checked + 2 * self._fp8[2]
 
@@ -90,7 +90,9 @@ class Footprint:
     @cached_property
     def _fp8(self) -> tuple[int, int, int]:
         """The numbers that are quantised, their bytes, and the bytes to convert one weight."""
-        weights = [weight for module in self.decoder.quantized() for weight in module.fp8.values()]
+        weights = [
+            weight for module in self.decoder.fp8_modules() for weight in module.fp8.values()
+        ]
         count = sum(weight.values.numel() for weight in weights)
         largest = max((weight.values.numel() for weight in weights), default=0)
         return count, count + sum(weight.scales.nbytes for weight in weights), 8 * largest
@@ -116,5 +118,5 @@ class Footprint:
         return (
             fused
             if self.decoder.kernels.fused
-            else fused * 3 * self.decoder.kernels.wide.itemsize // 2
+            else fused * 3 * self.decoder.kernels.compute_dtype.itemsize // 2
         )

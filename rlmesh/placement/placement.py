@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.errors import RunError
 from rlmesh.generator.types import Limits
-from rlmesh.models.sharding import Sharding
 from rlmesh.models.spec import ModelSpec
+from rlmesh.parallel.sharding import Sharding
 from rlmesh.placement.hardware import GIB, Hardware
 from rlmesh.placement.roles import DeviceSlot, Kind, Role, vacancies
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from rlmesh.kernels.devices import backend as device_backend
-from rlmesh.models.sharding import Sharding
+from rlmesh.parallel.sharding import Sharding
 from rlmesh.placement.hardware import Hardware
 
 Kind = Literal["trainer", "generator", "reference", "judge"]

@@ -12,10 +12,11 @@ from rlmesh.config.validation import tasks_of
 from rlmesh.errors import ConfigError
 from rlmesh.generator.types import Limits
 from rlmesh.kernels import devices
-from rlmesh.kernels.sets import KERNELS, choose_cpu_kernels
+from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.sharding import Ranks, Sharding, checked_sharding
+from rlmesh.models.parallel_sizes import make_sharding
 from rlmesh.models.spec import ModelSpec
+from rlmesh.parallel.sharding import Ranks, Sharding
 from rlmesh.placement.hardware import Hardware
 from rlmesh.placement.memory import Footprint
 from rlmesh.placement.placement import JudgeModel, Placement
@@ -108,7 +109,7 @@ def size_judge(
     typical_tokens: int,
 ) -> JudgeModel:  # fmt: skip
     """Its cache holds its share of a step's questions, in at most a quarter of a device."""
-    sharding = checked_sharding("Judge", spec, 1, judge.tp, judge.ep)
+    sharding = make_sharding("Judge", spec, 1, judge.tp, judge.ep)
     ranks = Ranks.of(sharding, 0, spec)
     kernels = _kernels(config, spec, hardware, [ranks])
     footprint = Footprint(Decoder(spec, KERNELS[kernels], ranks), hardware.device, False)
@@ -159,11 +160,11 @@ def _check_device_slots(roles: list[Role], hardware: Hardware) -> None:
 def _shardings(config: Config, spec: ModelSpec, with_reference: bool) -> dict[Kind, Sharding]:
     trainer, generator, reference = config.trainer, config.generator, config.reference
     shardings: dict[Kind, Sharding] = {
-        "trainer": checked_sharding("trainer", spec, trainer.dp, trainer.tp, trainer.ep),
-        "generator": checked_sharding("generator", spec, 1, generator.tp, generator.ep),
+        "trainer": make_sharding("trainer", spec, trainer.dp, trainer.tp, trainer.ep),
+        "generator": make_sharding("generator", spec, 1, generator.tp, generator.ep),
     }
     if with_reference:
-        shardings["reference"] = checked_sharding("reference", spec, 1, reference.tp, reference.ep)
+        shardings["reference"] = make_sharding("reference", spec, 1, reference.tp, reference.ep)
     return shardings
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import PIL.Image
 
-from rlmesh.models.vision.images import as_rgb
+from rlmesh.models.vision.images import to_rgb
 from rlmesh.types import Columns, Message, Row, fold
 
 _LENGTH = 16  # hexadecimal digits
@@ -97,7 +97,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes | bytearray | memoryview):
         return {"bytes": hashlib.sha256(value).hexdigest()}
     if isinstance(value, PIL.Image.Image):
-        picture = as_rgb(value)
+        picture = to_rgb(value)
         return {"size": picture.size, "pixels": picture.tobytes()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)

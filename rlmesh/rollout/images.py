@@ -12,7 +12,7 @@ import PIL.Image
 from rlmesh.config.schema import ImagesConfig
 from rlmesh.data import image_files
 from rlmesh.errors import ConfigError
-from rlmesh.models.vision.images import FORMATS, as_file, as_rgb, open_picture
+from rlmesh.models.vision.images import FORMATS, encode_image, open_image, to_rgb
 from rlmesh.models.vision.towers import load_processor
 from rlmesh.rollout.digests import digest
 from rlmesh.types import Image
@@ -41,7 +41,7 @@ class ImageLoader:
             if image_files.is_url(source):
                 return digest(source)
             data = image_files.read(source, folder)
-            picture = self._within_limit(open_picture(data))
+            picture = self._within_limit(open_image(data))
             self._checked_pixels += picture.width * picture.height
             if self._checked_pixels <= _CHECKED_PIXELS:
                 picture.load()
@@ -50,7 +50,7 @@ class ImageLoader:
     def open(self, source: Any, folder: Path, where: str) -> Image:
         with self._naming(source, where):
             data = image_files.read(source, folder)
-            picture = as_rgb(self._within_limit(open_picture(data)))
+            picture = to_rgb(self._within_limit(open_image(data)))
             tokens, grid = self._measure(picture.size)
         picture.thumbnail(_THUMBNAIL)
         return Image(
@@ -60,7 +60,7 @@ class ImageLoader:
             tokens=tokens,
             token=self.processor.image_token_id,
             grid=grid,
-            thumbnail=as_file(picture, "JPEG"),
+            thumbnail=encode_image(picture, "JPEG"),
         )
 
     def _tokens_and_grid(self, size: tuple[int, int]) -> tuple[tuple[int, ...], Any]:

@@ -8,7 +8,7 @@ from rlmesh.config.judge import Judge
 from rlmesh.config.schema import ChatConfig, Config
 from rlmesh.config.validation import SERVING
 from rlmesh.errors import ConfigError
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import check_weights, find_model, fingerprint

@@ -17,15 +17,15 @@ from rlmesh.config.validation import tasks_of, validated
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import devices, xformers
 from rlmesh.kernels.quantize import BLOCK
-from rlmesh.kernels.sets import KERNELS
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.mesh.hosts import check_cluster
-from rlmesh.models.checks import faults, require_exactness
+from rlmesh.models.batch_invariance import check_batch_invariance, require_exactness
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
-from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
+from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import find_hardware
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.sizing import check_fits, matmul_shapes, plan_placement
@@ -166,7 +166,9 @@ def _check_device(placement: Placement, config: Config) -> None:
         return
     roles = (role for role in placement.roles if role.judge is None)
     shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
-    require_exactness(faults(kernels, shapes, devices.claim(0)), hardware.name, config.exact)
+    require_exactness(
+        check_batch_invariance(kernels, shapes, devices.claim(0)), hardware.name, config.exact
+    )
     torch.accelerator.empty_cache()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
-from rlmesh.models.cost import forward_flops
+from rlmesh.models.flops import forward_flops
 from rlmesh.samples import Sample
 from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.parity import ParityCheck

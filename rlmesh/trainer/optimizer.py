@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.pieces import Piece, gradient_pieces, local_rows, owned, pieces
+from rlmesh.models.state_dict import deduplicated, sharded_gradients, sharded_state_dict
+from rlmesh.parallel.sharded_tensor import ShardedTensor, local_rows
 
 
 class Optimizer:
@@ -22,7 +23,7 @@ class Optimizer:
     def finish_gradient(self, max_norm: float) -> float:
         """Add up what copies of a weight each hold a part of, clip, and return the norm before."""
         decoder, ranks = self.decoder, self.decoder.ranks
-        gradients = gradient_pieces(decoder)
+        gradients = sharded_gradients(decoder)
         for group in dict.fromkeys([ranks.tp, ranks.kv_copies]):
             if group.size > 1 and (
                 parts := [p.tensor for p in gradients.values() if p.copies == group]
@@ -30,7 +31,10 @@ class Optimizer:
                 sums = group.all_reduce_sum_(torch.cat([part.flatten() for part in parts]))
                 for part, total in zip(parts, sums.split([p.numel() for p in parts]), strict=True):
                     part.copy_(total.view_as(part))
-        once = [piece.tensor.to(decoder.kernels.wide) for piece in owned(gradients).values()]
+        once = [
+            piece.tensor.to(decoder.kernels.compute_dtype)
+            for piece in deduplicated(gradients).values()
+        ]
         squares = ranks.world.all_gather_object(float(torch.nn.utils.get_total_norm(once)) ** 2)
         norm = torch.tensor(sum(squares) ** 0.5, dtype=torch.float32).item()
         if norm > max_norm:
@@ -48,11 +52,11 @@ class Optimizer:
                 )
                 kept.copy_(moments)
 
-    def moment_pieces(self, order: int) -> dict[str, Piece]:
+    def sharded_moments(self, order: int) -> dict[str, ShardedTensor]:
         """The first or the second moments, under their weights' names."""
         trained = (p for p in self.decoder.parameters() if p.requires_grad)
         kept = {id(p): both[order - 1] for p, both in zip(trained, self.moments, strict=True)}
-        return pieces(self.decoder, lambda parameter: kept.get(id(parameter)))
+        return sharded_state_dict(self.decoder, lambda parameter: kept.get(id(parameter)))
 
     def _tensors(self) -> list[tuple[Tensor, Tensor]]:
         trained = (p for p in self.decoder.parameters() if p.requires_grad)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlmesh.kernels.metadata import AttentionMetadata, Span, on_device
 from rlmesh.models.decoder import Decoder, ForwardBatch
-from rlmesh.models.vision.inputs import Shown, Visual, visual_inputs
+from rlmesh.models.vision.inputs import ImagePositions, SpanImages, image_inputs
 from rlmesh.trainer.batching import added_positions
 from rlmesh.types import Trajectory
 
@@ -16,7 +16,7 @@ from rlmesh.types import Trajectory
 def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardBatch, Tensor]:
     """One forward pass whose outputs predict the sampled tokens, and those tokens."""
     spans: list[Span] = []
-    visuals: list[Visual | None] = []
+    visuals: list[SpanImages | None] = []
     tokens, outputs = [], []
     readers_end = np.empty(sum(t.last_sampled for t in trajectories), np.int32)
     rows, end = np.arange(0), 0
@@ -27,8 +27,8 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardB
         )  # by position
         spans.append(Span(added.start, len(added), rows))
         tokens.append(trajectory.tokens[added.start : added.stop])
-        shown = Shown(trajectory.tokens, trajectory.images) if trajectory.images else None
-        visuals.append(shown.between(added.start, added.stop) if shown else None)
+        shown = ImagePositions(trajectory.tokens, trajectory.images) if trajectory.images else None
+        visuals.append(shown.for_span(added.start, added.stop) if shown else None)
         end += len(added)
         readers_end[rows] = end
         outputs.append(rows[trajectory.sampled - 1])  # a row predicts the token after it
@@ -37,10 +37,12 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardB
         return on_device(np.concatenate(arrays), decoder.device)
 
     layout = AttentionMetadata.of(
-        spans, 1, decoder.group, decoder.kernels.tile_rows, decoder.device
+        spans, 1, decoder.num_queries_per_kv, decoder.kernels.tile_rows, decoder.device
     )
-    common_keys = int((rows == np.arange(len(rows))).sum())
-    layout = replace(layout, readers_end=joined([readers_end[:end]]), common_keys=common_keys)
+    common_prefix_len = int((rows == np.arange(len(rows))).sum())
+    layout = replace(
+        layout, readers_end=joined([readers_end[:end]]), common_prefix_len=common_prefix_len
+    )
     targets = joined([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])
-    visual = visual_inputs(spans, visuals, decoder.device)
+    visual = image_inputs(spans, visuals, decoder.device)
     return ForwardBatch(joined(tokens).long(), layout, joined(outputs), **visual), targets.long()

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rlmesh.kernels.devices import widest_float
-from rlmesh.kernels.softmax import Term
-from rlmesh.kernels.truncation import Cut
+from rlmesh.kernels.softmax import SoftmaxTerm
+from rlmesh.kernels.truncation import Cutoff
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.distribution import Softmax, find_cut, local_columns
+from rlmesh.models.distribution import Softmax, find_cutoff, local_columns
 from rlmesh.trainer.packing import pack
 from rlmesh.types import Sampling, TokenScores, Trajectory
 
@@ -39,7 +39,7 @@ def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
 class _Scored(NamedTuple):
     """What the backward pass needs of one distribution over a chunk, besides the logits."""
 
-    cut: Cut | None  # None if it is untruncated
+    cut: Cutoff | None  # None if it is untruncated
     lse: Tensor
     logprobs: Tensor
     logit_checksums: Tensor
@@ -57,7 +57,7 @@ def _score_chunk(
         top_k = torch.full_like(scales, sampling.top_k, dtype=torch.int64)
         top_p = torch.full_like(scales, sampling.top_p, dtype=widest_float(scales.device))
         # Older weights may have sampled a token that these would drop: it stays possible.
-        cut = find_cut(logits, scales, top_k, top_p, kernels, tp, targets)
+        cut = find_cutoff(logits, scales, top_k, top_p, kernels, tp, targets)
         softmaxes.append(Softmax.of(logits, scales, kernels, tp, cut))
     return [
         _Scored(s.cut, s.peak + s.log_total, s.logprobs(targets), s.logit_checksums())
@@ -74,11 +74,11 @@ def _logit_gradient(
     at_targets = []
     for scored, grad in grads:
         factors = -grad * scale
-        terms.append(Term(scored.lse, factors, scored.cut))
+        terms.append(SoftmaxTerm(scored.lse, factors, scored.cut))
         # 1 - p is formed before anything is rounded.
-        at_target = factors * torch.expm1(scored.logprobs.to(decoder.kernels.wide))
+        at_target = factors * torch.expm1(scored.logprobs.to(decoder.kernels.compute_dtype))
         at_targets.append(at_target[:, None].to(logits.dtype))
-    d_logits = decoder.kernels.softmax_times(logits, scale, terms)
+    d_logits = decoder.kernels.weighted_softmax(logits, scale, terms)
     columns, here = local_columns(targets[:, None], logits.shape[1], decoder.ranks.tp)
     values = sum(at_targets[1:], at_targets[0]).where(here, d_logits.gather(1, columns))
     return d_logits.scatter_(1, columns, values)
@@ -132,7 +132,7 @@ class _Logprobs(torch.autograd.Function):
             d_logits = _logit_gradient(decoder, logits, ctx.scale, targets[rows], used)
             d_hidden[rows] = decoder.kernels.backward_matmul(d_logits, head, hidden.dtype)
             if d_head is not None:
-                decoder.kernels.add_matmul(d_head, d_logits.T, hidden[rows])
+                decoder.kernels.accumulate_matmul(d_head, d_logits.T, hidden[rows])
         return d_hidden, d_head, None, None, None
 
 
@@ -140,7 +140,7 @@ def score(decoder: Decoder, trajectories: Sequence[Trajectory], sampling: Sampli
     batch, targets = pack(trajectories, decoder)
     hidden = decoder(batch)  # first: under FSDP, this is what gathers the head
     entropy, checksums, *logprobs = _Logprobs.apply(
-        hidden, decoder.head, targets, decoder, sampling
+        hidden, decoder.lm_head, targets, decoder, sampling
     )
     return Scores(logprobs[-1], logprobs[0], checksums, entropy)
 

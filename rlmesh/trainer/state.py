@@ -19,9 +19,11 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from rlmesh.errors import RunError
-from rlmesh.models.pieces import Piece
+from rlmesh.parallel.sharded_tensor import ShardedTensor
 
-State = dict[str, dict[str, Piece]]  # by kind, such as "master", and then by the weight's name
+State = dict[
+    str, dict[str, ShardedTensor]
+]  # by kind, such as "master", and then by the weight's name
 
 _FILE_BYTES = 256 << 20  # one file at a time passes through a rank's host memory
 
@@ -46,16 +48,16 @@ def load(state: State, folder: Path) -> None:
         dcp.load(_flat(state), storage_reader=reader, planner=_Loader(folder), no_dist=True)
 
 
-def _flat(state: State) -> dict[str, Piece]:
+def _flat(state: State) -> dict[str, ShardedTensor]:
     return {f"{kind}/{name}": p for kind, held in state.items() for name, p in held.items()}
 
 
-def _chunk(piece: Piece) -> dcp.ChunkStorageMetadata:
+def _chunk(piece: ShardedTensor) -> dcp.ChunkStorageMetadata:
     offsets = torch.Size([piece.start] + [0] * (piece.tensor.dim() - 1))
     return dcp.ChunkStorageMetadata(offsets, piece.tensor.shape)
 
 
-def _whole_shape(piece: Piece) -> torch.Size:
+def _whole_shape(piece: ShardedTensor) -> torch.Size:
     return torch.Size([piece.total, *piece.tensor.shape[1:]])
 
 

@@ -16,7 +16,8 @@ from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.kernels.metadata import on_device
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import as_bf16, requantize
-from rlmesh.models.pieces import Piece, changing, pieces
+from rlmesh.models.state_dict import sharded_state_dict, trainable_only
+from rlmesh.parallel.sharded_tensor import ShardedTensor
 from rlmesh.trainer.optimizer import Optimizer
 from rlmesh.trainer.scoring import Scores, by_trajectory, score
 from rlmesh.types import (
@@ -117,13 +118,13 @@ class Trainer:
         return [self._on_first_rank(scores, part) for scores, part in pairs if part]
 
     @contextmanager
-    def using_weights(self, weights: dict[str, Piece]) -> Iterator[None]:
+    def using_weights(self, weights: dict[str, ShardedTensor]) -> Iterator[None]:
         """Put earlier `weights` in the masters' place. Each rank has the pieces that it owns.
 
         The masters wait in a copy, which fits where the gradient will be.
         """
         decoder = self.decoder
-        masters = changing(pieces(decoder), decoder.spec)
+        masters = trainable_only(sharded_state_dict(decoder), decoder.spec)
         kept = {name: piece.tensor.clone() for name, piece in masters.items()}
         try:
             for name, piece in masters.items():
@@ -133,7 +134,7 @@ class Trainer:
             requantize(decoder)
             yield
         finally:
-            for name, piece in changing(pieces(decoder), decoder.spec).items():
+            for name, piece in trainable_only(sharded_state_dict(decoder), decoder.spec).items():
                 piece.tensor.copy_(kept[name])
             requantize(decoder)
 
@@ -156,7 +157,7 @@ class Trainer:
 
     def _sampled_tokens(self, microbatch: Microbatch, scores: Scores) -> SampledTokens:
         """Gather what the loss needs, with one value for each sampled token."""
-        wide = self.decoder.kernels.wide
+        wide = self.decoder.kernels.compute_dtype
         positions = [trajectory.sampled for trajectory in microbatch]
         logprobs = scores.logprobs.to(wide)
 

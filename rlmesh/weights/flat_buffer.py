@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlmesh.models.fp8 import served_dtype
-from rlmesh.models.pieces import Piece, overlap
+from rlmesh.models.fp8 import inference_dtype
+from rlmesh.parallel.sharded_tensor import ShardedTensor, overlap
 
 
 class Entry(NamedTuple):
@@ -38,7 +38,9 @@ class FlatIndex:
     size: int
 
     @staticmethod
-    def of(held: dict[str, Piece], wanted: dict[str, Piece] | None = None) -> "FlatIndex":
+    def of(
+        held: dict[str, ShardedTensor], wanted: dict[str, ShardedTensor] | None = None
+    ) -> "FlatIndex":
         """For all of `held`, or for those rows of it that `wanted` has too."""
         entries, size = {}, 0
         for name, piece in held.items():
@@ -48,7 +50,7 @@ class FlatIndex:
                 size += _words(len(rows) * _row_bytes(name, piece))
         return FlatIndex(entries, size)
 
-    def split(self, limit: int, held: dict[str, Piece]) -> list["FlatIndex"]:
+    def split(self, limit: int, held: dict[str, ShardedTensor]) -> list["FlatIndex"]:
         """Into parts of at most `limit` words, or of one row."""
         parts, entries, size = [], dict[str, Entry](), 0
         for name, (rows, _) in self.entries.items():
@@ -62,21 +64,23 @@ class FlatIndex:
                 size += _words(len(entries[name].rows) * row_bytes)
         return [*parts, FlatIndex(entries, size)] if entries else parts
 
-    def plan_pack(self, buffer: Tensor, pieces: dict[str, Piece]) -> "Copy":
+    def plan_pack(self, buffer: Tensor, pieces: dict[str, ShardedTensor]) -> "Copy":
         pairs = self._common(buffer, pieces)
         return Copy([packed for packed, _ in pairs], [own for _, own in pairs])
 
-    def plan_unpack(self, buffer: Tensor, pieces: dict[str, Piece]) -> "Copy":
+    def plan_unpack(self, buffer: Tensor, pieces: dict[str, ShardedTensor]) -> "Copy":
         """It overwrites `pieces` in place, so CUDA graphs stay valid."""
         packed, own = self.plan_pack(buffer, pieces)
         return Copy(own, packed)
 
-    def views(self, buffer: Tensor, held: dict[str, Piece]) -> dict[str, Piece]:
+    def views(self, buffer: Tensor, held: dict[str, ShardedTensor]) -> dict[str, ShardedTensor]:
         """The buffer that `held` was written to, as pieces like those."""
         pairs = zip(self.entries, self._common(buffer, held), strict=True)
         return {name: replace(held[name], tensor=packed) for name, (packed, _) in pairs}
 
-    def _common(self, buffer: Tensor, pieces: dict[str, Piece]) -> list[tuple[Tensor, Tensor]]:
+    def _common(
+        self, buffer: Tensor, pieces: dict[str, ShardedTensor]
+    ) -> list[tuple[Tensor, Tensor]]:
         pairs = []
         for name, entry in self.entries.items():
             if name in pieces and (rows := overlap(entry.rows, pieces[name].rows)):
@@ -84,12 +88,14 @@ class FlatIndex:
                 row_bytes = _row_bytes(name, pieces[name])
                 offset = 2 * entry.offset + (rows.start - entry.rows.start) * row_bytes
                 packed = buffer.view(torch.uint8).narrow(0, offset, len(rows) * row_bytes)
-                pairs.append((packed.view(served_dtype(name, pieces[name])).view(own.shape), own))
+                pairs.append(
+                    (packed.view(inference_dtype(name, pieces[name])).view(own.shape), own)
+                )
         return pairs
 
 
-def _row_bytes(name: str, piece: Piece) -> int:
-    return piece.tensor.shape[1:].numel() * served_dtype(name, piece).itemsize
+def _row_bytes(name: str, piece: ShardedTensor) -> int:
+    return piece.tensor.shape[1:].numel() * inference_dtype(name, piece).itemsize
 
 
 def _words(num_bytes: int) -> int:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.fp8 import served_pieces
-from rlmesh.models.pieces import Piece, changing, owned, pieces
-from rlmesh.models.sharding import Ranks, Sharding
+from rlmesh.models.fp8 import inference_state_dict
+from rlmesh.models.state_dict import deduplicated, sharded_state_dict, trainable_only
+from rlmesh.parallel.sharded_tensor import ShardedTensor
+from rlmesh.parallel.sharding import Ranks, Sharding
 from rlmesh.weights import deltas
 from rlmesh.weights.flat_buffer import Copy, FlatIndex
 from rlmesh.weights.shared_memory import Region, allocate
@@ -66,7 +67,7 @@ class Publisher:
             Decoder(spec, decoder.kernels, Ranks.of(route.generator, r, spec)) for r in readers
         )
         self.messages = [
-            FlatIndex.of(self.held, served_pieces(shard)).split(_MESSAGE_ELEMENTS, self.held)
+            FlatIndex.of(self.held, inference_state_dict(shard)).split(_MESSAGE_ELEMENTS, self.held)
             for shard in shards
         ]
 
@@ -75,7 +76,7 @@ class Publisher:
         if self.decoder.ranks.need_fsdp:
             self._find_pieces()
 
-    def copy_of(self, version: int) -> dict[str, Piece]:
+    def copy_of(self, version: int) -> dict[str, ShardedTensor]:
         return self.index.views(self._slot(version)[0], self.held)
 
     async def publish(self, version: int) -> Published:
@@ -107,7 +108,7 @@ class Publisher:
         return Published(handle.region.id)
 
     async def _send(
-        self, version: int, held: dict[str, Piece], before: dict[str, Piece] | None
+        self, version: int, held: dict[str, ShardedTensor], before: dict[str, ShardedTensor] | None
     ) -> Published:
         form, num_bytes = "whole" if before is None else "changes", 0
         key = f"{version}/{form}/{self.decoder.ranks.world.rank}"
@@ -126,8 +127,12 @@ class Publisher:
     def _find_pieces(self) -> None:
         """While the trainer is idle. A checkpoint needs the masters' while it is not."""
         decoder, spec = self.decoder, self.decoder.spec
-        self.held = changing(owned(served_pieces(decoder)), spec)
-        self.masters = changing(owned(pieces(decoder)), spec) if spec.fp8 else self.held
+        self.held = trainable_only(deduplicated(inference_state_dict(decoder)), spec)
+        self.masters = (
+            trainable_only(deduplicated(sharded_state_dict(decoder)), spec)
+            if spec.fp8
+            else self.held
+        )
         self.writings: dict[int, Copy] = {}  # by slot
 
     def _slot(self, version: int) -> tuple[Tensor, Region]:
@@ -148,7 +153,7 @@ class Publisher:
 class Fetcher:
     def __init__(self, decoder: Decoder, route: TransferConfig) -> None:
         self.route, self.rank, self.device = route, decoder.ranks.world.rank, decoder.device
-        self.pieces = changing(served_pieces(decoder), decoder.spec)
+        self.pieces = trainable_only(inference_state_dict(decoder), decoder.spec)
         self.vision = decoder.vision
         self.readings: dict[str, Copy] = {}  # by the key of their handle
 
@@ -157,7 +162,7 @@ class Fetcher:
         read = self._receive if self.route.between_hosts else self._copy
         written = sum(await asyncio.gather(*map(read, published)))
         if self.vision is not None:
-            self.vision.renew()
+            self.vision.invalidate_cache()
         return written == sum(piece.tensor.numel() for piece in self.pieces.values())
 
     async def _copy(self, part: Published) -> int:
@@ -183,6 +188,6 @@ class Fetcher:
         return await self.route.store.get(key)
 
 
-def _packed(index: FlatIndex, held: dict[str, Piece], device: torch.device) -> Tensor:
+def _packed(index: FlatIndex, held: dict[str, ShardedTensor], device: torch.device) -> Tensor:
     index.plan_pack(buffer := torch.zeros(index.size, dtype=torch.bfloat16, device=device), held)()
     return buffer

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.work import Timing, Work
-from rlmesh.models.cost import forward_flops, layer_weights
+from rlmesh.models.flops import forward_flops, num_layer_parameters
 from rlmesh.models.spec import ModelSpec
 
 ON_GPU = torch.cuda.is_available()
@@ -31,7 +31,7 @@ def cache_bytes(spec: ModelSpec, num_tokens: int) -> int:
 
 def weight_bytes(spec: ModelSpec) -> int:
     """What a decoding step reads if it uses every expert."""
-    layers = layer_weights(spec, spec.num_experts)
+    layers = num_layer_parameters(spec, spec.num_experts)
     return (1 if spec.fp8 else 2) * layers + 2 * spec.vocab_size * spec.hidden_size
 
 
@@ -76,7 +76,7 @@ def _flops(spec: ModelSpec, work: Work) -> tuple[int, int]:
 
     One in FP8 counts as half, as the tensor cores are rated at twice the speed there.
     """
-    spared = layer_weights(spec, spec.experts_per_token) * spec.fp8  # for each token
+    spared = num_layer_parameters(spec, spec.experts_per_token) * spec.fp8  # for each token
     prompt = forward_flops(spec, range(work.prompt_tokens), 0) - spared * work.prompt_tokens
     sample = forward_flops(spec, range(work.prompt_tokens, work.context), work.new_tokens)
     return work.prompts * prompt, work.prompts * work.samples * (sample - spared * work.new_tokens)

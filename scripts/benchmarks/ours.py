@@ -13,9 +13,9 @@ from benchmarks.device import DEVICE, ON_GPU, timed
 from benchmarks.work import Timing, Work
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.generator.runner import ModelRunner
-from rlmesh.kernels.sets import kernel_set
+from rlmesh.kernels.registry import get_kernels
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.fp8 import served_pieces
+from rlmesh.models.fp8 import inference_state_dict
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.spec import ModelSpec
 from rlmesh.placement.sizing import generator_limits
@@ -29,7 +29,7 @@ _UNTRUNCATED = Sampling()
 
 
 def _load(spec: ModelSpec, max_positions: int, trainable: bool = False) -> Decoder:
-    decoder = Decoder(spec, kernel_set("triton" if ON_GPU else "torch-fp32", in_fp8=spec.fp8))
+    decoder = Decoder(spec, get_kernels("triton" if ON_GPU else "torch-fp32", in_fp8=spec.fp8))
     return load_weights(decoder.allocate(DEVICE, max_positions, trainable))
 
 
@@ -78,9 +78,9 @@ class Generation:
     def weight_bytes(self) -> tuple[int, int]:
         """Those that the generator holds, and those of a whole version on its way there."""
         decoder = self.generator.decoder
-        scales = (weight.scales for m in decoder.quantized() for weight in m.fp8.values())
+        scales = (weight.scales for m in decoder.fp8_modules() for weight in m.fp8.values())
         held = sum(tensor.nbytes for tensor in (*decoder.parameters(), *scales))
-        return held, 2 * FlatIndex.of(served_pieces(decoder)).size
+        return held, 2 * FlatIndex.of(inference_state_dict(decoder)).size
 
     def sample(self, work: Work) -> list[Trajectory]:
         self.run(work, 0)

@@ -16,10 +16,11 @@ from torch import Tensor
 from rlmesh.durable import set_aside, sync
 from rlmesh.kernels.quantize import BLOCK
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.fp8 import BLOCK_FP8, SCALES, quantize_weight, served_pieces
+from rlmesh.models.fp8 import BLOCK_FP8, SCALES, inference_state_dict, quantize_weight
 from rlmesh.models.hf.weights import INDEX, SMALL_FILES
-from rlmesh.models.pieces import HEAD, Piece, is_adapter, owned, pieces
 from rlmesh.models.spec import ModelSpec
+from rlmesh.models.state_dict import HEAD, deduplicated, is_adapter, sharded_state_dict
+from rlmesh.parallel.sharded_tensor import ShardedTensor
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +42,9 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
     spec, writes = decoder.spec, decoder.ranks.world.rank == 0
     model, mine = (
         Decoder(replace(spec, fp8=options.in_fp8), decoder.kernels),
-        owned(pieces(decoder)),
+        deduplicated(sharded_state_dict(decoder)),
     )
-    whole, served = pieces(model), served_pieces(model)
+    whole, served = sharded_state_dict(model), inference_state_dict(model)
     adapters = _gather(decoder, mine, list(filter(is_adapter, whole)))
     if adapters and not options.adapters_inside:
         with _replacing(folder.with_name("adapter"), True) as new:
@@ -143,7 +144,7 @@ def _describe_processor(folder: Path, image_args: dict[str, Any]) -> None:
             file.write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def _describe_precision(file: Path, served: dict[str, Piece]) -> None:
+def _describe_precision(file: Path, served: dict[str, ShardedTensor]) -> None:
     config = json.loads(file.read_bytes())
     config.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config})
     config.pop("quantization_config", None)
@@ -157,7 +158,7 @@ def _describe_precision(file: Path, served: dict[str, Piece]) -> None:
     file.write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _files(whole: dict[str, Piece]) -> dict[str, list[str]]:
+def _files(whole: dict[str, ShardedTensor]) -> dict[str, list[str]]:
     """The names of the tensors in each file."""
     parts, part_bytes = [list[str]()], 0
     for name, piece in whole.items():
@@ -172,7 +173,9 @@ def _files(whole: dict[str, Piece]) -> dict[str, list[str]]:
     return {f"model-{n:05}-of-{len(parts):05}.safetensors": part for n, part in enumerate(parts, 1)}
 
 
-def _gather(decoder: Decoder, mine: dict[str, Piece], names: list[str]) -> dict[str, Tensor]:
+def _gather(
+    decoder: Decoder, mine: dict[str, ShardedTensor], names: list[str]
+) -> dict[str, Tensor]:
     """Whole tensors on the first rank, and none on the others."""
     held = {
         n: (mine[n].start, mine[n].tensor.to("cpu", torch.bfloat16, copy=True))

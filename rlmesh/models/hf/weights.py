@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized, dequantize
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.fp8 import SCALES, quantize_weight, served_pieces
-from rlmesh.models.pieces import HEAD, embedding_name, pieces
+from rlmesh.models.fp8 import SCALES, inference_state_dict, quantize_weight
+from rlmesh.models.state_dict import HEAD, embedding_name, sharded_state_dict
 
 INDEX = "model.safetensors.index.json"
 # The config, the tokenizer and the processor. No Python file is ever fetched or run.
@@ -94,7 +94,7 @@ def _open_tensors(folder: Path) -> dict[str, Any]:
 
 def check_weights(decoder: Decoder) -> None:
     """Refuse a folder whose tensors are not exactly the decoder's. This needs no storage."""
-    folder, expected = decoder.spec.folder, pieces(decoder)
+    folder, expected = decoder.spec.folder, sharded_state_dict(decoder)
     found = _open_tensors(folder)
     quantized = {
         name for name in expected.keys() & found.keys() if _has_scales(found, name, folder)
@@ -152,8 +152,8 @@ def load_weights(decoder: Decoder) -> Decoder:
     if spec.fingerprint and spec.fingerprint != fingerprint(spec.folder):
         raise RunError(f"the weights in {spec.folder} have changed since the run began")
     mine, served, found = (
-        pieces(decoder),
-        served_pieces(decoder),
+        sharded_state_dict(decoder),
+        inference_state_dict(decoder),
         _open_tensors(decoder.spec.folder),
     )
     for name in mine.keys() & found.keys():

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.quantize import Quantized
-from rlmesh.kernels.sets import Kernels
+from rlmesh.kernels.registry import Kernels
 from rlmesh.models.layers.linear import Linear, Matrices, Shard
-from rlmesh.models.sharding import Ranks
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.sharding import Ranks
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -33,7 +33,7 @@ class _GroupedMatmul(torch.autograd.Function):
         x, weights, ends = ctx.saved_tensors
         d_weights = None
         if ctx.needs_input_grad[1]:
-            d_weights = ctx.kernels.grouped_outer(grad, x, ends, ctx.weight_dtype)
+            d_weights = ctx.kernels.grouped_weight_grad(grad, x, ends, ctx.weight_dtype)
         d_x = ctx.kernels.grouped_matmul(grad, weights.to(x.dtype).mT, ends)
         return d_x, d_weights, None, None, None
 
@@ -48,7 +48,7 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ones = torch.ones_like(ctx.places, dtype=ctx.kernels.wide)
+        ones = torch.ones_like(ctx.places, dtype=ctx.kernels.compute_dtype)
         return ctx.kernels.combine(grad, ctx.places, ones), None, None, None
 
 
@@ -111,7 +111,7 @@ class MixtureOfExperts(nn.Module):
         self.router = Linear(spec.hidden_size, [whole], False, kernels, ranks.tp)
         self.experts = Experts(spec, kernels, ranks)
 
-    def forward(self, x: Tensor, fixed_shapes: bool) -> Tensor:
+    def forward(self, x: Tensor, static_shapes: bool) -> Tensor:
         """The ranks of `tp`, which all have x [T, D], each see a share of its tokens through."""
         tp, T = self.ranks.tp, len(x)
         if tp.size > 1:
@@ -121,7 +121,7 @@ class MixtureOfExperts(nn.Module):
         if self.ranks.ep.size == 1:
             outputs, places = self.experts(x, experts)
         else:
-            outputs, places = self._dispatch(x, experts, fixed_shapes)
+            outputs, places = self._dispatch(x, experts, static_shapes)
         # Summed in routing order, on the token's own rank.
         return tp.all_gather(_Combine.apply(outputs, places, weights, self.kernels)).flatten(0, 1)[
             :T
@@ -131,17 +131,19 @@ class MixtureOfExperts(nn.Module):
         """Weights and experts [T, k], the best first. A tie goes to the lower index."""
         k, logits = self.spec.experts_per_token, self.router(x)
         ranked, experts = (logits + 0.0).sort(dim=1, descending=True, stable=True)  # no -0.0
-        ranked = (ranked[:, :k] if self.spec.normalize_routing else ranked).to(self.kernels.wide)
+        ranked = (ranked[:, :k] if self.spec.normalize_routing else ranked).to(
+            self.kernels.compute_dtype
+        )
         masses = torch.exp(ranked - ranked[:, :1].detach())
         return masses[:, :k] / ordered_sum(masses), experts[:, :k]
 
-    def _dispatch(self, x: Tensor, experts: Tensor, fixed_shapes: bool) -> tuple[Tensor, Tensor]:
+    def _dispatch(self, x: Tensor, experts: Tensor, static_shapes: bool) -> tuple[Tensor, Tensor]:
         """As `Experts`, but a row's copies go to their experts' ranks and back."""
         ep, per_rank, (T, k) = self.ranks.ep, self.experts.shard.size, experts.shape
         owners = experts.flatten() // per_rank
         places, _, ends = self.kernels.sort(owners, ep.size)
         counts = ends.diff(prepend=ends.new_zeros(1))
-        if fixed_shapes:  # room for the most that one rank could get, so nothing is counted
+        if static_shapes:  # room for the most that one rank could get, so nothing is counted
             room = T * min(k, per_rank)
             places = places - (ends - counts)[owners] + owners * room
             sent = received = [room] * ep.size

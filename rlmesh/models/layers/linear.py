@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlmesh.kernels import fp8_backward
 from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized
-from rlmesh.kernels.sets import Kernels
+from rlmesh.kernels.registry import Kernels
 from rlmesh.parallel.collectives import RankGroup
 
 
@@ -69,14 +69,14 @@ class _Matmul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         _, for_weight, for_bias, *_ = ctx.needs_input_grad
-        d_bias = grad.sum(0, dtype=ctx.kernels.wide) if for_bias else None
+        d_bias = grad.sum(0, dtype=ctx.kernels.compute_dtype) if for_bias else None
         if ctx.in_fp8:
             return *fp8_backward.gradients(grad, x, weight, for_weight), d_bias, None, None
         d_x = ctx.kernels.backward_matmul(grad, weight.to(x.dtype), x.dtype)
         d_weight, master = None, ctx.master
         # With FSDP the weight is a rounded copy, and FSDP keeps the sum itself.
         if master.is_leaf and master.grad is not None and master.dtype != x.dtype:
-            ctx.kernels.add_matmul(master.grad, grad.T, x)
+            ctx.kernels.accumulate_matmul(master.grad, grad.T, x)
         elif for_weight:
             d_weight = ctx.kernels.backward_matmul(grad.T, x, master.dtype)
         return d_x, d_weight, d_bias, None, None

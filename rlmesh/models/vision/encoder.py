@@ -15,9 +15,9 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from rlmesh.kernels.metadata import on_device
-from rlmesh.kernels.sets import Kernels
+from rlmesh.kernels.registry import Kernels
 from rlmesh.models.spec import ModelSpec
-from rlmesh.models.vision.images import as_rgb, open_picture
+from rlmesh.models.vision.images import open_image, to_rgb
 from rlmesh.models.vision.inputs import Part
 from rlmesh.models.vision.towers import load_modules, load_processor
 from rlmesh.types import Image
@@ -49,7 +49,7 @@ class Vision(nn.Module):
             for (name, _), weight in zip(part.named_parameters(), weights, strict=True):
                 yield f"model.{name}", weight
 
-    def renew(self) -> None:
+    def invalidate_cache(self) -> None:
         """For whoever overwrites the weights that learn."""
         if self.spec.trains == "all":
             self._recent.clear()
@@ -85,7 +85,7 @@ class Vision(nn.Module):
         return [x.float() for x in self._call(self.parts.projector, self.projector, states)]
 
     def _encode(self, image: Image) -> list[Tensor]:
-        picture, device = as_rgb(open_picture(image.data)), self.tower[0].device
+        picture, device = to_rgb(open_image(image.data)), self.tower[0].device
         inputs = self._processor(images=[picture], return_tensors="pt")
         inputs = {name: x.to(device) for name, x in inputs.items()}
         inputs["pixel_values"] = inputs["pixel_values"].to(self._operands)
@@ -111,7 +111,7 @@ class Vision(nn.Module):
 
     @property
     def _operands(self) -> torch.dtype:
-        return torch.promote_types(self.kernels.operands, self.kernels.dtype)
+        return torch.promote_types(self.kernels.operand_dtype, self.kernels.dtype)
 
     @cached_property
     def _processor(self) -> Any:

@@ -11,13 +11,13 @@ from PIL import ImageOps
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
-def open_picture(data: bytes) -> PIL.Image.Image:
+def open_image(data: bytes) -> PIL.Image.Image:
     """Only its header is read so far."""
     with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
         return PIL.Image.open(io.BytesIO(data), formats=FORMATS)
 
 
-def as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+def to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Turned as its EXIF data says, and on white where it is transparent."""
     picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith("I;16"):  # Pillow would clip it at 255
@@ -28,7 +28,7 @@ def as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     return picture.convert("RGB")
 
 
-def as_file(picture: PIL.Image.Image, kind: str) -> bytes:
+def encode_image(picture: PIL.Image.Image, kind: str) -> bytes:
     """Its pixels, without any metadata."""
     plain = picture.copy()
     plain.info = {}

@@ -18,14 +18,14 @@ class Part(NamedTuple):
     rows: np.ndarray
 
 
-class Visual(NamedTuple):
+class SpanImages(NamedTuple):
     """Of one span."""
 
     parts: list[Part]
-    rotary: np.ndarray  # [tokens, 3]: in time, by row and by column
+    mrope_positions: np.ndarray  # [tokens, 3]: in time, by row and by column
 
 
-class Shown:
+class ImagePositions:
     """A sequence's images. They take the first of its image tokens: any later ones are text."""
 
     def __init__(self, tokens: Sequence[int] | np.ndarray, images: Sequence[Image]) -> None:
@@ -39,7 +39,7 @@ class Shown:
                 self._rotary[places] = self._rotary[places[0]] + np.c_[0 * rows, rows, columns]
                 self._rotary[places[-1] + 1 :] -= len(places) - max(image.grid)
 
-    def between(self, start: int, stop: int) -> Visual:
+    def for_span(self, start: int, stop: int) -> SpanImages:
         parts = [
             Part(image, int((places < start).sum()), inside - start)
             for image, places in self.places
@@ -47,22 +47,22 @@ class Shown:
         ]
         positions = np.arange(start, stop)
         known = np.minimum(positions, len(self._rotary) - 1)
-        return Visual(parts, self._rotary[known] + _alike(positions - known))
+        return SpanImages(parts, self._rotary[known] + _alike(positions - known))
 
 
-def visual_inputs(
-    spans: Sequence[Span], visuals: Sequence[Visual | None], device: torch.device
+def image_inputs(
+    spans: Sequence[Span], visuals: Sequence[SpanImages | None], device: torch.device
 ) -> dict[str, Any]:
     """The fields of a `Batch` of those spans."""
     if not any(visuals):
         return {}
     parts, rotary, row = [], [], 0
     for span, visual in zip(spans, visuals, strict=True):
-        visual = visual or Visual([], _alike(span.start + np.arange(span.num_tokens)))
+        visual = visual or SpanImages([], _alike(span.start + np.arange(span.num_tokens)))
         parts += [part._replace(rows=part.rows + row) for part in visual.parts]
-        rotary.append(visual.rotary)
+        rotary.append(visual.mrope_positions)
         row += span.num_tokens
-    return {"images": parts, "rotary": on_device(np.concatenate(rotary), device)}
+    return {"images": parts, "mrope_positions": on_device(np.concatenate(rotary), device)}
 
 
 def _alike(positions: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from rlmesh.models.spec import ModelSpec
 
 
-def layer_weights(spec: ModelSpec, num_experts: int) -> int:
+def num_layer_parameters(spec: ModelSpec, num_experts: int) -> int:
     """The numbers in all layers' matrices, with so many experts of each sparse layer."""
     attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
     sparse = spec.num_experts + 3 * num_experts * spec.moe_intermediate_size
@@ -16,7 +16,7 @@ def forward_flops(spec: ModelSpec, positions: range, num_outputs: int) -> int:
     """For one sequence's tokens at `positions`, of which `num_outputs` go through the head."""
     num_keys = len(positions) * (positions.start + positions.stop + 1) // 2
     return 2 * (
-        len(positions) * layer_weights(spec, spec.experts_per_token)
+        len(positions) * num_layer_parameters(spec, spec.experts_per_token)
         + num_keys * 2 * spec.num_layers * spec.num_heads * spec.head_dim
         + num_outputs * spec.vocab_size * spec.hidden_size
     )

@@ -13,10 +13,10 @@ from rlmesh.errors import ConfigError
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
 from rlmesh.kernels.matmul import cancelling_operands
 from rlmesh.kernels.metadata import AttentionMetadata, Span
+from rlmesh.kernels.registry import Kernels, is_batch_invariant
 from rlmesh.kernels.rope import QKNorm, Rotation
-from rlmesh.kernels.sets import Kernels, is_batch_invariant
 from rlmesh.kernels.softmax import VOCAB_BLOCK
-from rlmesh.models.distribution import Softmax, find_cut
+from rlmesh.models.distribution import Softmax, find_cutoff
 from rlmesh.parallel.collectives import RankGroup
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _PARTS = (slice(0, 1), slice(5, 22), slice(_TOKENS - 1, _TOKENS), slice(37, 237)
 
 
 @torch.no_grad()
-def faults(
+def check_batch_invariance(
     kernels: Kernels, weight_shapes: Collection[tuple[int, int]], device: torch.device
 ) -> dict[str, str | None]:
     """By operation: what is wrong with it, if anything."""
@@ -50,7 +50,7 @@ def faults(
             _attention_agrees(kernels, noise(T, 8, dim), *noise(2, T, 4, dim)) for dim in (32, 128)
         ),
         "norm": lambda: _rows_agree(
-            lambda *x: kernels.add_norm(*x, weight, 1e-6), noise(T, 1000), wide(T, 1000)
+            lambda *x: kernels.add_rms_norm(*x, weight, 1e-6), noise(T, 1000), wide(T, 1000)
         ),
         "rope": lambda: _rows_agree(
             lambda x, *turns: kernels.rope(x, 4, Rotation(*turns), qk_norm, None),
@@ -93,7 +93,7 @@ def _rows_agree(operation: Callable[..., Any], *inputs: Tensor) -> bool:
 def _logprobs(kernels: Kernels, logits: Tensor) -> list[Tensor]:
     """Of the likeliest token, with and without truncation."""
     ones, likeliest = logits.new_ones(len(logits), dtype=torch.float32), logits.argmax(1)
-    cut = find_cut(logits, ones, 50 * ones.long(), 0.9 * ones, kernels, RankGroup())
+    cut = find_cutoff(logits, ones, 50 * ones.long(), 0.9 * ones, kernels, RankGroup())
     return [
         Softmax.of(logits, ones, kernels, RankGroup(), c).logprobs(likeliest) for c in (None, cut)
     ]

@@ -33,36 +33,36 @@ class Kernels:
 
     matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     backward_matmul: Callable[[Tensor, Tensor, torch.dtype], Tensor]
-    add_matmul: Callable[[Tensor, Tensor, Tensor], None]
+    accumulate_matmul: Callable[[Tensor, Tensor, Tensor], None]
     grouped_matmul: Callable[[Tensor, Tensor, Tensor], Tensor]
-    grouped_outer: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+    grouped_weight_grad: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
     fp8_matmul: Callable[[Tensor, Quantized, Tensor | None], Tensor]
     fp8_grouped_matmul: Callable[[Tensor, Quantized, Tensor], Tensor]
     sort: Callable[[Tensor, int], routing.Sorted]
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
-    add_norm: Callable[..., tuple[Tensor, Tensor]]
+    add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
-    block_sums: Callable[[Tensor, Tensor, truncation.Cut | None], tuple[Tensor, Tensor, Tensor]]
-    softmax_times: Callable[[Tensor, float, Sequence[softmax.Term]], Tensor]
+    block_sums: Callable[[Tensor, Tensor, truncation.Cutoff | None], tuple[Tensor, Tensor, Tensor]]
+    weighted_softmax: Callable[[Tensor, float, Sequence[softmax.SoftmaxTerm]], Tensor]
     entropy: Callable[[Tensor, float, Tensor], Tensor]
-    find_cut: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cut]
+    find_cutoff: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cutoff]
     adamw: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], None]
     tile_rows: int  # of an attention tile, where a span has many tokens
     capturable: bool  # nothing waits for the device, so a CUDA graph can hold a forward pass
     fused: bool  # an operation keeps nothing but its inputs and outputs for the backward pass
     fp8_tensor_cores: bool = False  # the model is in FP8, and its matmuls run on these
-    operands: torch.dtype = torch.bfloat16  # what the device's own matmul is given
-    wide: torch.dtype = torch.float32  # of the arithmetic between two roundings
+    operand_dtype: torch.dtype = torch.bfloat16  # what the device's own matmul is given
+    compute_dtype: torch.dtype = torch.float32  # of the arithmetic between two roundings
     dtype: torch.dtype = torch.bfloat16  # of weights and activations
-    arrange: Callable[[AttentionMetadata], Any] = lambda layout: (
+    prepare_attention: Callable[[AttentionMetadata], Any] = lambda layout: (
         layout
     )  # as `attention` wants it, once a pass
 
     @property
     def quantizing(self) -> dict[str, bool]:
-        """Options for `add_norm` and `swiglu`, where an FP8 matmul reads their very result."""
+        """Options for `add_rms_norm` and `swiglu`, where an FP8 matmul reads their very result."""
         return {"fp8": True} if self.fp8_tensor_cores else {}
 
 
@@ -73,27 +73,27 @@ def _portable(operands: torch.dtype) -> Kernels:
     return Kernels(
         matmul=product,
         backward_matmul=partial(matmul.backward_matmul_torch, operands=operands),
-        add_matmul=partial(matmul.add_matmul_torch, operands=operands),
+        accumulate_matmul=partial(matmul.accumulate_matmul_torch, operands=operands),
         grouped_matmul=grouped_product,
-        grouped_outer=partial(grouped.grouped_outer_torch, operands=operands),
+        grouped_weight_grad=partial(grouped.grouped_weight_grad_torch, operands=operands),
         fp8_matmul=partial(fp8.emulated, product=product),
         fp8_grouped_matmul=partial(fp8.emulated, product=grouped_product),
         sort=routing.sort_torch,
         combine=routing.combine_torch,
-        add_norm=partial(norm.add_norm_torch, wide=wide),
+        add_rms_norm=partial(norm.add_rms_norm_torch, wide=wide),
         rope=partial(rope.rope_torch, wide=wide),
         attention=partial(attention.attention_torch, operands=wide),
         swiglu=partial(swiglu.swiglu_torch, wide=wide),
         block_sums=partial(softmax.block_sums_torch, wide=wide),
-        softmax_times=partial(softmax.softmax_times_torch, wide=wide),
+        weighted_softmax=partial(softmax.weighted_softmax_torch, wide=wide),
         entropy=softmax.entropy_torch,
-        find_cut=partial(truncation.find_cut_torch, wide=wide),
+        find_cutoff=partial(truncation.find_cutoff_torch, wide=wide),
         adamw=adamw.adamw_torch if operands == torch.float64 else adamw.adamw,
         tile_rows=attention.SMALL_TILE_ROWS,
         capturable=False,
         fused=False,
-        operands=operands,
-        wide=wide,
+        operand_dtype=operands,
+        compute_dtype=wide,
     )
 
 
@@ -101,21 +101,21 @@ KERNELS = {
     "triton": Kernels(
         matmul=matmul.matmul,
         backward_matmul=matmul.backward_matmul,
-        add_matmul=matmul.add_matmul,
+        accumulate_matmul=matmul.accumulate_matmul,
         grouped_matmul=grouped.grouped_matmul,
-        grouped_outer=grouped.grouped_outer,
+        grouped_weight_grad=grouped.grouped_weight_grad,
         fp8_matmul=partial(fp8.emulated, product=matmul.matmul),
         fp8_grouped_matmul=partial(fp8.emulated, product=grouped.grouped_matmul),
         sort=routing.sort,
         combine=routing.combine,
-        add_norm=norm.add_norm,
+        add_rms_norm=norm.add_rms_norm,
         rope=rope.rope,
         attention=long_decode.attention,
         swiglu=swiglu.swiglu,
         block_sums=softmax.block_sums,
-        softmax_times=softmax.softmax_times,
+        weighted_softmax=softmax.weighted_softmax,
         entropy=softmax.entropy,
-        find_cut=truncation.find_cut,
+        find_cutoff=truncation.find_cutoff,
         adamw=adamw.adamw,
         tile_rows=128,
         capturable=True,
@@ -127,7 +127,7 @@ KERNELS = {
 }
 
 
-def kernel_set(name: str, attention_backend: str = "varlen", in_fp8: bool = False) -> Kernels:
+def get_kernels(name: str, attention_backend: str = "varlen", in_fp8: bool = False) -> Kernels:
     """For the current device."""
     kernels = KERNELS[name]
     if in_fp8 and kernels.fused and fp8.has_tensor_cores():
@@ -140,11 +140,15 @@ def kernel_set(name: str, attention_backend: str = "varlen", in_fp8: bool = Fals
     if attention_backend == "varlen":
         return kernels
     if attention_backend == "xformers":
-        return replace(kernels, attention=xformers.attention, arrange=xformers.Sequences.of)
+        return replace(
+            kernels, attention=xformers.attention, prepare_attention=xformers.Sequences.of
+        )
     from rlmesh.kernels import flex  # it imports torch's compiler, which takes seconds
 
-    attend = flex.flex if kernels.fused else partial(flex.flex_torch, operands=kernels.wide)
-    return replace(kernels, attention=attend, arrange=flex.Blocks.of, capturable=False)
+    attend = (
+        flex.flex if kernels.fused else partial(flex.flex_torch, operands=kernels.compute_dtype)
+    )
+    return replace(kernels, attention=attend, prepare_attention=flex.Blocks.of, capturable=False)
 
 
 def choose_cpu_kernels(weight_shapes: Collection[tuple[int, int]]) -> str:

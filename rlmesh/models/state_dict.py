@@ -1,8 +1,7 @@
 """What one rank holds, as rows of Hugging Face's tensors: the names that all shardings share."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from rlmesh.models.layers.experts import Experts
 from rlmesh.models.layers.linear import Linear, Shard
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.sharded_tensor import ShardedTensor, local_rows, overlap
 
 HEAD = "lm_head.weight"
 _NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
@@ -25,27 +25,6 @@ _ADAPTERS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}  # as PEFT na
 _GRANITE_LINEARS = _LINEARS | {"mlp.router": ["block_sparse_moe.router.layer"]}
 
 
-@dataclass(frozen=True)
-class Piece:
-    """Rows `start` and on of a tensor that has `total` rows."""
-
-    tensor: Tensor  # a view of the rank's own memory
-    start: int
-    total: int
-    copies: RankGroup  # the ranks that have the same piece; the first of them speaks for it
-
-    @property
-    def rows(self) -> range:
-        return range(self.start, self.start + len(self.tensor))
-
-    def part(self, rows: range) -> Tensor:
-        return self.tensor[rows.start - self.start : rows.stop - self.start]
-
-
-def overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
-
-
 class _Place(NamedTuple):
     """A shard that lies in a parameter from row `row` on, or, given `inner`, inside that row."""
 
@@ -56,9 +35,9 @@ class _Place(NamedTuple):
     inner: slice | None = None
 
 
-def pieces(
+def sharded_state_dict(
     decoder: Decoder, of: Callable[[Tensor], Tensor | None] = lambda parameter: parameter
-) -> dict[str, Piece]:
+) -> dict[str, ShardedTensor]:
     """Views of this rank's weights. FSDP may move those: take them anew after a forward pass.
 
     `of` gives something else in each parameter's local shape, such as its gradient, or None.
@@ -70,18 +49,22 @@ def pieces(
         local, held = local_rows(values)[0], local_rows(parameter)[1]
         if inner is not None:
             if row in held:
-                found[name] = Piece(local[row - held.start, inner], 0, shard.total, shard.copies)
+                found[name] = ShardedTensor(
+                    local[row - held.start, inner], 0, shard.total, shard.copies
+                )
         elif rows := overlap(held, range(row, row + min(shard.size, shard.total - shard.start))):
             view = local[rows.start - held.start : rows.stop - held.start]
-            found[name] = Piece(view, shard.start + rows.start - row, shard.total, shard.copies)
+            found[name] = ShardedTensor(
+                view, shard.start + rows.start - row, shard.total, shard.copies
+            )
     return found
 
 
-def gradient_pieces(decoder: Decoder) -> dict[str, Piece]:
-    return pieces(decoder, lambda parameter: parameter.grad)
+def sharded_gradients(decoder: Decoder) -> dict[str, ShardedTensor]:
+    return sharded_state_dict(decoder, lambda parameter: parameter.grad)
 
 
-def owned(held: dict[str, Piece]) -> dict[str, Piece]:
+def deduplicated(held: dict[str, ShardedTensor]) -> dict[str, ShardedTensor]:
     """Over all of a trainer's ranks, these hold every number exactly once."""
     return {name: piece for name, piece in held.items() if piece.copies.rank == 0}
 
@@ -90,7 +73,7 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def changing(held: dict[str, Piece], spec: ModelSpec) -> dict[str, Piece]:
+def trainable_only(held: dict[str, ShardedTensor], spec: ModelSpec) -> dict[str, ShardedTensor]:
     """Those that training changes."""
     if spec.lora_rank:
         return {name: piece for name, piece in held.items() if is_adapter(name)}
@@ -101,30 +84,12 @@ def embedding_name(spec: ModelSpec) -> str:
     return f"{spec.prefix}.embed_tokens.weight"
 
 
-def local_rows(tensor: Any) -> tuple[Tensor, range]:
-    """The rows of a parameter, or of its gradient, that FSDP has left on this rank."""
-    tensor = tensor.detach()
-    if not hasattr(tensor, "device_mesh"):
-        return tensor, range(len(tensor))
-    mesh, local = tensor.device_mesh, tensor.to_local()
-    start = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
-    return local, range(start, start + len(local))
-
-
-def all_rows(tensor: Any) -> Tensor:
-    """What `local_rows` is a part of. DTensor's own gather crashes on a GPU over gloo."""
-    if not hasattr(tensor, "device_mesh"):
-        return tensor
-    mesh, local = tensor.device_mesh, tensor.to_local()
-    padded = local.new_zeros(-(-len(tensor) // mesh.size()), *local.shape[1:])
-    padded[: len(local)] = local
-    group = RankGroup(mesh.size(), mesh.get_local_rank(), mesh.get_group())
-    return group.all_gather(padded).flatten(0, 1)[: len(tensor)]
-
-
 def _places(decoder: Decoder) -> Iterator[_Place]:
     spec, tp = decoder.spec, decoder.ranks.tp
-    vocab, norm = decoder.vocab._replace(total=spec.vocab_size), Shard.of(spec.hidden_size, tp, tp)
+    vocab, norm = (
+        decoder.vocab_shard._replace(total=spec.vocab_size),
+        Shard.of(spec.hidden_size, tp, tp),
+    )
     linears = _GRANITE_LINEARS if spec.stacked_experts else _LINEARS
     yield _Place(embedding_name(spec), decoder.embedding, 0, vocab)
     for index, layer in enumerate(decoder.layers):

@@ -137,9 +137,9 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
 
     with rlmesh.Experiment(config) as run:
         run.train()
-        player = run._supervisor.loop.player
-        ask, numbers = player.rollout([], None, 1, 0).ask, count()
-        judge = player.judges.local["judge"]
+        manager = run._supervisor.loop.rollout_manager
+        ask, numbers = manager.rollout([], None, 1, 0).ask, count()
+        judge = manager.judges.local["judge"]
 
         async def keep_asking():
             while not stops:

@@ -1,0 +1,28 @@
+"""Make the weights of a running generator differ from the trainer's, by the least that shows."""
+
+import torch
+from monarch.actor import Actor, endpoint
+
+from rlmesh.weights.transfer import Fetcher
+
+_FETCH = Fetcher.fetch
+
+
+async def _fetch_and_drift(fetcher, published):
+    """Move one number of the last norm to the next bf16 value."""
+    is_whole = await _FETCH(fetcher, published)
+    fetcher.pieces["model.norm.weight"].tensor.view(torch.int16)[0] += 1
+    return is_whole
+
+
+class _Drifter(Actor):
+    @endpoint
+    async def start(self):
+        Fetcher.fetch = _fetch_and_drift
+
+
+async def start_drifting(meshes):
+    """It applies to every version that the generator loads from now on."""
+    [member] = meshes.pools["generator"].members
+    processes = member.restarter.mesh.processes
+    await processes.call(processes.spawn(_Drifter), lambda actor: actor.start, lambda _: ())

@@ -1,5 +1,6 @@
-"""A shipped notebook, in a real Jupyter kernel."""
+"""The shipped notebooks, in a real Jupyter kernel."""
 
+import re
 from pathlib import Path
 
 import nbformat
@@ -34,3 +35,16 @@ def test_the_first_notebook_runs_and_outlives_an_interrupt(model_folder, tmp_pat
     table, curves = (o.data["text/html"] for o in outputs if "text/html" in o.get("data", ()))
     assert table.count("<tr>") == 7
     assert 'aria-label="reward/exact_match"' in curves
+
+
+def test_the_session_notebook_trains_without_a_gap(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL", str(model_folder("llama")))
+    notebook = nbformat.read(Path(__file__).parents[1] / "scripts/session.ipynb", 4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert re.findall(r"version (\d): logprob_gap 0\.0,", printed) == list("12345")
+    before, after = re.search(r"went from (\S+) to (\S+)\.\n", printed).groups()
+    assert float(before) < float(after)
+    assert (tmp_path / "outputs/session/model/model.safetensors").is_file()

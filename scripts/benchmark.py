@@ -26,6 +26,7 @@ def main() -> int:
     from benchmarks import comparisons
     from benchmarks.bench import SMALLEST, Bench
     from benchmarks.comparisons import GRPO_STEP, generation
+    from benchmarks.driver import driver
     from benchmarks.growth import growth
     from benchmarks.truncation import truncation
     from benchmarks.work import Work
@@ -52,6 +53,7 @@ def main() -> int:
         "staleness": comparisons.staleness,
         "hosts": comparisons.hosts,
         "growth": growth,
+        "driver": driver,
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

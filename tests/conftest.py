@@ -26,6 +26,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    """One rank has no layout to compare, so the parity guard must not pass there."""
+    if distributed.SIZE == 1:
+        guard = [item for item in items if item.path.name == "test_bitwise_parity.py"]
+        config.hook.pytest_deselected(items=guard)
+        items[:] = [item for item in items if item not in guard]
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and distributed.SIZE == 1:
+        terminalreporter.write_line("The parity tests run only under torchrun, on 2 or more ranks.")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -320,6 +320,9 @@ def main():
                 verdict = f"FAILED: {problem}; see {out / name}" if problem else "passed"
                 failed |= problem is not None
             print(f"{name:<24}{describe(config)}{seconds:>7.0f}  {verdict}", flush=True)
+    if not any(name in runs for name in named):
+        print("FAILED: every case that was asked for was skipped")
+        return 1
     return int(failed)
 
 

@@ -2,8 +2,8 @@
 
     HF_ASSETS_PATH=DIR torchrun --nproc-per-node=2 -m pytest tests/test_bitwise_parity.py
 
-Any number of ranks does, and so does plain pytest. Without HF_ASSETS_PATH the model is a small
-random Qwen3.
+It takes two ranks or more: on one, pytest leaves these tests out. Without HF_ASSETS_PATH the model
+is a small random Qwen3.
 """
 
 import os

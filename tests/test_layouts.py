@@ -1,4 +1,4 @@
-"""Layouts of more ranks than the parity guard's two, and real models on them."""
+"""Layouts of fewer and more ranks than the parity guard's two, and real models on them."""
 
 import numpy as np
 import pytest
@@ -10,11 +10,19 @@ from rlmesh.models.hf.weights import find_model
 from rlmesh.parallel.sharding import Sharding
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
-from tests import distributed, tiny
+from tests import distributed, test_bitwise_parity, tiny
 from tests.test_accuracy import CONVERSATIONS, REAL_MODEL
 
 GUARD = "tests/test_bitwise_parity.py::TestBitwiseParityVarlen"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+class TestOneRankVarlen(test_bitwise_parity.TestBitwiseParityVarlen):
+    """The guard's checks, of which those between trainer and generator need no second rank."""
+
+
+class TestOneRankFlex(test_bitwise_parity.TestBitwiseParityFlex):
+    pass
 
 
 @pytest.mark.processes

@@ -24,7 +24,7 @@ from rlmesh.serving.reference import ReferenceMesh
 from rlmesh.serving.router import RequestGroup
 from rlmesh.weights import store
 from scripts.driver import lines, ranks, result, start_hosts, workers
-from tests import runs
+from tests import drift, runs
 from tests.runs import assert_gone
 
 pytestmark = pytest.mark.usefixtures("whole_runs")
@@ -292,6 +292,23 @@ def test_a_run_interrupted_in_its_update_saves_the_step_that_it_records(
         run.train()
     for part in ("episodes", "model", "checkpoint"):
         assert result(tmp_path)[part] == result(finished[0])[part]
+
+
+@pytest.mark.processes
+def test_a_generator_that_drifts_stops_a_greedy_stale_run_without_a_kl_term(tmp_path):
+    """Every log-prob and every advantage is 0 here, so only the logits can tell."""
+    config = replace(runs.letters(), out=tmp_path)
+    config.rollout.top_k, config.rollout.staleness, config.algorithm.kl = 1, 2, 0
+    config.report.max_logged_episodes = 20
+    with rlmesh.Experiment(config) as run:
+        metrics = run.train(steps=5).metrics
+        run._events.run(drift.start_drifting(run._supervisor.loop.meshes))
+        with pytest.raises(rlmesh.RunError, match=r"disagree on weights version [3-6],.* logits"):
+            run.train(steps=4)
+    assert [line["staleness"] for line in metrics] == [0, 1, 2, 2, 2]
+    assert all(line["checked_tokens"] > 0 == line["mismatched_tokens"] for line in metrics)
+    logged = [(e["group"], e["episode"]) for e in lines(tmp_path / "episodes.jsonl")]
+    assert logged[:32] == [(group, episode) for group in (0, 1) for episode in range(8)] * 2
 
 
 @pytest.mark.processes

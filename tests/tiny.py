@@ -22,6 +22,7 @@ from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.state_dict import sharded_gradients, sharded_state_dict
 from rlmesh.parallel.sharding import Ranks
+from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.trainer.batching import split_across_ranks
 from rlmesh.trainer.trainer import Trainer
 from rlmesh.types import (
@@ -226,6 +227,14 @@ def episode(**fields):
     messages = [{"role": "user", "content": "Ask"}, {"role": "assistant", "content": "text"}]
     plain |= {"messages": messages, "prompt_messages": 1, "completion": "text"}
     return Episode(**{**plain, "sequences": [TokenSequence([0, 1], [None, -1.0])], **fields})
+
+
+def array_episode(tokens, **fields):
+    """As the driver holds it, with all but the first of its tokens sampled."""
+    first, *rest = tokens
+    samples = [Sample.from_tokens([first], rest)]
+    plain = vars(episode(**fields)) | {"sequences": []}
+    return ArrayEpisode(**plain, samples=samples, num_sampled=len(rest))
 
 
 @contextmanager

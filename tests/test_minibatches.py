@@ -1,0 +1,53 @@
+"""Which episodes an update trains on, and which are checked against the generator besides."""
+
+from dataclasses import replace
+
+import rlmesh
+from rlmesh.recipes.minibatches import episodes_to_check, split_into_minibatches
+from rlmesh.steps import Batch
+from rlmesh.timing import Stopwatch
+from tests import tiny
+
+ADVANTAGES = [[1, -1, 0], [0, 0, 0], [None, 1, -1], [2, -1, -1]]
+
+
+def batch_of(step, staleness=0):
+    groups = [
+        [tiny.array_episode([number, n], group=number, advantage=a) for n, a in enumerate(group)]
+        for number, group in enumerate(ADVANTAGES)
+    ]
+    return Batch(step, step - 1 - staleness, True, (), 0, Stopwatch(), groups, groups)
+
+
+def places(samples):
+    return [tuple(sample.tokens.tolist()) for sample in samples]
+
+
+def config_with(**algorithm):
+    config = rlmesh.Config(model="")
+    return replace(config, algorithm=replace(config.algorithm, **algorithm))
+
+
+def test_an_episode_without_advantage_is_not_computed_but_counts_in_the_mean():
+    first, second = split_into_minibatches(batch_of(1), config_with(minibatches=2).algorithm)
+    assert (places(first.samples), first.advantages) == ([(0, 0), (0, 1)], [1, -1])
+    assert len(first.all_samples) == 6
+    assert places(second.samples) == [(2, 1), (2, 2), (3, 0), (3, 1), (3, 2)]
+
+
+def test_no_place_in_a_fresh_batch_goes_unchecked_for_long():
+    config, seen = config_with(minibatches=2), set()
+    for step in range(1, 40):
+        minibatches = split_into_minibatches(batch := batch_of(step), config.algorithm)
+        checked = episodes_to_check(batch, minibatches, config)
+        assert len(checked) == 2
+        seen.update(places(checked + minibatches[0].samples))
+    assert len(seen) == 12
+
+
+def test_a_stale_batch_has_one_episode_checked_or_as_many_as_are_asked_for():
+    config, batch = config_with(), batch_of(5, staleness=2)
+    minibatches = split_into_minibatches(batch, config.algorithm)
+    assert len(episodes_to_check(batch, minibatches, config)) == 1
+    config.rollout.rescore = 5
+    assert len(set(places(episodes_to_check(batch, minibatches, config)))) == 5

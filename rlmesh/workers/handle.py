@@ -35,7 +35,7 @@ _PROGRAM = (
 @dataclass(eq=False)
 class Call:
     function: Remote
-    arguments: bytes
+    arguments: dict[str, Any]
     is_alone: bool  # in its worker, so that it is known to be the cause if that fails
     deaths: int = 0
     queued_at: float = field(default_factory=time.monotonic)
@@ -81,7 +81,7 @@ class WorkerHandle(asyncio.Protocol):
             loop.create_unix_connection(lambda: self, sock=self._socket)
         )
 
-    def send(self, call: Call) -> None:
+    def send(self, call: Call, arguments: bytes) -> None:
         function = call.function
         number = 1 + secrets.randbits(63)
         pickled = None if function.id in self._function_ids else function.pickled
@@ -90,7 +90,7 @@ class WorkerHandle(asyncio.Protocol):
             self._quiet_since = time.monotonic()
         self.calls[number] = call
         self.num_sent += 1
-        request = Request(number, function.id, function.kind, pickled, call.arguments)
+        request = Request(number, function.id, function.kind, pickled, arguments)
         self._unsent.append(encode_request(request))
         self._flush()
 

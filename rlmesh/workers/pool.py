@@ -46,10 +46,7 @@ class Pool:
         self._thread.start()
 
     async def call(self, function: Remote, arguments: dict[str, Any]) -> Outcome:
-        try:
-            call = Call(function, cloudpickle.dumps(arguments), is_alone=not function.is_async)
-        except Exception as error:
-            raise RunError(f"the arguments of {function.name} cannot be sent: {error}") from None
+        call = Call(function, arguments, is_alone=not function.is_async)
         with self._lock:
             if self._closing.done():
                 raise RunError("the run has ended")
@@ -108,6 +105,12 @@ class Pool:
         """Send the call to that worker, or else to a new one."""
         if not _is_wanted(call):
             return
+        try:
+            arguments = cloudpickle.dumps(call.arguments)  # not before: a whole batch may be waiting
+        except Exception as error:
+            reason = f"the arguments of {call.function.name} cannot be sent: {error}"
+            call.outcome.set_exception(RunError(reason))
+            return
         if worker is None:
             try:
                 worker = WorkerHandle(self._sources, self.timeout_s, self._answer, self._replace)
@@ -115,7 +118,7 @@ class Pool:
                 call.outcome.set_exception(RunError(f"cannot start a worker process: {error}"))
                 return
             self._workers.append(worker)
-        worker.send(call)
+        worker.send(call, arguments)
 
     def _answer(self, worker: WorkerHandle, call: Call, kind: Any, value: Any) -> None:
         if kind == "unloadable":

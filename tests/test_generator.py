@@ -27,12 +27,11 @@ def generator(model_folder, device):
 
 def draw(logits, sampling, uniforms):
     """Sample one row of logits once for each pair of uniform numbers."""
-    device, count = logits.device, len(uniforms)
+    device = logits.device
+    count = len(uniforms)
     kernels = KERNELS["triton" if device.type == "cuda" else "torch-fp32"]
-    settings, uniforms = (
-        SamplingTensors.of([sampling] * count, device),
-        torch.as_tensor(uniforms).to(device),
-    )
+    settings = SamplingTensors.of([sampling] * count, device)
+    uniforms = torch.as_tensor(uniforms).to(device)
     tokens, logprobs, _ = sample(
         logits.repeat(count, 1), settings, uniforms, sampling.truncates, kernels, RankGroup()
     )
@@ -43,7 +42,8 @@ def draw(logits, sampling, uniforms):
     "sampling", [Sampling(), Sampling(0.6, top_k=20, top_p=0.9), Sampling(2.0, top_p=0.6)]
 )
 def test_frequencies_fit_the_reported_distribution(device, sampling):
-    rng, count = torch.Generator().manual_seed(0), 12_000
+    rng = torch.Generator().manual_seed(0)
+    count = 12_000
     logits = torch.full((3072,), -torch.inf)
     possible = torch.randperm(3072, generator=rng)[:30]  # spread over three vocabulary blocks
     logits[possible] = torch.randn(30, generator=rng) * 0.8
@@ -106,10 +106,8 @@ def test_new_weights_use_no_cached_key_of_the_old(generator):
     named_tensors(generator.decoder)["model.layers.0.self_attn.v_proj.weight"].neg_()
     stale = generator.generate(requests)  # under the old number, the old keys are found
     generator.version = 1
-    after, fresh = (
-        generator.generate(requests),
-        tiny.generator(generator.decoder).generate(requests),
-    )
+    after = generator.generate(requests)
+    fresh = tiny.generator(generator.decoder).generate(requests)
     assert [sample.version for sample in before + after] == [0, 0, 1, 1]
     assert tiny.same_bits([s.logprobs for s in after], [s.logprobs for s in fresh])
     assert not tiny.same_bits([s.logprobs for s in stale], [s.logprobs for s in fresh])
@@ -126,7 +124,7 @@ def test_without_graphs_the_buffers_of_earlier_batch_sizes_are_freed(model_folde
     generator = tiny.generator(tiny.decoder(model_folder()))
     for size in (5, 3, 2):
         generator.generate(tiny.group(PROMPT, size, 4))
-    assert [len(decoding.tokens) for decoding in generator.runner.decode_loops.values()] == [2]
+    assert [loop.batch_size for loop in generator.runner.decode_loops.values()] == [2]
 
 
 def test_no_id_past_the_tokenizer_is_sampled(generator):
@@ -192,11 +190,12 @@ def test_vllm_never_looked_for_a_device_of_its_own(generator):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_the_experts_exchange_can_be_replayed_in_a_cuda_graph(model_folder):
-    """Over NCCL with one rank, which is all that one GPU allows."""
+    """It runs over NCCL with one rank, which is all that one GPU allows."""
     device = torch.device("cuda", 0)
     model = tiny.decoder(model_folder("qwen3-moe"), device)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
-    block, graph = model.layers[0].mlp, torch.cuda.CUDAGraph()
+    block = model.layers[0].mlp
+    graph = torch.cuda.CUDAGraph()
     try:
         block.ranks = Ranks(ep=RankGroup(1, 0, dist.group.WORLD))
         rows = torch.randn(15, 96, device=device).bfloat16()

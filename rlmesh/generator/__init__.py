@@ -1,1 +1,1 @@
-"""Sampling: vLLM's engine decides what runs when, and rlmesh's decoder computes it."""
+"""The inference engine: vLLM schedules the requests, and rlmesh's decoder computes them."""

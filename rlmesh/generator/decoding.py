@@ -1,6 +1,10 @@
-"""Several decode steps in a row that never leave the device, each a replay of one graph."""
+"""Multi-step decoding: several decode steps in a row, with no round trip to the host.
+
+On a GPU each step is one replay of a CUDA graph.
+"""
 
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 import torch
@@ -16,108 +20,155 @@ from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.types import Sampling
 
-_MIN_SHARING_SIZE = 32  # fewer sequences leave the device room to read a prompt for each
+# A smaller batch leaves the device enough idle capacity to read the prompt once for each sequence.
+_MIN_SHARED_PREFIX_BATCH = 32
 
 
-def bucket(num_sequences: int) -> int:
-    """The size of the graph that serves this many: a power of two, or past 64 a multiple of 64."""
-    step = min(1 << (num_sequences - 1).bit_length(), 64)
-    return -(-num_sequences // step) * step
+def graph_batch_size(num_sequences: int) -> int:
+    """Round up to the batch size of a CUDA graph: a power of two, or past 64 a multiple of 64."""
+    next_power_of_two = 1 << (num_sequences - 1).bit_length()
+    multiple = min(next_power_of_two, 64)
+    return ceil(num_sequences / multiple) * multiple
 
 
-class Decoding:
-    """Buffers for `size` sequences, and a step that advances them. Spare rows use page 0."""
+class DecodeLoop:
+    """The static buffers of one batch size, and the decode step that updates them in place.
+
+    Rows past the real sequences are padding, and write to the reserved page 0.
+    """
 
     def __init__(
-        self, decoder: Decoder, cache: Tensor, limits: Limits, size: int, truncates: bool,
+        self,
+        decoder: Decoder,
+        kv_cache: Tensor,
+        limits: Limits,
+        batch_size: int,
+        truncates: bool,
         graphs: Graphs | None,
-    ) -> None:  # fmt: skip
-        self.decoder, self.cache, self.truncates = decoder, cache, truncates
+    ) -> None:
+        self.decoder = decoder
+        self.kv_cache = kv_cache
+        self.batch_size = batch_size
+        self.truncates = truncates
         device = decoder.device
-        spans = [Span(0, 1, np.zeros(limits.pages_per_sequence))] * size
-        layout = AttentionMetadata.of(
-            spans, limits.page_size, decoder.num_queries_per_kv, SMALL_TILE_ROWS, device
-        )
-        self.layout = replace(layout, max_seq_len=limits.max_positions)
-        self.page_table = self.layout.pages.view(size, -1)
-        if size >= _MIN_SHARING_SIZE:
-            zeros = self.page_table.new_zeros
-            self.layout = replace(
-                self.layout, shared_prefix=SharedPrefix(zeros(max_tiles(size), 3), zeros(size))
-            )
-        self.tokens = torch.zeros(size, dtype=torch.int64, device=device)
-        self.shifts = torch.zeros_like(self.tokens)  # of RoPE's positions, after images
-        self.settings = SamplingTensors.of([Sampling()] * size, device)
-        self.step = torch.zeros(1, dtype=torch.int64, device=device)
-        self.sampled = self.tokens.new_zeros(limits.decode_steps, size)
-        self.logprobs = torch.zeros_like(self.sampled, dtype=torch.float32)
-        self.checksums = torch.zeros_like(self.sampled, dtype=torch.int32)
-        self.uniforms = self.tokens.new_zeros(
-            limits.decode_steps, size, 2, dtype=widest_float(device)
-        )
-        self._take_step = self._advance if graphs is None else graphs.capture(self._advance)
 
-    def _advance(self) -> None:
-        decoder, positions, page_size = self.decoder, self.layout.positions, self.layout.page_size
+        # The inputs, which `launch` fills.
+        self.attn_metadata = _padding_metadata(decoder, limits, batch_size)
+        self.page_table = self.attn_metadata.pages.view(batch_size, -1)
+        self.tokens = torch.zeros(batch_size, dtype=torch.int64, device=device)
+        self.rope_offsets = torch.zeros_like(self.tokens)  # how far images have shifted M-RoPE
+        self.sampling = SamplingTensors.of([Sampling()] * batch_size, device)
+        self.uniforms = torch.zeros(
+            limits.decode_steps, batch_size, 2, dtype=widest_float(device), device=device
+        )
+        self.step = torch.zeros(1, dtype=torch.int64, device=device)
+
+        # The outputs, [decode_steps, batch_size], which `collect` reads.
+        self.sampled_tokens = self.tokens.new_zeros(limits.decode_steps, batch_size)
+        self.logprobs = torch.zeros_like(self.sampled_tokens, dtype=torch.float32)
+        self.logit_checksums = torch.zeros_like(self.sampled_tokens, dtype=torch.int32)
+
+        self._run_step = self._decode_step if graphs is None else graphs.capture(self._decode_step)
+
+    def launch(self, chunks: list[Chunk]) -> None:
+        """Queue the decode steps for chunks of one token each, without waiting for the device."""
+        self._copy_inputs(chunks)
+        self.step.zero_()
+        for _ in range(max(chunk.num_samples for chunk in chunks)):
+            self._run_step()
+
+    def collect(self) -> SamplerOutput:
+        """Wait for the device, and return arrays [batch_size, decode_steps].
+
+        A row is valid up to its chunk's `num_samples`.
+        """
+        buffers = (self.sampled_tokens, self.logprobs, self.logit_checksums)
+        return SamplerOutput(*(buffer.cpu().numpy().T.copy() for buffer in buffers))
+
+    def _decode_step(self) -> None:
+        """Sample one token for each row, and make it that row's next input."""
+        decoder = self.decoder
+        positions = self.attn_metadata.positions
+        page_size = self.attn_metadata.page_size
         pages = self.page_table.gather(1, (positions // page_size).long()[:, None])[:, 0]
         slots = pages.long() * page_size + positions % page_size
         batch = ForwardBatch(
-            self.tokens, self.layout, kv_cache=self.cache, slot_mapping=slots, static_shapes=True
+            self.tokens,
+            self.attn_metadata,
+            kv_cache=self.kv_cache,
+            slot_mapping=slots,
+            static_shapes=True,
         )
         if decoder.mrope_axes is not None:
-            batch = replace(batch, mrope_positions=(positions + self.shifts)[:, None].expand(-1, 3))
+            batch = replace(
+                batch, mrope_positions=(positions + self.rope_offsets)[:, None].expand(-1, 3)
+            )
         hidden = decoder(batch)
-        logits, uniforms = decoder.logits(hidden, decoder.lm_head), self.uniforms[self.step][0]
+        logits = decoder.logits(hidden, decoder.lm_head)
+        uniforms = self.uniforms[self.step][0]
         tokens, logprobs, checksums = sample(
-            logits, self.settings, uniforms, self.truncates, decoder.kernels, decoder.ranks.tp
+            logits, self.sampling, uniforms, self.truncates, decoder.kernels, decoder.ranks.tp
         )
-        self.sampled.index_copy_(0, self.step, tokens[None])
+        self.sampled_tokens.index_copy_(0, self.step, tokens[None])
         self.logprobs.index_copy_(0, self.step, logprobs[None])
-        self.checksums.index_copy_(0, self.step, checksums[None])
+        self.logit_checksums.index_copy_(0, self.step, checksums[None])
         self.tokens.copy_(tokens)
         positions += 1
         self.step += 1
 
-    def launch(self, chunks: list[Chunk]) -> None:
-        """Start on chunks of one token each, without waiting for the device."""
-        size = len(self.tokens)
-        tokens, positions = np.zeros(size, np.int64), np.zeros(size, np.int32)
-        pages, uniforms = np.zeros(self.page_table.shape, np.int32), np.zeros(self.uniforms.shape)
+    def _copy_inputs(self, chunks: list[Chunk]) -> None:
+        """Pad the chunks to the batch size, and copy them into the static buffers."""
+        metadata = self.attn_metadata
+        num_padding = self.batch_size - len(chunks)
+        tokens = np.zeros(self.batch_size, np.int64)
+        positions = np.zeros(self.batch_size, np.int32)
+        page_table = np.zeros(self.page_table.shape, np.int32)
+        uniforms = np.zeros(self.uniforms.shape)
         for row, chunk in enumerate(chunks):
-            tokens[row], positions[row] = chunk.tokens[0], chunk.start
-            pages[row, : len(chunk.pages)] = chunk.pages
-            uniforms[: len(chunk.uniforms), row] = chunk.uniforms
-        samplings = [chunk.sampling for chunk in chunks] + [Sampling()] * (size - len(chunks))
-        buffers = [
-            self.tokens,
-            self.layout.positions,
-            self.page_table,
-            self.uniforms,
-            *self.settings,
-        ]
-        values = [
-            tokens,
-            positions,
-            pages,
-            uniforms,
-            *SamplingTensors.of(samplings, torch.device("cpu")),
+            tokens[row] = chunk.tokens[0]
+            positions[row] = chunk.start
+            page_table[row, : len(chunk.pages)] = chunk.pages
+            uniforms[: chunk.num_samples, row] = chunk.uniforms
+        samplings = [chunk.sampling for chunk in chunks] + [Sampling()] * num_padding
+
+        copies: list[tuple[Tensor, np.ndarray | Tensor]] = [
+            (self.tokens, tokens),
+            (metadata.positions, positions),
+            (self.page_table, page_table),
+            (self.uniforms, uniforms),
+            *zip(self.sampling, SamplingTensors.of(samplings, torch.device("cpu")), strict=True),
         ]
         if self.decoder.mrope_axes is not None:
-            shifts = [c.visual.mrope_positions[0, 0] - c.start if c.visual else 0 for c in chunks]
-            buffers.append(self.shifts)
-            values.append(np.pad(shifts, (0, size - len(chunks))))
-        if self.layout.shared_prefix is not None:
-            buffers += self.layout.shared_prefix
-            values += shared_keys(
-                pages[: len(chunks)], size, self.layout.page_size, self.decoder.num_queries_per_kv
+            offsets = [_rope_offset(chunk) for chunk in chunks]
+            copies.append((self.rope_offsets, np.pad(offsets, (0, num_padding))))
+        if metadata.shared_prefix is not None:
+            tiles, num_blocks = shared_keys(
+                page_table[: len(chunks)],
+                self.batch_size,
+                metadata.page_size,
+                self.decoder.num_queries_per_kv,
             )
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.copy_(torch.as_tensor(value))
-        self.step.zero_()
-        for _ in range(max(len(chunk.uniforms) for chunk in chunks)):
-            self._take_step()
+            copies.append((metadata.shared_prefix.tiles, tiles))
+            copies.append((metadata.shared_prefix.num_blocks, num_blocks))
+        for buffer, values in copies:
+            buffer.copy_(torch.as_tensor(values))
 
-    def collect(self) -> SamplerOutput:
-        """Return arrays [size, decode steps], valid as far as each chunk had uniforms."""
-        buffers = (self.sampled, self.logprobs, self.checksums)
-        return SamplerOutput(*(buffer.cpu().numpy().T.copy() for buffer in buffers))
+
+def _padding_metadata(decoder: Decoder, limits: Limits, batch_size: int) -> AttentionMetadata:
+    """Allocate the attention metadata of a decode batch in which every row is still padding."""
+    spans = [Span(0, 1, np.zeros(limits.pages_per_sequence))] * batch_size
+    metadata = AttentionMetadata.of(
+        spans, limits.page_size, decoder.num_queries_per_kv, SMALL_TILE_ROWS, decoder.device
+    )
+    shared = None
+    if batch_size >= _MIN_SHARED_PREFIX_BATCH:
+        shared = SharedPrefix(
+            tiles=metadata.pages.new_zeros(max_tiles(batch_size), 3),
+            num_blocks=metadata.pages.new_zeros(batch_size),
+        )
+    return replace(metadata, max_seq_len=limits.max_positions, shared_prefix=shared)
+
+
+def _rope_offset(chunk: Chunk) -> int:
+    """Return the chunk's M-RoPE position minus its position in the sequence."""
+    return chunk.images.mrope_positions[0, 0] - chunk.start if chunk.images else 0

@@ -1,11 +1,11 @@
-"""vLLM's engine core, with rlmesh's runner where its workers would be."""
+"""vLLM's engine core, with rlmesh's model runner in place of vLLM's workers."""
 
-from rlmesh.generator.platform import StandIn  # isort: skip
+from rlmesh.generator.platform import PlaceholderModel  # isort: skip
 
 import json
 import tempfile
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,145 +20,142 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
-from rlmesh.generator.decoding import Decoding
+from rlmesh.generator.decoding import DecodeLoop
+from rlmesh.generator.request_state import RequestState
 from rlmesh.generator.runner import ModelRunner
-from rlmesh.generator.types import Chunk, Limits, SamplerOutput
-from rlmesh.models.vision.inputs import ImagePositions
-from rlmesh.types import Request
+from rlmesh.generator.types import Chunk, Limits
+
+_ARCHITECTURE = "PlaceholderForCausalLM"
 
 
-@dataclass
-class Turn:
-    """A request in flight. Its log-probs stay here, outside vLLM's objects."""
-
-    request: Request
-    uniforms: np.ndarray  # [max_tokens, 2]
-    tokens: list[int]  # prompt included; it may run past the turn's end
-    shown: ImagePositions | None
-    logprobs: list[np.ndarray] = field(default_factory=list)
-    logit_checksums: list[np.ndarray] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
-    ahead: SamplerOutput | None = None  # sampled, and not yet asked for
-
-    @property
-    def unused_uniforms(self) -> np.ndarray:
-        return self.uniforms[len(self.tokens) - len(self.request.prompt) :]
-
-    def chunk(self, start: int, num_tokens: int, num_samples: int) -> Chunk:
-        wanted = num_samples if start + num_tokens == len(self.tokens) else 0
-        tokens, uniforms = self.tokens[start : start + num_tokens], self.unused_uniforms[:wanted]
-        visual = self.shown.for_span(start, start + num_tokens) if self.shown else None
-        return Chunk(tokens, start, self.pages, self.request.sampling, uniforms, visual)
-
-    def advance(self) -> list[int]:
-        """Take the tokens that were sampled ahead, if there are any."""
-        if self.ahead is None:
-            return []
-        tokens = self.ahead.tokens.tolist()
-        self.tokens += tokens
-        self.logprobs.append(self.ahead.logprobs)
-        self.logit_checksums.append(self.ahead.logit_checksums)
-        self.ahead = None
-        return tokens
+def start_engine(runner: ModelRunner, states: dict[str, RequestState]) -> EngineCore:
+    """Start an engine on `runner`. The caller keeps each request's state in `states`, by its id."""
+    make_executor = partial(_RunnerExecutor, runner=runner, states=states)
+    engine = EngineCore(_engine_config(runner.limits), make_executor, log_stats=False)
+    # Reserve pages both for the tokens that a step returns and for those that it starts to decode.
+    engine.scheduler.num_lookahead_tokens = max(2 * runner.limits.decode_steps - 1, 0)
+    return engine
 
 
 class _RunnerExecutor(Executor):
-    """Turns the scheduler's decisions into chunks. `start_engine` binds the first two attributes.
+    """Turns the scheduler's output into chunks for the model runner.
 
-    A step ends by starting its sequences' next tokens, so the device samples while the scheduler's
-    Python runs. No schedule can make those tokens wrong: they depend on their own sequence alone.
+    A step ends by starting to decode its sequences' next tokens, so that the device samples while
+    the scheduler's Python runs. No later schedule can make those tokens wrong, because each
+    depends on its own sequence alone.
     """
 
-    runner: ModelRunner
-    turns: dict[str, Turn]
-    running: tuple[list[Turn], Decoding] | None = None
     supported_tasks = ("generate",)
 
+    def __init__(
+        self, vllm_config: VllmConfig, runner: ModelRunner, states: dict[str, RequestState]
+    ) -> None:
+        self._runner = runner
+        self._limits = runner.limits
+        self._states = states
+        self._in_flight: tuple[list[RequestState], DecodeLoop] | None = None
+        super().__init__(vllm_config)
+
     def _init_executor(self) -> None:
-        # The runner owns the cache. To vLLM it is one layer, whose pages it hands out.
-        page_size = self.runner.limits.page_size
-        self.page = FullAttentionSpec(
-            block_size=page_size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16
+        # The runner owns the KV cache. vLLM only allocates its pages, and sees it as one layer.
+        self._cache_spec = FullAttentionSpec(
+            block_size=self._limits.page_size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16
         )
 
     def get_kv_cache_specs(self) -> list[dict[str, Any]]:
-        return [{"cache": self.page}]
+        return [{"cache": self._cache_spec}]
 
     def determine_available_memory(self) -> list[int]:
-        return [self.runner.limits.num_pages * self.page.page_size_bytes]
+        return [self._limits.num_pages * self._cache_spec.page_size_bytes]
 
     def collective_rpc(self, *args: Any, **kwargs: Any) -> list[Any]:
-        return []  # vLLM's own workers, of which there are none
+        """Do nothing. vLLM calls its workers' methods by name through here, and there are none."""
+        return []
 
     def check_health(self) -> None:
-        """The runner is in this process: it fails by raising."""
+        """Do nothing. The runner is in this process, and reports a failure by raising."""
 
     def execute_model(self, scheduled: SchedulerOutput, non_block: bool = False) -> Future[Any]:
-        self._collect()
+        """Return the scheduled requests' next tokens, and start to decode those that follow."""
+        self._collect_decode()
         starts = self._update_pages(scheduled)
-        turns = {name: self.turns[name] for name in scheduled.num_scheduled_tokens}
+        num_tokens = scheduled.num_scheduled_tokens
+        states = {request_id: self._states[request_id] for request_id in num_tokens}
         self._prefill(
             [
-                (turn, turn.chunk(starts[name], scheduled.num_scheduled_tokens[name], 1))
-                for name, turn in turns.items()
-                if turn.ahead is None
+                (state, state.chunk(starts[request_id], num_tokens[request_id], num_samples=1))
+                for request_id, state in states.items()
+                if state.pending is None
             ]
         )
-        sampled = {name: turn.advance() for name, turn in turns.items()}
-        # After a full step more prompts are waiting, and it is faster to decode all together.
-        limits = self.runner.limits
-        if limits.decode_steps and scheduled.total_num_scheduled_tokens < limits.max_step_tokens:
-            self._decode(
-                [turns[name] for name, new in sampled.items() if _goes_on(turns[name], new)]
+        sampled = {request_id: state.commit_pending() for request_id, state in states.items()}
+
+        # After a full step more prompts are waiting. It is faster to prefill those first, and then
+        # to decode all together.
+        is_full = scheduled.total_num_scheduled_tokens >= self._limits.max_step_tokens
+        if self._limits.decode_steps and not is_full:
+            self._start_decode(
+                [
+                    state
+                    for request_id, state in states.items()
+                    if state.continues_after(sampled[request_id])
+                ]
             )
-        done: Future[Any] = Future()
-        indices = {name: index for index, name in enumerate(sampled)}
-        done.set_result(ModelRunnerOutput(list(sampled), indices, list(sampled.values())))
-        return done
+
+        indices = {request_id: index for index, request_id in enumerate(sampled)}
+        output: Future[Any] = Future()
+        output.set_result(ModelRunnerOutput(list(sampled), indices, list(sampled.values())))
+        return output
 
     def _update_pages(self, scheduled: SchedulerOutput) -> dict[str, int]:
-        """Returns the position at which each scheduled turn goes on."""
+        """Record newly allocated pages, and return the position at which each request resumes."""
         starts = {}
         for new in scheduled.scheduled_new_reqs:
-            self.turns[new.req_id].pages = list(new.block_ids[0])
+            self._states[new.req_id].pages = list(new.block_ids[0])
             starts[new.req_id] = new.num_computed_tokens
-        known = scheduled.scheduled_cached_reqs
-        for name, added, start in zip(
-            known.req_ids, known.new_block_ids, known.num_computed_tokens, strict=True
+        cached = scheduled.scheduled_cached_reqs
+        for request_id, new_pages, start in zip(
+            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
         ):
-            turn, starts[name] = self.turns[name], start
-            if name in known.resumed_req_ids:  # preempted: its old pages are someone else's now
-                turn.pages, turn.ahead = [], None
-            turn.pages += added[0] if added else []
+            state = self._states[request_id]
+            starts[request_id] = start
+            if request_id in cached.resumed_req_ids:
+                # It was preempted, and its old pages may belong to another request now.
+                state.pages = []
+                state.pending = None
+            if new_pages:
+                state.pages += new_pages[0]
         return starts
 
-    def _prefill(self, work: list[tuple[Turn, Chunk]]) -> None:
-        if work:
-            drawn = self.runner.prefill([chunk for _, chunk in work])
-            for row, turn in enumerate(turn for turn, chunk in work if len(chunk.uniforms)):
-                turn.ahead = drawn.select(np.s_[row : row + 1])
+    def _prefill(self, batch: list[tuple[RequestState, Chunk]]) -> None:
+        """Run the chunks, and leave a pending token with each request whose chunk is its last."""
+        if not batch:
+            return
+        output = self._runner.prefill([chunk for _, chunk in batch])
+        sampled = [state for state, chunk in batch if chunk.num_samples]
+        for row, state in enumerate(sampled):
+            state.pending = output.select(np.s_[row : row + 1])
 
-    def _decode(self, turns: list[Turn]) -> None:
-        if turns:
-            steps = self.runner.limits.decode_steps
-            chunks = [turn.chunk(len(turn.tokens) - 1, 1, steps) for turn in turns]
-            self.running = turns, self.runner.decode(chunks)
+    def _start_decode(self, states: list[RequestState]) -> None:
+        if not states:
+            return
+        num_steps = self._limits.decode_steps
+        chunks = [state.chunk(len(state.tokens) - 1, 1, num_steps) for state in states]
+        self._in_flight = (states, self._runner.decode(chunks))
 
-    def _collect(self) -> None:
-        if self.running is not None:
-            (turns, decoding), self.running = self.running, None
-            drawn = decoding.collect()
-            for row, turn in enumerate(turns):
-                turn.ahead = drawn.select(np.s_[row, : len(turn.unused_uniforms)])
+    def _collect_decode(self) -> None:
+        """Wait for the decoding that the last step started, and make its tokens pending."""
+        if self._in_flight is None:
+            return
+        states, decode_loop = self._in_flight
+        self._in_flight = None
+        output = decode_loop.collect()
+        for row, state in enumerate(states):
+            state.pending = output.select(np.s_[row, : len(state.unused_uniforms)])
 
 
-def _goes_on(turn: Turn, new_tokens: list[int]) -> bool:
-    has_room = bool(new_tokens and len(turn.unused_uniforms))
-    return has_room and set(turn.request.end_tokens).isdisjoint(new_tokens)
-
-
-class _SeveralTokensScheduler(Scheduler):
-    """Accepts several sampled tokens from one step."""
+class _MultiStepScheduler(Scheduler):
+    """vLLM's scheduler, made to accept several sampled tokens from one step."""
 
     def _update_request_with_output(self, request: Any, new_token_ids: list[int]) -> Any:
         kept, stopped = super()._update_request_with_output(request, new_token_ids)
@@ -166,29 +163,21 @@ class _SeveralTokensScheduler(Scheduler):
         return kept, stopped
 
 
-def start_engine(runner: ModelRunner, turns: dict[str, Turn]) -> EngineCore:
-    """An engine whose requests are looked up in `turns`, by their ids."""
-    executor = type("RunnerExecutor", (_RunnerExecutor,), {"runner": runner, "turns": turns})
-    engine = EngineCore(_engine_config(runner.limits, executor), executor, log_stats=False)
-    # Pages for the tokens that a step hands over, and for those that it starts.
-    engine.scheduler.num_lookahead_tokens = max(2 * runner.limits.decode_steps - 1, 0)
-    return engine
-
-
-def _engine_config(limits: Limits, executor: type) -> VllmConfig:
-    ModelRegistry.register_model("StandInForCausalLM", StandIn)
-    stand_in = {
+def _engine_config(limits: Limits) -> VllmConfig:
+    """Build vLLM's config, around a placeholder model that is never loaded."""
+    ModelRegistry.register_model(_ARCHITECTURE, PlaceholderModel)
+    hf_config = {
         "model_type": "llama",
-        "architectures": ["StandInForCausalLM"],
+        "architectures": [_ARCHITECTURE],
         "max_position_embeddings": limits.max_positions,
     }
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(stand_in))
+        Path(folder, "config.json").write_text(json.dumps(hf_config))
         return VllmConfig(
             model_config=ModelConfig(folder, skip_tokenizer_init=True, enforce_eager=True),
             cache_config=CacheConfig(block_size=limits.page_size, enable_prefix_caching=True),
             parallel_config=ParallelConfig(
-                distributed_executor_backend=executor, worker_cls="none"
+                distributed_executor_backend=_RunnerExecutor, worker_cls="none"
             ),
             scheduler_config=SchedulerConfig(
                 max_model_len=limits.max_positions,
@@ -197,6 +186,6 @@ def _engine_config(limits: Limits, executor: type) -> VllmConfig:
                 max_num_seqs=min(limits.max_sequences, limits.max_step_tokens),
                 enable_chunked_prefill=True,
                 async_scheduling=False,
-                scheduler_cls=_SeveralTokensScheduler,
+                scheduler_cls=_MultiStepScheduler,
             ),
         )

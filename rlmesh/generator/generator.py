@@ -1,6 +1,6 @@
-"""Requests in, samples out."""
+"""The generator's interface: it takes requests, and returns their sampled tokens."""
 
-from rlmesh.generator.engine import Turn, start_engine  # isort: skip
+from rlmesh.generator.engine import start_engine  # isort: skip
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -12,6 +12,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import Request as EngineRequest
 
 from rlmesh.errors import RunError
+from rlmesh.generator.request_state import RequestState
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.sampler import noise
 from rlmesh.models.hf.tokenizer import load_tokenizer
@@ -20,114 +21,134 @@ from rlmesh.types import Finish, Request, RequestOutput
 
 
 class Generator:
-    """The first rank of a replica. Whoever changes the weights sets `version` to a new number."""
+    """The engine on rank 0 of a replica.
+
+    Whoever changes the weights must set `version` to a new number, which invalidates the prefix
+    cache.
+    """
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner, self.decoder, self.limits = runner, runner.decoder, runner.limits
+        self.runner = runner
+        self.decoder = runner.decoder
+        self.limits = runner.limits
         self.version = 0
-        self.turns: dict[str, Turn] = {}
-        self.engine = start_engine(runner, self.turns)
-        self._hashed: tuple[Any, list[Any]] = None, []
+        self._states: dict[str, RequestState] = {}  # of the unfinished requests, by id
+        self.engine = start_engine(runner, self._states)
+        self._last_prompt: tuple[str, list[int]] | None = None  # its cache salt and its tokens
+        self._last_prompt_hashes: list[Any] = []
 
     @property
     def cache_use(self) -> float:
+        """The share of the KV cache that is in use."""
         return self.engine.scheduler.kv_cache_manager.usage
 
     def generate(self, requests: Sequence[Request]) -> list[RequestOutput]:
-        """Step until all of them have ended."""
-        samples = self.step({str(number): request for number, request in enumerate(requests)})
-        while self.turns:
-            samples |= self.step({})
-        return [samples[str(number)] for number in range(len(requests))]
+        """Step until every request has finished, and return the outputs in the requests' order."""
+        by_id = {str(index): request for index, request in enumerate(requests)}
+        outputs = self.step(by_id)
+        while self._states:
+            outputs |= self.step({})
+        return [outputs[request_id] for request_id in by_id]
 
     def step(
-        self, new: Mapping[str, Request], dropped: Collection[str] = ()
+        self, new_requests: Mapping[str, Request], aborted: Collection[str] = ()
     ) -> dict[str, RequestOutput]:
-        """Take on `new` requests, by name, run once, and return the samples that have ended.
+        """Add and abort requests by id, run one engine step, and return the finished outputs.
 
-        Each sample depends on its request and the weights, and not on the other requests.
+        An output depends only on its request and the weights, never on the other requests. If this
+        raises, every request has been aborted.
         """
-        self._drop(dropped)
+        self._abort(aborted)
         try:
-            for name, request in new.items():
-                self._submit(name, request)
-            samples = self._run_once()
+            for request_id, request in new_requests.items():
+                self._add_request(request_id, request)
+            outputs = self._step_engine()
         except BaseException:
-            self._drop(list(self.turns))
+            self._abort(list(self._states))
             raise
-        if not (are_finite := all(np.isfinite(s.logprobs).all() for s in samples.values())):
-            self._drop(list(self.turns))
-        self.runner.release(goes_on=bool(self.turns))
+        are_finite = all(np.isfinite(output.logprobs).all() for output in outputs.values())
+        if not are_finite:
+            self._abort(list(self._states))
+        self.runner.end_step(has_unfinished_requests=bool(self._states))
         if not are_finite:
             raise RunError(f"the weights of version {self.version} give logits that are not finite")
-        return samples
+        return outputs
 
-    def _drop(self, names: Collection[str]) -> None:
-        self.engine.abort_requests([name for name in names if self.turns.pop(name, None)])
+    def _abort(self, request_ids: Collection[str]) -> None:
+        """Abort those of the requests that have not finished yet."""
+        unfinished = []
+        for request_id in request_ids:
+            if self._states.pop(request_id, None) is not None:
+                unfinished.append(request_id)
+        self.engine.abort_requests(unfinished)
 
-    def _submit(self, name: str, request: Request) -> None:
+    def _add_request(self, request_id: str, request: Request) -> None:
         assert 0 < len(request.prompt) <= self.limits.max_context - request.max_tokens
         uniforms = noise(request.noise_key, request.max_tokens)
-        ids = np.asarray(request.prompt).tolist()
-        shown = ImagePositions(ids, request.images) if request.images else None
-        self.turns[name] = Turn(request, uniforms, list(ids), shown)
-        # vLLM tells pages apart by their ids, so it is given an id of its own for each image.
-        for image, places in shown.places if shown else ():
-            for place in places.tolist():
-                ids[place] = int(f"1{image.digest}", 16)
-        ends = SamplingParams(
+        token_ids = np.asarray(request.prompt).tolist()
+        images = ImagePositions(token_ids, request.images) if request.images else None
+        self._states[request_id] = RequestState(request, uniforms, list(token_ids), images)
+        if images:
+            # The prefix cache goes by token ids, so vLLM is given an id of its own for each image.
+            for image, positions in images.places:
+                for position in positions.tolist():
+                    token_ids[position] = int(f"1{image.digest}", 16)
+        stop_conditions = SamplingParams(
             max_tokens=request.max_tokens, stop_token_ids=list(request.end_tokens)
         )
         self.engine.add_request(
             EngineRequest(
-                name,
-                ids,
-                ends,
+                request_id,
+                token_ids,
+                stop_conditions,
                 pooling_params=None,
-                cache_salt=f"version {self.version}",  # keys of other weights never match
+                cache_salt=f"version {self.version}",  # so that no page of other weights matches
                 block_hasher=self._hash_pages,
             )
         )
 
     def _hash_pages(self, request: EngineRequest) -> list[Any]:
-        """vLLM's hashes of a request's new pages. Those of a group's prompt are made once."""
+        """Return vLLM's hashes of a request's new pages. A group's prompt is hashed only once."""
         if request.num_output_tokens:
             return self.engine.request_block_hasher(request)
-        if (prompt := (request.cache_salt, request.prompt_token_ids)) != self._hashed[0]:
-            self._hashed = prompt, self.engine.request_block_hasher(request)
-        return self._hashed[1]
+        prompt = (request.cache_salt, request.prompt_token_ids)
+        if prompt != self._last_prompt:
+            self._last_prompt_hashes = self.engine.request_block_hasher(request)
+            self._last_prompt = prompt
+        return self._last_prompt_hashes
 
-    def _run_once(self) -> dict[str, RequestOutput]:
-        ended = {}
-        batches, _ = self.engine.step()
-        for output in (output for batch in batches.values() for output in batch.outputs):
-            name, turn = output.request_id, self.turns[output.request_id]
-            before = len(turn.tokens) - len(turn.logprobs[-1])
-            end = before + len(output.new_token_ids)
-            if (stop := self._find_stop_text(turn, before, end)) is not None:
-                self.engine.abort_requests([name])
-                ended[name] = self._finish(name, stop, "stop")
+    def _step_engine(self) -> dict[str, RequestOutput]:
+        """Run one step, and return the outputs of the requests that finished in it."""
+        finished = {}
+        outputs_by_client, _ = self.engine.step()
+        outputs = [output for batch in outputs_by_client.values() for output in batch.outputs]
+        for output in outputs:
+            request_id = output.request_id
+            state = self._states[request_id]
+            old_length = len(state.tokens) - len(state.logprobs[-1])
+            new_length = old_length + len(output.new_token_ids)  # vLLM cuts at an end token
+            stop_length = self._find_stop_text(state, old_length, new_length)
+            if stop_length is not None:
+                self.engine.abort_requests([request_id])
+                finished[request_id] = self._finish(request_id, stop_length, "stop")
             elif output.finished:
-                by_length = output.finish_reason == FinishReason.LENGTH
-                ended[name] = self._finish(name, end, "length" if by_length else "stop")
-        return ended
+                finish: Finish = "length" if output.finish_reason == FinishReason.LENGTH else "stop"
+                finished[request_id] = self._finish(request_id, new_length, finish)
+        return finished
 
-    def _finish(self, name: str, end: int, finish: Finish) -> RequestOutput:
-        turn = self.turns.pop(name)
-        tokens = np.array(turn.tokens[len(turn.request.prompt) : end], np.int32)
-        logprobs = np.concatenate(turn.logprobs)[: len(tokens)]
-        checksums = np.concatenate(turn.logit_checksums)[: len(tokens)].astype(np.uint16)
-        return RequestOutput(tokens, logprobs, checksums, finish, self.version)
+    def _finish(self, request_id: str, length: int, finish: Finish) -> RequestOutput:
+        return self._states.pop(request_id).output(length, finish, self.version)
 
-    def _find_stop_text(self, turn: Turn, before: int, end: int) -> int | None:
-        """The first length past `before`, up to `end`, at which the turn holds a stop text."""
-        if not (texts := turn.request.stop_texts):
+    def _find_stop_text(self, state: RequestState, old_length: int, new_length: int) -> int | None:
+        """Return the first length in (old_length, new_length] that completes a stop text."""
+        stop_texts = state.request.stop_texts
+        if not stop_texts:
             return None
-        # A token is at least a byte. One more, as a decoder may strip the first token's space.
-        window = max(len(text.encode()) for text in texts) + 1
-        for length in range(before + 1, end + 1):
-            tail = turn.tokens[max(length - window, len(turn.request.prompt)) : length]
-            if any(text in self._tokenizer.decode(tail) for text in texts):
+        # A token is at least one byte. One more is taken, as decoding may strip a leading space.
+        window = max(len(text.encode()) for text in stop_texts) + 1
+        for length in range(old_length + 1, new_length + 1):
+            tail = state.tokens[max(length - window, len(state.request.prompt)) : length]
+            if any(text in self._tokenizer.decode(tail) for text in stop_texts):
                 return length
         return None
 

@@ -8,7 +8,10 @@ import torch
 
 
 def _import_vllm() -> None:
-    """vLLM's __init__ picks a platform and loads its kernels, so ours is set before that runs."""
+    """Import vLLM with a platform that has no device.
+
+    vLLM's `__init__` detects a platform and loads its kernels, so ours is set before that runs.
+    """
     os.environ.update(
         VLLM_NO_USAGE_STATS="1",
         VLLM_PLUGINS="",
@@ -17,22 +20,24 @@ def _import_vllm() -> None:
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.loader is None or "vllm" in sys.modules:
         raise ImportError("the generator needs vLLM installed, and not yet imported in its process")
-    vllm = sys.modules["vllm"] = importlib.util.module_from_spec(spec)
+    vllm = importlib.util.module_from_spec(spec)
+    sys.modules["vllm"] = vllm
     from vllm import platforms
 
-    class SchedulingOnly(platforms.Platform):
+    class SchedulerOnlyPlatform(platforms.Platform):
         _enum = platforms.PlatformEnum.OOT
-        device_name = device_type = "cpu"
+        device_name = "cpu"
+        device_type = "cpu"
 
-    platforms._current_platform = SchedulingOnly()
+    platforms._current_platform = SchedulerOnlyPlatform()
     spec.loader.exec_module(vllm)
 
 
 _import_vllm()
 
 
-class StandIn(torch.nn.Module):
-    """What vLLM takes the model for. It reads these signatures, and never builds one."""
+class PlaceholderModel(torch.nn.Module):
+    """The model class that is registered with vLLM, which only inspects its signatures."""
 
     def __init__(self, vllm_config: object, prefix: str = "") -> None: ...
     def embed_input_ids(self, input_ids: torch.Tensor) -> None: ...

@@ -1,9 +1,11 @@
-"""Run scheduled work through the decoder and its paged cache. Nothing here knows vLLM."""
+"""Run scheduled chunks through the decoder and its paged KV cache. Nothing here imports vLLM."""
+
+from enum import Enum, auto
 
 import numpy as np
 import torch
 
-from rlmesh.generator.decoding import Decoding, bucket
+from rlmesh.generator.decoding import DecodeLoop, graph_batch_size
 from rlmesh.generator.sampler import SamplingTensors, sample
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
 from rlmesh.kernels.devices import widest_float
@@ -13,90 +15,129 @@ from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import image_inputs
 
 
+class _Command(Enum):
+    """What rank 0 broadcasts to the other ranks of its replica."""
+
+    PREFILL = auto()
+    DECODE = auto()
+    END_STEP = auto()  # some requests are still unfinished
+    END_LAST_STEP = auto()  # none is
+
+
 class ModelRunner:
-    """Every rank has one, with the same pages of its own KV heads."""
+    """One rank's model and KV cache. All ranks use the same pages, each for its own KV heads.
+
+    Rank 0 is driven by the engine, and broadcasts each call to the others, which are in
+    `run_as_worker`.
+    """
 
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
-        self.decoder, self.limits = decoder, limits
-        spec, slots = decoder.spec, limits.num_pages * limits.page_size
-        shape = (spec.num_layers, 2, slots, decoder.num_kv_heads, spec.head_dim)
-        self.cache = torch.empty(shape, dtype=decoder.kernels.dtype, device=decoder.device)
-        parts = (decoder.kernels, decoder.ranks.tp, decoder.ranks.ep)
-        captures = decoder.device.type != "cpu" and all(part.capturable for part in parts)
-        self.graphs = Graphs() if captures else None
-        self.decode_loops: dict[tuple[int, bool], Decoding] = {}
+        self.decoder = decoder
+        self.limits = limits
+        self._world = decoder.ranks.world
+        num_slots = limits.num_pages * limits.page_size
+        shape = (decoder.spec.num_layers, 2, num_slots, decoder.num_kv_heads, decoder.spec.head_dim)
+        self.kv_cache = torch.empty(shape, dtype=decoder.kernels.dtype, device=decoder.device)
+        self.graphs = Graphs() if _supports_cuda_graphs(decoder) else None
+        self.decode_loops: dict[tuple[int, bool], DecodeLoop] = {}  # by batch size and truncation
 
     def prefill(self, chunks: list[Chunk]) -> SamplerOutput:
-        """Compute any chunks. Returns a token for each that has uniforms."""
-        return self._prefill(self._broadcast("prefill", chunks))
+        """Run chunks of any length, and sample one token for each chunk that has uniforms."""
+        self._broadcast(_Command.PREFILL, chunks)
+        return self._prefill(chunks)
 
-    def decode(self, chunks: list[Chunk]) -> Decoding:
-        """Start to sample several tokens for chunks of one. Collect them before the next call."""
-        return self._decode(self._broadcast("decode", chunks))
+    def decode(self, chunks: list[Chunk]) -> DecodeLoop:
+        """Start to decode from chunks of one token. Collect the result before the next call."""
+        self._broadcast(_Command.DECODE, chunks)
+        return self._decode(chunks)
+
+    def end_step(self, has_unfinished_requests: bool) -> None:
+        """Let the other ranks return from `run_as_worker`."""
+        command = _Command.END_STEP if has_unfinished_requests else _Command.END_LAST_STEP
+        self._broadcast(command, [])
 
     def run_as_worker(self) -> bool:
-        """On the other ranks: do as the first does up to its `release`. Returns `goes_on`."""
+        """Repeat rank 0's calls up to its `end_step`. Return whether any request is unfinished."""
         while True:
-            kind, chunks = self.decoder.ranks.world.broadcast_object(("", list[Chunk]()))
-            if not chunks:
-                return kind == "pause"
-            self._prefill(chunks) if kind == "prefill" else self._decode(chunks)
+            command, chunks = self._receive()
+            if command is _Command.PREFILL:
+                self._prefill(chunks)
+            elif command is _Command.DECODE:
+                self._decode(chunks)
+            else:
+                return command is _Command.END_STEP
 
-    def release(self, goes_on: bool) -> None:
-        self._broadcast("pause" if goes_on else "end", [])
+    def _broadcast(self, command: _Command, chunks: list[Chunk]) -> None:
+        self._world.broadcast_object((command, chunks))
 
-    def _broadcast(self, kind: str, chunks: list[Chunk]) -> list[Chunk]:
-        return self.decoder.ranks.world.broadcast_object((kind, chunks))[1]
+    def _receive(self) -> tuple[_Command, list[Chunk]]:
+        placeholder: tuple[_Command, list[Chunk]] = (_Command.END_LAST_STEP, [])
+        return self._world.broadcast_object(placeholder)
 
     @torch.no_grad()
     def _prefill(self, chunks: list[Chunk]) -> SamplerOutput:
-        decoder, device, page_size = self.decoder, self.decoder.device, self.limits.page_size
+        decoder = self.decoder
+        device = decoder.device
+        page_size = self.limits.page_size
         spans = [Span(chunk.start, len(chunk.tokens), np.array(chunk.pages)) for chunk in chunks]
-        slots = []
-        for start, num_tokens, pages in spans:
-            page, offset = np.divmod(np.arange(start, start + num_tokens), page_size)
-            slots.append(np.take(pages, page) * page_size + offset)
-        ready = [index for index, chunk in enumerate(chunks) if len(chunk.uniforms)]
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        to_sample = [index for index, chunk in enumerate(chunks) if chunk.num_samples]
         last_rows = np.cumsum([span.num_tokens for span in spans]) - 1
         batch = ForwardBatch(
-            input_ids=torch.tensor(
-                [token for chunk in chunks for token in chunk.tokens], device=device
-            ),
-            attn_metadata=AttentionMetadata.of(
+            torch.tensor(tokens, device=device),
+            AttentionMetadata.of(
                 spans, page_size, decoder.num_queries_per_kv, decoder.kernels.tile_rows, device
             ),
-            logits_indices=torch.from_numpy(last_rows[ready]).to(device),
-            kv_cache=self.cache,
-            slot_mapping=torch.from_numpy(np.concatenate(slots)).to(device),
-            **image_inputs(spans, [chunk.visual for chunk in chunks], device),
+            logits_indices=torch.from_numpy(last_rows[to_sample]).to(device),
+            kv_cache=self.kv_cache,
+            slot_mapping=torch.from_numpy(_slot_mapping(spans, page_size)).to(device),
+            **image_inputs(spans, [chunk.images for chunk in chunks], device),
         )
         hidden = decoder(batch)
-        if not ready:
+        if not to_sample:
             return SamplerOutput(np.empty(0), np.empty(0), np.empty(0))
-        drawn = sample(
+        uniforms = np.stack([chunks[index].uniforms[0] for index in to_sample])
+        output = sample(
             decoder.logits(hidden, decoder.lm_head),
-            SamplingTensors.of([chunks[index].sampling for index in ready], device),
-            torch.from_numpy(np.stack([chunks[index].uniforms[0] for index in ready])).to(
-                device, widest_float(device)
-            ),
-            _truncates(chunks),
+            SamplingTensors.of([chunks[index].sampling for index in to_sample], device),
+            torch.from_numpy(uniforms).to(device, widest_float(device)),
+            _any_truncates(chunks),
             decoder.kernels,
             decoder.ranks.tp,
         )
-        return SamplerOutput(*(values.cpu().numpy() for values in drawn))
+        return SamplerOutput(*(values.cpu().numpy() for values in output))
 
     @torch.no_grad()
-    def _decode(self, chunks: list[Chunk]) -> Decoding:
-        key = (bucket(len(chunks)) if self.graphs else len(chunks), _truncates(chunks))
+    def _decode(self, chunks: list[Chunk]) -> DecodeLoop:
+        batch_size = graph_batch_size(len(chunks)) if self.graphs else len(chunks)
+        truncates = _any_truncates(chunks)
+        key = (batch_size, truncates)
         if key not in self.decode_loops:
-            if self.graphs is None:  # every size then has buffers of its own, which would pile up
+            if self.graphs is None:
+                # Batches are then not padded, and buffers for every size would pile up.
                 self.decode_loops.clear()
-            self.decode_loops[key] = Decoding(
-                self.decoder, self.cache, self.limits, *key, self.graphs
+            self.decode_loops[key] = DecodeLoop(
+                self.decoder, self.kv_cache, self.limits, batch_size, truncates, self.graphs
             )
-        self.decode_loops[key].launch(chunks)
-        return self.decode_loops[key]
+        loop = self.decode_loops[key]
+        loop.launch(chunks)
+        return loop
 
 
-def _truncates(chunks: list[Chunk]) -> bool:
+def _supports_cuda_graphs(decoder: Decoder) -> bool:
+    """Tell whether the decoder's kernels and collectives can all be captured."""
+    parts = (decoder.kernels, decoder.ranks.tp, decoder.ranks.ep)
+    return decoder.device.type != "cpu" and all(part.capturable for part in parts)
+
+
+def _slot_mapping(spans: list[Span], page_size: int) -> np.ndarray:
+    """Return the slot of the KV cache to which each token of the spans is written."""
+    slots = []
+    for start, num_tokens, pages in spans:
+        page_index, offset = np.divmod(np.arange(start, start + num_tokens), page_size)
+        slots.append(np.take(pages, page_index) * page_size + offset)
+    return np.concatenate(slots)
+
+
+def _any_truncates(chunks: list[Chunk]) -> bool:
     return any(chunk.sampling.truncates for chunk in chunks)

@@ -1,4 +1,4 @@
-"""Draw tokens by inverting the distribution: first a vocabulary block, then a token in it."""
+"""Sample tokens by inverse CDF, in two levels: first a vocabulary block, then a token in it."""
 
 from typing import NamedTuple
 
@@ -16,19 +16,19 @@ from rlmesh.types import Sampling
 
 
 def noise(key: tuple[int, ...], num_tokens: int) -> np.ndarray:
-    """[num_tokens, 2] uniform numbers. Row i depends on nothing but the key and i."""
+    """Return uniform random numbers [num_tokens, 2], whose row i depends only on `key` and i."""
     # A spawn key is hashed word by word, so the seed may be of any size without overlapping it.
     seeds = np.random.SeedSequence(key[0], spawn_key=key[1:])
     return np.random.Generator(np.random.Philox(seeds)).random((num_tokens, 2))
 
 
 class SamplingTensors(NamedTuple):
-    """Each row's `Sampling`, on the device."""
+    """The sampling parameters of a batch, as tensors with one value for each row."""
 
-    scales: Tensor  # fp32
+    scales: Tensor  # fp32: 1 / temperature
     greedy: Tensor  # bool
     top_k: Tensor  # int64
-    top_p: Tensor  # the device's widest float
+    top_p: Tensor  # in the device's widest float
 
     @staticmethod
     def of(samplings: list[Sampling], device: torch.device) -> "SamplingTensors":
@@ -41,39 +41,38 @@ class SamplingTensors(NamedTuple):
 
 
 def sample(
-    logits: Tensor,
-    settings: SamplingTensors,
-    uniforms: Tensor,
+    logits: Tensor,  # [R, V / tp]
+    params: SamplingTensors,
+    uniforms: Tensor,  # [R, 2]
     truncates: bool,
     kernels: Kernels,
     tp: RankGroup,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw a token for each row of logits [R, V / tp] and uniforms [R, 2].
+    """Sample one token for each row. Return the tokens, their log-probs and the logits' checksums.
 
-    Returns the tokens, their log-probs (for a greedy one at temperature 1), and the checksums of
-    the logits.
+    `truncates` says whether any row uses top-k or top-p. A greedy token's log-prob is the one at
+    temperature 1.
     """
-    cut = None
+    cutoff = None
     if truncates:
-        cut = find_cutoff(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp)
-    softmax = Softmax.of(logits, settings.scales, kernels, tp, cut)
-    drawn_block = _invert(softmax.block_masses, uniforms[:, 0])
-    block = torch.where(settings.greedy, softmax.block_peaks.argmax(1), drawn_block)
+        cutoff = find_cutoff(logits, params.scales, params.top_k, params.top_p, kernels, tp)
+    softmax = Softmax.of(logits, params.scales, kernels, tp, cutoff)
+    sampled_block = _inverse_cdf(softmax.block_masses, uniforms[:, 0])
+    block = torch.where(params.greedy, softmax.block_peaks.argmax(1), sampled_block)
 
-    ids = block[:, None] * VOCAB_BLOCK + torch.arange(VOCAB_BLOCK, device=logits.device)
-    scaled = softmax.scaled(ids)
-    peak, likeliest = scaled.max(1, keepdim=True)
-    drawn = _invert(
-        integer_mass(relative_mass(scaled, peak, kernels.compute_dtype)), uniforms[:, 1]
-    )
-    tokens = block * VOCAB_BLOCK + torch.where(settings.greedy, likeliest[:, 0], drawn)
+    block_token_ids = block[:, None] * VOCAB_BLOCK + torch.arange(VOCAB_BLOCK, device=logits.device)
+    block_logits = softmax.scaled(block_token_ids)
+    max_logit, greedy_offset = block_logits.max(1, keepdim=True)
+    masses = integer_mass(relative_mass(block_logits, max_logit, kernels.compute_dtype))
+    sampled_offset = _inverse_cdf(masses, uniforms[:, 1])
+    tokens = block * VOCAB_BLOCK + torch.where(params.greedy, greedy_offset[:, 0], sampled_offset)
     return tokens, softmax.logprobs(tokens), softmax.logit_checksums()
 
 
-def _invert(masses: Tensor, uniforms: Tensor) -> Tensor:
-    """The column in which each row's running mass passes its uniform's share of the whole."""
-    running = masses.cumsum(1)
-    whole = running[:, -1]
-    target = torch.minimum((whole * uniforms).long(), whole - 1)
-    # The last column is not compared, so that even masses made of NaN give a valid index.
-    return (running[:, :-1] <= target[:, None]).sum(1)
+def _inverse_cdf(masses: Tensor, uniforms: Tensor) -> Tensor:
+    """Return the column at which each row's cumulative mass exceeds `uniform * total mass`."""
+    cumulative = masses.cumsum(1)
+    total = cumulative[:, -1]
+    target = torch.minimum((total * uniforms).long(), total - 1)
+    # The last column is not compared, so that even masses made from NaN give a valid index.
+    return (cumulative[:, :-1] <= target[:, None]).sum(1)

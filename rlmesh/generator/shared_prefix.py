@@ -1,35 +1,63 @@
-"""Find the decoding sequences that start with the same pages, as the samples of a group do."""
+"""Find the decoding sequences that share a prefix in the KV cache, as a group's samples do.
+
+The attention kernel then reads such a prefix once for all of them, as in cascade attention.
+"""
 
 import numpy as np
 
 from rlmesh.kernels.attention import KEY_BLOCK, SHARED_TILE_ROWS
 
 
-def max_tiles(size: int) -> int:
-    """Spare tiles take time too, so there are only enough for groups of four."""
-    return size // 4
+def max_tiles(batch_size: int) -> int:
+    """Return how many shared tiles a batch has: enough for groups of four, as spares cost time."""
+    return batch_size // 4
 
 
 def shared_keys(
-    pages: np.ndarray, size: int, page_size: int, group: int
+    page_table: np.ndarray, batch_size: int, page_size: int, queries_per_kv: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The arrays of `SharedPrefix`, for a page table of `size` rows of which `pages` are in use."""
+    """Return the `tiles` and `num_blocks` of a `SharedPrefix` for a padded decode batch.
+
+    `page_table` has a row for each real sequence, and `batch_size` counts the padding too.
+    """
     # Each sequence writes to a page of its own, so any two rows differ somewhere.
-    with_next = ((pages[1:] != pages[:-1]).argmax(1) * page_size // KEY_BLOCK).tolist()
-    tiles, num_blocks = np.zeros((max_tiles(size), 3), np.int32), np.zeros(size, np.int32)
-    first = num_tiles = 0
-    while first < len(with_next) and num_tiles < len(tiles):
-        # A tile takes neighbours for as long as that saves more reading. So groups with only a
-        # system prompt in common are kept apart.
-        count, blocks = 1, 0
-        for common in with_next[first : first + max(SHARED_TILE_ROWS // group - 1, 0)]:
-            fewer = min(common, blocks or common)
-            if count * fewer <= (count - 1) * blocks:
-                break
-            count, blocks = count + 1, fewer
+    pages_shared_with_next = (page_table[1:] != page_table[:-1]).argmax(1)
+    blocks_shared_with_next = (pages_shared_with_next * page_size // KEY_BLOCK).tolist()
+    max_neighbours = max(SHARED_TILE_ROWS // queries_per_kv - 1, 0)
+
+    tiles = np.zeros((max_tiles(batch_size), 3), np.int32)
+    num_blocks = np.zeros(batch_size, np.int32)
+    first = 0
+    num_tiles = 0
+    while first < len(blocks_shared_with_next) and num_tiles < len(tiles):
+        num_sequences, blocks = _grow_tile(blocks_shared_with_next[first : first + max_neighbours])
         if blocks:
-            num_tiles += 1  # from the end, where the kernel starts
-            tiles[-num_tiles] = first * group, count * group, first * pages.shape[1]
-            num_blocks[first : first + count] = blocks
-        first += count
+            num_tiles += 1
+            # The tiles are filled from the end, where the kernel starts.
+            tiles[-num_tiles] = (
+                first * queries_per_kv,
+                num_sequences * queries_per_kv,
+                first * page_table.shape[1],
+            )
+            num_blocks[first : first + num_sequences] = blocks
+        first += num_sequences
     return tiles, num_blocks
+
+
+def _grow_tile(blocks_shared_with_next: list[int]) -> tuple[int, int]:
+    """Return how many sequences one tile takes, and how many key blocks all of them share.
+
+    A tile takes in the next sequence only if that saves more reads. So groups that have no more
+    than a system prompt in common get separate tiles.
+    """
+    num_sequences = 1
+    blocks = 0
+    for shared in blocks_shared_with_next:
+        blocks_with_next = min(shared, blocks) if blocks else shared
+        reads_saved = (num_sequences - 1) * blocks
+        reads_saved_with_next = num_sequences * blocks_with_next
+        if reads_saved_with_next <= reads_saved:
+            break
+        num_sequences += 1
+        blocks = blocks_with_next
+    return num_sequences, blocks

@@ -1,6 +1,7 @@
-"""What the scheduler and the runner agree on: the sizes of things, and one step's work."""
+"""The records that the scheduler and the model runner share: the limits, and a step's data."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,27 +12,27 @@ from rlmesh.types import Sampling
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The generator's sizes. They decide its speed and memory, and never its results."""
+    """The generator's sizes. They decide its speed and memory use, and never its results."""
 
     max_context: int
-    max_sequences: int  # running at once
-    max_step_tokens: int  # in one forward pass; a longer prompt is cut into chunks
-    decode_steps: int  # tokens that a sequence samples while the scheduler works; may be 0
-    page_size: int
-    cache_tokens: int
+    max_sequences: int  # that run at once; vLLM's max_num_seqs
+    max_step_tokens: int  # in one forward pass; a longer prompt is prefilled in chunks
+    decode_steps: int  # tokens that a sequence samples while the scheduler runs; may be 0
+    page_size: int  # tokens in a page of the KV cache; vLLM's block_size
+    cache_tokens: int  # the capacity of the KV cache
 
     @property
     def max_positions(self) -> int:
-        """A sequence that ends among its decode steps runs on to their end."""
+        """The most positions that a sequence uses, as one that ends early still runs every step."""
         return self.max_context + self.decode_steps
 
     @property
     def pages_per_sequence(self) -> int:
-        return -(-self.max_positions // self.page_size)
+        return ceil(self.max_positions / self.page_size)
 
     @property
     def num_pages(self) -> int:
-        """At least one whole sequence, and page 0, which vLLM gives to none."""
+        """The cache's pages: enough for one whole sequence, plus page 0, which vLLM reserves."""
         return max(self.cache_tokens // self.page_size, self.pages_per_sequence) + 1
 
 
@@ -43,6 +44,7 @@ class SamplerOutput(NamedTuple):
     logit_checksums: np.ndarray
 
     def select(self, index: Any) -> "SamplerOutput":
+        """Apply one NumPy index to all three arrays."""
         return SamplerOutput(self.tokens[index], self.logprobs[index], self.logit_checksums[index])
 
 
@@ -51,8 +53,13 @@ class Chunk:
     """The tokens of one sequence that a step computes."""
 
     tokens: list[int]
-    start: int
-    pages: list[int]
+    start: int  # the position of the first token in its sequence
+    pages: list[int]  # the sequence's page table
     sampling: Sampling
-    uniforms: np.ndarray  # [n, 2]: for the next n tokens; none while the prompt goes on
-    visual: SpanImages | None = None  # where the sequence has images
+    uniforms: np.ndarray  # [n, 2], to sample the next n tokens; empty until the prompt's last chunk
+    images: SpanImages | None = None  # only for a sequence with images
+
+    @property
+    def num_samples(self) -> int:
+        """The number of tokens to sample after this chunk."""
+        return len(self.uniforms)

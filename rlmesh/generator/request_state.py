@@ -1,0 +1,60 @@
+"""What the generator keeps of a request in flight, beside vLLM's own record of it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlmesh.generator.types import Chunk, SamplerOutput
+from rlmesh.models.vision.inputs import ImagePositions
+from rlmesh.types import Finish, Request, RequestOutput
+
+
+@dataclass
+class RequestState:
+    """A request's tokens, noise and pages. Its log-probs stay here, and never enter vLLM."""
+
+    request: Request
+    uniforms: np.ndarray  # [max_tokens, 2]
+    tokens: list[int]  # prompt included; multi-step decoding may run past the request's end
+    images: ImagePositions | None
+    logprobs: list[np.ndarray] = field(default_factory=list)  # an array for each engine step
+    logit_checksums: list[np.ndarray] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    pending: SamplerOutput | None = None  # sampled, but not yet handed to the scheduler
+
+    @property
+    def unused_uniforms(self) -> np.ndarray:
+        return self.uniforms[len(self.tokens) - len(self.request.prompt) :]
+
+    def chunk(self, start: int, num_tokens: int, num_samples: int) -> Chunk:
+        """Return a run of tokens. If it ends the sequence, it asks for up to `num_samples` more."""
+        end = start + num_tokens
+        uniforms = self.unused_uniforms[: num_samples if end == len(self.tokens) else 0]
+        images = self.images.for_span(start, end) if self.images else None
+        return Chunk(
+            self.tokens[start:end], start, self.pages, self.request.sampling, uniforms, images
+        )
+
+    def commit_pending(self) -> list[int]:
+        """Append the pending tokens, if there are any, to the sequence, and return them."""
+        if self.pending is None:
+            return []
+        new_tokens = self.pending.tokens.tolist()
+        self.tokens += new_tokens
+        self.logprobs.append(self.pending.logprobs)
+        self.logit_checksums.append(self.pending.logit_checksums)
+        self.pending = None
+        return new_tokens
+
+    def continues_after(self, new_tokens: list[int]) -> bool:
+        """Tell whether the request is past its prefill, and short of its last token."""
+        if not new_tokens or len(self.unused_uniforms) == 0:
+            return False
+        return set(self.request.end_tokens).isdisjoint(new_tokens)
+
+    def output(self, length: int, finish: Finish, version: int) -> RequestOutput:
+        """Return the sampled tokens that are among the sequence's first `length`."""
+        tokens = np.array(self.tokens[len(self.request.prompt) : length], np.int32)
+        logprobs = np.concatenate(self.logprobs)[: len(tokens)]
+        checksums = np.concatenate(self.logit_checksums)[: len(tokens)].astype(np.uint16)
+        return RequestOutput(tokens, logprobs, checksums, finish, version)

@@ -46,7 +46,7 @@ def _examine(config: Config) -> int:
     from rlmesh.models.hf.tokenizer import open_model
     from rlmesh.parallel.sharding import Ranks
     from rlmesh.placement.hardware import GIB, find_hardware
-    from rlmesh.placement.sizing import choose_kernels, matmul_shapes
+    from rlmesh.placement.kernel_choice import choose_kernels, matmul_shapes
     from rlmesh.weights import store
 
     hardware = find_hardware(config, prefer_named_gpu=False)

@@ -25,7 +25,7 @@ from scripts.random_models import SHAPES, save_processor, save_tokenizer
 from tests import tiny
 
 
-def seated(gpus, replicas=1, hosts=1, **sizes):
+def assigned(gpus, replicas=1, hosts=1, **sizes):
     devices = Hardware("cuda" if gpus else "cpu", "card", hosts, (GIB,) * (gpus or 1))
     return assign_devices(
         {kind: Sharding(tp=size) for kind, size in sizes.items()}, replicas, devices
@@ -33,33 +33,33 @@ def seated(gpus, replicas=1, hosts=1, **sizes):
 
 
 def gpus_of(roles):
-    return [[place.gpu for place in role.device_slots] for role in roles]
+    return [[slot.gpu for slot in role.device_slots] for role in roles]
 
 
 def test_roles_get_gpus_of_their_own_and_the_reference_is_the_first_to_share():
     sizes = {"trainer": 2, "generator": 2, "reference": 1}
-    assert gpus_of(seated(8, 2, **sizes)) == [[0, 1], [2, 3], [4, 5], [6]]
-    assert gpus_of(seated(8, trainer=3, generator=2)) == [[0, 1, 2], [4, 5]]
-    assert gpus_of(seated(4, **sizes)) == [[0, 1], [2, 3], [3]]
-    assert gpus_of(seated(3, **sizes)) == [[0, 1], [1, 2], [2]]
-    assert gpus_of(seated(1, **sizes)) == [[0, 0], [0, 0], [0]]
+    assert gpus_of(assigned(8, 2, **sizes)) == [[0, 1], [2, 3], [4, 5], [6]]
+    assert gpus_of(assigned(8, trainer=3, generator=2)) == [[0, 1, 2], [4, 5]]
+    assert gpus_of(assigned(4, **sizes)) == [[0, 1], [2, 3], [3]]
+    assert gpus_of(assigned(3, **sizes)) == [[0, 1], [1, 2], [2]]
+    assert gpus_of(assigned(1, **sizes)) == [[0, 0], [0, 0], [0]]
 
 
 def test_a_group_uses_nccl_where_its_own_ranks_have_distinct_gpus():
-    [trainer] = seated(2, trainer=4)
+    [trainer] = assigned(2, trainer=4)
     assert [trainer.backend("cuda", ranks) for ranks in ([0, 1], [2, 3], [0, 2], range(4))] == [
         "nccl",
         "nccl",
         "gloo",
         "gloo",
     ]
-    assert seated(0, trainer=2)[0].backend("cpu", [0, 1]) == "gloo"
+    assert assigned(0, trainer=2)[0].backend("cpu", [0, 1]) == "gloo"
 
 
 def test_roles_fill_one_host_after_another():
-    roles = seated(2, hosts=2, trainer=3, generator=1)
+    roles = assigned(2, hosts=2, trainer=3, generator=1)
     assert [role.device_slots for role in roles] == [((0, 0), (0, 1), (1, 0)), ((1, 1),)]
-    assert [role.device_slots for role in seated(0, hosts=2, trainer=2, generator=1)] == [
+    assert [role.device_slots for role in assigned(0, hosts=2, trainer=2, generator=1)] == [
         ((0, None),) * 2,
         ((1, None),),
     ]
@@ -102,9 +102,14 @@ def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model
 @pytest.mark.parametrize("name", [name for name in registered() if "qwen3" in name])
 def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
     config = registered()[name]()
-    (shape := transformers.AutoConfig.for_model(**SHAPES[config.model])).save_pretrained(tmp_path)
-    save_processor(tmp_path, shape) if "_vl_" in name else save_tokenizer(tmp_path)
-    config.model, config.chat.template_args = tmp_path, {}
+    shape = transformers.AutoConfig.for_model(**SHAPES[config.model])
+    shape.save_pretrained(tmp_path)
+    if "_vl_" in name:
+        save_processor(tmp_path, shape)
+    else:
+        save_tokenizer(tmp_path)
+    config.model = tmp_path
+    config.chat.template_args = {}
     placement = make_plan(config, dry_run=True).placement
     check_fits(placement)
     num_gpus = 4 if "async" in name else 2 if "_vl_" in name else 8
@@ -136,7 +141,9 @@ def test_the_word_problem_configs_read_a_folder(name, tmp_path, monkeypatch, mod
         (tmp_path / f"{part}.jsonl").write_text(f'{{"question": "{part}?", "answer": "#### 2"}}')
     monkeypatch.setenv("GSM8K_FOLDER", str(tmp_path))
     config = registered()[name]()
-    config.model, config.rollout.max_tokens, config.rollout.max_context = model_folder(), 8, 200
+    config.model = model_folder()
+    config.rollout.max_tokens = 8
+    config.rollout.max_context = 200
     plan = make_plan(config, dry_run=True)
     firsts = [next(prompts[0].in_order()) for prompts in (plan.train, plan.held_out)]
     assert [prompt.messages[0]["content"][:5] for prompt in firsts] == ["train", "test?"]
@@ -151,7 +158,8 @@ def config(model_folder):
 def test_as_memory_shrinks_the_plan_recomputes_then_cuts_the_cache_then_refuses(
     config, monkeypatch
 ):
-    config.rollout.prompts, config.trainer.microbatch_tokens = 1000, 100_000
+    config.rollout.prompts = 1000
+    config.trainer.microbatch_tokens = 100_000
 
     def placed(free):
         monkeypatch.setattr(hardware, "_free_host_bytes", lambda: free)

@@ -1,1 +1,1 @@
-"""Layouts and the memory plan, as plain arithmetic."""
+"""Which devices each role gets and how much memory it needs, computed without starting any."""

@@ -2,32 +2,56 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from rlmesh.config.schema import Config
+from rlmesh.config.schema import ClusterConfig, Config
 from rlmesh.errors import ConfigError, suggest
 from rlmesh.kernels import devices, nvidia
 
 GIB = 1 << 30
-# Each card's device type in torch, and the memory that it offers a program, in GiB.
-_NVIDIA = {"A10G": 22, "L40S": 44, "A100-40": 39, "A100-80": 79, "H100": 79, "H200": 139}
-CARDS = {name: ("cuda", size) for name, size in _NVIDIA.items()}
-CARDS |= {"MI300X": ("cuda", 191), "910B": ("npu", 60)}
-# Dense bf16 TFLOP/s from the data sheets, by the first of these that is in a card's name.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
-_PEAKS |= {"A100": 312, "L40S": 362, "A10G": 70}
+
+
+class _GpuModel(NamedTuple):
+    device_type: str  # as torch names it
+    usable_gib: int  # the memory that it offers a program
+    is_nvidia: bool
+
+
+# The values that `cluster.gpu` may have.
+_GPU_MODELS = {
+    "A10G": _GpuModel("cuda", 22, is_nvidia=True),
+    "L40S": _GpuModel("cuda", 44, is_nvidia=True),
+    "A100-40": _GpuModel("cuda", 39, is_nvidia=True),
+    "A100-80": _GpuModel("cuda", 79, is_nvidia=True),
+    "H100": _GpuModel("cuda", 79, is_nvidia=True),
+    "H200": _GpuModel("cuda", 139, is_nvidia=True),
+    "MI300X": _GpuModel("cuda", 191, is_nvidia=False),
+    "910B": _GpuModel("npu", 60, is_nvidia=False),
+}
+# Dense bf16 TFLOP/s from the data sheets. The first key that occurs in a device's name applies.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "A10G": 70,
+}
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Alike hosts. Where they have no GPU, a host is one device."""
+    """One or more identical hosts. A host without GPUs counts as one device."""
 
-    device: str
+    device: str  # the device type, as torch names it
     name: str
     hosts: int
-    free_bytes: tuple[int, ...]  # of each device of a host
+    free_bytes: tuple[int, ...]  # for each device of one host
     is_nvidia: bool = False
 
     @property
@@ -36,55 +60,76 @@ class Hardware:
 
     @property
     def peak_flops(self) -> float | None:
-        """Of one device in a second, where it is known."""
-        return next((peak * 1e12 for card, peak in _PEAKS.items() if card in self.name), None)
+        """The peak FLOP/s of one device, or None if it is not known."""
+        for model, tflops in _PEAK_TFLOPS.items():
+            if model in self.name:
+                return tflops * 1e12
+        return None
 
 
 def find_hardware(config: Config, prefer_named_gpu: bool) -> Hardware:
-    """Describe this machine, or the hosts and cards that the config names."""
+    """Describe the hardware that the config will run on.
+
+    A local run gets this machine's devices, and any other the GPUs that `cluster.gpu` names. With
+    `prefer_named_gpu`, as for a dry run, `cluster.gpu` applies to a local run too.
+    """
     cluster = config.cluster
+    _check_cluster_config(cluster)
+    num_hosts = len(cluster.workers) or cluster.hosts
+    is_local = cluster.launcher == "local"
+    hardware = Hardware("cpu", "CPU", num_hosts, (_free_host_bytes(),))
+    if config.device != "cpu" and cluster.gpu is not None and (prefer_named_gpu or not is_local):
+        model = _GPU_MODELS[cluster.gpu]
+        free_bytes = (model.usable_gib * GIB,) * cluster.gpus_per_host
+        hardware = Hardware(model.device_type, cluster.gpu, num_hosts, free_bytes, model.is_nvidia)
+    elif config.device != "cpu" and is_local:
+        hardware = _local_accelerators(config) or hardware
+    if config.device not in ("auto", hardware.device):
+        cause = "torch finds no such device" if is_local else "cluster.gpu names no such card"
+        raise ConfigError(f"device={config.device!r}, but {cause}")
+    return hardware
+
+
+def _check_cluster_config(cluster: ClusterConfig) -> None:
     if (cluster.launcher == "workers") != bool(cluster.workers):
         raise ConfigError("cluster.launcher='workers' and cluster.workers go together")
     if cluster.launcher in ("local", "workers") and (cluster.hosts > 1 or cluster.options):
         raise ConfigError(
             "cluster.hosts and cluster.options need the launcher 'slurm' or 'kubernetes'"
         )
-    if cluster.gpu is not None and cluster.gpu not in CARDS:
+    if cluster.gpu is not None and cluster.gpu not in _GPU_MODELS:
         raise ConfigError(
-            f"cluster.gpu={cluster.gpu!r} is not known; {suggest(cluster.gpu, CARDS)}"
+            f"cluster.gpu={cluster.gpu!r} is not known; {suggest(cluster.gpu, _GPU_MODELS)}"
         )
-    hosts, local = len(cluster.workers) or cluster.hosts, cluster.launcher == "local"
-    found = Hardware("cpu", "CPU", hosts, (_free_host_bytes(),))
-    if config.device != "cpu" and cluster.gpu is not None and (prefer_named_gpu or not local):
-        kind, size = CARDS[cluster.gpu]
-        free = (size * GIB,) * cluster.gpus_per_host
-        found = Hardware(kind, cluster.gpu, hosts, free, cluster.gpu in _NVIDIA)
-    elif config.device != "cpu" and local:
-        found = _own_accelerators(config) or found
-    if config.device not in ("auto", found.device):
-        cause = "torch finds no such device" if local else "cluster.gpu names no such card"
-        raise ConfigError(f"device={config.device!r}, but {cause}")
-    return found
 
 
-def _own_accelerators(config: Config) -> Hardware | None:
-    """Those that the maker's variable, such as ASCEND_RT_VISIBLE_DEVICES, lets torch see."""
-    if (kind := devices.accelerator()) is None:
+def _local_accelerators(config: Config) -> Hardware | None:
+    """Describe the accelerators that torch sees, or return None if there are none.
+
+    The vendor's variable, such as CUDA_VISIBLE_DEVICES or ASCEND_RT_VISIBLE_DEVICES, selects them.
+    """
+    device_type = devices.accelerator()
+    if device_type is None:
         return None
-    module, is_nvidia = torch.get_device_module(kind), nvidia.is_present()
+    device_module = torch.get_device_module(device_type)
+    is_nvidia = nvidia.is_present()
     if is_nvidia and not nvidia.has_bf16() and config.kernels in ("auto", "triton"):
         raise ConfigError("this GPU has no bf16; set kernels='torch-fp32', or device='cpu'")
-    free = (
-        nvidia.free_bytes(index) if is_nvidia else module.mem_get_info(index)[0]
+    free_bytes = tuple(
+        nvidia.free_bytes(index) if is_nvidia else device_module.mem_get_info(index)[0]
         for index in range(torch.accelerator.device_count())
     )
-    return Hardware(kind, module.get_device_name(0), 1, tuple(free), is_nvidia)
+    return Hardware(device_type, device_module.get_device_name(0), 1, free_bytes, is_nvidia)
 
 
 def _free_host_bytes() -> int:
-    available, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
-    try:  # a container's limit, which psutil does not see, less what cannot be reclaimed
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return min(available, int((group / "memory.max").read_text()) - int(used["anon"]))
+    """Return the host's available memory, within a container's limit, which psutil does not see."""
+    available = psutil.virtual_memory().available
+    cgroup = Path("/sys/fs/cgroup")
+    try:
+        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        limit = int((cgroup / "memory.max").read_text())
+        unreclaimable = int(usage["anon"])
     except (OSError, ValueError, KeyError):
         return available
+    return min(available, limit - unreclaimable)

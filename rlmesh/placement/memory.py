@@ -1,7 +1,7 @@
-"""How much memory one rank of each role needs at its peak, estimated from above."""
+"""Upper estimates of the peak memory of one rank of each role."""
 
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from rlmesh.generator.types import Limits
 from rlmesh.kernels.truncation import PORTABLE_LOGITS
@@ -10,113 +10,166 @@ from rlmesh.models.vision.encoder import CACHE_BYTES_PER_WEIGHT
 from rlmesh.placement.hardware import GIB
 from rlmesh.trainer.scoring import chunk_logits
 
-_TRUNCATION_BYTES = 48  # for each logit that the portable top-k and top-p take at a time
+_TRUNCATION_BYTES = 48  # for each logit that the portable top-k and top-p process at a time
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes for the rank whose shard `decoder` is. It need not be allocated."""
-
-    decoder: Decoder
-    device: str  # its type
-    truncates: bool
+class _ParameterCounts(NamedTuple):
+    dense: int  # outside the experts
+    experts: int
 
     @property
-    def cache_token(self) -> int:
-        spec = self.decoder.spec
-        return spec.num_layers * 2 * self.decoder.num_kv_heads * spec.head_dim * 2
+    def total(self) -> int:
+        return self.dense + self.experts
 
-    def generator(self, limits: Limits) -> int:
-        cache = limits.num_pages * limits.page_size * self.cache_token
-        logits = limits.max_sequences * self.decoder.vocab_shard.size
-        # Once for prefill, and once more for the graphs, which have a pool of their own.
-        return self._frozen(limits.max_step_tokens, logits) + self._logits(logits) + cache
 
-    def reference(self, num_tokens: int) -> int:
-        return self._frozen(num_tokens, chunk_logits(self.device))
+class _Fp8Sizes(NamedTuple):
+    num_parameters: int  # that are quantised
+    stored_bytes: int  # of their values and scales
+    conversion_bytes: int  # of the temporaries that quantising the largest weight takes
 
-    def trainer(self, num_tokens: int, recompute: bool, offload: bool, num_versions: int) -> int:
-        spec, ranks, (dense, experts) = self.decoder.spec, self.decoder.ranks, self._parameters
-        masters = dense // ranks.dp.size + experts // ranks.expert_copies.size
-        head, frozen = self.decoder.lm_head.numel(), 0
-        weights = self.decoder.vision.parameters() if self.decoder.vision else ()
-        fixed = 0 if spec.lora_rank else sum(p.numel() for p in weights if not p.requires_grad)
-        masters -= fixed // ranks.dp.size
-        if spec.lora_rank:
-            adapters = sum(p.numel() for p in self.decoder.parameters() if p.requires_grad)
-            masters, frozen, head = adapters // ranks.dp.size, 2 * masters, head // 4
-        # Masters and gradients in fp32; then Adam's two moments, and the published bf16 copies.
-        state = frozen + masters * (
-            8 if offload and self.device != "cpu" else 16 + 2 * num_versions
-        )
-        state += self._fp8[1] + self._fp8[2] + 2 * fixed
-        # The head and a layer also exist whole: in bf16, and as fp32 gradients in flight.
-        whole = 14 * head + 8 * (dense + experts) // spec.num_layers
+
+class MemoryEstimator:
+    """Estimates the bytes that one rank needs, from its shard of the decoder.
+
+    The decoder's weights need not be allocated. `truncates` says whether top-k or top-p is used.
+    """
+
+    def __init__(self, decoder: Decoder, device_type: str, truncates: bool) -> None:
+        self._decoder = decoder
+        self._spec = decoder.spec
+        self._ranks = decoder.ranks
+        self._kernels = decoder.kernels
+        self._device_type = device_type
+        self._truncates = truncates
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """The size of one token's keys and values in all layers, in bf16."""
+        return self._spec.num_layers * 2 * self._decoder.num_kv_heads * self._spec.head_dim * 2
+
+    def generator_bytes(self, limits: Limits) -> int:
+        kv_cache = limits.num_pages * limits.page_size * self.kv_bytes_per_token
+        num_logits = limits.max_sequences * self._decoder.vocab_shard.size
+        prefill = self._inference_bytes(limits.max_step_tokens, num_logits)
+        # The CUDA graphs have a memory pool of their own, so the logits exist a second time.
+        return prefill + self._logits_bytes(num_logits) + kv_cache
+
+    def reference_bytes(self, num_tokens: int) -> int:
+        return self._inference_bytes(num_tokens, chunk_logits(self._device_type))
+
+    def trainer_bytes(
+        self, num_tokens: int, recompute: bool, offload: bool, num_versions: int
+    ) -> int:
+        """Estimate a trainer rank with micro-batches of `num_tokens`."""
+        spec = self._spec
+        # The head and one layer also exist unsharded: in bf16, and as fp32 gradients in flight.
+        head = self._decoder.lm_head.numel() // (4 if spec.lora_rank else 1)
+        unsharded = 14 * head + 8 * self._num_parameters.total // spec.num_layers
+
         if recompute:
-            kept = num_tokens * spec.num_layers * 6 * spec.hidden_size
+            saved_for_backward = num_tokens * spec.num_layers * 6 * spec.hidden_size
         else:
-            kept = num_tokens * spec.num_layers * self._layer_token
-            kept += 0 if frozen or spec.fp8 else 2 * (dense + experts)  # the masters, rounded
-        working = 2 * num_tokens * self._layer_token + 2 * self._logits(chunk_logits(self.device))
-        return self._process + state + whole + kept + working
+            saved_for_backward = num_tokens * spec.num_layers * self._activation_bytes_per_token
+            if not spec.lora_rank and not spec.fp8:  # the master weights, rounded to bf16
+                saved_for_backward += 2 * self._num_parameters.total
 
-    def _frozen(self, num_tokens: int, num_logits: int) -> int:
-        working = num_tokens * self._layer_token + self._logits(num_logits)
-        # The operands and results of cuBLAS's bit check.
-        checked = (3 * self.decoder.lm_head.numel() + 3 * num_logits) * self.decoder.kernels.fused
-        weights = 2 * (sum(self._parameters) - self._fp8[0]) + self._fp8[1]
-        return self._process + weights + working + checked + 2 * self._fp8[2]
+        activations = num_tokens * self._activation_bytes_per_token
+        logits = self._logits_bytes(chunk_logits(self._device_type))
+        temporaries = 2 * (activations + logits)
+        state = self._training_state_bytes(offload, num_versions)
+        return self._process_bytes + state + unsharded + saved_for_backward + temporaries
 
-    def _logits(self, num_logits: int) -> int:
-        plain = num_logits * (4 if self.decoder.kernels.fused else 16)
-        # Under TP a rank receives its rows in pieces, and joins them.
-        truncation = 4 * num_logits if self.decoder.ranks.tp.size > 1 else 0
-        if not self.decoder.kernels.fused:
-            truncation += 4 * num_logits + _TRUNCATION_BYTES * min(num_logits, PORTABLE_LOGITS)
-        return plain + truncation * self.truncates
+    def _training_state_bytes(self, offload: bool, num_versions: int) -> int:
+        """Estimate the weights, the gradients, Adam's moments and the published versions."""
+        decoder = self._decoder
+        dp = self._ranks.dp.size
+        dense, experts = self._num_parameters
+        num_sharded = dense // dp + experts // self._ranks.expert_copies.size
+        if self._spec.lora_rank:
+            num_trained = sum(p.numel() for p in decoder.parameters() if p.requires_grad) // dp
+            num_frozen = num_sharded
+        else:
+            vision = decoder.vision.parameters() if decoder.vision else ()
+            num_frozen = sum(p.numel() for p in vision if not p.requires_grad)
+            num_trained = num_sharded - num_frozen // dp
+
+        bytes_per_trained = 8  # the master weight and its gradient, in fp32
+        if not offload or self._device_type == "cpu":
+            bytes_per_trained += 8 + 2 * num_versions  # Adam's two moments, and bf16 copies
+        fp8 = self._fp8.stored_bytes + self._fp8.conversion_bytes
+        return num_trained * bytes_per_trained + 2 * num_frozen + fp8
+
+    def _inference_bytes(self, num_tokens: int, num_logits: int) -> int:
+        """Estimate a rank that only runs forward passes, without any KV cache."""
+        num_bf16 = self._num_parameters.total - self._fp8.num_parameters
+        weights = 2 * num_bf16 + self._fp8.stored_bytes
+        temporaries = num_tokens * self._activation_bytes_per_token + self._logits_bytes(num_logits)
+        temporaries += 2 * self._fp8.conversion_bytes
+        if self._kernels.fused:  # the operands and results of the check of cuBLAS's bits
+            temporaries += 3 * self._decoder.lm_head.numel() + 3 * num_logits
+        return self._process_bytes + weights + temporaries
+
+    def _logits_bytes(self, num_logits: int) -> int:
+        """Estimate the logits, with the temporaries of the softmax and of top-k and top-p."""
+        total = num_logits * (4 if self._kernels.fused else 16)
+        if self._truncates and self._ranks.tp.size > 1:
+            total += 4 * num_logits  # a rank receives its rows in parts, and concatenates them
+        if self._truncates and not self._kernels.fused:
+            total += 4 * num_logits + _TRUNCATION_BYTES * min(num_logits, PORTABLE_LOGITS)
+        return total
 
     @property
-    def _process(self) -> int:
-        """Python with its libraries, or a device's context, and a vision tower at work."""
-        tower = sum(p.numel() for p in self.decoder.vision.tower) if self.decoder.vision else 0
-        return (GIB // 2 if self.device == "cpu" else GIB) + tower * (6 + CACHE_BYTES_PER_WEIGHT)
+    def _process_bytes(self) -> int:
+        """The overhead of a process, and of running a vision tower.
+
+        On a CPU the former is Python with its libraries, and on an accelerator its context.
+        """
+        vision = self._decoder.vision
+        tower = sum(p.numel() for p in vision.tower) if vision else 0
+        overhead = GIB // 2 if self._device_type == "cpu" else GIB
+        return overhead + tower * (6 + CACHE_BYTES_PER_WEIGHT)
 
     @cached_property
-    def _parameters(self) -> tuple[int, int]:
-        """Those outside the experts, and those in them."""
-        sizes = [(p.numel(), p.dim() == 3) for p in self.decoder.parameters()]
-        return sum(n for n, expert in sizes if not expert), sum(n for n, expert in sizes if expert)
+    def _num_parameters(self) -> _ParameterCounts:
+        parameters = list(self._decoder.parameters())
+        return _ParameterCounts(
+            dense=sum(p.numel() for p in parameters if p.dim() != 3),
+            experts=sum(p.numel() for p in parameters if p.dim() == 3),
+        )
 
     @cached_property
-    def _fp8(self) -> tuple[int, int, int]:
-        """The numbers that are quantised, their bytes, and the bytes to convert one weight."""
+    def _fp8(self) -> _Fp8Sizes:
         weights = [
-            weight for module in self.decoder.fp8_modules() for weight in module.fp8.values()
+            weight for module in self._decoder.fp8_modules() for weight in module.fp8.values()
         ]
-        count = sum(weight.values.numel() for weight in weights)
-        largest = max((weight.values.numel() for weight in weights), default=0)
-        return count, count + sum(weight.scales.nbytes for weight in weights), 8 * largest
+        sizes = [weight.values.numel() for weight in weights]
+        return _Fp8Sizes(
+            num_parameters=sum(sizes),
+            stored_bytes=sum(sizes) + sum(weight.scales.nbytes for weight in weights),
+            conversion_bytes=8 * max(sizes, default=0),
+        )
 
     @property
-    def _layer_token(self) -> int:
-        """What one layer keeps for the backward pass, for one token."""
-        spec, tp = self.decoder.spec, self.decoder.ranks.tp.size
-        queries, keys = spec.num_heads * spec.head_dim, self.decoder.num_kv_heads * spec.head_dim
-        attention = 12 * spec.hidden_size + 8 * keys + 6 * queries // tp + 2 * queries * (tp > 1)
-        mlp = (4 * spec.intermediate_size // tp + 2 * spec.intermediate_size) * (
-            len(spec.moe_layers) < spec.num_layers
-        )
-        # A token's copy for each expert, on its way there and back; twice, as loads are uneven.
-        experts = (
-            2
-            * spec.experts_per_token
-            * (6 * spec.hidden_size + 6 * spec.moe_intermediate_size)
-            // tp
-        )
-        fused = attention + max(mlp, experts)
-        # The portable kernels are many small operations, each of which keeps its input.
-        return (
-            fused
-            if self.decoder.kernels.fused
-            else fused * 3 * self.decoder.kernels.compute_dtype.itemsize // 2
-        )
+    def _activation_bytes_per_token(self) -> int:
+        """What one layer saves of one token for the backward pass."""
+        spec = self._spec
+        tp = self._ranks.tp.size
+        q_size = spec.num_heads * spec.head_dim
+        kv_size = self._decoder.num_kv_heads * spec.head_dim
+        attention = 12 * spec.hidden_size + 8 * kv_size + 6 * q_size // tp
+        if tp > 1:
+            attention += 2 * q_size
+
+        dense_mlp = 0
+        if len(spec.moe_layers) < spec.num_layers:
+            dense_mlp = 4 * spec.intermediate_size // tp + 2 * spec.intermediate_size
+        # A token is copied for each of its experts, there and back. That is doubled here, as the
+        # experts' loads are uneven.
+        per_expert = 6 * spec.hidden_size + 6 * spec.moe_intermediate_size
+        moe = 2 * spec.experts_per_token * per_expert // tp
+
+        fused = attention + max(dense_mlp, moe)
+        if self._kernels.fused:
+            return fused
+        # The portable kernels are many small operations, each of which saves its input.
+        return fused * 3 * self._kernels.compute_dtype.itemsize // 2

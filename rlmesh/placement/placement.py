@@ -1,4 +1,4 @@
-"""Where each role runs, on what, and in how much memory."""
+"""The placement of a run: the devices of each role, and the memory that is planned on them."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -9,125 +9,137 @@ from rlmesh.generator.types import Limits
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.sharding import Sharding
 from rlmesh.placement.hardware import GIB, Hardware
-from rlmesh.placement.roles import DeviceSlot, Kind, Role, vacancies
+from rlmesh.placement.roles import DeviceSlot, Role, RoleKind, candidate_slots
 
-_CONTEXT_BYTES = GIB * 5 // 8
+_CUDA_CONTEXT_BYTES = GIB * 5 // 8
 _USABLE_SHARE = 0.92  # of free memory; the rest is lost to the allocators' rounding
 
 
 @dataclass(frozen=True)
 class JudgeModel:
-    """What each replica of one judge runs."""
+    """The model and the sizes of each replica of one judge."""
 
     spec: ModelSpec
     kernels: str
     limits: Limits
     sharding: Sharding
-    rank_bytes: int
-    replicas: int  # at the start
+    rank_bytes: int  # the memory planned for one rank
+    replicas: int  # at the start of the run
 
 
 @dataclass(frozen=True)
 class Placement:
-    """All that the roles are built from."""
+    """Everything that is needed to build the ranks of every role."""
 
     spec: ModelSpec
     hardware: Hardware
-    roles: list[Role]
+    roles: list[Role]  # the trainer is the first
     kernels: str
     attention: str
     limits: Limits
-    trainer: TrainerConfig  # with no size left at None
+    trainer: TrainerConfig  # with every size that was None filled in
     algorithm: AlgorithmConfig
-    num_versions: int  # of the weights, that exist at one time
+    num_versions: int  # of the weights that exist at one time
     rank_bytes: dict[str, int]  # the memory planned for one rank, by `Role.pool`
     judges: dict[str, JudgeModel]
 
+    @property
+    def trainer_peak_flops(self) -> float | None:
+        """The peak FLOP/s of all the trainer's devices together, or None if it is not known."""
+        peak = self.hardware.peak_flops
+        return None if peak is None else peak * len(self._trainer_slots)
+
+    def roles_of(self, kind: RoleKind) -> list[Role]:
+        return [role for role in self.roles if role.kind == kind]
+
     def for_role(self, role: Role) -> "Placement":
-        """A judge has its own model where the policy's is."""
+        """Return the placement to build `role` from. A judge's has the judge's own model."""
         if role.judge is None:
             return self
-        own = self.judges[role.judge]
+        judge = self.judges[role.judge]
         return replace(
-            self, spec=own.spec, kernels=own.kernels, limits=own.limits, attention="varlen"
+            self, spec=judge.spec, kernels=judge.kernels, limits=judge.limits, attention="varlen"
         )
 
     def attention_of(self, role: Role) -> str:
-        """xformers' has no cache, and serves only the trainer and the reference."""
-        is_sampling = role.kind in ("generator", "judge")
-        return "varlen" if is_sampling and self.attention == "xformers" else self.attention
+        """Return the role's attention backend. xformers has no KV cache, so it cannot generate."""
+        generates = role.kind in ("generator", "judge")
+        return "varlen" if generates and self.attention == "xformers" else self.attention
 
-    def with_roles(self, *more: Role) -> "Placement":
-        return replace(self, roles=[*self.roles, *more])
+    def with_roles(self, *added: Role) -> "Placement":
+        return replace(self, roles=[*self.roles, *added])
 
-    def place_replica(self, like: Role, name: str) -> Role:
-        """On the emptiest devices whose memory has room for it."""
-        for device_slots in vacancies(like.sharding.size, self.roles, self.hardware):
-            role = replace(like, name=name, device_slots=device_slots)
-            before, after = self.spare_bytes(), self.with_roles(role).spare_bytes()
-            if all(spare >= 0 or spare == before.get(place) for place, spare in after.items()):
+    def place_replica(self, template: Role, name: str) -> Role:
+        """Place one more replica of `template` on the emptiest devices that have memory for it.
+
+        Raises RunError if there are none.
+        """
+        spare_before = self.spare_bytes()
+        for slots in candidate_slots(template.sharding.size, self.roles, self.hardware):
+            role = replace(template, name=name, device_slots=slots)
+            spare_after = self.with_roles(role).spare_bytes()
+            # A device that was short of memory already does not count, if it gets no more load.
+            if all(n >= 0 or n == spare_before.get(slot) for slot, n in spare_after.items()):
                 return role
-        needed = self.rank_bytes[like.pool] / GIB
-        raise RunError(f"no device has {needed:.1f} GiB free for each rank of {name}")
-
-    def roles_of(self, kind: Kind) -> list[Role]:
-        return [role for role in self.roles if role.kind == kind]
+        needed_gib = self.rank_bytes[template.pool] / GIB
+        raise RunError(f"no device has {needed_gib:.1f} GiB free for each rank of {name}")
 
     def planned_bytes(self) -> Counter[DeviceSlot]:
+        """Return the memory that all roles together need on each device that is in use."""
         planned = Counter[DeviceSlot]()
         for role in self.roles:
-            for place in role.device_slots:
-                planned[place] += self.rank_bytes[role.pool]
+            for slot in role.device_slots:
+                planned[slot] += self.rank_bytes[role.pool]
         if self.hardware.hosts == 1 and not self.trainer.offload_optimizer:
-            # A generator rank needs a context on each other GPU that it copies weights from.
-            readers = [s for role in self.roles_of("generator") for s in role.device_slots]
-            for place in set(self.roles[0].device_slots):
-                planned[place] += _CONTEXT_BYTES * sum(reader != place for reader in readers)
+            # A generator rank needs a CUDA context on each other GPU that it copies weights from.
+            readers = [slot for role in self.roles_of("generator") for slot in role.device_slots]
+            for slot in self._trainer_slots:
+                planned[slot] += _CUDA_CONTEXT_BYTES * sum(reader != slot for reader in readers)
         return planned
 
     def spare_bytes(self) -> dict[DeviceSlot, int]:
-        planned = self.planned_bytes()
-        return {p: int(self.free_bytes(p) * _USABLE_SHARE) - planned[p] for p in planned}
+        """Return the usable memory that the plan leaves on each device. It may be negative."""
+        return {
+            slot: int(self.free_bytes(slot) * _USABLE_SHARE) - planned
+            for slot, planned in self.planned_bytes().items()
+        }
 
-    def free_bytes(self, place: DeviceSlot) -> int:
-        return self.hardware.free_bytes[place.gpu or 0]
-
-    @property
-    def trainer_peak_flops(self) -> float | None:
-        peak = self.hardware.peak_flops
-        return peak and peak * len(set(self.roles[0].device_slots))
+    def free_bytes(self, slot: DeviceSlot) -> int:
+        """Return the memory that was free on the device before the run started."""
+        return self.hardware.free_bytes[slot.gpu or 0]
 
     def describe(self) -> str:
+        """Return a summary for the user, with a line for each role and for each device."""
         hardware = self.hardware
         lines = [f"On {hardware.num_devices} x {hardware.name}, with the {self.kernels} kernels:"]
         for role in self.roles:
-            places = self.devices_of(role)
-            size = f"{self.rank_bytes[role.pool] / GIB:.1f} GiB a rank"
-            lines.append(
-                f"  {role.name}: {role.sharding} on {places}{self._backends(role)}; {size}"
-            )
-        for place, planned in sorted(self.planned_bytes().items()):
-            free = self.free_bytes(place) / GIB
-            lines.append(f"  {self._name(place)}: {planned / GIB:.1f} GiB planned, {free:.1f} free")
+            devices = self.devices_of(role) + self._describe_backends(role)
+            rank_gib = self.rank_bytes[role.pool] / GIB
+            lines.append(f"  {role.name}: {role.sharding} on {devices}; {rank_gib:.1f} GiB a rank")
+        for slot, planned in sorted(self.planned_bytes().items()):
+            memory = f"{planned / GIB:.1f} GiB planned, {self.free_bytes(slot) / GIB:.1f} free"
+            lines.append(f"  {self._device_name(slot)}: {memory}")
         return "\n".join(lines)
 
     def devices_of(self, role: Role) -> str:
-        return ", ".join(dict.fromkeys(map(self._name, role.device_slots)))
+        """Name the role's devices, each once."""
+        return ", ".join(dict.fromkeys(map(self._device_name, role.device_slots)))
 
-    def _name(self, place: DeviceSlot) -> str:
+    @property
+    def _trainer_slots(self) -> set[DeviceSlot]:
+        return set(self.roles[0].device_slots)
+
+    def _device_name(self, slot: DeviceSlot) -> str:
         kind = "GPU" if self.hardware.device == "cuda" else self.hardware.device.upper()
-        device = kind if place.gpu is None else f"{kind} {place.gpu}"
-        return device if self.hardware.hosts == 1 else f"host {place.host} {device}"
+        device = kind if slot.gpu is None else f"{kind} {slot.gpu}"
+        return device if self.hardware.hosts == 1 else f"host {slot.host} {device}"
 
-    def _backends(self, role: Role) -> str:
-        groups = (
-            role.sharding.members(rank, self.for_role(role).spec)
-            for rank in range(role.sharding.size)
-        )
-        used = {
-            f"{name} over {role.backend(self.hardware.device, ranks)}": None
-            for members in groups
-            for name, ranks in members.items()
-            if name in vars(role.sharding) and len(ranks) > 1
-        }
-        return f" ({', '.join(used)})" if used else ""
+    def _describe_backends(self, role: Role) -> str:
+        """Return a text such as " (dp over nccl, tp over gloo)", or none for a single rank."""
+        spec = self.for_role(role).spec
+        backends = []
+        for rank in range(role.sharding.size):
+            for group, ranks in role.sharding.members(rank, spec).items():
+                if group in ("dp", "tp", "ep") and len(ranks) > 1:
+                    backends.append(f"{group} over {role.backend(self.hardware.device, ranks)}")
+        return f" ({', '.join(dict.fromkeys(backends))})" if backends else ""

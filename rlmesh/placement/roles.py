@@ -1,91 +1,101 @@
-"""Which device each rank of each role gets."""
+"""The roles of a run, and the device that each of their ranks gets."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import ceil
 from typing import Literal, NamedTuple
 
 from rlmesh.kernels.devices import backend as device_backend
 from rlmesh.parallel.sharding import Sharding
 from rlmesh.placement.hardware import Hardware
 
-Kind = Literal["trainer", "generator", "reference", "judge"]
+RoleKind = Literal["trainer", "generator", "reference", "judge"]
 
 
 class DeviceSlot(NamedTuple):
+    """One device of the cluster. Several ranks may share it."""
+
     host: int
-    gpu: int | None
+    gpu: int | None  # None for the host's CPU
 
 
 @dataclass(frozen=True)
 class Role:
-    """One mesh: the trainer, the reference, or a replica of the generator or of a judge."""
+    """One mesh: the trainer, the reference, or one replica of the generator or of a judge."""
 
-    kind: Kind
+    kind: RoleKind
     name: str
     sharding: Sharding
     device_slots: tuple[DeviceSlot, ...]  # by rank
-    judge: str | None = None  # its name
+    judge: str | None = None  # the name of the judge whose replica this is
 
     @property
     def pool(self) -> str:
-        """What it has in common with its fellow replicas."""
+        """The name that all replicas of this role share."""
         return self.judge or self.kind
 
     def backend(self, device_type: str, ranks: Iterable[int]) -> str:
-        """An accelerator's own needs a device for each of a group's ranks."""
-        device_slots = [self.device_slots[rank] for rank in ranks]
-        return (
-            device_backend(device_type) if len(set(device_slots)) == len(device_slots) else "gloo"
-        )
+        """Choose the backend of a process group of these ranks.
 
-
-def all_device_slots(hardware: Hardware) -> list[DeviceSlot]:
-    gpus = range(len(hardware.free_bytes)) if hardware.device != "cpu" else [None]
-    return [DeviceSlot(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
+        An accelerator's own, such as NCCL, needs a device for each rank. Otherwise it is gloo.
+        """
+        slots = [self.device_slots[rank] for rank in ranks]
+        shares_a_device = len(set(slots)) < len(slots)
+        return "gloo" if shares_a_device else device_backend(device_type)
 
 
 def assign_devices(
-    shardings: dict[Kind, Sharding], replicas: int, hardware: Hardware
+    shardings: dict[RoleKind, Sharding], num_generators: int, hardware: Hardware
 ) -> list[Role]:
-    """The trainer takes the first GPUs, then the generators, then the reference.
+    """Give the first GPUs to the trainer, the next to the generators, and then the reference.
 
-    A role that finds too few left moves back onto the last ones, and wraps round if it needs more
-    than there are. Hosts without GPUs are dealt whole meshes in turn.
+    A role that finds too few GPUs left is colocated on the last ones, and wraps around if it needs
+    more than there are. Hosts without GPUs get whole meshes, round-robin.
     """
-    devices, taken = all_device_slots(hardware), 0
+    slots = _all_device_slots(hardware)
     roles: list[Role] = []
+    next_free = 0
     for kind, sharding in shardings.items():
-        count = replicas if kind == "generator" else 1
-        aligned = -(-taken // sharding.tp) * sharding.tp  # so that a TP group stays on one host
-        first = max(min(aligned, len(devices) - count * sharding.size), 0)
-        for replica in range(count):
-            start = first + replica * sharding.size
-            places = [
-                start + rank if hardware.device != "cpu" else len(roles)
-                for rank in range(sharding.size)
-            ]
-            name = f"{kind}{replica}" if count > 1 else kind
-            roles.append(
-                Role(kind, name, sharding, tuple(devices[p % len(devices)] for p in places))
-            )
-        taken = first + count * sharding.size
+        num_replicas = num_generators if kind == "generator" else 1
+        num_ranks = num_replicas * sharding.size
+        aligned = ceil(next_free / sharding.tp) * sharding.tp  # keeps a TP group on one host
+        first = max(min(aligned, len(slots) - num_ranks), 0)
+        for replica in range(num_replicas):
+            if hardware.device == "cpu":
+                own_slots = (slots[len(roles) % len(slots)],) * sharding.size
+            else:
+                own_slots = _consecutive(slots, first + replica * sharding.size, sharding.size)
+            name = f"{kind}{replica}" if num_replicas > 1 else kind
+            roles.append(Role(kind, name, sharding, own_slots))
+        next_free = first + num_ranks
     return roles
 
 
-def vacancies(size: int, roles: list[Role], hardware: Hardware) -> list[tuple[DeviceSlot, ...]]:
-    """Where a further mesh could sit, those places first that have the fewest ranks."""
-    devices, taken = (
-        all_device_slots(hardware),
-        Counter(s for role in roles for s in role.device_slots),
-    )
-    places = [(device,) * size for device in devices]
-    if hardware.device != "cpu":
-        starts = range(0, max(len(devices) - size, 0) + 1, size)
-        places = [tuple(devices[(n + r) % len(devices)] for r in range(size)) for n in starts]
-    places.reverse()  # of equally empty ones the last, which are furthest from the trainer
-    return sorted(places, key=lambda device_slots: sum(taken[seat] for seat in device_slots))
+def candidate_slots(
+    num_ranks: int, roles: list[Role], hardware: Hardware
+) -> list[tuple[DeviceSlot, ...]]:
+    """Return where one more mesh could go, sorted by how many ranks of `roles` are there."""
+    slots = _all_device_slots(hardware)
+    if hardware.device == "cpu":
+        candidates = [(slot,) * num_ranks for slot in slots]
+    else:
+        starts = range(0, max(len(slots) - num_ranks, 0) + 1, num_ranks)
+        candidates = [_consecutive(slots, start, num_ranks) for start in starts]
+    candidates.reverse()  # a tie goes to the last devices, which are furthest from the trainer
+    ranks_on = Counter(slot for role in roles for slot in role.device_slots)
+    return sorted(candidates, key=lambda candidate: sum(ranks_on[slot] for slot in candidate))
 
 
 def replica_name(pool: str, number: int) -> str:
     return f"{pool}{number}" if pool == "generator" else f"{pool}.{number}"
+
+
+def _all_device_slots(hardware: Hardware) -> list[DeviceSlot]:
+    gpus = [None] if hardware.device == "cpu" else range(len(hardware.free_bytes))
+    return [DeviceSlot(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
+
+
+def _consecutive(slots: list[DeviceSlot], start: int, count: int) -> tuple[DeviceSlot, ...]:
+    """Return `count` slots from `start` on, wrapping around at the end."""
+    return tuple(slots[index % len(slots)] for index in range(start, start + count))

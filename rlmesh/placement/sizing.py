@@ -1,8 +1,8 @@
 """Decide the devices, the kernels and every size, before any process starts."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
 from dataclasses import replace
+from math import ceil
 
 import torch.distributed as dist
 
@@ -11,16 +11,16 @@ from rlmesh.config.schema import Config
 from rlmesh.config.validation import tasks_of
 from rlmesh.errors import ConfigError
 from rlmesh.generator.types import Limits
-from rlmesh.kernels import devices
-from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.parallel_sizes import make_sharding
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.sharding import Ranks, Sharding
 from rlmesh.placement.hardware import Hardware
-from rlmesh.placement.memory import Footprint
+from rlmesh.placement.kernel_choice import kernels_for_model
+from rlmesh.placement.memory import MemoryEstimator
 from rlmesh.placement.placement import JudgeModel, Placement
-from rlmesh.placement.roles import Kind, Role, assign_devices, replica_name, vacancies
+from rlmesh.placement.roles import Role, RoleKind, assign_devices, candidate_slots, replica_name
 from rlmesh.types import Sampling
 
 
@@ -32,111 +32,108 @@ def plan_placement(
     judges: dict[str, JudgeModel],
     with_reference: bool,
 ) -> Placement:
-    """Memory decides only what changes no result: the cache's size, and recomputation."""
-    rollout, on_cpu = config.rollout, hardware.device == "cpu"
+    """Assign devices to all roles, and fit the trainer and the KV cache into their memory.
+
+    Free memory decides only what changes no result: activation recomputation, and the size of the
+    KV cache. The placement may still be too large, which `check_fits` tells.
+    """
+    rollout = config.rollout
+    assert rollout.max_context is not None
     shardings = _shardings(config, spec, with_reference)
     ranks = {kind: Ranks.of(sharding, 0, spec) for kind, sharding in shardings.items()}
-    roles = assign_devices(shardings, config.generator.replicas, hardware)
-    for name, judge in judges.items():
-        for number in range(judge.replicas):
-            device_slots = vacancies(judge.sharding.size, roles, hardware)[0]
-            roles.append(
-                Role("judge", replica_name(name, number), judge.sharding, device_slots, name)
-            )
-    _check_device_slots(roles, hardware)
-    kernels = _kernels(config, spec, hardware, list(ranks.values()))
+    roles = _assign_roles(shardings, config.generator.replicas, judges, hardware)
+    kernels = kernels_for_model(config, spec, hardware, list(ranks.values()))
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
-    footprints = {
-        kind: Footprint(Decoder(spec, KERNELS[kernels], ranks[kind]), hardware.device, truncates)
-        for kind in shardings
+    memory = {
+        kind: MemoryEstimator(Decoder(spec, KERNELS[kernels], shard), hardware.device, truncates)
+        for kind, shard in ranks.items()
     }
-    assert rollout.max_context is not None
     smallest = generator_limits(hardware.device, rollout.max_context, cache_tokens=0)
-    microbatch_tokens = config.trainer.microbatch_tokens or (1024 if on_cpu else 16384)
-    num_tokens = max(microbatch_tokens, rollout.max_context)
+    default_microbatch_tokens = 1024 if hardware.device == "cpu" else 16384
+    microbatch_tokens = config.trainer.microbatch_tokens or default_microbatch_tokens
+    max_pass_tokens = max(microbatch_tokens, rollout.max_context)
+    num_versions = rollout.staleness + 1
 
-    def placed(cache_tokens: int, recompute: bool) -> Placement:
+    def placement_with(cache_tokens: int, recompute: bool) -> Placement:
         limits = replace(smallest, cache_tokens=cache_tokens)
         trainer = replace(config.trainer, microbatch_tokens=microbatch_tokens, recompute=recompute)
-        rank_bytes = {
-            **{name: judge.rank_bytes for name, judge in judges.items()},
-            "trainer": footprints["trainer"].trainer(
-                num_tokens, recompute, trainer.offload_optimizer, rollout.staleness + 1
-            ),
-            "generator": footprints["generator"].generator(limits),
-        }
-        if "reference" in footprints:
-            rank_bytes["reference"] = footprints["reference"].reference(num_tokens)
+        rank_bytes = {name: judge.rank_bytes for name, judge in judges.items()}
+        rank_bytes["trainer"] = memory["trainer"].trainer_bytes(
+            max_pass_tokens, recompute, trainer.offload_optimizer, num_versions
+        )
+        rank_bytes["generator"] = memory["generator"].generator_bytes(limits)
+        if with_reference:
+            rank_bytes["reference"] = memory["reference"].reference_bytes(max_pass_tokens)
         return Placement(
-            spec,
-            hardware,
-            roles,
-            kernels,
-            config.attention,
-            limits,
-            trainer,
-            config.algorithm,
-            rollout.staleness + 1,
-            rank_bytes,
-            judges,
+            spec=spec,
+            hardware=hardware,
+            roles=roles,
+            kernels=kernels,
+            attention=config.attention,
+            limits=limits,
+            trainer=trainer,
+            algorithm=config.algorithm,
+            num_versions=num_versions,
+            rank_bytes=rank_bytes,
+            judges=judges,
         )
 
-    # Room for a replica's share of a step, and for an evaluation to run as many sequences at once.
-    slack = 2 * (smallest.page_size + smallest.decode_steps)
-    talks = any(task.tools or task.episode for task in tasks_of(config))
-    added = 2 * rollout.max_turns * rollout.max_tokens if talks else rollout.max_tokens
-    per_sample = min(typical_prompt_tokens + added, rollout.max_context) + slack
-    wanted = -(-rollout.prompts // config.generator.replicas) * rollout.group_size * per_sample
+    wanted_tokens = _wanted_cache_tokens(config, smallest, typical_prompt_tokens)
     recompute = config.trainer.recompute
     if recompute is None:
-        spare = placed(wanted, False).spare_bytes()
-        recompute = any(spare[place] < 0 for place in roles[0].device_slots)
-    spare = placed(0, recompute).spare_bytes()
-    caches = Counter(
-        place for role in roles if role.kind == "generator" for place in role.device_slots
+        spare = placement_with(wanted_tokens, recompute=False).spare_bytes()
+        recompute = any(spare[slot] < 0 for slot in roles[0].device_slots)
+    max_tokens = _max_cache_tokens(
+        placement_with(0, recompute), memory["generator"].kv_bytes_per_token
     )
-    extra = min(
-        spare[place] // (count * footprints["generator"].cache_token)
-        for place, count in caches.items()
-    )
-    return placed(
-        max(min(wanted, smallest.max_positions + extra - smallest.page_size), 0), recompute
-    )
+    return placement_with(min(wanted_tokens, max_tokens), recompute)
 
 
 def size_judge(
-    judge: Judge, spec: ModelSpec, config: Config, hardware: Hardware, max_context: int,
+    judge: Judge,
+    spec: ModelSpec,
+    config: Config,
+    hardware: Hardware,
+    max_context: int,
     typical_tokens: int,
-) -> JudgeModel:  # fmt: skip
-    """Its cache holds its share of a step's questions, in at most a quarter of a device."""
+) -> JudgeModel:
+    """Choose the kernels and sizes of a judge's replicas.
+
+    A replica's KV cache holds its share of a step's questions, in at most a quarter of a device.
+    """
     sharding = make_sharding("Judge", spec, 1, judge.tp, judge.ep)
     ranks = Ranks.of(sharding, 0, spec)
-    kernels = _kernels(config, spec, hardware, [ranks])
-    footprint = Footprint(Decoder(spec, KERNELS[kernels], ranks), hardware.device, False)
-    limits = generator_limits(hardware.device, max_context, 0)
-    count = -(-config.rollout.prompts * config.rollout.group_size // judge.replicas)
-    each = min(typical_tokens, max_context) + 2 * (limits.page_size + limits.decode_steps)
-    most = min(hardware.free_bytes) // 4 // footprint.cache_token
-    limits = replace(limits, cache_tokens=min(min(count, limits.max_sequences) * each, most))
-    return JudgeModel(spec, kernels, limits, sharding, footprint.generator(limits), judge.replicas)
+    kernels = kernels_for_model(config, spec, hardware, [ranks])
+    decoder = Decoder(spec, KERNELS[kernels], ranks)
+    memory = MemoryEstimator(decoder, hardware.device, truncates=False)
+    limits = generator_limits(hardware.device, max_context, cache_tokens=0)
+    num_questions = ceil(config.rollout.prompts * config.rollout.group_size / judge.replicas)
+    num_sequences = min(num_questions, limits.max_sequences)
+    wanted_tokens = num_sequences * _cache_tokens_per_sequence(typical_tokens, limits)
+    max_tokens = min(hardware.free_bytes) // 4 // memory.kv_bytes_per_token
+    limits = replace(limits, cache_tokens=min(wanted_tokens, max_tokens))
+    rank_bytes = memory.generator_bytes(limits)
+    return JudgeModel(spec, kernels, limits, sharding, rank_bytes, judge.replicas)
 
 
-def generator_limits(device: str, max_context: int, cache_tokens: int) -> Limits:
-    on_cpu = device == "cpu"
+def generator_limits(device_type: str, max_context: int, cache_tokens: int) -> Limits:
+    """Return the engine's sizes for this type of device."""
+    on_cpu = device_type == "cpu"
     return Limits(
         max_context=max_context,
         max_sequences=128 if on_cpu else 1024,
         max_step_tokens=1024 if on_cpu else 8192,
-        # A CPU cannot sample while the scheduler works, and would compute past a turn's end.
+        # A CPU cannot sample while the scheduler runs, and would compute past a request's end.
         decode_steps=0 if on_cpu else 16,
-        # Only whole pages are shared, so each sample of a group redoes its prompt's last one.
+        # Only whole pages are shared, so each sample of a group recomputes its prompt's last page.
         page_size=4 if on_cpu else 16,
         cache_tokens=cache_tokens,
     )
 
 
 def check_fits(placement: Placement) -> None:
-    if any(size > placement.free_bytes(place) for place, size in placement.planned_bytes().items()):
+    """Raise ConfigError if more memory is planned on any device than is free there."""
+    if any(size > placement.free_bytes(slot) for slot, size in placement.planned_bytes().items()):
         raise ConfigError(
             f"the run does not fit in memory. {placement.describe()}\nLower "
             "trainer.microbatch_tokens, rollout.max_context or rollout.staleness, set "
@@ -145,8 +142,37 @@ def check_fits(placement: Placement) -> None:
         )
 
 
-def _check_device_slots(roles: list[Role], hardware: Hardware) -> None:
-    """Ranks that share a device talk over gloo, which takes the tensors of few."""
+def _shardings(config: Config, spec: ModelSpec, with_reference: bool) -> dict[RoleKind, Sharding]:
+    trainer = config.trainer
+    generator = config.generator
+    reference = config.reference
+    shardings: dict[RoleKind, Sharding] = {
+        "trainer": make_sharding("trainer", spec, trainer.dp, trainer.tp, trainer.ep),
+        "generator": make_sharding("generator", spec, 1, generator.tp, generator.ep),
+    }
+    if with_reference:
+        shardings["reference"] = make_sharding("reference", spec, 1, reference.tp, reference.ep)
+    return shardings
+
+
+def _assign_roles(
+    shardings: dict[RoleKind, Sharding],
+    num_generators: int,
+    judges: dict[str, JudgeModel],
+    hardware: Hardware,
+) -> list[Role]:
+    """Assign devices to the policy's roles, and then the emptiest ones to each judge's replicas."""
+    roles = assign_devices(shardings, num_generators, hardware)
+    for name, judge in judges.items():
+        for number in range(judge.replicas):
+            slots = candidate_slots(judge.sharding.size, roles, hardware)[0]
+            roles.append(Role("judge", replica_name(name, number), judge.sharding, slots, name))
+    _check_shared_devices(roles, hardware)
+    return roles
+
+
+def _check_shared_devices(roles: list[Role], hardware: Hardware) -> None:
+    """Refuse ranks of a role that share a device, which takes gloo, if gloo lacks that device."""
     if hardware.device in dist.Backend.backend_capability["gloo"]:
         return
     for role in roles:
@@ -157,43 +183,30 @@ def _check_device_slots(roles: list[Role], hardware: Hardware) -> None:
             )
 
 
-def _shardings(config: Config, spec: ModelSpec, with_reference: bool) -> dict[Kind, Sharding]:
-    trainer, generator, reference = config.trainer, config.generator, config.reference
-    shardings: dict[Kind, Sharding] = {
-        "trainer": make_sharding("trainer", spec, trainer.dp, trainer.tp, trainer.ep),
-        "generator": make_sharding("generator", spec, 1, generator.tp, generator.ep),
-    }
-    if with_reference:
-        shardings["reference"] = make_sharding("reference", spec, 1, reference.tp, reference.ep)
-    return shardings
+def _wanted_cache_tokens(config: Config, limits: Limits, typical_prompt_tokens: int) -> int:
+    """Return the size of a KV cache that holds one replica's share of a step.
+
+    An evaluation can then run as many sequences at once as a step does.
+    """
+    rollout = config.rollout
+    is_multi_turn = any(task.tools or task.episode for task in tasks_of(config))
+    new_tokens = 2 * rollout.max_turns * rollout.max_tokens if is_multi_turn else rollout.max_tokens
+    num_sequences = ceil(rollout.prompts / config.generator.replicas) * rollout.group_size
+    return num_sequences * _cache_tokens_per_sequence(typical_prompt_tokens + new_tokens, limits)
 
 
-def _kernels(config: Config, spec: ModelSpec, hardware: Hardware, ranks: list[Ranks]) -> str:
-    if not devices.has_all_floats(hardware.device) and (spec.fp8 or config.kernels == "torch-fp64"):
-        lacks, field = ("FP8", "precision") if spec.fp8 else ("fp64", "kernels")
-        raise ConfigError(f"the {hardware.name} has no {lacks}; leave {field} at its default")
-    if config.attention != "varlen" and hardware.device != "cpu" and not hardware.is_nvidia:
-        raise ConfigError(f"attention={config.attention!r} needs one of NVIDIA's cards")
-    name = choose_kernels(config.kernels, hardware, lambda: matmul_shapes(spec, ranks))
-    if config.attention == "xformers" and name != "triton":
-        raise ConfigError(
-            "attention='xformers' needs one of NVIDIA's cards, with the Triton kernels"
-        )
-    return name
+def _cache_tokens_per_sequence(num_tokens: int, limits: Limits) -> int:
+    """Add to a sequence's length what partly filled pages and multi-step decoding reserve."""
+    return min(num_tokens, limits.max_context) + 2 * (limits.page_size + limits.decode_steps)
 
 
-def matmul_shapes(spec: ModelSpec, ranks: Iterable[Ranks]) -> set[tuple[int, int]]:
-    decoders = [Decoder(spec, KERNELS["torch-fp32"], shard) for shard in ranks]
-    return set().union(*(decoder.matmul_shapes() for decoder in decoders))
-
-
-def choose_kernels(
-    wanted: str, hardware: Hardware, shapes: Callable[[], set[tuple[int, int]]]
-) -> str:
-    if wanted == "triton" and not hardware.is_nvidia:
-        raise ConfigError("kernels='triton' needs one of NVIDIA's cards; use 'auto'")
-    if wanted != "auto":
-        return wanted
-    if hardware.device == "cpu":
-        return choose_cpu_kernels(shapes())
-    return "triton" if hardware.is_nvidia else "torch-bf16"
+def _max_cache_tokens(smallest: Placement, kv_bytes_per_token: int) -> int:
+    """Return the largest KV cache that fits, given the placement with the smallest one."""
+    spare = smallest.spare_bytes()
+    generators = smallest.roles_of("generator")
+    ranks_on = Counter(slot for role in generators for slot in role.device_slots)
+    extra_tokens = min(
+        spare[slot] // (num_ranks * kv_bytes_per_token) for slot, num_ranks in ranks_on.items()
+    )
+    limits = smallest.limits
+    return max(limits.max_positions + extra_tokens - limits.page_size, 0)

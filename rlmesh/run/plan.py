@@ -27,8 +27,9 @@ from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import find_hardware
+from rlmesh.placement.kernel_choice import matmul_shapes
 from rlmesh.placement.placement import Placement
-from rlmesh.placement.sizing import check_fits, matmul_shapes, plan_placement
+from rlmesh.placement.sizing import check_fits, plan_placement
 from rlmesh.report.sinks import check_sinks
 from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges

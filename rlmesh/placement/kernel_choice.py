@@ -1,0 +1,50 @@
+"""Choose the set of kernels for the hardware, and refuse a config that it cannot run."""
+
+from collections.abc import Callable, Iterable
+
+from rlmesh.config.schema import Config
+from rlmesh.errors import ConfigError
+from rlmesh.kernels import devices
+from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.spec import ModelSpec
+from rlmesh.parallel.sharding import Ranks
+from rlmesh.placement.hardware import Hardware
+
+
+def kernels_for_model(
+    config: Config, spec: ModelSpec, hardware: Hardware, ranks: list[Ranks]
+) -> str:
+    """Return the name of the kernels for a model that is sharded in each of these ways."""
+    if not devices.has_all_floats(hardware.device):
+        if spec.fp8:
+            raise ConfigError(f"the {hardware.name} has no FP8; leave precision at its default")
+        if config.kernels == "torch-fp64":
+            raise ConfigError(f"the {hardware.name} has no fp64; leave kernels at its default")
+    if config.attention != "varlen" and hardware.device != "cpu" and not hardware.is_nvidia:
+        raise ConfigError(f"attention={config.attention!r} needs one of NVIDIA's cards")
+    kernels = choose_kernels(config.kernels, hardware, lambda: matmul_shapes(spec, ranks))
+    if config.attention == "xformers" and kernels != "triton":
+        raise ConfigError(
+            "attention='xformers' needs one of NVIDIA's cards, with the Triton kernels"
+        )
+    return kernels
+
+
+def choose_kernels(
+    requested: str, hardware: Hardware, get_shapes: Callable[[], set[tuple[int, int]]]
+) -> str:
+    """Resolve the setting `kernels`. The matmuls' shapes are needed only for "auto" on a CPU."""
+    if requested == "triton" and not hardware.is_nvidia:
+        raise ConfigError("kernels='triton' needs one of NVIDIA's cards; use 'auto'")
+    if requested != "auto":
+        return requested
+    if hardware.device == "cpu":
+        return choose_cpu_kernels(get_shapes())
+    return "triton" if hardware.is_nvidia else "torch-bf16"
+
+
+def matmul_shapes(spec: ModelSpec, ranks: Iterable[Ranks]) -> set[tuple[int, int]]:
+    """Return the shape of every weight that any of these shards of the model multiplies by."""
+    decoders = [Decoder(spec, KERNELS["torch-fp32"], shard) for shard in ranks]
+    return {shape for decoder in decoders for shape in decoder.matmul_shapes()}

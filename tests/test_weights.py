@@ -1,4 +1,4 @@
-"""Weights on their way between hosts: as changes, in messages, and under a checksum."""
+"""Weights on their way between hosts: as deltas, in buckets, and under a checksum."""
 
 import pytest
 import torch
@@ -12,20 +12,20 @@ from tests import tiny
 
 
 def any_bits(size, seed=0):
-    """NaNs, infinities and both zeros included."""
+    """Return random bf16 bit patterns as int16, NaNs, infinities and both zeros included."""
     rng = torch.Generator().manual_seed(seed)
     return torch.randint(-(2**15), 2**15, (size,), dtype=torch.int16, generator=rng)
 
 
 @given(st.integers(20, 3000), st.sampled_from([0, 0.002, 0.03, 0.5]))
-def test_changes_restore_every_bit_in_three_bytes_each(size, share):
+def test_a_delta_restores_every_bit_in_three_bytes_a_change(size, share):
     old = any_bits(size)
     moved = any_bits(size, 1) + 0.5 < (share - 0.5) * 2**16
     new = old ^ (moved * -(2**15)).short()
-    message = deltas.encode(new.view(torch.bfloat16), old.view(torch.bfloat16))
-    if message.dtype == torch.uint8:
-        assert len(message) <= 3 * (int(moved.sum()) + size // 255 + 1)
-        deltas.apply_(old.view(torch.bfloat16), message)
+    delta = deltas.encode(new.view(torch.bfloat16), old.view(torch.bfloat16))
+    if delta.dtype == torch.uint8:
+        assert len(delta) <= 3 * (int(moved.sum()) + size // 255 + 1)
+        deltas.apply_(old.view(torch.bfloat16), delta)
         assert torch.equal(old, new)
     else:
         assert share == 0.5
@@ -48,7 +48,7 @@ def test_the_checksum_notices_any_bit_two_signs_and_a_swap():
 
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("limit", [10, 5000, 10**9])
-def test_messages_of_any_size_carry_every_weight_once(model_folder, limit, fp8):
+def test_buckets_of_any_size_carry_every_weight_once(model_folder, limit, fp8):
     folder = model_folder("granite-moe")
     source, target = (inference_state_dict(tiny.decoder(folder, fp8=fp8)) for _ in range(2))
     for piece in target.values():
@@ -56,8 +56,9 @@ def test_messages_of_any_size_carry_every_weight_once(model_folder, limit, fp8):
     written = 0
     for index in FlatIndex.of(source).split(limit, source):
         assert index.size <= limit or [len(rows) for rows, _ in index.entries.values()] == [1]
-        index.plan_pack(buffer := torch.empty(index.size, dtype=torch.bfloat16), source)()
-        written += index.plan_unpack(buffer, target)()
+        buffer = torch.empty(index.size, dtype=torch.bfloat16)
+        index.plan_pack(buffer, source).run()
+        written += index.plan_unpack(buffer, target).run()
     assert written == sum(piece.tensor.numel() for piece in source.values())
     assert all(
         torch.equal(target[name].tensor.float(), source[name].tensor.float()) for name in source

@@ -42,7 +42,7 @@ from rlmesh.types import (
     TokenScores,
     Trajectory,
 )
-from rlmesh.weights.transfer import Fetcher, Published, Publisher, TransferConfig
+from rlmesh.weights.transfer import Fetcher, PublishedShard, Publisher, TransferConfig
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class GeneratorActor(_RankActor):
             self.generator = Generator(self.runner)
 
     @endpoint
-    async def fetch(self, version: int, published: list[Published]) -> bool:
+    async def fetch(self, version: int, published: list[PublishedShard]) -> bool:
         is_whole = await self.fetcher.fetch(published)
         if is_whole and self.generator is not None:
             self.generator.version = version
@@ -195,11 +195,11 @@ class TrainerActor(_RankActor):
         return self.trainer.decoder.ranks.tp.broadcast_object(microbatches or [])
 
     @endpoint
-    async def publish(self, version: int) -> Published:
+    async def publish(self, version: int) -> PublishedShard:
         return await self.publisher.publish(version)
 
     @endpoint
-    async def publish_full(self, version: int) -> Published:
+    async def publish_full(self, version: int) -> PublishedShard:
         return await self.publisher.publish_full(version)
 
     @endpoint

@@ -6,17 +6,17 @@ from collections import Counter
 from rlmesh.errors import RunError
 from rlmesh.mesh.processes import Endpoint
 from rlmesh.mesh.role_mesh import RoleMesh
-from rlmesh.weights.transfer import Published
+from rlmesh.weights.transfer import PublishedShard
 
 
 class Versions:
     """The last `count`. None is overwritten while a generator is reading it."""
 
     def __init__(self, trainer: RoleMesh, count: int) -> None:
-        self.kept: dict[int, list[Published]] = {}
+        self.kept: dict[int, list[PublishedShard]] = {}
         self.newest = 0
         self.sent_bytes = 0  # put in the store for other hosts, in all
-        self._trainer, self._count, self._whole = trainer, count, dict[int, list[Published]]()
+        self._trainer, self._count, self._whole = trainer, count, dict[int, list[PublishedShard]]()
         self._readers, self._read = Counter[int](), asyncio.Event()
         self._asking = asyncio.Lock()
 
@@ -37,7 +37,7 @@ class Versions:
         self.kept[version] = await self._ask(lambda actor: actor.publish, version)
         self.newest = version
 
-    async def publish_full(self, version: int) -> list[Published]:
+    async def publish_full(self, version: int) -> list[PublishedShard]:
         """A version of which the trainer has a copy."""
         async with self._asking:
             if version not in self._whole:
@@ -62,7 +62,7 @@ class Versions:
             self._readers[version] -= 1
             self._read.set()
 
-    async def _ask(self, endpoint: Endpoint, version: int) -> list[Published]:
+    async def _ask(self, endpoint: Endpoint, version: int) -> list[PublishedShard]:
         published = await self._trainer.call(endpoint, version)
         self.sent_bytes += sum(part.num_bytes for part in published)
         return published

@@ -1,1 +1,1 @@
-"""How a version of the weights gets from the trainer to the generator."""
+"""Weight synchronisation: how a version of the weights gets from the trainer to the generators."""

@@ -1,31 +1,40 @@
-"""A buffer of bf16 weights as its changes since the last version. A step moves few of them."""
+"""Delta compression of a buffer of bf16 weights, of which one optimizer step changes few."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MAX_GAP = 255  # every so many positions are listed whatever happened, so a gap fits one byte
+_MAX_GAP = 255  # every 255th position is listed even if unchanged, so that a gap fits in one byte
+_BYTES_PER_CHANGE = 3  # a bf16 value and a gap
 
 
 def encode(new: Tensor, old: Tensor) -> Tensor:
-    """The changed values and then the gaps between them, as uint8; or `new`, if that is smaller."""
+    """Return the delta from `old` to `new` as uint8, or `new` itself if that is no larger.
+
+    A delta holds the changed values, and then the gaps between their positions.
+    """
     changed = new.view(torch.int16) != old.view(torch.int16)
     changed[::_MAX_GAP] = True
-    if 3 * int(changed.count_nonzero()) >= new.nbytes:
+    if _BYTES_PER_CHANGE * int(changed.count_nonzero()) >= new.nbytes:
         return new
     positions = changed.nonzero()[:, 0]
     gaps = positions.diff(prepend=positions[:1]).to(torch.uint8)
     return torch.cat([new[positions].view(torch.uint8), gaps])
 
 
-def apply_(old: Tensor, changes: Tensor) -> None:
-    count = len(changes) // 3
-    old[changes[2 * count :].cumsum(0)] = changes[: 2 * count].view(old.dtype)
+def apply_(old: Tensor, delta: Tensor) -> None:
+    """Apply a delta that `encode` made to `old`, in place."""
+    num_changes = len(delta) // _BYTES_PER_CHANGE
+    values = delta[: 2 * num_changes].view(old.dtype)
+    gaps = delta[2 * num_changes :]
+    old[gaps.cumsum(0)] = values
 
 
 def checksum(buffer: Tensor) -> int:
-    """64-bit words times odd numbers that grow with their position, added modulo 2^64."""
+    """Return the sum, modulo 2^64, of the buffer's 64-bit words times 1, 3, 5 and so on."""
     words = F.pad(buffer.view(torch.int16), (0, -len(buffer) % 4)).view(torch.int64)
-    # Without this, a sign could cancel another: only its own product's top bit would hold it.
-    words = words ^ (words >> 29) & (1 << 35) - 1
-    return int(words.mul_(torch.arange(1, 2 * len(words), 2, device=words.device)).sum())
+    # Mix each word's high bits into its low ones. Otherwise a flipped top bit, which is a sign,
+    # would change only the top bit of its product, and two of them would cancel.
+    words = words ^ ((words >> 29) & ((1 << 35) - 1))
+    odd_numbers = torch.arange(1, 2 * len(words), 2, device=words.device)
+    return int(words.mul_(odd_numbers).sum())

@@ -1,9 +1,11 @@
-"""Pieces of weights end to end in one buffer, from which any sharding can read its own.
+"""A rank's shards of the weights, flattened into one buffer that any sharding can read from.
 
-The buffer counts in 16-bit words, and has the type bf16 whatever they hold.
+Sizes and offsets count 16-bit words. The buffer's dtype is bf16, even where it holds FP8 values or
+fp32 scales.
 """
 
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -14,90 +16,113 @@ from rlmesh.parallel.sharded_tensor import ShardedTensor, overlap
 
 
 class Entry(NamedTuple):
-    rows: range  # of the whole tensor
-    offset: int  # in the buffer
+    """Some rows of one tensor, and where they start in the buffer."""
+
+    rows: range  # of the unsharded tensor
+    offset: int
 
 
-class Copy(NamedTuple):
-    """Worth keeping: on a GPU, making the views takes longer than copying them."""
+class CopyPlan(NamedTuple):
+    """Pairs of views to copy. Reuse it: on a GPU, making the views takes longer than copying."""
 
     targets: list[Tensor]
     sources: list[Tensor]
 
-    def __call__(self) -> int:
-        """Returns the elements written, once another process would find all of them."""
-        count = sum(target.copy_(source).numel() for target, source in zip(*self, strict=True))
-        for device in {side[0].device for side in self if side} - {torch.device("cpu")}:
+    def run(self) -> int:
+        """Copy, and wait until other processes can see the result. Return the elements written."""
+        num_written = 0
+        for target, source in zip(self.targets, self.sources, strict=True):
+            target.copy_(source)
+            num_written += target.numel()
+        devices = {tensor.device for tensor in (*self.targets[:1], *self.sources[:1])}
+        for device in devices - {torch.device("cpu")}:
             torch.accelerator.synchronize(device)
-        return count
+        return num_written
 
 
 @dataclass(frozen=True)
 class FlatIndex:
-    entries: dict[str, Entry]
+    """The table of contents of a flat buffer."""
+
+    entries: dict[str, Entry]  # by Hugging Face's name for the tensor
     size: int
 
     @staticmethod
     def of(
-        held: dict[str, ShardedTensor], wanted: dict[str, ShardedTensor] | None = None
+        shards: dict[str, ShardedTensor], wanted: dict[str, ShardedTensor] | None = None
     ) -> "FlatIndex":
-        """For all of `held`, or for those rows of it that `wanted` has too."""
-        entries, size = {}, 0
-        for name, piece in held.items():
-            other = piece if wanted is None else wanted.get(name)
-            if other is not None and (rows := overlap(piece.rows, other.rows)):
+        """Lay out all of `shards`, or only those of their rows that `wanted` has too."""
+        wanted = shards if wanted is None else wanted
+        entries = {}
+        size = 0
+        for name, shard in shards.items():
+            if name in wanted and (rows := overlap(shard.rows, wanted[name].rows)):
                 entries[name] = Entry(rows, size)
-                size += _words(len(rows) * _row_bytes(name, piece))
+                size += _num_words(len(rows) * _row_bytes(name, shard))
         return FlatIndex(entries, size)
 
-    def split(self, limit: int, held: dict[str, ShardedTensor]) -> list["FlatIndex"]:
-        """Into parts of at most `limit` words, or of one row."""
-        parts, entries, size = [], dict[str, Entry](), 0
+    def split(self, max_size: int, shards: dict[str, ShardedTensor]) -> list["FlatIndex"]:
+        """Split the index into buckets of at most `max_size` words. A larger row goes alone."""
+        buckets = []
+        entries: dict[str, Entry] = {}
+        size = 0
         for name, (rows, _) in self.entries.items():
-            width = _words(row_bytes := _row_bytes(name, held[name]))
+            row_bytes = _row_bytes(name, shards[name])
+            row_words = _num_words(row_bytes)
             while rows:
-                if name in entries or (entries and size + width > limit):
-                    parts.append(FlatIndex(entries, size))
-                    entries, size = {}, 0
-                count = max((limit - size) // width, 1)
-                entries[name], rows = Entry(rows[:count], size), rows[count:]
-                size += _words(len(entries[name].rows) * row_bytes)
-        return [*parts, FlatIndex(entries, size)] if entries else parts
+                if name in entries or (entries and size + row_words > max_size):
+                    buckets.append(FlatIndex(entries, size))
+                    entries = {}
+                    size = 0
+                taken = rows[: max((max_size - size) // row_words, 1)]
+                entries[name] = Entry(taken, size)
+                size += _num_words(len(taken) * row_bytes)
+                rows = rows[len(taken) :]
+        if entries:
+            buckets.append(FlatIndex(entries, size))
+        return buckets
 
-    def plan_pack(self, buffer: Tensor, pieces: dict[str, ShardedTensor]) -> "Copy":
-        pairs = self._common(buffer, pieces)
-        return Copy([packed for packed, _ in pairs], [own for _, own in pairs])
+    def plan_pack(self, buffer: Tensor, shards: dict[str, ShardedTensor]) -> CopyPlan:
+        """Plan the copy of the indexed rows of `shards` into `buffer`."""
+        in_buffer, in_shards = self._matching_views(buffer, shards)
+        return CopyPlan(targets=in_buffer, sources=in_shards)
 
-    def plan_unpack(self, buffer: Tensor, pieces: dict[str, ShardedTensor]) -> "Copy":
-        """It overwrites `pieces` in place, so CUDA graphs stay valid."""
-        packed, own = self.plan_pack(buffer, pieces)
-        return Copy(own, packed)
+    def plan_unpack(self, buffer: Tensor, shards: dict[str, ShardedTensor]) -> CopyPlan:
+        """Plan the copy from `buffer` into `shards`. It is in place, so CUDA graphs stay valid."""
+        in_buffer, in_shards = self._matching_views(buffer, shards)
+        return CopyPlan(targets=in_shards, sources=in_buffer)
 
-    def views(self, buffer: Tensor, held: dict[str, ShardedTensor]) -> dict[str, ShardedTensor]:
-        """The buffer that `held` was written to, as pieces like those."""
-        pairs = zip(self.entries, self._common(buffer, held), strict=True)
-        return {name: replace(held[name], tensor=packed) for name, (packed, _) in pairs}
+    def views(self, buffer: Tensor, shards: dict[str, ShardedTensor]) -> dict[str, ShardedTensor]:
+        """Return shards like those that were packed into `buffer`, as views of the buffer."""
+        in_buffer, _ = self._matching_views(buffer, shards)
+        return {
+            name: replace(shards[name], tensor=view)
+            for name, view in zip(self.entries, in_buffer, strict=True)
+        }
 
-    def _common(
-        self, buffer: Tensor, pieces: dict[str, ShardedTensor]
-    ) -> list[tuple[Tensor, Tensor]]:
-        pairs = []
+    def _matching_views(
+        self, buffer: Tensor, shards: dict[str, ShardedTensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Return views of the rows that both have: a list for `buffer`, and one for `shards`."""
+        in_buffer = []
+        in_shards = []
         for name, entry in self.entries.items():
-            if name in pieces and (rows := overlap(entry.rows, pieces[name].rows)):
-                own = pieces[name].part(rows)
-                row_bytes = _row_bytes(name, pieces[name])
-                offset = 2 * entry.offset + (rows.start - entry.rows.start) * row_bytes
-                packed = buffer.view(torch.uint8).narrow(0, offset, len(rows) * row_bytes)
-                pairs.append(
-                    (packed.view(inference_dtype(name, pieces[name])).view(own.shape), own)
-                )
-        return pairs
+            shard = shards.get(name)
+            if shard is None or not (rows := overlap(entry.rows, shard.rows)):
+                continue
+            part = shard.part(rows)
+            row_bytes = _row_bytes(name, shard)
+            first_byte = 2 * entry.offset + (rows.start - entry.rows.start) * row_bytes
+            raw = buffer.view(torch.uint8).narrow(0, first_byte, len(rows) * row_bytes)
+            in_buffer.append(raw.view(inference_dtype(name, shard)).view(part.shape))
+            in_shards.append(part)
+        return in_buffer, in_shards
 
 
-def _row_bytes(name: str, piece: ShardedTensor) -> int:
-    return piece.tensor.shape[1:].numel() * inference_dtype(name, piece).itemsize
+def _row_bytes(name: str, shard: ShardedTensor) -> int:
+    return shard.tensor.shape[1:].numel() * inference_dtype(name, shard).itemsize
 
 
-def _words(num_bytes: int) -> int:
-    """An even number, so that fp32 can follow."""
-    return -(-num_bytes // 4) * 2
+def _num_words(num_bytes: int) -> int:
+    """Round up to an even number of words, so that an fp32 tensor that follows is aligned."""
+    return 2 * ceil(num_bytes / 4)

@@ -14,13 +14,13 @@ from rlmesh.store.folder import package_versions
 
 logger = logging.getLogger("rlmesh")
 
-
-# A small model's projections, a large one's longest sum, and a head.
+# The matmuls to check without --model: a small model's projections, a large model's longest
+# reduction, and an LM head.
 _WEIGHT_SHAPES = {(960, 576), (576, 1536), (4096, 1024), (1024, 12288), (9216, 1024)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0 exact mode holds, 1 it does not, 2 a bad flag or model."""
+    """Run the command. Return 0 if exact mode holds, 1 if not, and 2 for a bad flag or model."""
     parser = argparse.ArgumentParser("python -m rlmesh.doctor", description=__doc__)
     for field in ("device", "kernels"):
         choices = get_args(get_type_hints(Config)[field])
@@ -38,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _examine(config: Config) -> int:
+    """Show the devices and kernels, test the kernels' batch invariance, and return 0 or 1."""
+    # These import torch, which --help should not wait for.
     import torch
 
     from rlmesh.kernels import devices
@@ -50,27 +52,28 @@ def _examine(config: Config) -> int:
     from rlmesh.weights import store
 
     hardware = find_hardware(config, prefer_named_gpu=False)
-    shapes = (
-        matmul_shapes(open_model(config.model)[1], [Ranks()]) if config.model else _WEIGHT_SHAPES
-    )
-    kernels = KERNELS[name := choose_kernels(config.kernels, hardware, lambda: shapes)]
+    shapes = _WEIGHT_SHAPES
+    if config.model:
+        _, spec = open_model(config.model)
+        shapes = matmul_shapes(spec, [Ranks()])
+    kernels_name = choose_kernels(config.kernels, hardware, lambda: shapes)
+    kernels = KERNELS[kernels_name]
     free = ", ".join(f"{size / GIB:.1f}" for size in hardware.free_bytes)
     memory = "the card's memory" if kernels.fused else "the host's shared memory"
+    transport = "TorchStore" if store.is_installed() else "actor messages; one host only"
     lines = {
         "Devices": f"{hardware.num_devices} x {hardware.name} ({hardware.device}), {free} GiB free",
         **{key: value for key, value in os.environ.items() if key.endswith("_VISIBLE_DEVICES")},
         "Collectives": devices.backend(hardware.device),
-        "Weights": f"{memory}, by handles in "
-        + ("TorchStore" if store.is_installed() else "actor messages; one host only"),
-        "Kernels": name,
+        "Weights": f"{memory}, by handles in {transport}",
+        "Kernels": kernels_name,
     }
     logger.info("\n" + "".join(f"{label:<16} {text}\n" for label, text in lines.items()))
-    found = check_batch_invariance(
-        kernels, shapes, torch.device("cpu") if hardware.device == "cpu" else devices.claim(0)
-    )
-    for operation, fault in found.items():
-        logger.info(f"{operation:<17}{fault or 'keeps its bits'}")
-    if any(found.values()):
+    device = torch.device("cpu") if hardware.device == "cpu" else devices.claim(0)
+    problems = check_batch_invariance(kernels, shapes, device)
+    for operation, problem in problems.items():
+        logger.info(f"{operation:<17}{problem or 'batch-invariant'}")
+    if any(problems.values()):
         logger.info("\nExact mode does not hold. Try other --kernels, or train with exact=False.")
         return 1
     logger.info("\nExact mode holds. A run itself checks FP8, FlexAttention and a vision tower.")

@@ -1,4 +1,4 @@
-"""The ways a run stops short, and the wording their messages share."""
+"""The exceptions that stop a run, and helpers for writing their messages."""
 
 import traceback
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ class Fault(RunError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: its nearest match, or else all there are."""
+    """Return a hint for an unknown name: its nearest match, or else a list of the known names."""
     known = sorted(known)
     if nearest := get_close_matches(name, known, n=1):
         return f"did you mean {nearest[0]!r}?"
@@ -26,7 +26,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def describe_user_error(error: BaseException) -> str:
-    """An exception from a user's code in one line, with the place it came from."""
+    """Describe an exception from a user's code in one line, with the file and line that raised."""
     text = f"{type(error).__name__}: {error}"
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, SyntaxError) or len(frames) < 2:  # raised by the call itself

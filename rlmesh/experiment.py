@@ -1,4 +1,4 @@
-"""A recipe, run on a session, with a run folder. Scripts and notebooks hold one of these."""
+"""`Experiment`, which runs the RL recipe on a session and keeps a run folder for it."""
 
 import asyncio
 import atexit
@@ -26,6 +26,7 @@ from rlmesh.rollout.batches import BatchQueue
 from rlmesh.rollout.episodes import RngStream
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.prompts import PromptDataset
+from rlmesh.rollout.split import Split
 from rlmesh.run.event_loop import EventLoopThread
 from rlmesh.run.identity import identity, reward_names
 from rlmesh.run.loop import Recipe
@@ -37,7 +38,6 @@ from rlmesh.types import Episode, Evaluation, Message, Metrics, PoolStatus, Trai
 from rlmesh.weights import store
 
 logger = logging.getLogger(__name__)
-
 
 _Result = TypeVar("_Result")
 
@@ -53,13 +53,15 @@ class Experiment:
         outlive_readers()
         self._plan = make_plan(config)
         self._recorder = Recorder(self._plan.config, identity(self._plan))
-        if self._recorder.folder.changed_lr is not None:
-            self._plan.config.trainer.lr = self._recorder.folder.changed_lr
+        self._config = self._plan.config
+        self._folder = self._recorder.folder
+        if self._folder.changed_lr is not None:
+            self._config.trainer.lr = self._folder.changed_lr
         logger.info(f"Run folder: {self.out}\n{self._plan.placement.describe()}")
         if not store.is_installed():
             logger.info("TorchStore is not installed: the weights' handles go in actor messages.")
         self._supervisor = Supervisor(self._plan, self._recorder, self._build_recipe)
-        self._sample_draws = count()
+        self._sample_draw_indices = count()
         self._events = EventLoopThread()
         self._closed = False
         try:
@@ -77,12 +79,12 @@ class Experiment:
     @property
     def out(self) -> Path:
         """The run folder."""
-        return self._recorder.folder.path
+        return self._folder.path
 
     @property
     def step(self) -> int:
         """How many steps have been trained."""
-        return self._supervisor.loop.progress.step
+        return self._supervisor.step
 
     @property
     def metrics(self) -> list[Metrics]:
@@ -90,29 +92,33 @@ class Experiment:
         return MetricsTable(map(dict, self._recorder.metrics))
 
     def train(self, steps: int | None = None) -> Training:
-        """Train `steps` more steps, by default up to `config.steps`; checkpoint; write `model/`."""
+        """Train `steps` more steps, by default up to `config.steps`, and return their metrics.
+
+        It evaluates whenever that is due, and ends by writing a checkpoint and `model/`.
+        """
         if steps is not None and not (isinstance(steps, int) and steps >= 0):
             raise ConfigError(f"steps={steps!r} must be a whole number, at least 0")
-        self._do(lambda: asyncio.sleep(0))  # an interrupted step still counts
-        supervisor, first_step, evaluations = self._supervisor, self.step, []
-        supervisor.last_step = self._plan.config.steps if steps is None else first_step + steps
-        with progress.live(first_step, supervisor.last_step) as show:
+        self._run(lambda: asyncio.sleep(0))  # wait for an interrupted step, which still counts
+        supervisor = self._supervisor
+        first_step = self.step
+        evaluations = []
+        supervisor.last_step = self._config.steps if steps is None else first_step + steps
+        with progress.progress_bar(first_step, supervisor.last_step) as update_bar:
             while True:
-                if evaluation := self._do(supervisor.evaluate_if_due):
+                if evaluation := self._run(supervisor.evaluate_if_due):
                     evaluations.append(evaluation)
                 if self.step >= supervisor.last_step:
                     break
-                self._do(supervisor.train_step)
-                show(self.step)
-        self._do(supervisor.save)
+                self._run(supervisor.train_step)
+                update_bar(self.step)
+        self._run(supervisor.save)
         lines = self._recorder.metrics
-        return Training(
-            metrics=lines[len(lines) - (self.step - first_step) :], evaluations=evaluations
-        )
+        num_steps = self.step - first_step
+        return Training(metrics=lines[len(lines) - num_steps :], evaluations=evaluations)
 
     def evaluate(self) -> Evaluation:
         """Score the held-out rows with the present weights. It changes nothing about training."""
-        return self._do(self._supervisor.evaluate)
+        return self._run(self._supervisor.evaluate)
 
     def sample(
         self,
@@ -124,25 +130,26 @@ class Experiment:
     ) -> Episode:
         """Answer a text or messages, with the system message and tools of `task` or the first.
 
-        `images` are one picture or a list, in any form that a row may have.
+        `images` are one image or a list, in any form that a row may have.
         """
-        source = self._plan.train[0] if task is None else self._task(task)
-        temperature = self._plan.config.rollout.temperature if temperature is None else temperature
+        dataset = self._plan.train[0] if task is None else self._train_dataset(task)
+        temperature = self._config.rollout.temperature if temperature is None else temperature
         check_range("temperature", temperature, GREEDY_OR_TEMPERATURE)
-        drawn = source.given(prompt, images)
-        if len(drawn.tokens) > source.max_length:
+        rendered = dataset.prompt_from(prompt, images)
+        if len(rendered.tokens) > dataset.max_length:
             raise ConfigError(
-                f"the prompt has {len(drawn.tokens)} tokens; "
-                f"rollout.max_context leaves {source.max_length}"
+                f"the prompt has {len(rendered.tokens)} tokens; "
+                f"rollout.max_context leaves {dataset.max_length}"
             )
-        drawn = replace(drawn, draw_index=next(self._sample_draws))
+        rendered = replace(rendered, draw_index=next(self._sample_draw_indices))
 
-        def answer() -> Awaitable[list[ArrayEpisode]]:
-            rollout_manager = self._supervisor.loop.rollout_manager
-            rollout = rollout_manager.rollout([source], RngStream.SAMPLE, temperature, self.step)
-            return rollout.run([drawn], 1)
+        def generate() -> Awaitable[list[ArrayEpisode]]:
+            rollout_manager = self._supervisor.rollout_manager
+            rollout = rollout_manager.rollout([dataset], RngStream.SAMPLE, temperature, self.step)
+            return rollout.run([rendered], group_size=1)
 
-        return with_lists(self._do(answer)[0])
+        [episode] = self._run(generate)
+        return with_lists(episode)
 
     def change(
         self, *, lr: float | None = None, reward: Reward | None = None, task: str | None = None
@@ -153,34 +160,31 @@ class Experiment:
         """
         check_range("lr", lr, NOT_NEGATIVE)
         new_lr = None if lr is None else float(lr)
-        splits = []
-        number = 0
-        names = None
+        task_index = 0
+        new_reward_names = None
+        new_splits: dict[PromptDataset, Split] = {}
         if reward is not None:
-            source = self._task(task)
-            shares_it = source.split.task.eval_reward is None
-            held_out = [p for p in self._plan.held_out if p.task == source.task and shares_it]
-            splits = [(p, p.split.with_reward(reward)) for p in (source, *held_out)]
-            self._plan.judges.check([split for _, split in splits])
-            number = source.task
-            names = reward_names(splits[0][1])
+            train = self._train_dataset(task)
+            new_splits = self._splits_with_reward(train, reward)
+            task_index = train.task_index
+            new_reward_names = reward_names(new_splits[train])
 
         def apply() -> None:
             try:
-                self._recorder.folder.write_change(self.step, new_lr, number, names)
+                self._folder.write_change(self.step, new_lr, task_index, new_reward_names)
             except OSError as error:
                 raise RunError(f"nothing was changed, as it cannot be recorded: {error}") from None
-            for prompts, split in splits:
-                prompts.split = split
-            if splits:
-                self._recorder.constant_rewards.forget(splits[0][1].task.name)
+            for dataset, split in new_splits.items():
+                dataset.split = split
+            if new_splits:
+                self._recorder.forget_rewards(self._plan.train[task_index].task_name)
             if new_lr is not None:
-                self._plan.config.trainer.lr = new_lr
+                self._config.trainer.lr = new_lr
 
-        self._do(lambda: self._supervisor.change(apply))
+        self._run(lambda: self._supervisor.change(apply))
 
     def scale(self, pool: str, replicas: int, *, wait: bool = True) -> PoolStatus:
-        """Give "generator", or the judge of that name, so many replicas. No result changes.
+        """Set the number of replicas of "generator", or of a judge by its name. No result changes.
 
         Another thread may call this while one trains. With `wait` it returns once new replicas
         serve and leaving ones have gone, and raises RunError if the pool had to stay as it was.
@@ -189,7 +193,7 @@ class Experiment:
         return self._events.run(self._supervisor.scaler.scale(pool, replicas, wait))
 
     def pools(self) -> list[PoolStatus]:
-        """Each pool's replicas, their states and their queues."""
+        """Return each pool's replicas, with their states and their queues."""
 
         async def status() -> list[PoolStatus]:
             return self._supervisor.scaler.status()
@@ -203,10 +207,10 @@ class Experiment:
             return
         self._closed = True
         atexit.unregister(self.close)
-        with ExitStack() as last:
-            last.callback(self._recorder.close)
-            last.callback(self._events.stop)
-            last.callback(lambda: self._events.run(self._supervisor.stop()))
+        with ExitStack() as cleanup:  # each callback runs whatever fails, the last one first
+            cleanup.callback(self._recorder.close)
+            cleanup.callback(self._events.stop)
+            cleanup.callback(lambda: self._events.run(self._supervisor.stop()))
             self._events.run(self._supervisor.wind_down())
 
     def __enter__(self) -> Self:
@@ -215,12 +219,12 @@ class Experiment:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _build_recipe(self, rollout_manager: RolloutManager, began: float) -> Recipe:
-        """Put the RL recipe on a new set of meshes."""
+    def _build_recipe(self, rollout_manager: RolloutManager, run_start_s: float) -> Recipe:
+        """Return the RL recipe on a session of the manager's meshes."""
         plan = self._plan
         session = Session._on(rollout_manager.meshes, plan, self._events)
-        reference = partial(session.logprobs_async, reference=True)
-        batches = BatchQueue(rollout_manager, plan.train, reference, began)
+        reference_logprobs = partial(session.logprobs_async, reference=True)
+        batches = BatchQueue(rollout_manager, plan.train, reference_logprobs, run_start_s)
 
         async def reset() -> None:
             session._drop_gradient()
@@ -233,21 +237,40 @@ class Experiment:
             reset=reset,
         )
 
-    def _do(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
+    def _splits_with_reward(
+        self, train: PromptDataset, reward: Reward
+    ) -> dict[PromptDataset, Split]:
+        """Return a task's splits with another reward, checked but not yet in use.
+
+        The held-out rows get it too, unless the task has an `eval_reward`.
+        """
+        datasets = [train]
+        if train.split.task.eval_reward is None:
+            datasets += [
+                dataset for dataset in self._plan.held_out if dataset.task_index == train.task_index
+            ]
+        splits = {dataset: dataset.split.with_reward(reward) for dataset in datasets}
+        self._plan.judges.check(list(splits.values()))
+        return splits
+
+    def _run(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Block until the supervisor has run `work` on the driver's event loop."""
         self._check_open()
-        return self._events.run(self._supervisor.do(work))
+        return self._events.run(self._supervisor.run(work))
 
     def _check_open(self) -> None:
         if self._closed:
             raise RunError("this experiment is closed")
 
     def _repr_html_(self) -> str:
-        """A notebook draws the run's curves."""
+        """Return the run's main curves, which a notebook shows."""
         runs = {self.out.name: self._recorder.metrics}
-        return f"<p>Step {self.step}</p>{curves(runs, curve_names(runs)[0])}"
+        main_names, _ = curve_names(runs)
+        return f"<p>Step {self.step}</p>{curves(runs, main_names)}"
 
-    def _task(self, name: str | None) -> PromptDataset:
-        tasks = {prompts.split.task.name: prompts for prompts in self._plan.train}
+    def _train_dataset(self, name: str | None) -> PromptDataset:
+        """Return the training prompts of the named task. A run's only task needs no name."""
+        tasks = {dataset.task_name: dataset for dataset in self._plan.train}
         if name is None and len(tasks) == 1:
             return self._plan.train[0]
         if name not in tasks:

@@ -13,6 +13,7 @@ logger = logging.getLogger("rlmesh")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status, which means the same as rlmesh.train's."""
     parser = argparse.ArgumentParser("python -m rlmesh.scale", description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN_FOLDER")
     parser.add_argument("pool", nargs="?", metavar="POOL", help="generator, or a judge's name")
@@ -21,14 +22,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_intermixed_args(arguments)
     if options.pool is not None and options.replicas is None:
         parser.error("POOL needs N")
-    change = {"name": options.pool, "target": options.replicas, "wait": not options.no_wait}
+    request = {}  # an empty one only asks for the pools' states
+    if options.pool is not None:
+        request = {"name": options.pool, "target": options.replicas, "wait": not options.no_wait}
     try:
-        pools = send_request(options.run, {} if options.pool is None else change)
+        pools = send_request(options.run, request)
     except (ConfigError, RunError) as error:
         logger.error(error)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
-        logger.info("interrupted; the change goes on", sys.stderr)
+        logger.warning("interrupted; the change goes on")
         return 130
     for pool in pools:
         logger.info("{name}: target {target}, {waiting} episodes waiting".format_map(pool))

@@ -1,4 +1,4 @@
-"""The records through which a recipe and the run around it share one step."""
+"""The records of one step, which a recipe fills in and the run reports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class Batch:
 
     step: int
     version: int  # of the weights that sampled it
-    is_exact: bool
+    is_exact: bool  # the config's `exact`
     position: tuple[int, ...]  # afterwards: the rows drawn from each task
     skipped_prompts: int
     stopwatch: Stopwatch
@@ -31,25 +31,28 @@ class Batch:
 
     @property
     def is_stale(self) -> bool:
+        """Whether it was sampled with older weights than those that its step starts from."""
         return self.version < self.step - 1
 
     @property
     def is_off_policy(self) -> bool:
+        """Whether the generator's log-probs may differ from the trainer's as the step starts."""
         return self.is_stale or not self.is_exact
 
     @staticmethod
     def sequences(episodes: Sequence[ArrayEpisode]) -> list[tuple[ArrayEpisode, int]]:
-        """Return each sequence as its episode and its number, in the order that shares the most.
+        """Return (episode, index in its `samples`) for every sequence, by group and then by index.
 
-        A group's first sequences begin with one prompt, and so come together.
+        The first sequences of a group begin with the same prompt. As neighbours they share the
+        most of a forward pass.
         """
-        places = [(episode, n) for episode in episodes for n in range(len(episode.samples))]
-        return sorted(places, key=lambda place: (place[0].group, place[1]))
+        pairs = [(episode, index) for episode in episodes for index in range(len(episode.samples))]
+        return sorted(pairs, key=lambda pair: (pair[0].group, pair[1]))
 
 
 @dataclass
 class StepLog:
-    """The run says which step it is, and the recipe fills in the rest as it goes."""
+    """What happened in one step. The run sets the first three fields, and the recipe the rest."""
 
     step: int
     last_step: int  # nothing is sampled for a later one
@@ -61,4 +64,5 @@ class StepLog:
 
     @property
     def has_updated(self) -> bool:
+        """Whether any optimizer step has changed the weights."""
         return any(step.applied for _, step in self.updates)

@@ -1,4 +1,4 @@
-"""The time that each phase of a step takes."""
+"""Measure how long each phase of a step takes."""
 
 import time
 from collections.abc import Awaitable, Iterator
@@ -12,22 +12,28 @@ _Result = TypeVar("_Result")
 
 
 class Stopwatch:
-    def __init__(self, origin: float = 0.0) -> None:
-        """`origin` is when the run began, by `time.perf_counter`."""
-        self.origin = origin
-        self.seconds, self.starts = dict.fromkeys(PHASES, 0.0), dict[str, float]()
+    """Records when each phase of one step first began, and how long it took in all."""
+
+    def __init__(self, run_start_s: float = 0.0) -> None:
+        """Start with no time on any phase. The run began when `perf_counter` was `run_start_s`."""
+        self.run_start_s = run_start_s
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.starts: dict[str, float] = {}  # in seconds since the run began
 
     @contextmanager
-    def phase(self, phase: str) -> Iterator[None]:
+    def phase(self, name: str) -> Iterator[None]:
+        """Add the time that the block takes to a phase, unless the block raises."""
         started = time.perf_counter()
-        self.starts.setdefault(phase, started - self.origin)
+        self.starts.setdefault(name, started - self.run_start_s)
         yield
-        self.seconds[phase] += time.perf_counter() - started
+        self.seconds[name] += time.perf_counter() - started
 
-    async def measure(self, phase: str, work: Awaitable[_Result]) -> _Result:
-        with self.phase(phase):
+    async def measure(self, name: str, work: Awaitable[_Result]) -> _Result:
+        """Await `work`, add the time that takes to a phase, and return the result."""
+        with self.phase(name):
             return await work
 
     def metrics(self) -> Metrics:
-        line: Metrics = {f"{phase}_seconds": seconds for phase, seconds in self.seconds.items()}
-        return line | {f"{phase}_started": self.starts.get(phase) for phase in PHASES}
+        """Return `PHASE_seconds` and `PHASE_started` for every phase."""
+        line: Metrics = {f"{name}_seconds": seconds for name, seconds in self.seconds.items()}
+        return line | {f"{name}_started": self.starts.get(name) for name in PHASES}

@@ -19,7 +19,6 @@ from rlmesh.errors import ConfigError, RunError
 
 logger = logging.getLogger("rlmesh")
 
-
 _PROG = "python -m rlmesh.train --config NAME"
 _HELP = """Train a language model with reinforcement learning.
 
@@ -32,7 +31,11 @@ _OWN_FLAGS = ("--config", "--list", "--dry-run")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0 done, 1 a failed run, 2 a bad config or input, 130 interrupted."""
+    """Run the command, and return its exit status.
+
+    That is 0 when it is done, 1 for a failed run, 2 for a bad config or input, and 130 after an
+    interrupt.
+    """
     outlive_readers()
     try:
         _run(arguments)
@@ -53,7 +56,8 @@ def _run(arguments: Sequence[str] | None) -> None:
     options, flags = parser.parse_known_args(arguments)
     if options.list:
         for name, function in sorted(registered(options.config or "").items()):
-            logger.info(f"{name:<43} {(inspect.getdoc(function) or '').partition(chr(10))[0]}")
+            summary, _, _ = (inspect.getdoc(function) or "").partition("\n")
+            logger.info(f"{name:<43} {summary}")
         return
     # Without a config, --help shows the defaults, and a mistyped --config is named as such.
     config = load_config(options.config) if options.config else Config(model="", task=None)
@@ -62,10 +66,15 @@ def _run(arguments: Sequence[str] | None) -> None:
         raise ConfigError(
             "choose a run with --config NAME or --config FILE.py:FUNCTION; see --list"
         )
-    (_describe if options.dry_run else _train)(config)
+    if options.dry_run:
+        _dry_run(config)
+    else:
+        _train(config)
 
 
-def _describe(config: Config) -> None:
+def _dry_run(config: Config) -> None:
+    """Show the resolved config, the placement and the first prompt, and start nothing."""
+    # These import torch, which --help and --list should not wait for.
     from rlmesh.placement.sizing import check_fits
     from rlmesh.rollout.mix import draw_prompts
     from rlmesh.run.plan import make_plan
@@ -74,15 +83,17 @@ def _describe(config: Config) -> None:
     [prompt] = draw_prompts(plan.train, plan.config.seed, [0] * len(plan.train), 1).prompts
     logger.info(json.dumps(as_json(plan.config), indent=2, ensure_ascii=False))
     logger.info(f"\n{plan.placement.describe()}")
-    for prompts in (prompts for prompts in plan.train + plan.held_out if prompts.images):
-        logger.info(f"Pictures in {prompts.split.table.name}: {prompts.num_images}")
+    for dataset in plan.train + plan.held_out:
+        if dataset.image_loader is not None:
+            logger.info(f"Images in {dataset.split.table.name}: {dataset.num_images}")
     logger.info(f"\nThe first prompt, row {prompt.row}, in {len(prompt.tokens)} tokens:")
     logger.info(plan.chat.tokenizer.decode(prompt.tokens))
     check_fits(plan.placement)
 
 
 def _train(config: Config) -> None:
-    gc.disable()  # it would take a quarter of the import's time
+    """Train to the config's last step, and show how the held-out reward has changed."""
+    gc.disable()  # collecting would take a quarter of the import's time
     from rlmesh.experiment import Experiment
 
     gc.freeze()
@@ -103,9 +114,10 @@ def _train(config: Config) -> None:
 
 
 def _interrupt(*_: object) -> None:
-    """A further Ctrl-C exits at once, which harms no checkpoint and leaves no process.
+    """Turn the first signal into a KeyboardInterrupt, after which the run saves and exits.
 
-    A further SIGTERM or SIGHUP is ignored: some schedulers send two, as a closing terminal does.
+    A further Ctrl-C exits at once, which harms no checkpoint and leaves no process. A further
+    SIGTERM or SIGHUP is ignored: some schedulers send two, as a closing terminal does.
     """
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     signal.signal(signal.SIGTERM, lambda *_: None)

@@ -1,4 +1,4 @@
-"""The records that cross between meshes, and those that users get back."""
+"""The records that are sent between the driver and the meshes, and those that users get back."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ Finish = Literal["stop", "length", "turns", "error"]
 
 
 def fold(name: object) -> str:
-    """A column's name, without what people vary when they type it."""
+    """Normalize a column's name: ignore case, and treat spaces, hyphens and underscores alike."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
@@ -22,11 +22,11 @@ class Columns(dict[str, Any]):
     """A row, in which `row["final_answer"]` also finds the column " Final Answer"."""
 
     def spelling(self, name: str) -> str:
-        """The row's own, or `name` if it has none or several."""
+        """Return the row's own spelling of a column's name, or `name` if it has none or several."""
         if name in self.keys():
             return name
-        alike = [key for key in self if fold(key) == fold(name)]
-        return alike[0] if len(alike) == 1 else name
+        matches = [key for key in self if fold(key) == fold(name)]
+        return matches[0] if len(matches) == 1 else name
 
     def __getitem__(self, name: str) -> Any:
         return super().__getitem__(self.spelling(name))
@@ -48,35 +48,36 @@ class Sampling:
 
     @property
     def truncates(self) -> bool:
+        """Whether top-k or top-p removes any tokens from the distribution."""
         return self.top_k > 0 or self.top_p < 1.0
 
     @property
     def scale(self) -> float:
-        """What logits are multiplied by."""
+        """The factor for the logits: the inverse of the temperature, or 1 for greedy decoding."""
         return 1.0 / (self.temperature or 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Image:
-    """A picture in a prompt."""
+    """An image in a prompt."""
 
-    name: str  # its path or URL, or "image" where the row holds the picture itself
+    name: str  # its path or URL, or "image" where the row holds the image itself
     digest: str  # SHA-256 of `data`
     data: bytes = field(repr=False)  # its file, which each rank decodes
-    tokens: tuple[int, ...] = field(repr=False)  # what stands for it in the prompt
-    token: int = field(repr=False)  # those among them that its features replace
-    grid: tuple[int, int] | None = field(repr=False)  # their rows and columns, if RoPE knows those
+    tokens: tuple[int, ...] = field(repr=False)  # the ids that stand for it in the prompt
+    token: int = field(repr=False)  # the id among those that its features replace
+    grid: tuple[int, int] | None = field(repr=False)  # the features' rows and columns, for M-RoPE
     thumbnail: bytes = field(repr=False)  # a JPEG file
 
 
 @dataclass(frozen=True)
 class Request:
-    """One turn for the generator to sample. With the weights, it fixes the result."""
+    """One turn for the generator to sample. It and the weights determine the output."""
 
     prompt: np.ndarray | list[int]
     max_tokens: int
     sampling: Sampling
-    noise_key: tuple[int, ...]  # seed, stream, the prompt's draw number, sample, turn
+    noise_key: tuple[int, ...]  # the seed, RNG stream, prompt's draw index, episode and turn
     end_tokens: tuple[int, ...] = ()
     stop_texts: tuple[str, ...] = ()
     images: tuple[Image, ...] = ()
@@ -122,8 +123,9 @@ class Trajectory:
 
     @property
     def num_bytes(self) -> int:
+        """The size of its arrays and image files, which is about what sending it costs."""
         arrays = (value for value in vars(self).values() if isinstance(value, np.ndarray))
-        return sum(array.nbytes for array in arrays) + sum(len(i.data) for i in self.images)
+        return sum(array.nbytes for array in arrays) + sum(len(image.data) for image in self.images)
 
 
 class BatchSize(NamedTuple):
@@ -188,15 +190,15 @@ class OptimStepResult:
 
 
 class Progress(NamedTuple):
-    """All that the loop carries from one step to the next."""
+    """The state that the training loop carries from one step to the next."""
 
     step: int  # steps done, and so the version of the weights
-    position: tuple[int, ...]  # in each task's data
+    position: tuple[int, ...]  # how many rows have been drawn from each task
     idle_steps: int = 0  # in a row, without an update
 
 
 class TokenSequence(NamedTuple):
-    """Turns that follow each other without the history being rewritten."""
+    """The tokens of consecutive turns, between which the template did not rewrite the history."""
 
     tokens: list[int]  # prompt included
     logprobs: list[float | None]  # as long as `tokens`; None where not sampled
@@ -225,15 +227,17 @@ class Episode:
 
     @property
     def tokens(self) -> list[int]:
-        """Of the last sequence."""
+        """The token ids of the last sequence, prompt included."""
         return self.sequences[-1].tokens
 
     @property
     def logprobs(self) -> list[float | None]:
+        """The generator's log-prob of each of `tokens`, or None where it was not sampled."""
         return self.sequences[-1].logprobs
 
     @property
     def sampled_tokens(self) -> int:
+        """How many tokens were sampled, in all of its sequences."""
         return sum(len(logprobs) - logprobs.count(None) for _, logprobs in self.sequences)
 
 
@@ -245,12 +249,13 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
+        """The total reward of each episode that has one."""
         return [episode.reward for episode in self.episodes if episode.reward is not None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """The held-out rows, answered with the weights after `step`."""
+    """The scores of the held-out rows, answered with the weights after `step`."""
 
     step: int
     reward: float | None  # the mean over episodes that were not left out
@@ -262,7 +267,7 @@ class Evaluation:
     deciding_rewards: tuple[str, ...] = ()  # those that must give 1 to pass; none if the total does
     # Where there are several rewards: `pass_at` as each that is no penalty would have it alone.
     pass_at_by_reward: dict[str, dict[int, float | None]] = field(default_factory=dict)
-    skipped_prompts: int = 0  # rows that were too long, or had a bad picture
+    skipped_prompts: int = 0  # rows that were too long, or had a bad image
 
     @property
     def left_out(self) -> int:
@@ -280,6 +285,8 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaStatus:
+    """The state of one replica of a pool."""
+
     name: str
     state: Literal["starting", "serving", "restarting", "draining"]
     devices: str
@@ -288,9 +295,9 @@ class ReplicaStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class PoolStatus:
-    """The policy's generators, or one judge's."""
+    """The state of a pool: the policy's generators, or one judge's replicas."""
 
     name: str
-    target: int
+    target: int  # the number of replicas that it is to have
     replicas: list[ReplicaStatus]  # oldest first
     waiting: int  # episodes that no replica has room for

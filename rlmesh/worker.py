@@ -9,7 +9,8 @@ from rlmesh.mesh.hosts import is_local, serve
 logger = logging.getLogger("rlmesh")
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Serve runs at the address on the command line, until the process is interrupted."""
     parser = argparse.ArgumentParser("python -m rlmesh.worker", description=__doc__)
     parser.add_argument("address", help="tcp://HOST:PORT or ipc:///PATH")
     address = parser.parse_args().address
@@ -22,3 +23,7 @@ if __name__ == "__main__":
         parser.error(str(error))
     except KeyboardInterrupt:
         parser.exit(130)
+
+
+if __name__ == "__main__":
+    main()

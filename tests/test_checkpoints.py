@@ -116,7 +116,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, damage, capsys):
 
 def test_what_a_kill_leaves_half_written_is_dropped(run):
     before = {name: (run / name).read_bytes() for name in ("metrics.jsonl", "episodes.jsonl")}
-    draft = Checkpoints(run).draft()
+    draft = Checkpoints(run).new_draft()
     (draft / TENSORS).write_bytes(b"half")
     (run / "episodes.jsonl").write_bytes(before["episodes.jsonl"] + b'{"step": 3}\n{"step": 3, "ta')
     (run / "metrics.jsonl").write_bytes(before["metrics.jsonl"][:-20])  # in step 2's evaluation

@@ -1,1 +1,1 @@
-"""What a run leaves in its folder, and what it prints."""
+"""Report a run: its metrics, its progress in the terminal, its HTML page and the sinks."""

@@ -17,6 +17,7 @@ logger = logging.getLogger("rlmesh")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Write the page, and return the exit status: 0, or 2 if a folder cannot be read."""
     parser = argparse.ArgumentParser("python -m rlmesh.report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument(
@@ -26,13 +27,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not options.out.parent.is_dir():
         parser.error(f"--out: there is no folder {options.out.parent}")
     try:
-        runs = {str(run): list(_lines(run / "metrics.jsonl")) for run in options.runs}
+        runs = {str(run): list(_read_lines(run / "metrics.jsonl")) for run in options.runs}
         if len(runs) > 1:
             write_page(options.out, runs, None)
         else:
-            write_page(
-                options.out, runs, _groups(options.runs[0]), (), scaling_section(options.runs[0])
-            )
+            run_folder = options.runs[0]
+            groups = _read_groups(run_folder)
+            write_page(options.out, runs, groups, scaling_html=scaling_section(run_folder))
     except (ConfigError, OSError) as error:
         logger.error(error)
         return 2
@@ -40,22 +41,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _groups(run: Path) -> GroupSections:
-    groups, file = GroupSections(), run / "episodes.jsonl"
+def _read_groups(run_folder: Path) -> GroupSections:
+    """Read all of a run's episodes.jsonl, and keep the groups that the page shows."""
+    groups = GroupSections()
+    file = run_folder / "episodes.jsonl"
     try:
-        for step, lines in groupby(_lines(file), key=lambda line: line["step"]):
+        for step, lines in groupby(_read_lines(file), key=lambda line: line["step"]):
             groups.add(step, lines)
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         raise ConfigError(f"{file} does not hold episodes: {error!r}") from None
     return groups
 
 
-def _lines(file: Path) -> Iterator[dict[str, Any]]:
+def _read_lines(file: Path) -> Iterator[dict[str, Any]]:
+    """Yield each whole line of a run's log, or raise ConfigError at a damaged one."""
     if not file.is_file():
         raise ConfigError(f"{file.parent} is no run folder: it has no {file.name}")
     with file.open("rb") as lines:
-        # A running run may be in the middle of its last line.
-        for number, text in enumerate((text for text in lines if text.endswith(b"\n")), start=1):
+        for number, text in enumerate(lines, start=1):
+            if not text.endswith(b"\n"):
+                continue  # a live run may be in the middle of its last line
             try:
                 line = json.loads(text)
             except ValueError:

@@ -1,4 +1,4 @@
-"""Say in words when a run cannot learn."""
+"""Warn when a run's episodes show that it cannot learn, and say what to change."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,45 +8,58 @@ from rlmesh.config.schema import RolloutConfig
 from rlmesh.report.metrics import mean
 from rlmesh.types import Episode, Evaluation, Metrics
 
-_PATIENCE = 3
+_PATIENCE_STEPS = 3  # steps
 
 
 class Adviser:
-    """It speaks at step 1, and later once a trouble has lasted for some steps."""
+    """Warns of groups whose rewards are all tied, and of completions that are mostly cut off.
+
+    It warns at step 1, and later once a problem has lasted for some steps in a row.
+    """
 
     def __init__(self, config: RolloutConfig) -> None:
-        self.config, self.streaks = config, Counter[str]()
+        self.config = config
+        self._streaks = Counter[str]()  # for each kind of problem, the steps in a row with it
 
     def review(self, step: int, episodes: Sequence[Episode]) -> list[str]:
+        """Return the warnings that are due after this step."""
+        problems = {"tied": _tied_rewards(episodes), "cut off": self._cut_off_completions(episodes)}
         warnings = []
-        for kind, trouble in (("ties", _ties(episodes)), ("cuts", self._cuts(episodes))):
-            self.streaks[kind] = self.streaks[kind] + 1 if trouble else 0
-            if trouble and (step == 1 or self.streaks[kind] == _PATIENCE < step):
-                warnings.append(f"step {step}: {trouble}")
+        for kind, problem in problems.items():
+            self._streaks[kind] = self._streaks[kind] + 1 if problem else 0
+            # A problem that has lasted since step 1 was reported then.
+            has_persisted = self._streaks[kind] == _PATIENCE_STEPS and step > _PATIENCE_STEPS
+            if problem and (step == 1 or has_persisted):
+                warnings.append(f"step {step}: {problem}")
         return warnings
 
-    def _cuts(self, episodes: Sequence[Episode]) -> str | None:
-        cut = [episode.reward for episode in episodes if episode.finish == "length"]
-        ended = mean(episode.reward for episode in episodes if episode.finish != "length")
+    def _cut_off_completions(self, episodes: Sequence[Episode]) -> str | None:
+        """Return a warning if most completions hit the length limit, and ending earns no more."""
+        cut_off = [episode.reward for episode in episodes if episode.finish == "length"]
+        if 2 * len(cut_off) <= len(episodes):
+            return None
+        ended_reward = mean(episode.reward for episode in episodes if episode.finish != "length")
         # Where ending earns more, the reward is already teaching the model to be brief.
-        if 2 * len(cut) <= len(episodes) or (ended is not None and ended > (mean(cut) or 0)):
+        if ended_reward is not None and ended_reward > (mean(cut_off) or 0):
             return None
         return (
-            f"{len(cut)} of {len(episodes)} completions were cut off, so the reward seldom sees an "
-            f"ending. Raise rollout.max_tokens={self.config.max_tokens} or "
+            f"{len(cut_off)} of {len(episodes)} completions were cut off, so the reward seldom "
+            f"sees an ending. Raise rollout.max_tokens={self.config.max_tokens} or "
             f"rollout.max_context={self.config.max_context}, or ask for shorter answers"
         )
 
 
 @dataclass
 class _RewardHistory:
+    """What has been seen of one reward of one task."""
+
     steps: set[int] = field(default_factory=set)  # in which it scored a group's episodes alike
-    values: set[float] = field(default_factory=set)
+    values: set[float] = field(default_factory=set)  # that it gave those groups
     is_settled: bool = False  # it has varied, or been warned of
 
 
 class ConstantRewards:
-    """Warns once of each reward that never tells two episodes of a group apart."""
+    """Warns once of each reward that has never differed between two episodes of a group."""
 
     def __init__(self, last_step: int, is_mix: bool) -> None:
         self._last_step = last_step
@@ -55,7 +68,7 @@ class ConstantRewards:
         self._earlier_means = defaultdict[str, set[float]](set)
 
     def recall(self, metrics: Sequence[Metrics]) -> None:
-        """Take in the steps before a resume. A reward whose mean has moved counts as varied."""
+        """Read the metrics from before a resume. A reward whose mean has moved counts as varied."""
         self._earlier_means.clear()
         for line in metrics:
             for key, value in line.items():
@@ -63,7 +76,7 @@ class ConstantRewards:
                     self._earlier_means[key].add(value)
 
     def forget(self, task: str | None) -> None:
-        """Start afresh on a task whose rewards have been replaced."""
+        """Forget the history of a task whose rewards have been replaced."""
         for key in [key for key in self._histories if key[0] == task]:
             del self._histories[key]
         prefix = self._prefix(task)
@@ -86,7 +99,7 @@ class ConstantRewards:
                 history.values.add(values[0])
 
         for (task, name), history in self._histories.items():
-            is_due = len(history.steps) >= (1 if step == self._last_step else _PATIENCE)
+            is_due = len(history.steps) >= (1 if step == self._last_step else _PATIENCE_STEPS)
             if history.is_settled or not is_due:
                 continue
             history.is_settled = True
@@ -100,6 +113,7 @@ class ConstantRewards:
             yield f"step {step}: {label} has never varied {how}, so it has taught nothing"
 
     def _prefix(self, task: str | None) -> str:
+        """Return what the keys of a task's rewards begin with in metrics.jsonl."""
         return f"reward/{task}/" if self._is_mix else "reward/"
 
 
@@ -113,9 +127,9 @@ def unreachable_passes(evaluation: Evaluation) -> Iterator[str]:
             name: [episode.rewards.get(name) or 0 for episode in task.episodes]
             for name in task.deciding_rewards
         }
-        short = [name for name in values if max(values[name], default=0) < 1]
-        for name in short:
-            if any(values[name]) and len(short) < len(values):
+        never_full = [name for name in values if max(values[name], default=0) < 1]
+        for name in never_full:
+            if any(values[name]) and len(never_full) < len(values):
                 yield (
                     f"pass@k is 0, as it needs 1 from reward {name}, which no episode earned. If "
                     "none can, scale that reward to 1 and give it a weight, a negative one for a "
@@ -123,9 +137,12 @@ def unreachable_passes(evaluation: Evaluation) -> Iterator[str]:
                 )
 
 
-def _ties(episodes: Sequence[Episode]) -> str | None:
+def _tied_rewards(episodes: Sequence[Episode]) -> str | None:
+    """Return a warning if no group has two different rewards."""
     scored = [episode for episode in episodes if episode.reward is not None]
-    if not scored or len({(e.group, e.reward) for e in scored}) > len({e.group for e in scored}):
+    num_groups = len({episode.group for episode in scored})
+    num_distinct = len({(episode.group, episode.reward) for episode in scored})
+    if not scored or num_distinct > num_groups:
         return None
     return (
         "within every group all rewards are equal, so there is nothing to learn from. For row "

@@ -1,4 +1,4 @@
-"""An evaluation's figures: mean rewards and pass@k, for each task and for their mix."""
+"""Summarize an evaluation: mean rewards and pass@k, for each task and for their mix."""
 
 import math
 from collections import defaultdict
@@ -28,7 +28,7 @@ class RewardInfo(NamedTuple):
 
 
 class EvalTask(NamedTuple):
-    """One task's part in an evaluation."""
+    """What a summary needs to know of one evaluated task."""
 
     name: str | None
     weight: float
@@ -37,42 +37,52 @@ class EvalTask(NamedTuple):
 
 
 def pass_at(k: int, num_samples: int, num_passed: int) -> float:
-    """The unbiased estimate of Chen et al. (2021)."""
+    """Return the chance that at least one of k samples passes, given how many of a row's did.
+
+    This is the unbiased estimate of Chen et al. (2021).
+    """
     return 1 - math.comb(num_samples - num_passed, k) / math.comb(num_samples, k)
 
 
 def summarize(
-    step: int, episodes: list[Episode], config: EvalConfig, parts: Sequence[EvalTask], is_mix: bool
+    step: int, episodes: list[Episode], config: EvalConfig, tasks: Sequence[EvalTask], is_mix: bool
 ) -> Evaluation:
     """Return one task's figures, or a mix's weighted means with each task's own."""
-    tasks = [
-        _of_task(step, [e for e in episodes if e.task == part.name], config, part) for part in parts
+    results = [
+        _summarize_task(step, [e for e in episodes if e.task == task.name], config, task)
+        for task in tasks
     ]
     if not is_mix:
-        return tasks[0]
+        return results[0]
 
-    def weighted(values: Sequence[float | None]) -> float | None:
-        pairs = [(v, part.weight) for v, part in zip(values, parts, strict=True) if v is not None]
-        return fmean([v for v, _ in pairs], [w for _, w in pairs]) if pairs else None
+    def weighted_mean(values: Sequence[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        weights = [
+            task.weight for task, value in zip(tasks, values, strict=True) if value is not None
+        ]
+        return fmean(known, weights) if known else None
 
     return Evaluation(
         step=step,
-        reward=weighted([task.reward for task in tasks]),
+        reward=weighted_mean([result.reward for result in results]),
         rewards={},
-        pass_at={k: weighted([task.pass_at[k] for task in tasks]) for k in _ks(config)},
-        tasks={str(part.name): task for part, task in zip(parts, tasks, strict=True)},
+        pass_at={
+            k: weighted_mean([result.pass_at[k] for result in results]) for k in _k_values(config)
+        },
+        tasks={str(task.name): result for task, result in zip(tasks, results, strict=True)},
         episodes=episodes,
-        passed=sum(task.passed for task in tasks),
-        skipped_prompts=sum(task.skipped_prompts for task in tasks),
+        passed=sum(result.passed for result in results),
+        skipped_prompts=sum(result.skipped_prompts for result in results),
     )
 
 
 def evaluation_metrics(evaluation: Evaluation, suffix: str = "") -> Metrics:
+    """Return an evaluation's keys of metrics.jsonl. Those of a mix's task get a `suffix`."""
     line: Metrics = {f"eval_reward{suffix}": evaluation.reward}
     line |= {f"eval_reward{suffix}/{name}": value for name, value in evaluation.rewards.items()}
     line |= {f"eval_pass@{k}{suffix}": value for k, value in evaluation.pass_at.items()}
-    for name, own in evaluation.pass_at_by_reward.items():
-        line |= {f"eval_pass@{k}{suffix}/{name}": value for k, value in own.items()}
+    for name, rates in evaluation.pass_at_by_reward.items():
+        line |= {f"eval_pass@{k}{suffix}/{name}": value for k, value in rates.items()}
     line[f"eval_episodes{suffix}"] = len(evaluation.episodes)
     line[f"eval_left_out_episodes{suffix}"] = evaluation.left_out
     line[f"eval_skipped_prompts{suffix}"] = evaluation.skipped_prompts
@@ -81,29 +91,40 @@ def evaluation_metrics(evaluation: Evaluation, suffix: str = "") -> Metrics:
     return line
 
 
-def _ks(config: EvalConfig) -> list[int]:
+def _k_values(config: EvalConfig) -> list[int]:
+    """Return each k for which pass@k is reported: the powers of two, and `eval.samples`."""
     return sorted({config.samples, *(1 << n for n in range(config.samples.bit_length()))})
 
 
-def _of_task(step: int, episodes: list[Episode], config: EvalConfig, part: EvalTask) -> Evaluation:
-    earned = [reward for reward in part.rewards if not reward.is_penalty]
-    graders = [reward for reward in earned if reward.built_in in _ANSWER_GRADERS]
-    deciding = [reward.name for reward in graders or earned] if config.pass_reward is None else []
-    least_total = _FULL_REWARD if config.pass_reward is None else config.pass_reward
+def _summarize_task(
+    step: int, episodes: list[Episode], config: EvalConfig, task: EvalTask
+) -> Evaluation:
+    """Return the figures of one task.
+
+    An episode passes if its total reward reaches `eval.pass_reward`. Without that setting, it
+    needs 1 from each built-in answer grader, or if there is none, from each reward that is no
+    penalty.
+    """
+    non_penalties = [reward for reward in task.rewards if not reward.is_penalty]
+    graders = [reward for reward in non_penalties if reward.built_in in _ANSWER_GRADERS]
+    deciding = []
+    if config.pass_reward is None:
+        deciding = [reward.name for reward in graders or non_penalties]
+    min_total = _FULL_REWARD if config.pass_reward is None else config.pass_reward
 
     def passes(episode: Episode) -> bool | None:
         if episode.reward is None:
             return None
         if not deciding:
-            return episode.reward >= least_total
-        return all(_is_full(episode.rewards[name]) for name in deciding)
+            return episode.reward >= min_total
+        return all(_is_full_reward(episode.rewards[name]) for name in deciding)
 
     outcomes = [passes(episode) for episode in episodes]
-    by_reward = {
-        name: _pass_rates(episodes, [_is_full(e.rewards.get(name)) for e in episodes], config)
-        for name, _, _ in earned
-        if len(part.rewards) > 1
-    }
+    by_reward = {}
+    if len(task.rewards) > 1:
+        for reward in non_penalties:
+            is_full = [_is_full_reward(episode.rewards.get(reward.name)) for episode in episodes]
+            by_reward[reward.name] = _pass_rates(episodes, is_full, config)
     return Evaluation(
         step=step,
         reward=mean(episode.reward for episode in episodes),
@@ -114,11 +135,12 @@ def _of_task(step: int, episodes: list[Episode], config: EvalConfig, part: EvalT
         passed=outcomes.count(True),
         deciding_rewards=tuple(deciding),
         pass_at_by_reward=by_reward,
-        skipped_prompts=part.skipped_prompts,
+        skipped_prompts=task.skipped_prompts,
     )
 
 
-def _is_full(value: float | None) -> bool | None:
+def _is_full_reward(value: float | None) -> bool | None:
+    """Return whether a reward's value passes, or None if it has no value."""
     return None if value is None else value >= _FULL_REWARD
 
 
@@ -132,5 +154,5 @@ def _pass_rates(
             rows[episode.group].append(outcome)
     return {
         k: mean(pass_at(min(k, len(row)), len(row), sum(row)) for row in rows.values())
-        for k in _ks(config)
+        for k in _k_values(config)
     }

@@ -1,4 +1,4 @@
-"""A step's line of metrics."""
+"""Compute a step's line of metrics.jsonl."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -10,27 +10,27 @@ from rlmesh.timing import Stopwatch
 from rlmesh.types import Episode, ForwardBackwardResult, Metrics, OptimStepResult
 
 
-def elapsed(metrics: Sequence[Metrics]) -> float:
-    """When the last of these steps ended, on the clock of their phases."""
-    return sum(
-        line.get(key) or 0 for line in metrics[-1:] for key in ("sync_started", "sync_seconds")
-    )
+def elapsed_seconds(metrics: Sequence[Metrics]) -> float:
+    """Return when the last of these steps ended, in seconds since the run began."""
+    if not metrics:
+        return 0
+    return (metrics[-1].get("sync_started") or 0) + (metrics[-1].get("sync_seconds") or 0)
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of those that are not None."""
+    """Return the mean of the values that are not None, or None if there are none."""
     present = [value for value in values if value is not None]
     return fmean(present) if present else None
 
 
 def mean_rewards(episodes: Sequence[Episode]) -> dict[str, float | None]:
-    """Each function's own, by its name."""
-    names = {name: None for episode in episodes for name in episode.rewards}
+    """Return the unweighted mean of each reward function, by its name."""
+    names = dict.fromkeys(name for episode in episodes for name in episode.rewards)
     return {name: mean(episode.rewards.get(name) for episode in episodes) for name in names}
 
 
-def before_training() -> Metrics:
-    """The line of step 0, which exists for its evaluation."""
+def empty_metrics() -> Metrics:
+    """Return the keys that every line has, as step 0 has them. It has a line if it is evaluated."""
     unknown = ("reward", "loss", "grad_norm", "kl", "staleness", "seconds", "logprob_gap")
     return {"step": 0, **dict.fromkeys(unknown)}
 
@@ -38,22 +38,21 @@ def before_training() -> Metrics:
 def episode_metrics(
     step: int, episodes: Sequence[Episode], stopwatch: Stopwatch, is_mix: bool
 ) -> Metrics:
-    line = before_training() | {"step": step, "reward": mean(e.reward for e in episodes)}
+    """Return the metrics of a step's rollout: rewards, token counts and what was left out."""
+    line = empty_metrics() | {"step": step, "reward": mean(e.reward for e in episodes)}
     for task in dict.fromkeys(episode.task for episode in episodes):
-        own, prefix = (
-            [e for e in episodes if e.task == task],
-            f"reward/{task}" if is_mix else "reward",
-        )
-        line[prefix] = mean(episode.reward for episode in own)
-        line |= {f"{prefix}/{name}": value for name, value in mean_rewards(own).items()}
+        task_episodes = [episode for episode in episodes if episode.task == task]
+        prefix = f"reward/{task}" if is_mix else "reward"
+        line[prefix] = mean(episode.reward for episode in task_episodes)
+        line |= {f"{prefix}/{name}": value for name, value in mean_rewards(task_episodes).items()}
     for episode in episodes:
         for name in episode.verdicts:
             key = f"unparsed_verdicts/{name}"
             line[key] = (line.get(key) or 0) + (episode.rewards[name] is None)
-    groups: dict[int, set[float]] = {}
+    group_rewards: dict[int, set[float]] = {}
     for episode in episodes:
         if episode.reward is not None:
-            groups.setdefault(episode.group, set()).add(episode.reward)
+            group_rewards.setdefault(episode.group, set()).add(episode.reward)
     num_tokens = sum(episode.sampled_tokens for episode in episodes)
     versions = [episode.version for episode in episodes if episode.version is not None]
     return line | {
@@ -63,12 +62,17 @@ def episode_metrics(
         "sampled_tokens_per_second": num_tokens / stopwatch.seconds["generate"],
         "cut_off_episodes": sum(episode.finish == "length" for episode in episodes),
         "left_out_episodes": sum(episode.reward is None for episode in episodes),
-        "tied_groups": sum(len(rewards) == 1 for rewards in groups.values()),
+        "tied_groups": sum(len(rewards) == 1 for rewards in group_rewards.values()),
     }
 
 
-def step_metrics(log: StepLog, is_mix: bool, peak_flops: float | None) -> Metrics:
-    """Return all that the recipe has found in a step."""
+def step_metrics(
+    log: StepLog, is_mix: bool, peak_flops: float | None, seconds: float, sync_bytes: int
+) -> Metrics:
+    """Return a step's metrics of its rollout, its updates, its phases and its parity checks.
+
+    The whole step took `seconds`, and sent `sync_bytes` of weights between hosts.
+    """
     batch = log.batch
     assert batch is not None
     line = episode_metrics(log.step, batch.episodes, batch.stopwatch, is_mix)
@@ -81,7 +85,7 @@ def step_metrics(log: StepLog, is_mix: bool, peak_flops: float | None) -> Metric
         line[key] = float(np.max([parity.logprob_gap for parity in checked]))
         line["checked_tokens"] = sum(parity.checked_tokens for parity in checked)
         line["mismatched_tokens"] = sum(parity.mismatched_tokens for parity in checked)
-    return line
+    return line | {"seconds": seconds, "sync_bytes": sync_bytes}
 
 
 def update_metrics(

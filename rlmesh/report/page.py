@@ -1,4 +1,4 @@
-"""report.html: one file that loads nothing and runs nothing."""
+"""Write report.html, a single file that loads nothing and runs no script."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -11,8 +11,12 @@ from typing import Any
 from rlmesh.console import printable
 from rlmesh.report.charts import Runs, curve_names, curves, timeline
 
-_KEPT_STEPS, _KEPT_GROUPS, _KEPT_EPISODES, _KEPT_CHARACTERS = 16, 8, 16, 3000
-_KEPT_IMAGES = 8
+_MAX_STEPS = 16  # whose groups are shown
+_MAX_GROUPS = 8  # of a step
+_MAX_EPISODES = 16  # of a group
+_MAX_IMAGES = 8  # of a prompt
+_MAX_CHARACTERS = 3000  # shared between the messages of a prompt or of an episode
+_MIN_CHARACTERS = 200  # of a message
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
 content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
@@ -34,43 +38,47 @@ img { margin: 6px 6px 0 0; outline: 1px solid #8884 }
 
 
 class GroupSections:
-    """A bounded choice of a run's groups: evenly spaced steps, and always the newest."""
+    """The HTML of some steps' groups: those of evenly spaced steps, and always of the newest.
+
+    Whenever there are too many steps, every second one is dropped.
+    """
 
     def __init__(self) -> None:
-        self.sections: dict[int, str] = {}
+        self.sections: dict[int, str] = {}  # by step
         self._stride = 1
 
     def add(self, step: int, lines: Iterable[dict[str, Any]]) -> None:
-        """`lines` are the step's in episodes.jsonl."""
+        """Add the first groups of the newest step, given that step's lines of episodes.jsonl."""
         self._make_room()
         episodes = (line for line in lines if not line["sequence"])
-        groups = groupby(episodes, key=lambda line: line["group"])
-        shown = "".join(_group(list(group)) for _, group in islice(groups, _KEPT_GROUPS))
+        groups = islice(groupby(episodes, key=lambda line: line["group"]), _MAX_GROUPS)
+        shown = "".join(_group_html(list(group)) for _, group in groups)
         self.sections[step] = f"<details><summary>Step {step:d}</summary>{shown}</details>"
 
     @staticmethod
     def up_to(
         last_step: int, lines_of: Callable[[int], Iterable[dict[str, Any]]]
     ) -> "GroupSections":
-        """Return the choice after so many steps, having read only the steps that are in it."""
-        groups = GroupSections()
+        """Return the sections as they are after `last_step`, reading only the steps they show."""
+        outline = GroupSections()
         for step in range(1, last_step + 1):
-            groups._make_room()
-            groups.sections[step] = ""
-        chosen = GroupSections()
-        for step in groups.sections:
+            outline._make_room()
+            outline.sections[step] = ""
+        result = GroupSections()
+        for step in outline.sections:
             with suppress(ValueError, LookupError, TypeError, AttributeError):  # a damaged line
                 lines = iter(lines_of(step))
                 if first := next(lines, None):
-                    chosen.add(step, chain([first], lines))
-        chosen._stride = groups._stride
-        return chosen
+                    result.add(step, chain([first], lines))
+        result._stride = outline._stride
+        return result
 
     def _make_room(self) -> None:
-        if len(self.sections) >= _KEPT_STEPS:
+        """Drop the steps that are off the stride, which doubles first if the page is full."""
+        if len(self.sections) >= _MAX_STEPS:
             self._stride *= 2
         self.sections = {
-            n: html for n, html in self.sections.items() if (n - 1) % self._stride == 0
+            step: html for step, html in self.sections.items() if (step - 1) % self._stride == 0
         }
 
 
@@ -79,88 +87,108 @@ def write_page(
     runs: Runs,
     groups: GroupSections | None,
     warnings: Sequence[str] = (),
-    scaling: str = "",
+    scaling_html: str = "",
 ) -> None:
-    title, (main, others) = as_text(", ".join(runs)), curve_names(runs)
+    """Write the report of one or more runs. A reader never sees a half-written file."""
+    title = escape_text(", ".join(runs))
+    main_names, other_names = curve_names(runs)
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
-    parts += [f'<p class="warning">{as_text(warning)}</p>' for warning in warnings]
-    parts += [curves(runs, main) if main else "<p>No step has ended yet.</p>"]
-    if others:
-        parts.append(f"<details><summary>More metrics</summary>{curves(runs, others)}</details>")
+    parts += [f'<p class="warning">{escape_text(warning)}</p>' for warning in warnings]
+    parts.append(curves(runs, main_names) if main_names else "<p>No step has ended yet.</p>")
+    if other_names:
+        charts = curves(runs, other_names)
+        parts.append(f"<details><summary>More metrics</summary>{charts}</details>")
     for name, metrics in runs.items():
         if chart := timeline(metrics):
-            parts.append(f"<h2>Time{f' in {as_text(name)}' * (len(runs) > 1)}</h2>{chart}")
-    parts.append(scaling)
+            heading = f"Time in {escape_text(name)}" if len(runs) > 1 else "Time"
+            parts.append(f"<h2>{heading}</h2>{chart}")
+    parts.append(scaling_html)
     if groups is not None and groups.sections:
         parts.append(
-            f"<h2>Groups</h2><small>Up to {_KEPT_GROUPS} a step; see episodes.jsonl</small>"
+            f"<h2>Groups</h2><small>Up to {_MAX_GROUPS} a step; see episodes.jsonl</small>"
         )
         parts += reversed(groups.sections.values())
-    new = file.with_name(f".{file.name}.new")
-    new.write_text("\n".join(parts), encoding="utf-8", errors="backslashreplace")
-    new.replace(file)
+    draft = file.with_name(f".{file.name}.new")
+    draft.write_text("\n".join(parts), encoding="utf-8", errors="backslashreplace")
+    draft.replace(file)
 
 
-def _group(episodes: list[dict[str, Any]]) -> str:
-    first, rewards = episodes[0], [e["reward"] for e in episodes if e["reward"] is not None]
+def escape_text(text: str) -> str:
+    """Return HTML that shows `text` as it is, with control characters but tabs spelled out."""
+    return escape("\t".join(map(printable, text.split("\t"))))
+
+
+def _group_html(episodes: list[dict[str, Any]]) -> str:
+    """Return a folding section with a group's prompt, and a table of its episodes."""
+    first = episodes[0]
     prompt = first["messages"][: first["prompt_messages"]]
-    spread = f"rewards {min(rewards):.3g} to {max(rewards):.3g}" if rewards else "no reward"
+    rewards = [episode["reward"] for episode in episodes if episode["reward"] is not None]
+    reward_range = f"rewards {min(rewards):.3g} to {max(rewards):.3g}" if rewards else "no reward"
     task = f"{first['task']}, " if first["task"] else ""
-    heading = f"{task}row {first['row']}, {spread}: {' '.join(prompt[-1]['content'].split())[:90]}"
-    rows = "".join(map(_row, episodes[:_KEPT_EPISODES]))
+    excerpt = " ".join(prompt[-1]["content"].split())[:90]
+    heading = f"{task}row {first['row']}, {reward_range}: {excerpt}"
+    thumbnails = "".join(map(_thumbnail_html, first.get("images", [])[:_MAX_IMAGES]))
+    images = f"<div>{thumbnails}</div>" if thumbnails else ""
     columns = "<tr><th>Reward<th>Advantage<th>Finish<th>Completion"
-    images = "".join(map(_thumbnail, first.get("images", [])[:_KEPT_IMAGES]))
-    body = f"{images and f'<div>{images}</div>'}{_messages(prompt)}<table>{columns}{rows}</table>"
-    return f"<details><summary>{as_text(heading)}</summary>{body}</details>"
+    rows = "".join(map(_episode_html, episodes[:_MAX_EPISODES]))
+    body = f"{images}{_messages_html(prompt)}<table>{columns}{rows}</table>"
+    return f"<details><summary>{escape_text(heading)}</summary>{body}</details>"
 
 
-def _thumbnail(image: dict[str, str]) -> str:
-    name, data = as_text(image["name"]), escape(image.get("thumbnail", ""))
+def _thumbnail_html(image: dict[str, str]) -> str:
+    name = escape_text(image["name"])
+    data = escape(image.get("thumbnail", ""))
     return f'<img alt="{name}" title="{name}" src="data:image/jpeg;base64,{data}">'
 
 
-def _row(episode: dict[str, Any]) -> str:
-    named = episode["rewards"].items() if len(episode["rewards"]) > 1 else ()
-    parts = "".join(f"<br><small>{as_text(name)} {_number(value)}</small>" for name, value in named)
-    advantage, turns = episode["advantage"], episode["messages"][episode["prompt_messages"] :]
-    direction = "" if not advantage else "up" if advantage > 0 else "down"
+def _episode_html(episode: dict[str, Any]) -> str:
+    """Return a table row with an episode's rewards, advantage, finish, turns and verdicts."""
+    reward = _format_score(episode["reward"])
+    if len(episode["rewards"]) > 1:
+        for name, value in episode["rewards"].items():
+            reward += f"<br><small>{escape_text(name)} {_format_score(value)}</small>"
+    advantage = episode["advantage"]
+    direction = ""
+    if advantage:
+        direction = "up" if advantage > 0 else "down"
     is_unused = advantage is None and episode["reward"] is not None  # resampling passed it over
-    shown = "not used" if is_unused else _number(advantage)
-    verdicts = episode.get("verdicts", {}).items()
-    turns += [{"role": f"verdict of {name}", "content": text} for name, text in verdicts]
+    advantage_text = "not used" if is_unused else _format_score(advantage)
+    turns = episode["messages"][episode["prompt_messages"] :]
+    for name, verdict in episode.get("verdicts", {}).items():
+        turns.append({"role": f"verdict of {name}", "content": verdict})
     return (
-        f'<tr><td>{_number(episode["reward"])}{parts}<td class="{direction}">{shown}'
-        f"<td>{as_text(episode['finish'])}<td>{_messages(turns)}"
+        f'<tr><td>{reward}<td class="{direction}">{advantage_text}'
+        f"<td>{escape_text(episode['finish'])}<td>{_messages_html(turns)}"
     )
 
 
-def _messages(messages: list[dict[str, Any]]) -> str:
-    parts, limit = [], max(_KEPT_CHARACTERS // max(len(messages), 1), 200)
+def _messages_html(messages: list[dict[str, Any]]) -> str:
+    """Return each message's reasoning, text and tool calls. A lone answer gets no label."""
+    max_characters = max(_MAX_CHARACTERS // max(len(messages), 1), _MIN_CHARACTERS)
+    parts = []
     for message in messages:
-        calls = message.get("tool_calls") or ()
+        calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
         texts = {
             "reasoning": message.get("reasoning_content"),
             message["role"]: message["content"],
-            "calls": "\n".join(
-                json.dumps(call.get("function", call), default=str) for call in calls
-            ),
+            "calls": "\n".join(json.dumps(call, default=str) for call in calls),
         }
         shown = {label: str(text) for label, text in texts.items() if text}
+        is_lone_answer = len(messages) == 1 and list(shown) == ["assistant"]
         for label, text in shown.items():
-            if len(text) > limit:
-                gap = f"\n[{len(text) - limit:,} more characters]\n"
-                text = text[: limit // 2] + gap + text[-limit // 2 :]
-            is_plain = len(messages) == len(shown) == 1 and label == "assistant"
-            parts.append(
-                f"<small>{as_text(label)}</small>" * (not is_plain)
-                + f"<pre>\n{as_text(text)}</pre>"
-            )
+            if not is_lone_answer:
+                parts.append(f"<small>{escape_text(label)}</small>")
+            parts.append(f"<pre>\n{escape_text(_cut_middle(text, max_characters))}</pre>")
     return "".join(parts)
 
 
-def _number(value: float | None) -> str:
+def _cut_middle(text: str, max_characters: int) -> str:
+    """Return the start and the end of a long text, with a note of how much is missing."""
+    if len(text) <= max_characters:
+        return text
+    note = f"\n[{len(text) - max_characters:,} more characters]\n"
+    return text[: max_characters // 2] + note + text[-max_characters // 2 :]
+
+
+def _format_score(value: float | None) -> str:
     return "left out" if value is None else f"{value:.3g}"
-
-
-def as_text(text: str) -> str:
-    return escape("\t".join(map(printable, text.split("\t"))))

@@ -1,4 +1,4 @@
-"""A run's progress in the terminal."""
+"""Show a run's progress in the terminal."""
 
 import contextlib
 import logging
@@ -9,26 +9,37 @@ from rlmesh.types import Evaluation, Metrics
 
 logger = logging.getLogger(__name__)
 
-
-_EXAMPLES = 3
+_NUM_EXAMPLES = 3  # held-out answers that are shown after an evaluation
+# The metrics on a step's line, with their format specs.
+_STEP_FORMATS = {
+    "reward": ".3f",
+    "loss": ".5f",
+    "kl": ".4f",
+    "entropy": ".2f",
+    "grad_norm": ".3g",
+    "logprob_gap": "",
+    "stale_logprob_gap": "",
+}
 
 
 @contextlib.contextmanager
-def live(first_step: int, last_step: int) -> Iterator[Callable[[int], None]]:
-    """In a terminal, a bar with the time left stays below the lines. Call it with each step."""
+def progress_bar(first_step: int, last_step: int) -> Iterator[Callable[[int], None]]:
+    """Keep a bar with the time left below the log's lines, if the output is a terminal.
+
+    This yields a function, which is to be called with the number of each finished step.
+    """
     from rich import progress
 
     if not (sys.stdout and sys.stdout.isatty()):
         yield lambda step: None
         return
     columns = (
-        *(
-            "step",
-            progress.MofNCompleteColumn(),
-            progress.BarColumn(),
-            progress.TimeElapsedColumn(),
-        ),
-        *("ETA", progress.TimeRemainingColumn()),
+        "step",
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+        "ETA",
+        progress.TimeRemainingColumn(),
     )
     with progress.Progress(
         *columns,
@@ -43,17 +54,11 @@ def live(first_step: int, last_step: int) -> Iterator[Callable[[int], None]]:
 
 
 def show_step(metrics: Metrics, last_step: int) -> None:
-    formats = {
-        "reward": ".3f",
-        "loss": ".5f",
-        "kl": ".4f",
-        "entropy": ".2f",
-        "grad_norm": ".3g",
-        "logprob_gap": "",
-        "stale_logprob_gap": "",
-    }
+    """Log one line with a step's main metrics."""
     values = [
-        f"{k} {metrics[k]:{form}}" for k, form in formats.items() if metrics.get(k) is not None
+        f"{name} {metrics[name]:{spec}}"
+        for name, spec in _STEP_FORMATS.items()
+        if metrics.get(name) is not None
     ]
     values.append(f"{metrics['seconds']:.1f} s")
     if left_out := metrics.get("left_out_episodes"):
@@ -62,9 +67,10 @@ def show_step(metrics: Metrics, last_step: int) -> None:
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
+    """Log an evaluation's figures, and a few of its prompts with their answers."""
     episodes = evaluation.episodes
     reward = "none" if evaluation.reward is None else f"{evaluation.reward:.3f}"
-    figures = [_tally(evaluation)]
+    figures = [_describe_passes(evaluation)]
     if evaluation.left_out:
         figures.append(f"{evaluation.left_out} of {len(episodes)} episodes left out")
     if evaluation.skipped_prompts:
@@ -72,29 +78,30 @@ def show_evaluation(evaluation: Evaluation) -> None:
     if len(evaluation.pass_at) > 1:
         rates = evaluation.pass_at.items()
         figures += [f"pass@{k} {rate:.3f}" for k, rate in rates if rate is not None]
+    # The tasks of a mix, or else the task's reward functions.
     parts = {name: task.reward for name, task in evaluation.tasks.items()} or evaluation.rewards
     if len(parts) > 1:
         figures += [f"{name} {value:.3f}" for name, value in parts.items() if value is not None]
     logger.info(
         f"held-out, after step {evaluation.step}: eval_reward {reward} ({', '.join(figures)})"
     )
-    for episode in [episode for episode in episodes if episode.episode == 0][:_EXAMPLES]:
+    first_of_each_row = [episode for episode in episodes if episode.episode == 0]
+    for episode in first_of_each_row[:_NUM_EXAMPLES]:
         asked = [message["content"] for message in episode.messages if message["role"] == "user"]
-        logger.info(
-            f"    {_shorten(asked[-1] if asked else '')!r} -> {_shorten(episode.completion)!r}"
-        )
+        question = asked[-1] if asked else ""
+        logger.info(f"    {_shorten(question)!r} -> {_shorten(episode.completion)!r}")
 
 
-def _tally(evaluation: Evaluation) -> str:
-    """Count the episodes that passed. They are "right" where one reward of 0 or 1 decides."""
+def _describe_passes(evaluation: Evaluation) -> str:
+    """Say how many episodes passed. They are called "right" where one reward of 0 or 1 decides."""
     scored = [episode for episode in evaluation.episodes if episode.reward is not None]
     if not scored:
         return "no episode scored"
-    tally = f"{evaluation.passed} of {len(scored)}"
+    counts = f"{evaluation.passed} of {len(scored)}"
     values = [list(episode.rewards.values()) for episode in scored]
     if all(value in ([0], [1]) for value in values) and values.count([1]) == evaluation.passed:
-        return f"{tally} right"
-    return f"{tally} passed {' and '.join(evaluation.deciding_rewards)}".rstrip()
+        return f"{counts} right"
+    return f"{counts} passed {' and '.join(evaluation.deciding_rewards)}".rstrip()
 
 
 def _shorten(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Everything that shows a run: its folder, its page, the terminal and the sinks."""
+"""Record a run's steps and evaluations in its folder, its report, the terminal and the sinks."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from rlmesh.config.schema import Config
 from rlmesh.report import progress
 from rlmesh.report.advice import Adviser, ConstantRewards, unreachable_passes
 from rlmesh.report.evaluation import evaluation_metrics
-from rlmesh.report.metrics import before_training
+from rlmesh.report.metrics import empty_metrics
 from rlmesh.report.page import GroupSections, write_page
 from rlmesh.report.scaling import scaling_section
 from rlmesh.report.sinks import Sink
@@ -23,96 +23,126 @@ from rlmesh.types import Evaluation, Metrics
 
 logger = logging.getLogger(__name__)
 
-
-_PAGE_SHARE = 0.01  # of the run's time, at most, goes to rewriting its page
+_PAGE_TIME_SHARE = 0.01  # at most this share of the run's time goes to rewriting report.html
+_WARNINGS_ON_PAGE = 4
 
 
 class Recorder:
+    """Holds the run folder, and sends whatever happens in the run to every place that shows it."""
+
     def __init__(self, config: Config, identity: Identity) -> None:
-        self.folder, self.metrics = RunFolder(config, identity), MetricsTable()
-        self._adviser, self._groups, self._warnings = (
-            Adviser(config.rollout),
-            GroupSections(),
-            list[str](),
-        )
-        self.constant_rewards = ConstantRewards(config.steps, isinstance(config.task, list))
-        self._said_of_passes: set[str] = set()
-        names, project = dict.fromkeys(config.report.sinks), config.report.project
-        self._sinks = [Sink(name, project, self.folder.path) for name in names]
-        self._next_page = 0.0
-        self._max_logged = None
-        if (limit := config.report.max_logged_episodes) is not None:
+        """Claim the run folder, and start a process for each of `report.sinks`."""
+        self.folder = RunFolder(config, identity)
+        self.metrics = MetricsTable()  # the lines of metrics.jsonl
+        self._episode_log = self.folder.episodes
+        self._adviser = Adviser(config.rollout)
+        self._constant_rewards = ConstantRewards(config.steps, isinstance(config.task, list))
+        self._group_sections = GroupSections()
+        self._warnings: list[str] = []  # the latest ones, for the page
+        self._pass_warnings: set[str] = set()  # those about pass@k, each of which is given once
+        self._sinks = [
+            Sink(name, config.report.project, self.folder.path)
+            for name in dict.fromkeys(config.report.sinks)
+        ]
+        self._next_page_s = 0.0  # by `time.perf_counter`
+        self._max_logged_episodes = None
+        if config.report.max_logged_episodes is not None:
             group_size = config.rollout.group_size
-            self._max_logged = max(limit // group_size, 1) * group_size
+            num_groups = max(config.report.max_logged_episodes // group_size, 1)
+            self._max_logged_episodes = num_groups * group_size
 
     def rewind(self, checkpoint: Checkpoint | None) -> None:
-        """Forget the steps after it, or all, as they will be recorded again."""
+        """Drop the steps after `checkpoint`, or all steps for None, as they will be run again."""
         step = checkpoint.progress.step if checkpoint else 0
         self.metrics = MetricsTable(self.folder.rewind(step))
-        self._groups = GroupSections.up_to(step, self.folder.episodes.lines_of)
-        if checkpoint and not any(line["step"] == step for line in self.metrics[-1:]):
-            self.metrics.append(checkpoint.metrics)  # an evaluation was being added to it
+        self._group_sections = GroupSections.up_to(step, self._episode_log.lines_of)
+        if checkpoint and not (self.metrics and self.metrics[-1]["step"] == step):
+            # The run was killed while it was rewriting that line to add an evaluation.
+            self.metrics.append(checkpoint.metrics)
             self.folder.write_metrics(checkpoint.metrics)
         if checkpoint is self.folder.first_checkpoint:
-            self.constant_rewards.recall(self.metrics)
-        if checkpoint and step not in self._groups.sections:
+            self._constant_rewards.recall(self.metrics)
+        if checkpoint and step not in self._group_sections.sections:
             logger.warning(f"episodes.jsonl does not reach step {step}; it goes on from there")
 
     async def catch_up(self) -> None:
-        """Wait until the episodes of all but the last step are written."""
-        await asyncio.to_thread(self.folder.episodes.catch_up)
+        """Wait until the log's thread has written the episodes of all but the last step."""
+        await asyncio.to_thread(self._episode_log.catch_up)
+
+    async def flush(self) -> None:
+        """Wait until the log's thread has written the episodes of every step."""
+        await asyncio.to_thread(self._episode_log.flush)
 
     def is_evaluated(self, step: int) -> bool:
-        return any(line["step"] == step and "eval_reward" in line for line in self.metrics[-1:])
+        """Return whether `step` is the last one recorded, and has an evaluation."""
+        last_line = self.metrics[-1] if self.metrics else {}
+        return last_line.get("step") == step and "eval_reward" in last_line
 
-    def step(self, metrics: Metrics, episodes: list[ArrayEpisode], last_step: int) -> None:
+    def forget_rewards(self, task: str | None) -> None:
+        """Forget which of a task's rewards have varied, as it has been given others."""
+        self._constant_rewards.forget(task)
+
+    def record_step(self, metrics: Metrics, episodes: list[ArrayEpisode], last_step: int) -> None:
+        """Record a training step, and warn if its episodes show that the run cannot learn."""
         step = int(metrics["step"] or 0)
-        logged = episodes[: self._max_logged]
-        self.folder.episodes.append(step, logged)
+        logged = episodes[: self._max_logged_episodes]
+        self._episode_log.append(step, logged)
         self.metrics.append(metrics)
-        self._groups.add(step, (first_line(step, episode) for episode in logged))
+        self._group_sections.add(step, (first_line(step, episode) for episode in logged))
         progress.show_step(metrics, last_step)
         for warning in self._adviser.review(step, episodes):
             self._warn(warning)
-        for warning in self.constant_rewards.review(step, episodes):
+        for warning in self._constant_rewards.review(step, episodes):
             self._warn(warning)
         self._publish(metrics)
 
-    def evaluation(self, evaluation: Evaluation) -> None:
+    def record_evaluation(self, evaluation: Evaluation) -> None:
+        """Add an evaluation's figures to the line of the last step."""
         if not self.metrics:
-            self.metrics.append(before_training())
+            self.metrics.append(empty_metrics())
         line = self.metrics[-1]
         for key in [key for key in line if key.startswith("eval_")]:
             del line[key]  # an earlier evaluation of this step may have had other rewards
-        line.update(added := evaluation_metrics(evaluation))
+        added = evaluation_metrics(evaluation)
+        line.update(added)
         progress.show_evaluation(evaluation)
         for warning in unreachable_passes(evaluation):
-            if warning not in self._said_of_passes:
-                self._said_of_passes.add(warning)
+            if warning not in self._pass_warnings:
+                self._pass_warnings.add(warning)
                 self._warn(warning)
         self._publish({"step": evaluation.step, **added})
 
-    def scaling(self, pool: str, before: int, after: int, reason: str) -> None:
-        step = self.metrics[-1]["step"] if self.metrics else 0
-        event = {"step": step, "time": time.time(), "pool": pool, "from": before, "to": after}
+    def record_scaling(self, pool: str, before: int, after: int, reason: str) -> None:
+        """Record that a pool has gone from `before` replicas to `after`, or has failed to."""
+        event = {
+            "step": self.metrics[-1]["step"] if self.metrics else 0,
+            "time": time.time(),
+            "pool": pool,
+            "from": before,
+            "to": after,
+            "reason": reason,
+        }
         change = f"stays at {after}" if before == after else f"{before} -> {after}"
         logger.info(f"{pool}: {change} replicas ({reason})")
         with suppress(OSError):  # a full disk is for the next step to report
-            self.folder.write_scaling(event | {"reason": reason})
+            self.folder.write_scaling(event)
             self.write_page()
 
     def write_page(self) -> None:
-        started, run = time.perf_counter(), self.folder.path
+        """Rewrite report.html now. The longer that takes, the later a step will do it again."""
+        started = time.perf_counter()
+        run_folder = self.folder.path
         write_page(
-            run / "report.html",
-            {run.name: self.metrics},
-            self._groups,
+            run_folder / "report.html",
+            {run_folder.name: self.metrics},
+            self._group_sections,
             self._warnings,
-            scaling_section(run),
+            scaling_section(run_folder),
         )
-        self._next_page = started + (time.perf_counter() - started) / _PAGE_SHARE
+        self._next_page_s = started + (time.perf_counter() - started) / _PAGE_TIME_SHARE
 
     def close(self) -> None:
+        """Write the report a last time, let the sinks finish, and release the run folder."""
         try:
             if self.metrics:
                 self.write_page()
@@ -123,11 +153,12 @@ class Recorder:
 
     def _warn(self, warning: str) -> None:
         logger.warning(warning)
-        self._warnings = [*self._warnings[-3:], warning]
+        self._warnings = [*self._warnings, warning][-_WARNINGS_ON_PAGE:]
 
     def _publish(self, added: Metrics) -> None:
+        """Write the last line of metrics, send its `added` part to the sinks, update the page."""
         self.folder.write_metrics(self.metrics[-1])
         for sink in self._sinks:
             sink.send(added)
-        if time.perf_counter() >= self._next_page:
+        if time.perf_counter() >= self._next_page_s:
             self.write_page()

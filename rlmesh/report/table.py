@@ -4,7 +4,8 @@ from html import escape
 
 from rlmesh.types import Metrics
 
-_COLUMNS = (
+# The metrics whose names begin with these are shown, in this order.
+_COLUMN_PREFIXES = (
     "step",
     "reward",
     "eval_reward",
@@ -16,21 +17,24 @@ _COLUMNS = (
     "logprob_gap",
     "seconds",
 )
-_ROWS = 30
+_MAX_ROWS = 30
 
 
 class MetricsTable(list[Metrics]):
+    """A list of metrics, one line for each step, of which a notebook shows the last ones."""
+
     def _repr_html_(self) -> str:
-        names = dict.fromkeys(k for line in self for k, value in line.items() if value is not None)
-        columns = [
-            n
-            for start in _COLUMNS
-            for n in names
-            if n.startswith(start) and not n.startswith("reward_")
-        ]
+        present = dict.fromkeys(
+            name for line in self for name, value in line.items() if value is not None
+        )
+        names = [name for name in present if not name.startswith("reward_")]  # those are times
+        columns = [name for prefix in _COLUMN_PREFIXES for name in names if name.startswith(prefix)]
         rows = ["".join(f"<th>{escape(name)}</th>" for name in columns)]
-        for line in self[-_ROWS:]:
+        for line in self[-_MAX_ROWS:]:
             cells = ("" if line.get(name) is None else f"{line[name]:.5g}" for name in columns)
             rows.append("".join(f"<td>{cell}</td>" for cell in cells))
-        caption = f"<caption>The last {_ROWS} of {len(self)}</caption>" * (len(self) > _ROWS)
-        return f"<table>{caption}{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        caption = ""
+        if len(self) > _MAX_ROWS:
+            caption = f"<caption>The last {_MAX_ROWS} of {len(self)}</caption>"
+        body = "".join(f"<tr>{row}</tr>" for row in rows)
+        return f"<table>{caption}{body}</table>"

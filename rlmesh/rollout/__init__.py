@@ -1,1 +1,1 @@
-"""Episodes: prompts, conversations, tools and judges."""
+"""Rollouts: draw prompts, sample episodes for them with tools and judges, and score those."""

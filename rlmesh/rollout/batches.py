@@ -1,8 +1,9 @@
-"""Each step's scored episodes, sampled as soon as their weights exist."""
+"""The queue of each step's scored episodes, which are sampled as soon as their weights exist."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,107 +16,129 @@ from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.steps import Batch, StepLog
 from rlmesh.timing import Stopwatch
 
-logger = logging.getLogger(__name__)
 ReferenceLogprobs = Callable[[list[Sample]], Awaitable[list[np.ndarray]]]
 
 
+class _PendingBatch(NamedTuple):
+    batch: Batch
+    filling: asyncio.Task[None]  # samples and scores the batch's episodes
+
+
 class BatchQueue:
+    """Produces one batch for each step, up to `rollout.staleness` steps ahead of training."""
+
     def __init__(
         self,
         rollout_manager: RolloutManager,
         tasks: Sequence[PromptDataset],
-        reference: ReferenceLogprobs,
-        began: float,
+        reference_logprobs: ReferenceLogprobs,
+        run_start_s: float,
     ) -> None:
-        """`reference` is asked if there is a KL term. The run `began` at that `perf_counter`."""
+        """Create an empty queue.
+
+        `reference_logprobs` is called only if there is a KL term. `run_start_s` is the value of
+        `time.perf_counter` at which the run began.
+        """
         self._rollout_manager = rollout_manager
         self._tasks = tasks
         self._config = rollout_manager.config
-        self._reference = reference
-        self._began = began
-        self._ahead: dict[int, tuple[Batch, asyncio.Task[None]]] = {}  # by step
+        self._reference_logprobs = reference_logprobs
+        self._run_start_s = run_start_s
+        self._pending: dict[int, _PendingBatch] = {}  # by step
 
     async def next(self, log: StepLog) -> Batch:
-        """Return that step's batch, having started every later one whose weights exist.
+        """Return the batch of `log.step`, and start every later batch whose weights exist.
 
-        Step n gets version n - 1 - staleness, or the oldest there is, whatever the timing.
+        It waits until the generators and the reward workers have finished that batch. Step n is
+        sampled with version n - 1 - staleness, or with the oldest there is, whatever the timing.
         """
-        furthest = max(min(log.step + self._config.rollout.staleness, log.last_step), log.step)
+        furthest_step = min(log.step + self._config.rollout.staleness, log.last_step)
         position = log.position
-        for step in range(log.step, furthest + 1):
-            if step not in self._ahead:
-                self._ahead[step] = await self._start(step, position)
-            position = self._ahead[step][0].position
-        batch, filling = self._ahead.pop(log.step)
+        for step in range(log.step, max(furthest_step, log.step) + 1):
+            if step not in self._pending:
+                self._pending[step] = await self._start(step, position)
+            position = self._pending[step].batch.position
+        batch, filling = self._pending.pop(log.step)
         await filling
         return batch
 
     async def drop(self) -> None:
-        """Give up the batches that run ahead. They come out the same when started again."""
-        tasks = [task for _, task in self._ahead.values()]
-        self._ahead = {}
+        """Cancel the batches that run ahead. They come out the same when started again."""
+        tasks = [pending.filling for pending in self._pending.values()]
+        self._pending = {}
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _start(
-        self, step: int, position: tuple[int, ...]
-    ) -> tuple[Batch, asyncio.Task[None]]:
+    async def _start(self, step: int, position: tuple[int, ...]) -> _PendingBatch:
+        """Draw a step's prompts, and begin to sample their episodes in the background."""
         config = self._config
         # On a thread, as images take time to fetch and decode.
         drawn = await asyncio.to_thread(
             draw_prompts, self._tasks, config.seed, position, config.rollout.prompts
         )
-        for prompts, num_skipped in zip(self._tasks, drawn.skipped, strict=True):
-            prompts.report_skipped(num_skipped)
+        for dataset, num_skipped in zip(self._tasks, drawn.skipped, strict=True):
+            dataset.report_skipped(num_skipped)
         batch = Batch(
             step=step,
             version=max(step - 1 - config.rollout.staleness, self._rollout_manager.oldest_version),
             is_exact=config.exact,
             position=drawn.position,
             skipped_prompts=sum(drawn.skipped),
-            stopwatch=Stopwatch(self._began),
+            stopwatch=Stopwatch(self._run_start_s),
         )
-        return batch, asyncio.create_task(self._fill(batch, drawn.prompts))
+        return _PendingBatch(batch, asyncio.create_task(self._fill(batch, drawn.prompts)))
 
     async def _fill(self, batch: Batch, prompts: list[Prompt]) -> None:
-        """Play the prompts. With resampling, further groups replace those with tied rewards."""
-        wanted = self._config.rollout.prompts
-        rounds = Algorithm.of(self._config.algorithm).resamples
-        await self._add(batch, prompts, RngStream.TRAIN)
-        for round_ in range(rounds):
-            missing = wanted - sum(map(has_reward_variance, batch.groups))
-            if missing <= 0:
+        """Sample and score a group for each prompt, and choose the groups to train on.
+
+        With resampling (DAPO's dynamic sampling), further groups replace those with tied rewards.
+        """
+        num_groups = self._config.rollout.prompts
+        num_rounds = Algorithm.of(self._config.algorithm).resamples
+        await self._add_groups(batch, prompts, RngStream.TRAIN)
+        for round_index in range(num_rounds):
+            num_missing = num_groups - sum(map(has_reward_variance, batch.groups))
+            if num_missing <= 0:
                 break
-            first = ((batch.step - 1) * rounds + round_) * wanted
-            spares = await asyncio.to_thread(
-                draw_replacements, self._tasks, self._config.seed, first, min(2 * missing, wanted)
+            first_index = ((batch.step - 1) * num_rounds + round_index) * num_groups
+            count = min(2 * num_missing, num_groups)
+            replacements = await asyncio.to_thread(
+                draw_replacements, self._tasks, self._config.seed, first_index, count
             )
-            await self._add(batch, spares, RngStream.RESAMPLE)
-        usable = [group for group in batch.groups if not rounds or has_reward_variance(group)]
-        batch.groups_to_train = usable[:wanted]
+            await self._add_groups(batch, replacements, RngStream.RESAMPLE)
+        usable = [group for group in batch.groups if not num_rounds or has_reward_variance(group)]
+        batch.groups_to_train = usable[:num_groups]
 
-    async def _add(self, batch: Batch, prompts: list[Prompt], stream: RngStream) -> None:
-        """Rewards work beside generation, and the reference beside the last of them."""
-        config = self._config
+    async def _add_groups(self, batch: Batch, prompts: list[Prompt], rng_stream: RngStream) -> None:
+        """Sample and score a group for each prompt, and append the groups to the batch.
 
-        async def ask_reference(episodes: list[ArrayEpisode]) -> None:
-            if config.algorithm.kl and (places := Batch.sequences(episodes)):
-                samples = [episode.samples[number] for episode, number in places]
-                found = await batch.stopwatch.measure("reference", self._reference(samples))
-                keys = [(episode.group, episode.episode, number) for episode, number in places]
-                batch.reference_logprobs.update(zip(keys, found, strict=True))
-
-        size = config.rollout.group_size
+        Rewards are computed during generation, and the reference runs beside the last of them.
+        """
+        size = self._config.rollout.group_size
         rollout = self._rollout_manager.rollout(
-            self._tasks, stream, config.rollout.temperature, batch.version
+            self._tasks, rng_stream, self._config.rollout.temperature, batch.version
         )
         episodes = await rollout.run(
-            prompts, size, len(batch.groups), batch.stopwatch, ask_reference
+            prompts,
+            size,
+            first_group=len(batch.groups),
+            stopwatch=batch.stopwatch,
+            on_generated=partial(self._add_reference_logprobs, batch),
         )
         batch.groups += [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
+    async def _add_reference_logprobs(self, batch: Batch, episodes: list[ArrayEpisode]) -> None:
+        """Store the reference's log-probs of the episodes in the batch, if there is a KL term."""
+        if not self._config.algorithm.kl or not episodes:
+            return
+        sequences = Batch.sequences(episodes)
+        samples = [episode.samples[index] for episode, index in sequences]
+        logprobs = await batch.stopwatch.measure("reference", self._reference_logprobs(samples))
+        keys = [(episode.group, episode.episode, index) for episode, index in sequences]
+        batch.reference_logprobs.update(zip(keys, logprobs, strict=True))
+
 
 def has_reward_variance(group: Sequence[ArrayEpisode]) -> bool:
-    """Tell whether a group's rewards differ. If not, all of its advantages are 0."""
+    """Return whether a group's rewards differ. If they do not, all of its advantages are 0."""
     return len({episode.reward for episode in group} - {None}) > 1

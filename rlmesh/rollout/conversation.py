@@ -1,4 +1,4 @@
-"""One episode's talk with the policy: its messages, and the token ids that they were sampled as."""
+"""The turns of one episode: its messages, and the token ids that they were sampled as."""
 
 import asyncio
 import logging
@@ -22,46 +22,56 @@ from rlmesh.workers.pool import Pool
 logger = logging.getLogger(__name__)
 
 
-class Ended(BaseException):
-    """Ends an episode function from within `send`. Its `except Exception` does not catch this."""
+class EpisodeEnded(BaseException):
+    """Raised by `Conversation.send` when the episode can take no further turn.
+
+    It is a BaseException, so that `except Exception` in an episode function does not catch it.
+    """
 
 
 class Transcript:
-    """Takes the policy's turns. `sample(prompt, max_tokens, turn)` asks the generator for one."""
+    """Samples the policy's turns of one episode, runs its tool calls, and records both."""
 
     def __init__(
         self,
         prompt: Prompt,
-        first_tokens: np.ndarray,
+        prompt_tokens: np.ndarray,
         chat: ChatFormat,
         tools: Tools,
         pool: Pool,
         config: RolloutConfig,
         sampling: Sampling,
-        sample: Callable[[np.ndarray, int, int], Awaitable[RequestOutput]],
+        sample_turn: Callable[[np.ndarray, int, int], Awaitable[RequestOutput]],
     ) -> None:
-        """`first_tokens` are the prompt's, as an array that the episodes of a group share."""
+        """Start with the prompt's messages.
+
+        `prompt_tokens` are its token ids, as an array that the episodes of a group share.
+        `sample_turn(tokens, max_tokens, turn)` asks the generator for one turn.
+        """
         self.chat = chat
         self.tools = tools
         self.pool = pool
         self.config = config
         self.messages = deepcopy(prompt.messages)
-        self.unanswered: list[Message] = []
+        self.unanswered: list[Message] = []  # that the policy's next turn will answer
         self.samples: list[Sample] = []  # several if the template has rewritten the history
         self.finish: Finish = "stop"
         self.num_turns = 0
-        self.refusals = 0  # of turns past a limit
-        self._first_tokens = first_tokens
-        self._last_turn_start = 0  # in the last sample
+        self.num_refused_turns = 0  # that were asked for past a limit
+        self._prompt_tokens = prompt_tokens
+        self._last_turn_start = 0  # an index into the last sample's tokens
         self._images = prompt.images
         self._sampling = sampling
-        self._sample = sample
+        self._sample_turn = sample_turn
 
     async def answer(self) -> str:
-        """Take turns until one calls no tool."""
+        """Sample turns until one calls no tool, and return that turn's text.
+
+        Each round waits for the generator, and then for the workers that run the tools.
+        """
         while calls := await self._take_turn():
-            self._check_turns()
-            results = await asyncio.gather(*(self.tools.answer(call, self.pool) for call in calls))
+            self._check_max_turns()
+            results = await asyncio.gather(*(self.tools.run(call, self.pool) for call in calls))
             self.unanswered += [
                 {"role": "tool", "name": str(call.name or ""), "content": result}
                 for call, result in zip(calls, results, strict=True)
@@ -69,15 +79,19 @@ class Transcript:
         return self.messages[-1]["content"]
 
     async def _take_turn(self) -> list[ToolCall]:
-        self._check_turns()
-        prompt = self._first_tokens
+        """Sample one turn, record it, and return the tool calls in it."""
+        self._check_max_turns()
+        prompt = self._prompt_tokens
         if self.num_turns or self.unanswered:
             prompt = np.array(self._next_prompt(), np.int32)
         assert self.config.max_context is not None
-        if (room := self.config.max_context - len(prompt)) <= 0:
+        free_tokens = self.config.max_context - len(prompt)
+        if free_tokens <= 0:
             self._end("length")
-        output = await self._sample(prompt, min(self.config.max_tokens, room), self.num_turns)
+        max_tokens = min(self.config.max_tokens, free_tokens)
+        output = await self._sample_turn(prompt, max_tokens, self.num_turns)
 
+        # A turn extends the last sample, unless the template has rewritten the history.
         earlier = None
         if self.samples and _begins_with(prompt, self.samples[-1].tokens):
             earlier = self.samples.pop()
@@ -96,9 +110,9 @@ class Transcript:
         """Return the prompt that ends with the unanswered messages, or end the episode."""
         try:
             if self.unanswered[0]["role"] == "tool":
-                used = len(self.samples[-1].tokens)
+                used_tokens = len(self.samples[-1].tokens)
                 self.unanswered, prompt = fit_results(
-                    self.unanswered, used, self.config, self._prompt_with
+                    self.unanswered, used_tokens, self.config, self._prompt_with
                 )
                 return prompt
             assert self.config.max_context is not None
@@ -112,6 +126,7 @@ class Transcript:
             self._end("error")
 
     def _prompt_with(self, new: list[Message]) -> list[int]:
+        """Return the token ids of the conversation so far, followed by the `new` messages."""
         schemas = self.tools.schemas
         if not self.num_turns:
             return self.chat.render(self.messages + new, schemas, self._images)
@@ -120,13 +135,14 @@ class Transcript:
         sampled = tokens[self._last_turn_start :]
         return self.chat.follow(prompt, sampled, self.messages, new, schemas, self._images)
 
-    def _check_turns(self) -> None:
+    def _check_max_turns(self) -> None:
         if self.num_turns >= self.config.max_turns:
             self._end("turns")
 
     def _end(self, finish: Finish) -> NoReturn:
-        self.finish, self.refusals = finish, self.refusals + 1
-        raise Ended
+        self.finish = finish
+        self.num_refused_turns += 1
+        raise EpisodeEnded
 
 
 def _begins_with(tokens: np.ndarray, start: np.ndarray) -> bool:
@@ -134,7 +150,7 @@ def _begins_with(tokens: np.ndarray, start: np.ndarray) -> bool:
 
 
 class Conversation:
-    """What an episode function talks to the policy through. It starts with the task's prompt."""
+    """An episode function's chat with the policy. It starts with the task's prompt."""
 
     def __init__(self, transcript: Transcript, clock: Clock) -> None:
         self._transcript = transcript
@@ -147,19 +163,20 @@ class Conversation:
         return deepcopy(self._transcript.messages)
 
     async def send(self, text: str | None = None) -> str:
-        """Say `text` as the user, and return the answer, after any calls of the task's tools.
+        """Send `text` as the user, and return the policy's answer after any tool calls.
 
         The first call needs no text, and then answers the prompt. Where `rollout.max_turns` or
         `rollout.max_context` leaves no room for an answer, the episode ends here.
         """
         transcript = self._transcript
-        if transcript.refusals:
-            await asyncio.sleep(0)  # or a loop that ignores the end would never let go
+        if transcript.num_refused_turns:
+            await asyncio.sleep(0)  # or a loop that ignores the end would block the event loop
         if self._is_waiting:
             raise RuntimeError("chat.send was called again before its answer had come")
         if not isinstance(text, str) and (text is not None or transcript.num_turns):
             raise TypeError(f"after the first answer, chat.send needs a text, not {text!r:.80}")
-        transcript.unanswered += [] if text is None else [{"role": "user", "content": text}]
+        if text is not None:
+            transcript.unanswered.append({"role": "user", "content": text})
         self._is_waiting = True
         try:
             with self._clock.paused():  # the function's time limit is for its own work

@@ -18,8 +18,8 @@ import PIL.Image
 from rlmesh.models.vision.images import to_rgb
 from rlmesh.types import Columns, Message, Row, fold
 
-_LENGTH = 16  # hexadecimal digits
-_ROWS_AT_ONCE = 1000
+_HEX_DIGITS = 16
+_ROWS_PER_CHUNK = 1000
 _MISSING = object()
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -29,62 +29,67 @@ class PromptDigest:
 
     def __init__(self, system: str | None) -> None:
         self._hash = hashlib.sha256()
-        self._opening = b"" if system is None else _turn("system", system)
+        self._system_turn = b"" if system is None else _encode_turn("system", system)
 
     def add_text(self, text: str) -> None:
-        """Add a user's message after the system message. It is a quick way to `add_messages`."""
-        self._hash.update(self._opening + _turn("user", text) + b"\n")
+        """Add a prompt of the system message and one user's text, faster than `add_messages`."""
+        self._hash.update(self._system_turn + _encode_turn("user", text) + b"\n")
 
     def add_messages(self, messages: Sequence[Message]) -> None:
         """Add a whole prompt, including any system message."""
         for message in messages:
-            is_plain = message.keys() == {"role", "content"}
-            self._hash.update(
-                _turn(message["role"], message["content"]) if is_plain else _encode(message)
-            )
+            if message.keys() == {"role", "content"}:
+                self._hash.update(_encode_turn(message["role"], message["content"]))
+            else:
+                self._hash.update(_encode(message))
         self._hash.update(b"\n")
 
     def hexdigest(self) -> str:
-        return self._hash.hexdigest()[:_LENGTH]
+        return self._hash.hexdigest()[:_HEX_DIGITS]
 
 
 def digest(value: Any) -> str:
     """Return a digest that is the same in every process, and for any order of a dict's keys."""
-    return hashlib.sha256(_encode(value)).hexdigest()[:_LENGTH]
+    return hashlib.sha256(_encode(value)).hexdigest()[:_HEX_DIGITS]
 
 
 def column_digests(rows: Iterable[Row], names: Collection[str] | None) -> dict[str, str]:
     """Return a digest for each of `names`, also where no row has it. None means every column."""
     hashes = defaultdict(hashlib.sha256, {name: hashlib.sha256() for name in names or ()})
-    rest = iter(rows if names is None or names else ())
-    for number in count():
-        if not (part := list(islice(rest, _ROWS_AT_ONCE))):
+    remaining = iter(rows if names is None or names else ())  # no row is read for no column
+    for chunk_index in count():
+        chunk = list(islice(remaining, _ROWS_PER_CHUNK))
+        if not chunk:
             break
-        present = set[Any]().union(*part)
+        present = set[Any]().union(*chunk)
         for name in sorted(present, key=repr) if names is None else names:
-            spellings = [name] if names is None else [k for k in present if fold(k) == fold(name)]
+            if names is None:
+                spellings = [name]
+            else:
+                spellings = [key for key in present if fold(key) == fold(name)]
             if len(spellings) == 1:
-                values = [row.get(spellings[0], _MISSING) for row in part]
+                values = [row.get(spellings[0], _MISSING) for row in chunk]
             elif spellings:
-                values = [Columns(row).get(name, _MISSING) for row in part]
+                values = [Columns(row).get(name, _MISSING) for row in chunk]
             else:
                 continue
-            hashes[str(name)].update(b"%d%b" % (number, _encode(values)))
-    return {name: hashes[name].hexdigest()[:_LENGTH] for name in sorted(hashes)}
+            hashes[str(name)].update(b"%d%b" % (chunk_index, _encode(values)))
+    return {name: hashes[name].hexdigest()[:_HEX_DIGITS] for name in sorted(hashes)}
 
 
-def _turn(role: str, content: str) -> bytes:
+def _encode_turn(role: str, content: str) -> bytes:
     return f"{role} {len(content)} {content}".encode(errors="surrogatepass")
 
 
 def _encode(value: Any) -> bytes:
     try:
-        return json.dumps(value, sort_keys=True, default=_plain).encode()
+        return json.dumps(value, sort_keys=True, default=_json_default).encode()
     except TypeError:  # a dict has keys that JSON cannot sort or write
-        return json.dumps(_with_text_keys(value), sort_keys=True, default=_plain).encode()
+        return json.dumps(_with_text_keys(value), sort_keys=True, default=_json_default).encode()
 
 
 def _with_text_keys(value: Any) -> Any:
+    """Return the value with the keys of its mappings replaced by their digests."""
     if isinstance(value, Mapping):
         return {digest(key): _with_text_keys(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -92,13 +97,13 @@ def _with_text_keys(value: Any) -> Any:
     return value
 
 
-def _plain(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     """Return data that JSON can write in place of a value that it cannot."""
     if isinstance(value, bytes | bytearray | memoryview):
         return {"bytes": hashlib.sha256(value).hexdigest()}
     if isinstance(value, PIL.Image.Image):
-        picture = to_rgb(value)
-        return {"size": picture.size, "pixels": picture.tobytes()}
+        image = to_rgb(value)
+        return {"size": image.size, "pixels": image.tobytes()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Set):

@@ -1,4 +1,4 @@
-"""Play a group of episodes for each prompt, and score each as soon as it ends."""
+"""Sample a group of episodes for each prompt, and score each episode as soon as it ends."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import RolloutConfig
 from rlmesh.rewards.judge import Ask
 from rlmesh.rewards.scoring import Failures, score
-from rlmesh.rollout.conversation import Ended, Transcript
+from rlmesh.rollout.conversation import EpisodeEnded, Transcript
 from rlmesh.rollout.episode_function import run_episode_function
 from rlmesh.rollout.pacing import Pacer
 from rlmesh.rollout.prompts import Prompt
@@ -25,40 +25,49 @@ from rlmesh.workers.pool import Pool
 
 
 class RngStream(IntEnum):
-    """Each use of the sampler has noise of its own, so that none can disturb another."""
+    """The part of a noise key that says what a sample is for.
+
+    Each use of the sampler has random numbers of its own, so that none can disturb another. An
+    evaluation, for example, changes no training sample.
+    """
 
     TRAIN = 0
     EVAL = 1
-    SAMPLE = 2
-    RESAMPLE = 3
+    SAMPLE = 2  # Experiment.sample
+    RESAMPLE = 3  # the groups that replace those with tied rewards
     JUDGE = 4
-    SESSION = 5
-    SEEDED = 6
+    SESSION = 5  # Session.sample without a seed
+    SEEDED = 6  # Session.sample with a seed
 
 
 class GeneratorGroup(Protocol):
-    """A group's access to a generator, at one version of the weights."""
+    """The access of one group of episodes to a generator, at one version of the weights."""
 
-    async def sample(self, request: Request) -> RequestOutput: ...
+    async def sample(self, request: Request) -> RequestOutput:
+        """Sample one turn."""
 
-    def end_episode(self) -> None: ...
+    def end_episode(self) -> None:
+        """Release the place of an episode that will make no more requests."""
 
 
 def sampling_of(config: RolloutConfig, temperature: float) -> Sampling:
+    """Return the config's sampling at `temperature`. Greedy decoding ignores top-k and top-p."""
     return Sampling(temperature, config.top_k, config.top_p) if temperature else Sampling(0.0)
 
 
 @dataclass(frozen=True)
 class Rollout:
-    open_group: Callable[[int], GeneratorGroup]  # for so many episodes
-    splits: Mapping[int, Split]  # by the task's number
+    """Samples and scores episodes with one version of the weights and one temperature."""
+
+    open_group: Callable[[int], GeneratorGroup]  # takes the number of episodes in the group
+    splits: Mapping[int, Split]  # by the task's index
     chat: ChatFormat
-    pool: Pool
+    pool: Pool  # the processes that run rewards and tools
     config: RolloutConfig
     seed: int
-    stream: RngStream
+    rng_stream: RngStream
     temperature: float
-    ask: Ask | None = None  # where there are judges
+    ask_judge: Ask | None = None  # needed only if a reward is a judge
     pacer: Pacer = field(default_factory=Pacer)
 
     async def run(
@@ -67,106 +76,124 @@ class Rollout:
         group_size: int,
         first_group: int = 0,
         stopwatch: Stopwatch | None = None,
-        when_played: Callable[[list[ArrayEpisode]], Awaitable[None]] | None = None,
+        on_generated: Callable[[list[ArrayEpisode]], Awaitable[None]] | None = None,
     ) -> list[ArrayEpisode]:
-        """Return the scored episodes, group after group.
+        """Return `group_size` scored episodes for each prompt, group after group.
 
-        `when_played` gets them all as soon as they have ended, while rewards may still be out.
+        Each episode is a task of its own, which waits for the generator, for its tools and then
+        for its rewards, but never for another episode. The first error cancels all the others.
+        Groups are numbered from `first_group`. `on_generated` is called with all the episodes as
+        soon as the last one has ended, while some rewards may still be running.
         """
         failures = Failures()
         stopwatch = stopwatch or Stopwatch()
-        played: list[asyncio.Task[ArrayEpisode]] = []
-        scored: list[asyncio.Task[ArrayEpisode]] = []
+        generating: list[asyncio.Task[ArrayEpisode]] = []
+        scoring: list[asyncio.Task[ArrayEpisode]] = []
         phases: list[asyncio.Task[None]] = []
 
-        async def generate() -> None:
-            episodes = await stopwatch.measure("generate", asyncio.gather(*played))
-            if when_played is not None:
-                await when_played(episodes)
+        async def wait_for_generation() -> None:
+            episodes = await stopwatch.measure("generate", asyncio.gather(*generating))
+            if on_generated is not None:
+                await on_generated(episodes)
 
-        async def reward() -> None:
-            await asyncio.wait(played, return_when=asyncio.FIRST_COMPLETED)
-            await stopwatch.measure("reward", asyncio.gather(*scored))
+        async def wait_for_rewards() -> None:
+            await asyncio.wait(generating, return_when=asyncio.FIRST_COMPLETED)
+            await stopwatch.measure("reward", asyncio.gather(*scoring))
 
         try:
             with stopwatch.phase("generate"):
-                for number, prompt in enumerate(prompts, first_group):
+                for group_index, prompt in enumerate(prompts, first_group):
                     await self.pacer.wait()
-                    for task in self._start_group(prompt, number, group_size, failures):
-                        played.append(task)
-                        scored.append(asyncio.create_task(self._score(prompt, task, failures)))
-            phases += [asyncio.create_task(generate()), asyncio.create_task(reward())]
+                    for task in self._start_group(prompt, group_index, group_size, failures):
+                        generating.append(task)
+                        scoring.append(asyncio.create_task(self._score(prompt, task, failures)))
+            phases.append(asyncio.create_task(wait_for_generation()))
+            phases.append(asyncio.create_task(wait_for_rewards()))
             await asyncio.gather(*phases)
         finally:
-            tasks: list[asyncio.Task[Any]] = [*phases, *played, *scored]
-            if unfinished := [task for task in tasks if task.cancel()]:
-                await asyncio.wait(unfinished)
-            for ended in tasks:
-                if not ended.cancelled():
-                    ended.exception()  # only the first is raised, and asyncio would log the others
+            await _cancel_all([*phases, *generating, *scoring])
         failures.review()
-        return [task.result() for task in scored]
+        return [task.result() for task in scoring]
 
     def _start_group(
-        self, prompt: Prompt, number: int, size: int, failures: Failures
+        self, prompt: Prompt, group_index: int, group_size: int, failures: Failures
     ) -> list[asyncio.Task[ArrayEpisode]]:
-        group = self.open_group(size)
-        tokens = np.array(prompt.tokens, np.int32)
+        """Start a task for each episode of a prompt. They share a generator and its cache."""
+        group = self.open_group(group_size)
+        prompt_tokens = np.array(prompt.tokens, np.int32)
         tasks = []
-        for index in range(size):
-            playing = self._play(prompt, tokens, number, index, group, failures)
-            tasks.append(asyncio.create_task(playing))
-            tasks[-1].add_done_callback(lambda _: group.end_episode())
+        for episode_index in range(group_size):
+            task = asyncio.create_task(
+                self._generate(prompt, prompt_tokens, group_index, episode_index, group, failures)
+            )
+            task.add_done_callback(lambda _: group.end_episode())
+            tasks.append(task)
         return tasks
 
-    async def _play(
+    async def _generate(
         self,
         prompt: Prompt,
-        tokens: np.ndarray,
-        number: int,
-        index: int,
+        prompt_tokens: np.ndarray,
+        group_index: int,
+        episode_index: int,
         group: GeneratorGroup,
         failures: Failures,
     ) -> ArrayEpisode:
-        """Play one episode. A prompt that is no row is answered without the episode function."""
+        """Sample all the turns of one episode, and return it without scores.
+
+        A prompt that comes from no row is answered without the task's episode function.
+        """
         split = self.splits[prompt.task]
         sampling = sampling_of(self.config, self.temperature)
 
-        async def sample(tokens: np.ndarray, max_tokens: int, turn: int) -> RequestOutput:
-            key = (self.seed, int(self.stream), prompt.draw_index, index, turn)
-            ends = (self.chat.end_tokens, self.config.stop)
-            output = await group.sample(
-                Request(tokens, max_tokens, sampling, key, *ends, prompt.images)
+        async def sample_turn(tokens: np.ndarray, max_tokens: int, turn: int) -> RequestOutput:
+            request = Request(
+                prompt=tokens,
+                max_tokens=max_tokens,
+                sampling=sampling,
+                noise_key=(self.seed, int(self.rng_stream), prompt.draw_index, episode_index, turn),
+                end_tokens=self.chat.end_tokens,
+                stop_texts=self.config.stop,
+                images=prompt.images,
             )
+            output = await group.sample(request)
             await self.pacer.wait()
             return output
 
         await self.pacer.wait()
         transcript = Transcript(
-            prompt, tokens, self.chat, split.tools, self.pool, self.config, sampling, sample
+            prompt=prompt,
+            prompt_tokens=prompt_tokens,
+            chat=self.chat,
+            tools=split.tools,
+            pool=self.pool,
+            config=self.config,
+            sampling=sampling,
+            sample_turn=sample_turn,
         )
         result = None
-        with suppress(Ended):
-            if split.play is None or prompt.row is None:
+        with suppress(EpisodeEnded):
+            if split.episode_function is None or prompt.row is None:
                 await transcript.answer()
             else:
                 result = await run_episode_function(transcript, split, prompt.row, failures)
-        counts = [int(np.count_nonzero(sample.mask)) for sample in transcript.samples]
-        label = f"row {prompt.row}, group {number}, episode {index}"
+
+        num_sampled = [int(np.count_nonzero(sample.mask)) for sample in transcript.samples]
+        label = f"row {prompt.row}, group {group_index}, episode {episode_index}"
         samples = [
-            _in_episode(sample, label, sum(counts) - count)
-            for sample, count in zip(transcript.samples, counts, strict=True)
+            _as_part_of_episode(sample, label, other_tokens=sum(num_sampled) - count)
+            for sample, count in zip(transcript.samples, num_sampled, strict=True)
         ]
         return ArrayEpisode(
             task=split.task.name,
             row=prompt.row,
-            group=number,
-            episode=index,
+            group=group_index,
+            episode=episode_index,
             version=samples[0].version if samples else None,
             messages=transcript.messages,
             prompt_messages=len(prompt.messages),
-            samples=samples or [Sample(tokens, np.full(len(tokens), np.nan))],
-            num_sampled=sum(counts),
+            samples=samples or [Sample(prompt_tokens, np.full(len(prompt_tokens), np.nan))],
+            num_sampled=sum(num_sampled),
             completion=transcript.messages[-1]["content"] if samples else "",
             finish=transcript.finish,
             images=prompt.images,
@@ -174,18 +201,32 @@ class Rollout:
         )
 
     async def _score(
-        self, prompt: Prompt, played: Awaitable[ArrayEpisode], failures: Failures
+        self, prompt: Prompt, generating: Awaitable[ArrayEpisode], failures: Failures
     ) -> ArrayEpisode:
-        episode = await played
+        """Wait for an episode to end, and return it with its rewards.
+
+        It gets none if it failed, if it sampled nothing, or if its prompt comes from no row.
+        """
+        episode = await generating
         if episode.finish == "error" or not episode.sampled_tokens or prompt.row is None:
             return episode
         await self.pacer.wait()
         split = self.splits[prompt.task]
         row = split.table[prompt.row]
-        place = split.table.place(prompt.row)
-        return await score(self.pool, split.rewards, episode, row, place, failures, self.ask)
+        where = split.table.place(prompt.row)
+        return await score(self.pool, split.rewards, episode, row, where, failures, self.ask_judge)
 
 
-def _in_episode(sample: Sample, label: str, other_tokens: int) -> Sample:
+async def _cancel_all(tasks: list[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks that are still running, and wait until they have ended."""
+    if unfinished := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(unfinished)
+    for task in tasks:
+        if not task.cancelled():
+            task.exception()  # only the first is raised, and asyncio would log the others
+
+
+def _as_part_of_episode(sample: Sample, label: str, other_tokens: int) -> Sample:
+    """Return the sample with its episode's label, and the tokens of that episode's others."""
     assert sample.origin is not None
     return replace(sample, origin=replace(sample.origin, label=label, other_tokens=other_tokens))

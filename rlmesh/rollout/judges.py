@@ -1,4 +1,4 @@
-"""A run's judges: what each needs, checked beforehand, and the way of a question to it."""
+"""Plan a run's judges, and send each question to the judge's own replicas or to its endpoint."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -21,47 +21,51 @@ from rlmesh.rollout.questions import Questions
 from rlmesh.rollout.split import Split
 from rlmesh.serving.router import RequestGroup
 
-_ROOM_FOR_COLUMNS = 1024  # tokens, besides the policy's longest episode
+# The room in a judge's context for a row's columns, besides the policy's longest episode.
+_COLUMN_TOKENS = 1024
 
 
 class Judges:
-    """Those with one name share a pool."""
+    """All the judges of a run. Local judges with the same name share one pool of replicas."""
 
     def __init__(
         self, splits: list[Split], config: Config, hardware: Hardware, typical_tokens: int
     ) -> None:
-        """`typical_tokens` are those of the policy's prompt and answer. This reads no weights."""
-        self.local: dict[str, Judge] = {}
+        """Check the splits' judges, and size a pool for each local one. This reads no weights.
+
+        `typical_tokens` is the usual length of the policy's prompt and completion together.
+        """
+        self.local: dict[str, Judge] = {}  # the first judge of each name that has no endpoint
         self.models: dict[str, JudgeModel] = {}
-        self._questions, self._endpoints = dict[str, Questions](), dict[str, Endpoint]()
-        for judge in _of(splits):
-            if judge.endpoint is None and (name := str(judge.name)) not in self.local:
-                self.local[name] = judge
-                self._plan(
-                    [j for j in _of(splits) if j.name == name and not j.endpoint],
-                    config,
-                    hardware,
-                    typical_tokens,
-                )
+        self._questions: dict[str, Questions] = {}
+        self._endpoints: dict[str, Endpoint] = {}
+        by_name: dict[str, list[Judge]] = {}
+        for judge in _judges_of(splits):
+            if judge.endpoint is None:
+                by_name.setdefault(str(judge.name), []).append(judge)
+        for name, judges in by_name.items():
+            self.local[name] = judges[0]
+            self._plan_pool(name, judges, config, hardware, typical_tokens)
         self.check(splits)
 
     def check(self, splits: list[Split]) -> None:
-        """That each of their judges can be asked."""
-        for judge in _of(splits):
+        """Raise ConfigError unless every judge of these splits can be asked."""
+        for judge in _judges_of(splits):
             if judge.endpoint is not None:
                 read_key(judge)
                 continue
-            if (first := self.local.get(name := str(judge.name))) is None:
+            name = str(judge.name)
+            if name not in self.local:
                 raise ConfigError(f"judge {name} has no pool: those are planned when a run starts")
             for field in ("model", "chat_args", *SERVING):
-                if getattr(judge, field) != getattr(first, field):
+                if getattr(judge, field) != getattr(self.local[name], field):
                     raise ConfigError(f"two judges named {name} differ in {field}; rename one")
             if judge.max_tokens >= self._questions[name].max_context:
                 raise ConfigError(f"judge {name}'s max_tokens leave no room for a question")
             self._questions[name].check(judge)
 
     def fetch_weights(self) -> None:
-        """They land in the folder that each model's spec names."""
+        """Download each local judge's weights into the folder of its spec, and check them."""
         for name, model in self.models.items():
             find_model(self.local[name].model, with_weights=True)
             check_weights(Decoder(replace(model.spec, fp8=False), KERNELS[model.kernels]))
@@ -71,48 +75,61 @@ class Judges:
     async def ask(
         self, open_group: Callable[[str], RequestGroup], judge: Judge, question: str
     ) -> str:
+        """Return a judge's verdict. `open_group` takes a place in the pool of a local judge."""
         if judge.endpoint is not None:
             key = repr(replace(judge, template="", parse=str))  # each task has a copy of its judge
             if key not in self._endpoints:
                 self._endpoints[key] = Endpoint(judge)
             return await self._endpoints[key].ask(question)
-        questions = self._questions[name := str(judge.name)]
+        name = str(judge.name)
+        questions = self._questions[name]
         request = questions.request(judge, question)
         request_group = open_group(name)
         try:
-            sample = await request_group.sample(request)
+            output = await request_group.sample(request)
         finally:
             request_group.end_episode()
-        verdict = questions.verdict(request, sample)
-        return CutOffVerdict(verdict) if sample.finish == "length" else verdict
+        verdict = questions.verdict(request, output)
+        return CutOffVerdict(verdict) if output.finish == "length" else verdict
 
     async def close(self) -> None:
+        """Close the connections to the judges' endpoints."""
         for endpoint in self._endpoints.values():
             await endpoint.close()
 
-    def _plan(
-        self, sharing: list[Judge], config: Config, hardware: Hardware, typical_tokens: int
+    def _plan_pool(
+        self,
+        name: str,
+        judges: list[Judge],
+        config: Config,
+        hardware: Hardware,
+        typical_tokens: int,
     ) -> None:
-        judge, name = sharing[0], str(sharing[0].name)
+        """Size the pool that these judges share, for the longest of their templates."""
+        first = judges[0]
         try:
-            tokenizer, spec = open_model(judge.model)
-            chat_config = ChatConfig(template_args=judge.chat_args, date=config.chat.date)
+            tokenizer, spec = open_model(first.model)
+            chat_config = ChatConfig(template_args=first.chat_args, date=config.chat.date)
             chat = ChatFormat(tokenizer, chat_config, spec.folder, bool(spec.vision))
-            own = max(
-                len(tokenizer.encode(f"{j.system}{j.template}")) + j.max_tokens for j in sharing
+            own_tokens = max(
+                len(tokenizer.encode(f"{judge.system}{judge.template}")) + judge.max_tokens
+                for judge in judges
             )
-            enough = own + (config.rollout.max_context or 0) + _ROOM_FOR_COLUMNS
-            context = judge.max_context or min(enough, spec.max_positions)
-            if context > spec.max_positions:
-                raise ConfigError(f"max_context={context} is past the model's {spec.max_positions}")
-            spec = replace(spec, fp8=judge.precision == "fp8")
+            needed_tokens = own_tokens + (config.rollout.max_context or 0) + _COLUMN_TOKENS
+            max_context = first.max_context or min(needed_tokens, spec.max_positions)
+            if max_context > spec.max_positions:
+                raise ConfigError(
+                    f"max_context={max_context} is past the model's {spec.max_positions}"
+                )
+            spec = replace(spec, fp8=first.precision == "fp8")
             self.models[name] = size_judge(
-                judge, spec, config, hardware, context, own + typical_tokens
+                first, spec, config, hardware, max_context, own_tokens + typical_tokens
             )
         except ConfigError as error:
             raise ConfigError(f"judge {name}: {error}") from None
-        self._questions[name] = Questions(chat, context, config.seed)
+        self._questions[name] = Questions(chat, max_context, config.seed)
 
 
-def _of(splits: Iterable[Split]) -> list[Judge]:
-    return [f.judge for split in splits for f in split.rewards if isinstance(f, JudgeReward)]
+def _judges_of(splits: Iterable[Split]) -> list[Judge]:
+    rewards = (reward for split in splits for reward in split.rewards)
+    return [reward.judge for reward in rewards if isinstance(reward, JudgeReward)]

@@ -1,4 +1,4 @@
-"""Everything that episodes are played with: the generators, the judges and the reward workers."""
+"""The services that rollouts use: the generators, the judges and the reward workers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,28 +15,35 @@ from rlmesh.workers.pool import Pool
 
 @dataclass
 class RolloutManager:
+    """Creates rollouts on one set of meshes. A restart of the meshes makes a new manager."""
+
     config: Config
     chat: ChatFormat
     judges: Judges
     meshes: Meshes
-    pool: Pool
+    pool: Pool  # the processes that run rewards and tools
 
     @property
     def oldest_version(self) -> int:
+        """The oldest version of the weights that the generators can still sample with."""
         return min(self.meshes.versions.kept)
 
     def rollout(
-        self, tasks: Sequence[PromptDataset], stream: RngStream, temperature: float, version: int
+        self,
+        tasks: Sequence[PromptDataset],
+        rng_stream: RngStream,
+        temperature: float,
+        version: int,
     ) -> Rollout:
-        """Return the means to play these tasks' prompts with one version of the weights."""
+        """Return a rollout that samples these tasks' prompts with one version of the weights."""
         return Rollout(
             open_group=partial(self.meshes.open_group, version),
-            splits={prompts.task: prompts.split for prompts in tasks},
+            splits={dataset.task_index: dataset.split for dataset in tasks},
             chat=self.chat,
             pool=self.pool,
             config=self.config.rollout,
             seed=self.config.seed,
-            stream=stream,
+            rng_stream=rng_stream,
             temperature=temperature,
-            ask=partial(self.judges.ask, self.meshes.open_question),
+            ask_judge=partial(self.judges.ask, self.meshes.open_question),
         )

@@ -7,7 +7,7 @@ _SLICE_S = 0.05
 
 
 class Pacer:
-    """Lets work through for a slice of time, and makes the rest wait for the loop's next round.
+    """Lets tasks run for one time slice, and defers the others to the loop's next iteration.
 
     Heartbeats and the generators' next steps are then never far behind.
     """
@@ -16,6 +16,10 @@ class Pacer:
         self._deadline: float | None = None
 
     async def wait(self) -> None:
+        """Return at once while the slice lasts, and otherwise yield to the event loop.
+
+        The loop ends the slice in its next iteration, and the first task to wake starts a new one.
+        """
         while True:
             if self._deadline is None:
                 self._deadline = time.monotonic() + _SLICE_S

@@ -1,11 +1,11 @@
-"""Rows as rendered prompts, and the order in which training draws them."""
+"""Render a task's rows as prompts, and shuffle them for training."""
 
 import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,57 +26,68 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompt:
-    task: int
-    row: int | None
-    draw_index: int  # how many draws came before it in its stream; part of its samples' noise key
+    """A prompt that is ready to be sampled from."""
+
+    task: int  # the task's index in the mix
+    row: int | None  # None for a prompt that was given to `Experiment.sample`
+    draw_index: int  # how many prompts were drawn before it; part of its samples' noise key
     messages: list[Message]
     tokens: list[int]
     images: tuple[Image, ...] = ()
 
 
+class _Content(NamedTuple):
+    """A prompt before it is rendered."""
+
+    messages: list[Message]  # of text alone, with a placeholder for each image
+    image_sources: list[Any]  # a path, a URL, bytes or a PIL image for each placeholder
+
+
+class _Shuffle(NamedTuple):
+    seed: int
+    epoch: int
+    rows: np.ndarray
+
+
 class PromptDataset:
-    """Rows are checked at once, and rendered when drawn. One over `max_length` is skipped."""
+    """The prompts of one split of a task.
+
+    Every row is checked at the start, but is rendered only when it is drawn. A prompt with more
+    than `max_length` tokens is skipped.
+    """
 
     def __init__(
         self,
         split: Split,
-        task: int,
+        task_index: int,
         chat: ChatFormat,
         max_length: int,
-        images: ImageLoader | None = None,
+        image_loader: ImageLoader | None = None,
     ) -> None:
-        """`task` is its number in the mix. `images` is None unless the model takes any."""
-        self.split, self.task, self.chat, self.max_length = split, task, chat, max_length
-        self.images, self._columns = images, _image_columns(split, images is not None)
-        self.legacy_image_digest, self.num_images, self._unusable = hashlib.sha256(), 0, set[int]()
+        """Check every row, and raise ConfigError if one is bad or if none fits.
+
+        `task_index` is the task's place in the mix. `image_loader` is None for a text-only model.
+        """
+        self.split = split
+        self.task_index = task_index
+        self.chat = chat
+        self.max_length = max_length
+        self.image_loader = image_loader
+        self.num_images = 0
         self.digest = PromptDigest(split.task.system)  # of every row's messages
-        self.image_digest = hashlib.sha256()  # of the contents of every row's pictures
-        table, source = split.table, split.task.prompt
-        for row, (values, prompt) in enumerate(
-            table.column(source, "task.prompt")
-            if isinstance(source, str)
-            else ((values, None) for values in table.rows)
-        ):
-            if images or not (isinstance(prompt, str) and prompt.strip()):
-                given = self._values(row, Columns(values))
-                messages, pictures = self._content(*given, table.place(row))
-                self.digest.add_messages(messages)
-                for picture in pictures:
-                    assert images is not None  # or `_content` would have refused them
-                    contents = images.check(picture, table.folder_of(row), table.place(row))
-                    self.image_digest.update(contents.encode())
-                    self.legacy_image_digest.update(image_files.likeness(picture))
-                    self.num_images += 1
-            else:
-                self.digest.add_text(prompt)
-        if images and not self.num_images:
-            logger.warning(
-                f"{table.name} has no picture; if a column holds them, name it in task.images"
-            )
-        self._order = (-1, -1, np.arange(0))
-        if not any(self._usable(row, 0) for row in range(len(table.rows))):
+        self.image_digest = hashlib.sha256()  # of the contents of every row's images
+        self.legacy_image_digest = hashlib.sha256()  # as rlmesh 0.1.0 computed it
+        self._image_columns = _image_columns(split, image_loader is not None)
+        self._unusable_rows: set[int] = set()  # those drawn since the last usable one
+        self._shuffle: _Shuffle | None = None
+
+        self._check_and_digest_rows()
+        name = split.table.name
+        if image_loader and not self.num_images:
+            logger.warning(f"{name} has no image; if a column holds them, name it in task.images")
+        if not any(self._try_render(row, 0) for row in range(self.num_rows)):
             raise ConfigError(
-                f"every prompt of {table.name} is too long: the shortest has {self._shortest()} "
+                f"every prompt of {name} is too long: the shortest has {self._shortest_length()} "
                 f"tokens, and rollout.max_context less rollout.max_tokens leaves {max_length}"
             )
 
@@ -84,102 +95,142 @@ class PromptDataset:
     def num_rows(self) -> int:
         return len(self.split.table.rows)
 
+    @property
+    def task_name(self) -> str | None:
+        return self.split.task.name
+
+    @property
+    def weight(self) -> float:
+        """The task's weight in the mix."""
+        return self.split.task.weight
+
     def report_skipped(self, count: int) -> None:
+        """Warn that `count` prompts were skipped, unless it is 0."""
         if count:
             logger.warning(
                 f"skipped {count} prompts of {self.split.table.name} with more than "
-                f"{self.max_length} tokens{' or a bad picture' if self.images else ''}; raise "
+                f"{self.max_length} tokens{' or a bad image' if self.image_loader else ''}; raise "
                 "rollout.max_context to use longer ones"
             )
 
-    def prompt(self, row: int, draw: int) -> Prompt | None:
-        """None if it does not fit, or has a picture that turns out to be bad."""
-        if prompt := self._usable(row, draw):
-            self._unusable.clear()
+    def prompt(self, row: int, draw_index: int) -> Prompt | None:
+        """Render a row. Return None if it is too long, or has an image that turns out to be bad.
+
+        Raises RunError once every row has failed with no usable one in between.
+        """
+        if prompt := self._try_render(row, draw_index):
+            self._unusable_rows.clear()
             return prompt
-        self._unusable.add(row)
-        if len(self._unusable) == len(self.split.table.rows):
+        self._unusable_rows.add(row)
+        if len(self._unusable_rows) == self.num_rows:
             raise RunError(f"no row of {self.split.table.name} can be used any more")
         return None
 
-    def in_order(self, first_draw: int = 0) -> Iterator[Prompt]:
-        """Every row that fits, once."""
-        rows = range(len(self.split.table.rows))
-        return filter(None, (self.prompt(row, first_draw + row) for row in rows))
+    def in_order(self, first_draw_index: int = 0) -> Iterator[Prompt]:
+        """Yield the prompt of every usable row once, without shuffling."""
+        for row in range(self.num_rows):
+            if prompt := self.prompt(row, first_draw_index + row):
+                yield prompt
 
-    def shuffled(self, seed: int, number: int) -> int:
-        """The row that comes after so many others. Each epoch has its own shuffle."""
-        epoch, index = divmod(number, num_rows := len(self.split.table.rows))
-        if (order := self._order)[:2] != (seed, epoch):  # an abandoned draw may still be running
-            key = (epoch, self.task) if self.task else (epoch,)
+    def shuffled_row(self, seed: int, num_drawn: int) -> int:
+        """Return the row that follows `num_drawn` others. Each epoch has its own shuffle."""
+        epoch, index = divmod(num_drawn, self.num_rows)
+        shuffle = self._shuffle  # read once, as a cancelled draw may still run on another thread
+        if shuffle is None or shuffle.seed != seed or shuffle.epoch != epoch:
+            key = (epoch, self.task_index) if self.task_index else (epoch,)
             rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
-            order = self._order = (seed, epoch, rng.permutation(num_rows))
-        return int(order[2][index])
+            shuffle = _Shuffle(seed, epoch, rng.permutation(self.num_rows))
+            self._shuffle = shuffle
+        return int(shuffle.rows[index])
 
-    def given(self, prompt: Any, images: Any) -> Prompt:
-        """One that is no row, with this task's system message and tools."""
-        messages, pictures = self._content(prompt, [images], "the prompt")
-        return Prompt(
-            self.task, None, 0, messages, *self._render(messages, pictures, Path(), "the prompt")
-        )
+    def prompt_from(self, prompt: Any, images: Any) -> Prompt:
+        """Render a text or messages that are in no row, with this task's system text and tools."""
+        content = self._content(prompt, [images], "the prompt")
+        tokens, loaded = self._render(content, Path(), "the prompt")
+        return Prompt(self.task_index, None, 0, content.messages, tokens, loaded)
 
-    def _usable(self, row: int, draw: int) -> Prompt | None:
+    def _check_and_digest_rows(self) -> None:
+        """Raise ConfigError for the first bad row, and add each row to the digests."""
         table = self.split.table
-        messages, pictures = self._row_content(row)
-        if not self.chat.may_fit(messages, self.max_length):
+        source = self.split.task.prompt
+        rows: Iterator[tuple[Any, Any]]
+        if isinstance(source, str):
+            rows = table.column(source, "task.prompt")
+        else:
+            rows = ((values, None) for values in table.rows)
+        for row, (values, prompt) in enumerate(rows):
+            if self.image_loader is None and isinstance(prompt, str) and prompt.strip():
+                self.digest.add_text(prompt)  # a plain text needs no further check
+                continue
+            content = self._row_content(row, Columns(values))
+            self.digest.add_messages(content.messages)
+            for image in content.image_sources:
+                assert self.image_loader is not None  # or `_content` would have refused the image
+                contents = self.image_loader.check(image, table.folder_of(row), table.place(row))
+                self.image_digest.update(contents.encode())
+                self.legacy_image_digest.update(image_files.likeness(image))
+                self.num_images += 1
+
+    def _try_render(self, row: int, draw_index: int) -> Prompt | None:
+        """Return a row's prompt, or None if it is too long or one of its images is bad."""
+        table = self.split.table
+        content = self._row_content(row, table[row])
+        if not self.chat.may_fit(content.messages, self.max_length):
             return None
         try:
-            tokens, images = self._render(
-                messages, pictures, table.folder_of(row), table.place(row)
-            )
+            tokens, images = self._render(content, table.folder_of(row), table.place(row))
         except ImageError as error:
             logger.warning(str(error))
             return None
         if len(tokens) > self.max_length:
             return None
-        return Prompt(self.task, row, draw, messages, tokens, images)
+        return Prompt(self.task_index, row, draw_index, content.messages, tokens, images)
 
-    def _shortest(self) -> int:
+    def _shortest_length(self) -> int:
         """Return the number of tokens of the prompt with the fewest characters."""
         table = self.split.table
 
-        def length(row: int) -> int:
-            return sum(len(message["content"]) for message in self._row_content(row)[0])
+        def num_characters(row: int) -> int:
+            messages = self._row_content(row, table[row]).messages
+            return sum(len(message["content"]) for message in messages)
 
-        row = min(range(len(table.rows)), key=length)
-        tokens, _ = self._render(*self._row_content(row), table.folder_of(row), table.place(row))
+        row = min(range(self.num_rows), key=num_characters)
+        content = self._row_content(row, table[row])
+        tokens, _ = self._render(content, table.folder_of(row), table.place(row))
         return len(tokens)
 
-    def _row_content(self, row: int) -> tuple[list[Message], list[Any]]:
-        table = self.split.table
-        return self._content(*self._values(row, table[row]), table.place(row))
-
-    def _values(self, row: int, values: Columns) -> tuple[Any, Any]:
-        """Its prompt and its images, as the data has them."""
-        source, table = self.split.task.prompt, self.split.table
+    def _row_content(self, row: int, values: Columns) -> _Content:
+        """Return the messages and the images of a row, whose columns are `values`."""
+        source = self.split.task.prompt
+        where = self.split.table.place(row)
         try:
             prompt = values[source] if isinstance(source, str) else source(copy_row(values))
         except Exception as error:
-            raise ConfigError(
-                f"on {table.place(row)}, task.prompt raised {describe_user_error(error)}"
-            ) from error
-        return prompt, tuple(values.get(name) for name in self._columns)
+            cause = describe_user_error(error)
+            raise ConfigError(f"on {where}, task.prompt raised {cause}") from error
+        return self._content(prompt, [values.get(name) for name in self._image_columns], where)
 
-    def _content(self, prompt: Any, images: Any, where: str) -> tuple[list[Message], list[Any]]:
-        """Messages of text, and a picture for each of their marks."""
-        messages, own = as_messages(prompt, self.split.task.system, where), list[Any]()
+    def _content(self, prompt: Any, image_cells: list[Any], where: str) -> _Content:
+        """Check a prompt, and return it as messages of text with an image for each placeholder.
+
+        Images may be parts of the messages, or be in `image_cells`, each of which holds none, one
+        or a list. `where` names the prompt in errors.
+        """
+        messages = as_messages(prompt, self.split.task.system, where)
+        inline_images: list[Any] = []
         for message in messages:
             is_text = isinstance(message["content"], str)
             message["content"], found = image_marks.flatten(message["content"], where)
-            own += [] if is_text and self.images is None else map(image_files.unwrapped, found)
+            if not is_text or self.image_loader is not None:
+                inline_images += map(image_files.unwrapped, found)
         try:
-            listed = [picture for value in images for picture in image_files.listed(value)]
+            column_images = [image for cell in image_cells for image in image_files.listed(cell)]
         except ValueError as error:
             raise ConfigError(
                 f'{where}: write a list of images as ["a.png", "b.png"] ({error})'
             ) from None
-        pictures = image_marks.place(messages, own, listed, where)
-        if pictures and self.images is None:
+        image_sources = image_marks.place(messages, inline_images, column_images, where)
+        if image_sources and self.image_loader is None:
             raise ConfigError(f"{where} has an image, and the model takes only text")
         if messages[-1]["role"] != "tool" and not messages[-1]["content"].strip():
             raise ConfigError(f"{where}: the prompt is empty")
@@ -187,14 +238,19 @@ class PromptDataset:
             self.chat.check(messages, self.split.tools.schemas)
         except Exception as error:  # a template can raise anything
             raise ConfigError(f"{where} cannot be rendered: {error}") from None
-        return messages, pictures
+        return _Content(messages, image_sources)
 
     def _render(
-        self, messages: list[Message], pictures: list[Any], folder: Path, where: str
+        self, content: _Content, folder: Path, where: str
     ) -> tuple[list[int], tuple[Image, ...]]:
-        images = tuple(self.images.open(p, folder, where) for p in pictures) if self.images else ()
+        """Return a prompt's token ids and its loaded images, whose paths start from `folder`."""
+        images: tuple[Image, ...] = ()
+        if self.image_loader is not None:
+            images = tuple(
+                self.image_loader.load(source, folder, where) for source in content.image_sources
+            )
         try:
-            tokens = self.chat.render(messages, self.split.tools.schemas, images)
+            tokens = self.chat.render(content.messages, self.split.tools.schemas, images)
         except Exception as error:
             raise ConfigError(f"{where} cannot be rendered: {error}") from None
         if not tokens:
@@ -203,17 +259,17 @@ class PromptDataset:
 
 
 def _image_columns(split: Split, takes_images: bool) -> list[str]:
-    """A row without any of them is text."""
-    named, table = split.task.images, split.table
+    """Return the names of the columns that may hold images. A row with none of them is text."""
+    named = split.task.images
     if not takes_images:
         if named is not None:
             raise ConfigError(f"task.images={named!r}, but the model takes only text")
         return []
     if named is not None:
-        columns = Columns(dict.fromkeys(name for row in table.rows for name in row))
+        columns = Columns(dict.fromkeys(name for row in split.table.rows for name in row))
         if named not in columns:
             hint = suggest(named, map(str, columns))
-            raise ConfigError(f"task.images={named!r} is in no row of {table.name}; {hint}")
+            raise ConfigError(f"task.images={named!r} is in no row of {split.table.name}; {hint}")
     names = [named] if named else ["images", "image"]
     for judge in (reward.signature for reward in split.rewards if isinstance(reward, JudgeReward)):
         if shown := set(map(fold, judge.columns)) & set(map(fold, names)):

@@ -1,4 +1,4 @@
-"""Questions for a judge as token ids, in which no text can act as a control token."""
+"""Render questions for a judge as token ids, in which no text can act as a control token."""
 
 import zlib
 
@@ -13,7 +13,7 @@ from rlmesh.types import Message, Request, RequestOutput, Sampling
 
 
 class Questions:
-    """For one judge's model."""
+    """Turns questions into requests for one judge's model, and its outputs into verdicts."""
 
     def __init__(self, chat: ChatFormat, max_context: int, seed: int) -> None:
         self.chat = chat
@@ -30,22 +30,30 @@ class Questions:
             ) from None
 
     def request(self, judge: Judge, question: str) -> Request:
-        """Its noise depends on the question alone, and so does the verdict."""
+        """Return the request for a question, or raise NoVerdictError if it is too long.
+
+        The noise key depends on the question alone, so the same question gets the same verdict.
+        """
         messages = self._messages(judge, question)
-        room = self.max_context - judge.max_tokens
-        prompt = self.chat.render(messages) if self.chat.may_fit(messages, room) else None
-        if prompt is None or len(prompt) > room:
+        max_length = self.max_context - judge.max_tokens
+        prompt = None
+        if self.chat.may_fit(messages, max_length):
+            prompt = self.chat.render(messages)
+        if prompt is None or len(prompt) > max_length:
             size = f"{len(question)} characters" if prompt is None else f"{len(prompt)} tokens"
             raise NoVerdictError(
                 f"the question's {size} leave less than Judge.max_tokens="
                 f"{judge.max_tokens} of Judge.max_context={self.max_context}"
             )
-        key = self.seed, int(RngStream.JUDGE), zlib.crc32(np.array(prompt, "<i4").tobytes()), 0, 0
+        prompt_crc = zlib.crc32(np.array(prompt, "<i4").tobytes())
+        noise_key = (self.seed, int(RngStream.JUDGE), prompt_crc, 0, 0)
         sampling = Sampling(judge.temperature)
-        return Request(prompt, judge.max_tokens, sampling, key, self.chat.end_tokens)
+        return Request(prompt, judge.max_tokens, sampling, noise_key, self.chat.end_tokens)
 
-    def verdict(self, request: Request, sample: RequestOutput) -> str:
-        return self.chat.parse(list(request.prompt), sample.tokens.tolist(), ())[0]["content"]
+    def verdict(self, request: Request, output: RequestOutput) -> str:
+        """Return the text of the judge's answer, without its reasoning."""
+        message, _ = self.chat.parse(list(request.prompt), output.tokens.tolist(), ())
+        return message["content"]
 
     def _messages(self, judge: Judge, question: str) -> list[Message]:
         system = [] if judge.system is None else [{"role": "system", "content": judge.system}]

@@ -1,10 +1,9 @@
-"""A task's training or held-out rows, opened and checked, with all that their episodes need."""
+"""Open and check a task's training or held-out rows, with the functions that they are used by."""
 
 import inspect
-from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlmesh.config.task import Reward, Task
 from rlmesh.data.table import Table, open_table
@@ -15,67 +14,105 @@ from rlmesh.rollout.tools import Tools
 from rlmesh.workers.remote import is_async
 
 
+class EpisodeFunction(NamedTuple):
+    """A task's `episode`, and the columns that it asks for."""
+
+    function: Callable[..., Awaitable[Any]]
+    signature: Signature
+
+
 @dataclass(frozen=True)
 class Split:
+    """The training rows or the held-out rows of one task, with its rewards and tools."""
+
     task: Task
     table: Table
     rewards: list[RewardFunction]
     tools: Tools
-    play: tuple[Callable[..., Awaitable[Any]], Signature] | None
+    episode_function: EpisodeFunction | None
 
     @staticmethod
     def open(task: Task, field: str, held_out: bool) -> "Split":
-        """`field` is the config's that holds the task."""
-        if not isinstance(task.system, str | None):
-            raise ConfigError(f"{field}.system must be a text, not {type(task.system).__name__}")
-        if not isinstance(task.prompt, str) and not callable(task.prompt):
-            raise ConfigError(f"{field}.prompt must be a column's name or a function of the row")
-        if not isinstance(task.images, str | None):
-            raise ConfigError(f"{field}.images must be a column's name")
-        if not isinstance(task.encoding, str | None):
-            raise ConfigError(f'{field}.encoding must be the name of one, such as "cp1251"')
-        own = held_out and task.eval_reward is not None
-        reward: Any = task.eval_reward if own else task.reward
-        rewards = reward_functions(reward, f"{field}.{'eval_reward' if own else 'reward'}")
-        signatures, play = [function.signature for function in rewards], None
-        if task.episode is not None:
-            play = task.episode, _play_signature(task.episode, field)
-            signatures.append(play[1])
+        """Open `task.data`, or `task.eval_data` if `held_out`, and check the task against it.
 
-        wanted = [column for signature in signatures for column in signature.columns]
-        prompt = task.prompt if isinstance(task.prompt, str) else None
-        wanted += [] if prompt is None else [prompt]
-        name, part = ("eval_data", "test") if held_out else ("data", "train")
+        `field` is the task's name in errors, such as "task" or "task[1]".
+        """
+        _check_types(task, field)
+        if held_out and task.eval_reward is not None:
+            rewards = reward_functions(task.eval_reward, f"{field}.eval_reward")
+        else:
+            rewards = reward_functions(task.reward, f"{field}.reward")
+        episode_function = None
+        if task.episode is not None:
+            episode_function = _episode_function(task.episode, field)
+        signatures = _signatures(rewards, episode_function)
+
+        columns = [column for signature in signatures for column in signature.columns]
+        prompt_column = task.prompt if isinstance(task.prompt, str) else None
+        if prompt_column is not None:
+            columns.append(prompt_column)
+        data: Any = task.eval_data if held_out else task.data
         table = open_table(
-            getattr(task, name),
-            f"{field}.{name}",
-            wanted,
-            part,
-            prompt=prompt,
+            data,
+            f"{field}.eval_data" if held_out else f"{field}.data",
+            columns,
+            "test" if held_out else "train",
+            prompt=prompt_column,
             encoding=task.encoding,
         )
         _require_columns(table, signatures)
-        return Split(task, table, rewards, Tools(task.tools), play)
+        return Split(task, table, rewards, Tools(task.tools), episode_function)
+
+    @property
+    def signatures(self) -> list[Signature]:
+        """The signatures of the rewards, and then that of the episode function if there is one."""
+        return _signatures(self.rewards, self.episode_function)
 
     def trust_functions(self) -> None:
-        """In a resumed run they have worked before, so a batch of errors only gets a warning."""
-        for signature in [f.signature for f in self.rewards] + (
-            [self.play[1]] if self.play else []
-        ):
+        """Make a whole batch of errors from a user's function a warning, and not the run's end.
+
+        This is for a resumed run, in which the functions have worked before.
+        """
+        for signature in self.signatures:
             signature.has_returned = True
 
     def with_reward(self, reward: Reward) -> "Split":
+        """Return a copy that is scored by `reward`, whose columns the rows must have."""
         rewards = reward_functions(reward, "reward")
         _require_columns(self.table, [function.signature for function in rewards])
         return replace(self, rewards=rewards)
 
 
-def _play_signature(play: Any, field: str) -> Signature:
-    if not is_async(play) or not inspect.signature(play).parameters:
+def _check_types(task: Task, field: str) -> None:
+    if not isinstance(task.system, str | None):
+        raise ConfigError(f"{field}.system must be a text, not {type(task.system).__name__}")
+    if not isinstance(task.prompt, str) and not callable(task.prompt):
+        raise ConfigError(f"{field}.prompt must be a column's name or a function of the row")
+    if not isinstance(task.images, str | None):
+        raise ConfigError(f"{field}.images must be a column's name")
+    if not isinstance(task.encoding, str | None):
+        raise ConfigError(f'{field}.encoding must be the name of one, such as "cp1251"')
+
+
+def _episode_function(function: Any, field: str) -> EpisodeFunction:
+    if not is_async(function) or not inspect.signature(function).parameters:
         raise ConfigError(f"{field}.episode must be an `async def play(chat, <columns>)`")
-    return Signature(play, f"episode function {name_of(play)}", ["row"], skip=1)
+    label = f"episode function {name_of(function)}"
+    return EpisodeFunction(function, Signature(function, label, ["row"], skip=1))
+
+
+def _signatures(
+    rewards: list[RewardFunction], episode_function: EpisodeFunction | None
+) -> list[Signature]:
+    signatures = [function.signature for function in rewards]
+    if episode_function is not None:
+        signatures.append(episode_function.signature)
+    return signatures
 
 
 def _require_columns(table: Table, signatures: list[Signature]) -> None:
-    for column, label in {c: s.label for s in signatures for c in s.columns}.items():
-        deque(table.column(column, label, BUILT_IN), maxlen=0)
+    """Raise ConfigError if a row lacks a column that one of the functions needs."""
+    readers = {column: signature.label for signature in signatures for column in signature.columns}
+    for column, label in readers.items():
+        for _ in table.column(column, label, BUILT_IN):
+            pass  # reading a column checks each of its rows

@@ -1,12 +1,12 @@
-"""Cut tool results that are too long for the model to read and then answer."""
+"""Truncate tool results that are too long for the model to read and then answer."""
 
 from collections.abc import Callable
 
 from rlmesh.config.schema import RolloutConfig
 from rlmesh.types import Message
 
-_CHARACTERS_A_TOKEN = 8  # generous, and only there to bound the text that is tokenised
-_NEVER_CUT = 200  # characters
+_CHARACTERS_PER_TOKEN = 8  # generous, and only there to bound the text that is tokenised
+_MIN_CHARACTERS = 200  # no result is truncated to fewer
 
 
 def fit_results(
@@ -21,20 +21,22 @@ def fit_results(
     context had left after `used_tokens`.
     """
     assert config.max_context is not None
-    room = config.max_context - used_tokens
-    longest_prompt = config.max_context - min(config.max_tokens, room // 2)
-    limit = max(_CHARACTERS_A_TOKEN * room, _NEVER_CUT)
+    free_tokens = config.max_context - used_tokens
+    max_prompt_tokens = config.max_context - min(config.max_tokens, free_tokens // 2)
+    limit = max(_CHARACTERS_PER_TOKEN * free_tokens, _MIN_CHARACTERS)
     limit = min(limit, config.max_tool_chars or limit)
     while True:
-        shown = [result | {"content": _cut(result["content"], limit)} for result in results]
-        prompt = next_prompt(shown)
+        truncated = [
+            result | {"content": _truncate(result["content"], limit)} for result in results
+        ]
+        prompt = next_prompt(truncated)
         limit = min(limit, max(len(result["content"]) for result in results))
-        if len(prompt) <= longest_prompt or limit <= _NEVER_CUT:
-            return shown, prompt
-        limit = max(limit // 2, _NEVER_CUT)
+        if len(prompt) <= max_prompt_tokens or limit <= _MIN_CHARACTERS:
+            return truncated, prompt
+        limit = max(limit // 2, _MIN_CHARACTERS)
 
 
-def _cut(text: str, limit: int) -> str:
+def _truncate(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     note = f"[Truncated: the result was cut to the first {limit} of its {len(text)} characters.]"

@@ -1,1 +1,1 @@
-"""What surrounds any recipe: the plan, supervision, saving and identity."""
+"""What a run needs besides its recipe: planning, restarts, checkpoints and resuming."""

@@ -1,4 +1,4 @@
-"""Give a coroutine method that belongs on the driver's event loop its two public forms."""
+"""Make async and blocking public methods of a coroutine that must run on the driver's loop."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -12,6 +12,8 @@ _Result = TypeVar("_Result")
 
 
 class _Owner(Protocol):
+    """What the class of a decorated method must have."""
+
     _events: EventLoopThread
 
     def _check_open(self) -> None: ...
@@ -26,7 +28,7 @@ _Method = Callable[Concatenate[_Self, _Arguments], Coroutine[Any, Any, _Result]]
 def on_event_loop(
     method: _Method[_Self, _Arguments, _Result],
 ) -> _Method[_Self, _Arguments, _Result]:
-    """Let the method be awaited from any event loop."""
+    """Wrap a method so that it runs on the driver's event loop, from whichever loop awaits it."""
 
     @wraps(method)
     async def call(self: _Self, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -41,7 +43,7 @@ def on_event_loop(
 def blocking(
     method: _Method[_Self, _Arguments, _Result],
 ) -> Callable[Concatenate[_Self, _Arguments], _Result]:
-    """Return the form of an `_async` method that waits. An interrupt cancels its work."""
+    """Return the blocking form of a method named `..._async`. An interrupt cancels its work."""
 
     @wraps(method, assigned=("__module__", "__doc__", "__annotations__"))
     def call(self: _Self, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:

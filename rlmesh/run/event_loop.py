@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 class EventLoopThread:
-    """So the caller may block, or have a loop of its own as Jupyter does."""
+    """Runs an event loop on a thread, so a caller may block, or have its own as Jupyter does."""
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
@@ -22,6 +22,7 @@ class EventLoopThread:
         threading.Thread(target=self._run, daemon=True).start()
 
     def submit(self, work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
+        """Start the work on the loop, and return at once. Any thread may call this."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def run(self, work: Coroutine[Any, Any, _Result]) -> _Result:
@@ -29,11 +30,12 @@ class EventLoopThread:
         return self.submit(work).result()
 
     def stop(self) -> None:
-        """End whatever is still running, and then the loop."""
+        """Cancel whatever is still running on the loop, and then stop the loop."""
         self.run(end_other_work(self._executor))
         self.loop.call_soon_threadsafe(self.loop.stop)
 
     def _run(self) -> None:
+        """Run the loop until `stop` is called."""
         # A user's task that calls `sys.exit` fails, but also raises that out of the loop.
         while True:
             with suppress(SystemExit, KeyboardInterrupt):

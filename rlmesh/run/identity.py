@@ -1,4 +1,4 @@
-"""What a run must have in common with the one that it resumes.
+"""Compute a run's identity: what it must have in common with the run that it resumes.
 
 Run folders hold these values, so none may ever be computed differently. More may be added.
 """
@@ -22,9 +22,10 @@ from rlmesh.run.plan import Plan
 from rlmesh.store.resuming import Identity, Record
 from rlmesh.types import Message, Row
 
-_ROWS_AT_ONCE = 1000
+_ROWS_PER_CHUNK = 1000
 _RANDOMNESS_TRIALS = 64
 _QUESTION = {"role": "user", "content": "Question"}
+# Conversations whose token ids show whether the chat format has changed.
 _PROBES = (
     [_QUESTION],
     [{"role": "system", "content": "Rules"}, _QUESTION],
@@ -45,11 +46,11 @@ def identity(plan: Plan) -> Identity:
 
     Rewards and episode functions count by name, so that a run can go on after one is corrected.
     """
-    held_out = {prompts.task: prompts for prompts in plan.held_out}
-    names = [prompts.split.task.name for prompts in plan.train]
+    held_out = {dataset.task_index: dataset for dataset in plan.held_out}
+    names = [dataset.task_name for dataset in plan.train]
     record = model_identity(plan) | {
         "tasks": names if len(names) > 1 else [""],
-        "inputs": [_inputs(prompts, held_out.get(prompts.task)) for prompts in plan.train],
+        "inputs": [_inputs(train, held_out.get(train.task_index)) for train in plan.train],
     }
     return Identity(record, cache(lambda: _legacy_identity(plan)))
 
@@ -74,6 +75,7 @@ def model_identity(plan: Plan) -> Record:
 
 
 def _inputs(train: PromptDataset, held_out: PromptDataset | None) -> Record:
+    """Describe one task: its rows, how they are rendered, and its functions."""
     split = train.split
     tools = [_PROBE_TOOL] if split.task.tools else []
     return {
@@ -88,19 +90,20 @@ def _inputs(train: PromptDataset, held_out: PromptDataset | None) -> Record:
     }
 
 
-def _rows(prompts: PromptDataset) -> Record:
-    """Digest the prompts, or for random ones the whole rows, and the columns that are read."""
-    split = prompts.split
-    signatures = [function.signature for function in split.rewards]
-    if split.play:
-        signatures.append(split.play[1])
+def _rows(dataset: PromptDataset) -> Record:
+    """Return digests of a split's prompts and of the columns that its functions read.
+
+    If the prompt function is random, all columns are digested in place of the prompts.
+    """
+    split = dataset.split
+    signatures = split.signatures
     is_random = _has_random_prompts(split)
     all_columns = is_random or any(signature.sees_whole_row for signature in signatures)
     names = {name for s in signatures for name in (*s.columns, *s.optional_columns)}
     return {
-        "rows": len(split.table.rows),
-        "prompts": None if is_random else prompts.digest.hexdigest(),
-        "pictures": None if is_random else prompts.image_digest.hexdigest()[:16],
+        "rows": dataset.num_rows,
+        "prompts": None if is_random else dataset.digest.hexdigest(),
+        "pictures": None if is_random else dataset.image_digest.hexdigest()[:16],
         "all_columns": all_columns,
         "columns": column_digests(split.table.rows, None if all_columns else names),
     }
@@ -131,22 +134,22 @@ def _rendered(chat: ChatFormat, messages: list[Message], tools: list[Record]) ->
 
 def _legacy_identity(plan: Plan) -> Record:
     """Describe a run by its whole rows and its functions' names, as rlmesh 0.1.0 did."""
-    tasks = {prompts.split.task.name or "": _legacy_task(prompts) for prompts in plan.train}
+    tasks = {dataset.task_name or "": _legacy_task(dataset) for dataset in plan.train}
     return model_identity(plan) | {
         "tasks": list(tasks),
         "task": tasks if len(tasks) > 1 else next(iter(tasks.values())),
     }
 
 
-def _legacy_task(prompts: PromptDataset) -> Record:
-    split = prompts.split
+def _legacy_task(dataset: PromptDataset) -> Record:
+    split = dataset.split
     task = split.task
     return {
         "data": f"{len(split.table.rows)} rows, {_legacy_digest(split.table.rows)}",
         "reward": reward_names(split),
         "prompt": task.prompt if isinstance(task.prompt, str) else name_of(task.prompt),
         "images": task.images,
-        "pictures": prompts.legacy_image_digest.hexdigest()[:16] if prompts.images else None,
+        "pictures": dataset.legacy_image_digest.hexdigest()[:16] if dataset.image_loader else None,
         "system": task.system,
         "tools": [name_of(tool) for tool in task.tools],
         "episode": task.episode and name_of(task.episode),
@@ -156,14 +159,17 @@ def _legacy_task(prompts: PromptDataset) -> Record:
 def _legacy_digest(rows: Iterable[Row]) -> str:
     """Return the legacy identity's digest of whole rows."""
     hashed = hashlib.sha256()
-    rest = iter(rows)
-    while part := list(islice(rest, _ROWS_AT_ONCE)):
-        hashed.update(json.dumps(part, skipkeys=True, default=_plain).encode())
+    remaining = iter(rows)
+    while chunk := list(islice(remaining, _ROWS_PER_CHUNK)):
+        hashed.update(json.dumps(chunk, skipkeys=True, default=_legacy_json_default).encode())
     return hashed.hexdigest()[:16]
 
 
-def _plain(value: Any) -> Any:
-    """Any other object counts as its type, since its text may hold its address."""
+def _legacy_json_default(value: Any) -> Any:
+    """Return data that JSON can write in place of a value that it cannot.
+
+    An unknown object counts as its type, since its text may hold its address.
+    """
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, date | time | timedelta | Decimal):

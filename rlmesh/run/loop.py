@@ -1,4 +1,4 @@
-"""Run a recipe's steps: keep count of them, put each on record, and stop if none learns."""
+"""Run a recipe's steps: count them, record each one, and stop the run if none makes an update."""
 
 import logging
 import time
@@ -15,20 +15,24 @@ from rlmesh.steps import Batch, StepLog
 from rlmesh.types import Episode, Evaluation, Progress
 
 logger = logging.getLogger(__name__)
-_MAX_IDLE_STEPS = 3
+
+_MAX_IDLE_STEPS = 3  # steps in a row without an update, at which the run stops
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """What a run needs of a recipe on one set of meshes."""
+    """The functions through which a run drives a recipe on one set of meshes."""
 
-    step: Callable[[StepLog], Awaitable[None]]  # it syncs the weights if it has changed them
+    step: Callable[[StepLog], Awaitable[None]]  # trains a step; syncs the weights if they changed
     sync_weights: Callable[[], Awaitable[int]]
+    # Takes a version, and returns the scored episodes and each task's number of skipped rows.
     evaluate: Callable[[int], Awaitable[tuple[list[Episode], list[int]]]]
     reset: Callable[[], Awaitable[None]]  # drops whatever it has begun for the steps to come
 
 
 class Loop:
+    """Runs a recipe step by step on one set of meshes, and knows how far it has got."""
+
     def __init__(
         self,
         plan: Plan,
@@ -43,49 +47,62 @@ class Loop:
         self.recipe = recipe
         self.recorder = recorder
         self.progress = progress
+        self._versions = self.meshes.versions
+        self._guard = self.meshes.guard
+        self._is_mix = len(plan.train) > 1
 
     async def train_step(self, last_step: int) -> None:
-        """Run the next step. Its first update waits for a checkpoint that is being written."""
-        meshes = self.meshes
+        """Train and record the next step. No batch is sampled for a step after `last_step`.
+
+        The step waits while the episode log is more than a step behind, and its first update waits
+        for a checkpoint that is being written.
+        """
         log = StepLog(self.progress.step + 1, last_step, self.progress.position)
         started = time.perf_counter()
-        sent_before = meshes.versions.sent_bytes
+        sent_bytes_before = self._versions.sent_bytes
         await self.recorder.catch_up()
-        async with meshes.profiled(log.step == self.plan.config.profile_step):
+        async with self.meshes.profiled(log.step == self.plan.config.profile_step):
             try:
                 await self.recipe.step(log)
                 assert log.batch is not None
-                self._review_updates(log, log.batch)
-                if not log.has_updated:  # a version's number is its step's all the same
+                self._check_updates(log, log.batch)
+                if not log.has_updated:  # the unchanged weights still become this step's version
                     await log.batch.stopwatch.measure("sync", self.recipe.sync_weights())
             finally:
                 # Once its weights are published the step counts, whatever has failed since.
                 try:
-                    if meshes.versions.newest == log.step:
-                        self._record(log, time.perf_counter() - started, sent_before)
+                    if self._versions.newest == log.step:
+                        self._record(log, time.perf_counter() - started, sent_bytes_before)
                 finally:
-                    meshes.guard.end_step(is_consistent=self.progress.step == log.step)
+                    self._guard.end_step(is_consistent=self.progress.step == log.step)
 
     async def evaluate(self) -> Evaluation:
+        """Score the held-out rows with the present weights, and return the summary."""
         episodes, skipped = await self.recipe.evaluate(self.progress.step)
-        parts = []
-        for prompts, num_skipped in zip(self.plan.held_out, skipped, strict=True):
-            split = prompts.split
-            rewards = [RewardInfo(f.name, f.weight, f.built_in) for f in split.rewards]
-            parts.append(EvalTask(split.task.name, split.task.weight, rewards, num_skipped))
-        is_mix = len(self.plan.train) > 1
-        return summarize(self.progress.step, episodes, self.plan.config.eval, parts, is_mix)
+        tasks = []
+        for dataset, num_skipped in zip(self.plan.held_out, skipped, strict=True):
+            rewards = [
+                RewardInfo(reward.name, reward.weight, reward.built_in)
+                for reward in dataset.split.rewards
+            ]
+            tasks.append(EvalTask(dataset.task_name, dataset.weight, rewards, num_skipped))
+        return summarize(self.progress.step, episodes, self.plan.config.eval, tasks, self._is_mix)
 
-    def _record(self, log: StepLog, seconds: float, sent_before: int) -> None:
+    async def reset_recipe(self) -> None:
+        """Make the recipe drop whatever it has begun for the steps to come."""
+        await self.recipe.reset()
+
+    def _record(self, log: StepLog, seconds: float, sent_bytes_before: int) -> None:
+        """Record a step's metrics and episodes, and count the step as done."""
         assert log.batch is not None
-        line = step_metrics(log, len(self.plan.train) > 1, self.plan.placement.trainer_peak_flops)
-        line["seconds"] = seconds
-        line["sync_bytes"] = self.meshes.versions.sent_bytes - sent_before
-        self.recorder.step(line, log.batch.episodes, log.last_step)
+        peak_flops = self.plan.placement.trainer_peak_flops
+        sync_bytes = self._versions.sent_bytes - sent_bytes_before
+        line = step_metrics(log, self._is_mix, peak_flops, seconds, sync_bytes)
+        self.recorder.record_step(line, log.batch.episodes, log.last_step)
         idle_steps = 0 if log.has_updated else self.progress.idle_steps + 1
         self.progress = Progress(log.step, log.batch.position, idle_steps)
 
-    def _review_updates(self, log: StepLog, batch: Batch) -> None:
+    def _check_updates(self, log: StepLog, batch: Batch) -> None:
         """Warn of skipped updates, and raise RunError if too many steps in a row have made none."""
         if log.has_updated:
             if num_skipped := sum(not step.applied for _, step in log.updates):
@@ -100,7 +117,8 @@ class Loop:
             cause = "every group was filtered out, as all of its rewards were equal"
         else:
             cause = "every episode was left out"
-        if (idle_steps := self.progress.idle_steps + 1) >= _MAX_IDLE_STEPS:
-            self.meshes.guard.end_step(is_consistent=True)  # this step has changed no weight
+        idle_steps = self.progress.idle_steps + 1
+        if idle_steps >= _MAX_IDLE_STEPS:
+            self._guard.end_step(is_consistent=True)  # this step has changed no weight
             raise RunError(f"{idle_steps} steps in a row made no update: {cause}")
         logger.warning(f"step {log.step} makes no update: {cause}")

@@ -1,4 +1,4 @@
-"""Everything that can be known, and so checked, before a mesh starts."""
+"""Plan a run: resolve its config, and check all that can be known before a mesh starts."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -39,14 +39,15 @@ from rlmesh.store.folder import check_out, recorded_config
 
 logger = logging.getLogger(__name__)
 
-
-_DEFAULT_PROMPT_TOKENS = 4096
-_MEASURED_PROMPTS = 64
+_DEFAULT_PROMPT_TOKENS = 4096  # the room for a prompt where `rollout.max_context` is not set
+_MEASURED_PROMPTS = 64  # of each task, whose mean length the KV cache is sized for
 _SESSION_PROMPT_TOKENS = 512  # that the cache is sized for where there are no rows to measure
 
 
 @dataclass(frozen=True)
 class Plan:
+    """All that is needed to start a run's meshes and to feed them prompts."""
+
     config: Config  # with every "auto" and default size resolved
     chat: ChatFormat
     train: list[PromptDataset]  # for each task
@@ -55,6 +56,7 @@ class Plan:
     judges: Judges
 
     def export_options(self, step: int) -> ExportOptions:
+        """Return how the weights after `step` are to be written as a Hugging Face folder."""
         template = self.config.chat.template
         return ExportOptions(
             chat_template=None if template == "auto" else template,
@@ -65,19 +67,19 @@ class Plan:
 
 
 def make_plan(config: Config, dry_run: bool = False) -> Plan:
-    """Plan a run, with the cheap checks first.
+    """Return the plan of a run, or raise ConfigError. The cheap checks come first.
 
-    A dry run needs no weights, and plans for the card that it names.
+    A dry run needs no weights, and plans for the GPU that `cluster.gpu` names.
     """
     config = validated(config)
     check_out(config.out)
     check_sinks(config.report.sinks)
-    config.chat.date = config.chat.date or _first_day(config)
+    config.chat.date = config.chat.date or _start_date(config)
     return _plan(config, bool(config.algorithm.kl), dry_run)
 
 
 def make_session_plan(config: Config, with_reference: bool) -> Plan:
-    """Plan the meshes alone. Any task of the config is ignored."""
+    """Return the plan of a session, which has only meshes. Any task of the config is ignored."""
     config = validated(config, with_task=False)
     config.chat.date = config.chat.date or date.today().isoformat()
     return _plan(config, with_reference or bool(config.algorithm.kl), dry_run=False)
@@ -87,35 +89,33 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     hardware = find_hardware(config, prefer_named_gpu=dry_run)
     check_cluster(config.cluster, hardware.hosts)
     Algorithm.of(config.algorithm).check_loss(with_reference)
-    tasks = tasks_of(config)
-    splits = _open_splits(config)
+    train_splits, held_out_splits = _open_splits(config)
     tokenizer, spec = open_model(config.model)
     spec = _with_vision(spec, config)
     chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
-    if chat.uses_own_tool_protocol and any(task.tools for task in tasks):
+    if chat.uses_own_tool_protocol and any(task.tools for task in tasks_of(config)):
         logger.info(
             "The chat template has no tools, so the prompts explain them and <tool_call> tags."
         )
-    images = ImageLoader(spec.folder, config.images) if spec.vision else None
+    image_loader = ImageLoader(spec.folder, config.images) if spec.vision else None
     config.rollout.max_context = _max_context(config.rollout, spec)
     max_length = config.rollout.max_context - config.rollout.max_tokens
-    train, held = (
-        [PromptDataset(s, n, chat, max_length, images) for n, s in part.items()] for part in splits
-    )
 
-    measured = (islice(prompts.in_order(), _MEASURED_PROMPTS) for prompts in train)
-    lengths = [len(prompt.tokens) for prompt in chain(*measured)]
-    typical = round(mean(lengths)) if lengths else _SESSION_PROMPT_TOKENS
-    rank, alpha = config.trainer.lora_rank, config.trainer.lora_alpha
-    spec = replace(
-        spec, lora_rank=rank, lora_scale=alpha / rank if alpha else 1.0, lora_seed=config.seed
-    )
-    spec = replace(spec, fp8=config.precision == "fp8")
+    def datasets(splits: dict[int, Split]) -> list[PromptDataset]:
+        return [
+            PromptDataset(split, task_index, chat, max_length, image_loader)
+            for task_index, split in splits.items()
+        ]
+
+    train = datasets(train_splits)
+    held_out = datasets(held_out_splits)
+    prompt_tokens = _typical_prompt_tokens(train)
+    spec = _with_lora_and_precision(spec, config)
     if config.export_precision == "fp8":
         _warn_of_partial_blocks(spec)
-    every_split = [split for part in splits for split in part.values()]
-    judges = Judges(every_split, config, hardware, typical + config.rollout.max_tokens)
-    placement = plan_placement(config, spec, hardware, typical, judges.models, with_reference)
+    all_splits = [*train_splits.values(), *held_out_splits.values()]
+    judges = Judges(all_splits, config, hardware, prompt_tokens + config.rollout.max_tokens)
+    placement = plan_placement(config, spec, hardware, prompt_tokens, judges.models, with_reference)
     if not dry_run:
         check_fits(placement)
         _check_device(placement, config)
@@ -130,19 +130,19 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         "kernels": placement.kernels,
         "trainer": placement.trainer,
     }
-    return Plan(replace(config, **resolved), chat, train, held, placement, judges)
+    return Plan(replace(config, **resolved), chat, train, held_out, placement, judges)
 
 
 def _open_splits(config: Config) -> tuple[dict[int, Split], dict[int, Split]]:
-    """Return the training rows and the held-out rows, by their tasks' numbers."""
+    """Return the training rows and the held-out rows, by their tasks' indices."""
     tasks = tasks_of(config)
     train = {}
     held_out = {}
-    for number, task in enumerate(tasks):
-        field = f"task[{number}]" if len(tasks) > 1 else "task"
-        train[number] = Split.open(task, field, held_out=False)
+    for index, task in enumerate(tasks):
+        field = f"task[{index}]" if len(tasks) > 1 else "task"
+        train[index] = Split.open(task, field, held_out=False)
         if task.eval_data is not None:
-            held_out[number] = Split.open(task, field, held_out=True)
+            held_out[index] = Split.open(task, field, held_out=True)
         elif task.eval_reward is not None:
             raise ConfigError(f"{field}.eval_reward needs {field}.eval_data")
     if tasks and config.eval.every and not held_out:
@@ -150,33 +150,59 @@ def _open_splits(config: Config) -> tuple[dict[int, Split], dict[int, Split]]:
     return train, held_out
 
 
-def _first_day(config: Config) -> str:
+def _typical_prompt_tokens(datasets: list[PromptDataset]) -> int:
+    """Return the mean length of the tasks' first prompts, or a guess if there is no task."""
+    measured = (islice(dataset.in_order(), _MEASURED_PROMPTS) for dataset in datasets)
+    lengths = [len(prompt.tokens) for prompt in chain(*measured)]
+    return round(mean(lengths)) if lengths else _SESSION_PROMPT_TOKENS
+
+
+def _with_lora_and_precision(spec: ModelSpec, config: Config) -> ModelSpec:
+    rank = config.trainer.lora_rank
+    alpha = config.trainer.lora_alpha
+    return replace(
+        spec,
+        lora_rank=rank,
+        lora_scale=alpha / rank if alpha else 1.0,
+        lora_seed=config.seed,
+        fp8=config.precision == "fp8",
+    )
+
+
+def _start_date(config: Config) -> str:
     """Return the date on which the run began, so that its prompts never change at midnight."""
     return recorded_config(config.out).get("chat", {}).get("date") or date.today().isoformat()
 
 
 def _check_device(placement: Placement, config: Config) -> None:
-    """The portable kernels rely on an accelerator's own libraries, so those are tried first.
+    """Check that the chosen kernels are installed, and are batch-invariant on this accelerator.
 
-    On other hosts, as everywhere, each step's gap is the check.
+    Only the portable kernels are tried, as they rely on the accelerator's own libraries. Other
+    hosts cannot be tried from here. There, as everywhere, each step's log-prob gap is the check.
     """
-    hardware, kernels, spec = placement.hardware, KERNELS[placement.kernels], placement.spec
+    hardware = placement.hardware
+    kernels = KERNELS[placement.kernels]
+    spec = placement.spec
     if config.attention == "xformers":
         xformers.check_installed()
     if hardware.device == "cpu" or kernels.fused or config.cluster.launcher != "local":
         return
     roles = (role for role in placement.roles if role.judge is None)
     shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
-    require_exactness(
-        check_batch_invariance(kernels, shapes, devices.claim(0)), hardware.name, config.exact
-    )
+    problems = check_batch_invariance(kernels, shapes, devices.claim(0))
+    require_exactness(problems, hardware.name, config.exact)
     torch.accelerator.empty_cache()
 
 
 def _warn_of_partial_blocks(spec: ModelSpec) -> None:
-    heads = (count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads))
-    sides = (spec.hidden_size, spec.moe_intermediate_size or spec.intermediate_size, *heads)
-    if partial := [side for side in sides if side > BLOCK and side % BLOCK]:
+    """Warn if a weight's size is no multiple of the FP8 block, which transformers needs."""
+    sizes = (
+        spec.hidden_size,
+        spec.moe_intermediate_size or spec.intermediate_size,
+        spec.num_heads * spec.head_dim,
+        spec.num_kv_heads * spec.head_dim,
+    )
+    if partial := [size for size in sizes if size > BLOCK and size % BLOCK]:
         logger.warning(
             f"transformers cannot load this FP8 export on a CPU, as {partial[0]} is no multiple of "
             f"{BLOCK}; for that, run again with the same out and export_precision='bf16'"
@@ -184,7 +210,9 @@ def _warn_of_partial_blocks(spec: ModelSpec) -> None:
 
 
 def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
-    trainer, args = config.trainer, config.images.processor_args
+    """Resolve `trainer.vision` in the config, and return the spec with the vision settings."""
+    trainer = config.trainer
+    args = config.images.processor_args
     if spec.vision is None:
         if trainer.vision or args:
             raise ConfigError("trainer.vision and images.processor_args need a vision model")
@@ -194,6 +222,7 @@ def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
 
 
 def _max_context(rollout: RolloutConfig, spec: ModelSpec) -> int:
+    """Return `rollout.max_context` or its default, checked against the model and `max_tokens`."""
     limit = spec.max_positions
     max_context = rollout.max_context or min(rollout.max_tokens + _DEFAULT_PROMPT_TOKENS, limit)
     if max_context > limit:

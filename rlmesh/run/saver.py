@@ -1,104 +1,130 @@
-"""What outlasts a run's processes: checkpoints, written beside training, and the model."""
+"""Write a run's checkpoints, which happens in the background, and export its model."""
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from rlmesh.errors import RunError
 from rlmesh.models.hf.export import set_aside_if_later
+from rlmesh.report.recorder import Recorder
 from rlmesh.run.loop import Loop
+from rlmesh.run.plan import Plan
+from rlmesh.serving.meshes import Meshes
 from rlmesh.store.checkpoints import Checkpoint, Files
-from rlmesh.store.folder import finite
+from rlmesh.store.folder import with_finite_values
 
 logger = logging.getLogger(__name__)
 
-
-_EXPORT_PATIENCE_S = 3
+_IDLE_TRAINER_TIMEOUT_S = 3
 
 
 class Saver:
-    def __init__(self, loop: Loop) -> None:
+    """Saves the state of one set of meshes into the run folder."""
+
+    def __init__(self, loop: Loop, meshes: Meshes, recorder: Recorder, plan: Plan) -> None:
         self._loop = loop
-        self._config = loop.plan.config
-        self._folder = loop.recorder.folder
-        self._trainer = loop.meshes.trainer
-        self._guard = loop.meshes.guard
-        self._first_step = self._checkpointed = loop.progress.step
-        self._exported: int | None = None
+        self._recorder = recorder
+        self._plan = plan
+        self._config = plan.config
+        self._folder = recorder.folder
+        self._trainer = meshes.trainer
+        self._versions = meshes.versions
+        self._guard = meshes.guard
+        self._first_step = self._step
+        self._checkpointed_step = self._step
+        self._exported_step: int | None = None
         self._writing: asyncio.Task[None] | None = None
 
     async def begin_checkpoint(self) -> None:
-        """Of the present step, unless it has one. The next update waits until it is written."""
-        await self.settle()
-        if self._config.checkpoint_every and self._checkpointed != self._loop.progress.step:
-            await self._guard.lock.acquire()
-            self._writing = asyncio.create_task(self._write())
+        """Begin to write a checkpoint of the present step, unless it has one already.
 
-    async def settle(self) -> None:
-        """Wait for the checkpoint that is being written."""
+        This waits for the previous checkpoint. It takes the guard's lock, which makes the next
+        update wait until the trainer has written its tensors.
+        """
+        await self.wait_for_checkpoint()
+        if self._config.checkpoint_every and self._checkpointed_step != self._step:
+            await self._guard.lock.acquire()
+            self._writing = asyncio.create_task(self._write_checkpoint())
+
+    async def wait_for_checkpoint(self) -> None:
+        """Wait for the checkpoint that is being written. Cancelling the wait does not stop it."""
         if self._writing is not None:
             await asyncio.shield(self._writing)
 
     async def checkpoint(self) -> None:
+        """Write a checkpoint of the present step, unless it has one, and wait for it."""
         await self.begin_checkpoint()
-        await self.settle()
+        await self.wait_for_checkpoint()
 
     async def export(self) -> None:
-        step = self._loop.progress.step
-        model = self._folder.path / "model"
-        if self._exported != step or not model.exists():
-            set_aside_if_later(model, step)
-            await self._trainer.export(model, self._loop.plan.export_options(step))
-            self._exported = step
+        """Write the present weights to model/, unless they are there already."""
+        step = self._step
+        model_folder = self._folder.path / "model"
+        if self._exported_step != step or not model_folder.exists():
+            set_aside_if_later(model_folder, step)
+            await self._trainer.export(model_folder, self._plan.export_options(step))
+            self._exported_step = step
 
     async def save_at_exit(self) -> None:
-        """The model needs an idle trainer. Given a checkpoint, it waits for that only briefly."""
-        step, trainer = self._loop.progress.step, self._trainer.mesh.processes
-        is_exported = step == (self._first_step if self._exported is None else self._exported)
+        """Write a checkpoint and the model as far as that is still possible, and say what is not.
+
+        The export needs an idle trainer. If the step has a checkpoint, from which the model can be
+        written later, this waits for the trainer only briefly.
+        """
+        step = self._step
+        last_export = self._first_step if self._exported_step is None else self._exported_step
+        is_exported = step == last_export
         if self._guard.is_between_steps:
             if not is_exported:
                 logger.info(f"Saving step {step}. Ctrl-C now would exit at once.")
             await self.checkpoint()
-        is_saved = self._checkpointed == step
+        is_saved = self._checkpointed_step == step
         if self._config.checkpoint_every and not is_saved:
             logger.warning(
-                f"the steps after {self._checkpointed} could not be saved in a checkpoint"
+                f"the steps after {self._checkpointed_step} could not be saved in a checkpoint"
             )
         elif is_saved and not is_exported:
             logger.info(f"Step {step} is saved. To go on, run again with --out {self._folder.path}")
-        if is_exported or not self._guard.is_between_steps or trainer.failure.done():
+
+        if is_exported or not self._guard.is_between_steps or self._trainer.has_failed:
             return
-        if trainer.calls and is_saved:
-            await asyncio.wait(trainer.calls, timeout=_EXPORT_PATIENCE_S)
-        if trainer.calls and is_saved:
-            return logger.info(
-                f"The trainer is busy; to write model/, run again with --steps {step}."
-            )
+        if is_saved and not await self._trainer.wait_until_idle(_IDLE_TRAINER_TIMEOUT_S):
+            logger.info(f"The trainer is busy; to write model/, run again with --steps {step}.")
+            return
         try:
             await self.export()
         except RunError as error:
             logger.warning(f"the model could not be written: {error}")
 
-    async def _write(self) -> None:
-        """A checkpoint that fails costs a warning. A lost trainer is for others to notice."""
-        loop, checkpoints, progress = self._loop, self._folder.checkpoints, self._loop.progress
-        line = finite(loop.recorder.metrics[-1])
-        earlier = [version for version in loop.meshes.versions.kept if version < progress.step]
-        with suppress(RunError):
-            try:
-                try:
-                    updates, files = await self._trainer.save(draft := checkpoints.draft(), earlier)
-                finally:
-                    self._guard.lock.release()
-                written = Checkpoint(draft, progress, updates, earlier, self._folder.identity, line)
-                await asyncio.to_thread(self._commit, written, files)
-                self._checkpointed = progress.step
-            except OSError as error:
-                logger.warning(
-                    f"the checkpoint of step {progress.step} could not be written: {error}"
-                )
-                await asyncio.to_thread(checkpoints.drop_drafts)
+    @property
+    def _step(self) -> int:
+        return self._loop.progress.step
 
-    def _commit(self, written: Checkpoint, files: Files) -> None:
+    async def _write_checkpoint(self) -> None:
+        """Write a checkpoint, and release the guard's lock as soon as the tensors are written.
+
+        A checkpoint that cannot be written costs only a warning.
+        """
+        checkpoints = self._folder.checkpoints
+        progress = self._loop.progress
+        metrics = with_finite_values(self._recorder.metrics[-1])
+        earlier_versions = [version for version in self._versions.kept if version < progress.step]
+        try:
+            try:
+                draft = checkpoints.new_draft()
+                num_updates, files = await self._trainer.save(draft, earlier_versions)
+            finally:
+                self._guard.lock.release()
+            checkpoint = Checkpoint(
+                draft, progress, num_updates, earlier_versions, self._folder.identity, metrics
+            )
+            await asyncio.to_thread(self._commit, checkpoint, files)
+            self._checkpointed_step = progress.step
+        except OSError as error:
+            logger.warning(f"the checkpoint of step {progress.step} could not be written: {error}")
+            await asyncio.to_thread(checkpoints.drop_drafts)
+        except RunError:
+            pass  # the trainer has failed, which the supervisor sees too
+
+    def _commit(self, checkpoint: Checkpoint, files: Files) -> None:
         self._folder.sync()  # a checkpoint must never be ahead of the logs
-        self._folder.checkpoints.commit(written, files, self._config.checkpoints_kept)
+        self._folder.checkpoints.commit(checkpoint, files, self._config.checkpoints_kept)

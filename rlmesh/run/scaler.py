@@ -1,4 +1,4 @@
-"""Carry out and record each change of a pool's size, whoever asks for it."""
+"""Resize the pools of generators and judges, by hand or by the autoscaler, and record it."""
 
 import asyncio
 import time
@@ -18,43 +18,58 @@ from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.pool import ReplicaPool
 from rlmesh.types import PoolStatus
 
-_READING_S = 0.25
+_READING_INTERVAL_S = 0.25
 _PAUSE_AFTER_FAILURE_S = 300
 
 
 class Scaler:
-    """It outlives a restart of the meshes, after which each pool gets its size back."""
+    """Keeps each pool's wanted size. It outlives a restart of the meshes, and restores those."""
 
     def __init__(self, plan: Plan, recorder: Recorder) -> None:
-        self._rule, self._recorder = plan.config.autoscale, recorder
-        settings: dict[str, Any] = {"generator": plan.config.generator, **plan.judges.local}
-        self._bounds = {name: (s.replicas, s.max_replicas) for name, s in settings.items()}
-        self._targets = {name: least for name, (least, _) in self._bounds.items()}
-        self._memories = dict.fromkeys(settings, AutoscalerState())
+        self._config = plan.config.autoscale
+        self._recorder = recorder
+        self._run_folder = recorder.folder.path
+        # Each has `replicas` and `max_replicas`.
+        self._pool_configs: dict[str, Any] = {
+            "generator": plan.config.generator,
+            **plan.judges.local,
+        }
+        self._targets = {name: config.replicas for name, config in self._pool_configs.items()}
+        self._states = dict.fromkeys(self._pool_configs, AutoscalerState())
         self._meshes: Meshes | None = None
 
     def attach(self, meshes: Meshes) -> None:
-        """Once they are up."""
-        left = last_sizes(self._recorder.folder.path) if self._meshes is None else {}
-        for name, target in self._targets.items():
-            if left.get(name, target) != target:
-                self._recorder.scaling(name, left[name], target, "resumed with the config's")
+        """Take over a set of meshes that has just come up, and give each pool its wanted size."""
+        if self._meshes is None:
+            sizes = last_sizes(self._run_folder)  # as they were before a resume
+            for name, target in self._targets.items():
+                if sizes.get(name, target) != target:
+                    reason = "resumed with the config's"
+                    self._recorder.record_scaling(name, sizes[name], target, reason)
         self._meshes = meshes
         for name, pool in meshes.pools.items():
-            pool.on_rollback = partial(self._note_failure, pool)
+            pool.on_rollback = partial(self._record_failure, pool)
             with suppress(RunError):
-                self._scale(name, self._targets[name], "as before the restart")
+                self._resize(name, self._targets[name], "as before the restart")
 
     def status(self) -> list[PoolStatus]:
-        return [pool.status(self._up.placement) for pool in self._up.pools.values()]
+        """Return the state of each pool, or raise RunError if the meshes are not up."""
+        meshes = self._live_meshes()
+        return [pool.status(meshes.placement) for pool in meshes.pools.values()]
 
     async def scale(self, name: str, target: int, wait: bool) -> PoolStatus:
-        """With `wait`, until the pool has the size that was last asked of it, by anyone."""
-        if not isinstance(name, str) or name not in self._bounds:
-            raise ConfigError(f"there is no pool {name!r:.60}; {suggest(str(name), self._bounds)}")
+        """Give a pool `target` replicas, and return its state.
+
+        With `wait`, this returns once the pool has the size that was last asked of it, by anyone.
+        It raises RunError if the pool had to stay as it was, or if the meshes fail meanwhile.
+        """
+        if not isinstance(name, str) or name not in self._targets:
+            hint = suggest(str(name), self._targets)
+            raise ConfigError(f"there is no pool {name!r:.60}; {hint}")
         if not isinstance(target, int) or isinstance(target, bool) or target < 1:
             raise ConfigError(f"a pool's replicas={target!r:.60} must be a whole number above 0")
-        meshes, pool = self._up, self._scale(name, target, "by hand")
+        meshes = self._live_meshes()
+        pool = self._resize(name, target, "by hand")
         if wait:
             await run_until_failure(meshes.failure, pool.wait_until_settled())
             if pool.scaling_error is not None:
@@ -62,59 +77,77 @@ class Scaler:
         return pool.status(meshes.placement)
 
     async def autoscale(self) -> None:
-        """For ever."""
-        bounds = {name: (least, most) for name, (least, most) in self._bounds.items() if most}
-        while bounds:
-            await asyncio.sleep(_READING_S)
-            for name, (least, most) in bounds.items():
-                with suppress(RunError):  # which is on record
-                    pool, at_once = self._up.pools[name], self._up.placement.limits.max_sequences
-                    rule = replace(self._rule, queue=self._rule.queue or at_once)
-                    memory, reading = self._memories[name], _read(pool)
-                    self._memories[name], decision = decide(rule, least, most, memory, reading)
-                    if decision is not None:
-                        most = pool.target + max(
-                            pool.num_replicas_that_fit(self._up.current_placement, most), 1
-                        )
-                        reason = f"autoscaler: {decision.reason}"
-                        self._scale(name, min(decision.target, most), reason)
+        """Resize each pool that has `max_replicas` to fit its load.
 
-    @property
-    def _up(self) -> Meshes:
+        The loop waits only for its own timer, and runs until the supervisor cancels it. It returns
+        at once if no pool has `max_replicas`.
+        """
+        names = [name for name, config in self._pool_configs.items() if config.max_replicas]
+        while names:
+            await asyncio.sleep(_READING_INTERVAL_S)
+            for name in names:
+                with suppress(RunError):  # the meshes are down, or the failure has been recorded
+                    self._autoscale_pool(name)
+
+    def _autoscale_pool(self, name: str) -> None:
+        """Read one pool's load, and resize the pool if the autoscaler decides to."""
+        meshes = self._live_meshes()
+        pool = meshes.pools[name]
+        min_replicas = self._pool_configs[name].replicas
+        max_replicas = self._pool_configs[name].max_replicas
+        limits = meshes.placement.limits
+        config = replace(self._config, queue=self._config.queue or limits.max_sequences)
+        self._states[name], decision = decide(
+            config, min_replicas, max_replicas, self._states[name], _read_load(pool)
+        )
+        if decision is not None:
+            # Where none fits, one is still tried, so that the cause is recorded.
+            num_more = max(pool.num_replicas_that_fit(meshes.current_placement, max_replicas), 1)
+            target = min(decision.target, pool.target + num_more)
+            self._resize(name, target, f"autoscaler: {decision.reason}")
+
+    def _live_meshes(self) -> Meshes:
         if self._meshes is None or self._meshes.failure.done():
             raise RunError("the run's meshes are not up; try again once it is training")
         return self._meshes
 
-    def _scale(self, name: str, target: int, reason: str) -> ReplicaPool:
-        pool = self._up.pools[name]
+    def _resize(self, name: str, target: int, reason: str) -> ReplicaPool:
+        """Begin to resize a pool, record that, and return the pool. RunError if it has no room."""
+        meshes = self._live_meshes()
+        pool = meshes.pools[name]
         before = pool.target
         try:
-            pool.scale(target, self._up.current_placement)
+            pool.scale(target, meshes.current_placement)
         except RunError as error:
-            self._note_failure(pool, before, RunError(f"cannot grow to {target}: {error}"))
+            self._record_failure(pool, before, RunError(f"cannot grow to {target}: {error}"))
             raise RunError(f"{name} stays at {before}: {error}") from None
         self._targets[name] = target
         if target != before:
-            self._memories[name] = replace(self._memories[name], changed_s=time.monotonic())
-            self._recorder.scaling(name, before, target, reason)
+            self._states[name] = replace(self._states[name], changed_s=time.monotonic())
+            self._recorder.record_scaling(name, before, target, reason)
         return pool
 
-    def _note_failure(self, pool: ReplicaPool, before: int, error: RunError) -> None:
+    def _record_failure(self, pool: ReplicaPool, before: int, error: RunError) -> None:
+        """Record that a pool could not grow, and keep the autoscaler from it for a while."""
         self._targets[pool.name] = pool.target
-        self._memories[pool.name] = AutoscalerState(time.monotonic() + _PAUSE_AFTER_FAILURE_S)
-        self._recorder.scaling(pool.name, before, pool.target, str(error))
+        paused_until_s = time.monotonic() + _PAUSE_AFTER_FAILURE_S
+        self._states[pool.name] = AutoscalerState(changed_s=paused_until_s)
+        self._recorder.record_scaling(pool.name, before, pool.target, str(error))
 
 
-def _read(pool: ReplicaPool) -> LoadReading:
-    now, replicas = time.monotonic(), pool.router.replicas
-    waiting = [request_group for request_group in pool.router.waiting if request_group.episodes]
-    uses = [r.cache_use * bool(r.running) for r in replicas if not r.is_draining]
+def _read_load(pool: ReplicaPool) -> LoadReading:
+    """Return the present load of a pool. The cache of an idle replica counts as empty."""
+    now = time.monotonic()
+    router = pool.router
+    waiting = [group for group in router.waiting if group.episodes]
+    serving = [replica for replica in router.replicas if not replica.is_draining]
+    cache_uses = [replica.cache_use if replica.running else 0.0 for replica in serving]
+    num_assigned = sum(replica.load for replica in router.replicas)
     return LoadReading(
         time_s=now,
         target=pool.target,
-        serving=len(uses),
-        episodes=sum(r.load for r in replicas)
-        + sum(request_group.episodes for request_group in waiting),
-        waited_s=now - min((request_group.created_s for request_group in waiting), default=now),
-        cache_use=fmean(uses or [0]),
+        serving=len(serving),
+        episodes=num_assigned + sum(group.episodes for group in waiting),
+        waited_s=now - min((group.created_s for group in waiting), default=now),
+        cache_use=fmean(cache_uses or [0]),
     )

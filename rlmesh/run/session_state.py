@@ -17,21 +17,24 @@ from rlmesh.types import Progress
 async def save_state(
     trainer: TrainerMesh, folder: Path, progress: Progress, identity: dict[str, Any]
 ) -> None:
-    """Write `folder` whole or not at all. It may replace only an earlier state."""
+    """Write the trainer's state to `folder`, whole or not at all.
+
+    A folder that exists must be empty or hold an earlier state, which is then replaced.
+    """
     check_replaceable(folder, (folder / "state.json").is_file(), "a saved state")
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    old = draft.with_name(f"{draft.name}.old")
+    replaced = draft.with_name(f"{draft.name}.old")
     try:
         draft.mkdir(parents=True)
         await trainer.refresh()
-        updates, files = await trainer.save(draft, [])
-        checkpoint = Checkpoint(draft, progress, updates, [], identity, {})
+        num_updates, files = await trainer.save(draft, [])
+        checkpoint = Checkpoint(draft, progress, num_updates, [], identity, {})
         await asyncio.to_thread(write_state, checkpoint, files)
         if folder.exists():
-            folder.rename(old)
+            folder.rename(replaced)
         draft.rename(folder)
         sync(folder.parent)
-        await asyncio.to_thread(shutil.rmtree, old, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, replaced, ignore_errors=True)
     except OSError as error:
         raise RunError(f"cannot write {folder}: {error}") from None
     finally:
@@ -41,10 +44,10 @@ async def save_state(
 async def read_state(folder: Path, identity: dict[str, Any]) -> Checkpoint:
     """Open a saved state or a run's checkpoint, if it is of the same model. The seed may differ."""
     checkpoint = await asyncio.to_thread(read_checkpoint, folder)
-    ours = {key: value for key, value in identity.items() if key != "seed"}
-    for name, (theirs, own) in differences(checkpoint.identity, ours).items():
+    without_seed = {key: value for key, value in identity.items() if key != "seed"}
+    for name, (saved, present) in differences(checkpoint.identity, without_seed).items():
         raise ConfigError(
-            f"{folder} was saved with {name}={theirs!r}, and this session has {own!r}"
+            f"{folder} was saved with {name}={saved!r}, and this session has {present!r}"
         )
     return checkpoint
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rlmesh.errors import ConfigError, Fault, RunError
 from rlmesh.mesh.faults import RetryBudget, run_until_failure
 from rlmesh.mesh.hosts import open_cluster
-from rlmesh.report.metrics import elapsed
+from rlmesh.report.metrics import elapsed_seconds
 from rlmesh.report.recorder import Recorder
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.run.control import listening
@@ -27,7 +27,11 @@ _Result = TypeVar("_Result")
 
 
 class Supervisor:
-    """To those who call `do`, a fault looks like a slow call."""
+    """Owns a run's meshes, and replaces them after a fault.
+
+    Work on the meshes goes through `run`, to whose caller a fault looks like a slow call. `loop`
+    and `saver` belong to one set of meshes, and so are replaced with it.
+    """
 
     loop: Loop
     saver: Saver
@@ -38,176 +42,235 @@ class Supervisor:
         recorder: Recorder,
         build_recipe: Callable[[RolloutManager, float], Recipe],
     ) -> None:
-        """`build_recipe` is called for each new set of meshes, and told when the run began."""
-        self._build_recipe = build_recipe
-        self.plan, self.config, self.recorder = plan, plan.config, recorder
-        self.last_step = self.config.steps  # of the present call of `train`
-        self._pool, self._retries = self._new_pool(), RetryBudget(self.config.faults.retries)
-        self._opened, self._turn = AsyncExitStack(), asyncio.Lock()
+        """Prepare a run without starting any mesh.
+
+        `build_recipe` is called for each new set of meshes. Its second argument is the value of
+        `time.perf_counter` at which the run began.
+        """
+        self.plan = plan
+        self.config = plan.config
+        self.recorder = recorder
         self.scaler = Scaler(plan, recorder)
-        self._callers: set[asyncio.Task[object] | None] = set()
+        self.last_step = self.config.steps  # of the present call of `Experiment.train`
+        self._build_recipe = build_recipe
+        self._folder = recorder.folder
+        self._worker_pool = self._new_worker_pool()
+        self._retries = RetryBudget(self.config.faults.retries)
+        self._resources = AsyncExitStack()
+        self._lock = asyncio.Lock()  # held by the call of `run` whose turn it is
+        self._callers: set[asyncio.Task[object] | None] = set()  # the tasks that are in `run`
         self._meshes: Meshes | None = None
-        self._furthest_step = self._changed_at = 0
-        self._evaluated: set[int] = set()
-        self._is_broken = False  # the meshes are lost, and that has been reported
+        self._needs_restart = False  # the meshes have failed, and that has been reported
+        self._furthest_step = 0  # that the run has reached, before any restart
+        self._last_change_step = 0  # after which `change` was last called
+        self._evaluated_steps: set[int] = set()
+
+    @property
+    def step(self) -> int:
+        """How many steps have been trained. A restart takes this back to a checkpoint's."""
+        return self.loop.progress.step
+
+    @property
+    def rollout_manager(self) -> RolloutManager:
+        """The manager of the present meshes."""
+        return self.loop.rollout_manager
 
     async def start(self) -> None:
-        logs = self.recorder.folder.path / "logs"
-        self._cluster = await self._opened.enter_async_context(open_cluster(self.config, logs))
-        await self._opened.enter_async_context(listening(logs.parent, self._answer))
-        self._opened.callback(asyncio.create_task(self.scaler.autoscale()).cancel)
-        self._opened.push_async_callback(self.plan.judges.close)
-        self._rebuild(self.recorder.folder.first_checkpoint)
-        await self.do(lambda: asyncio.sleep(0))
+        """Get the hosts, open the control channel, and wait until every mesh is up."""
+        run_folder = self._folder.path
+        resources = self._resources
+        self._cluster = await resources.enter_async_context(
+            open_cluster(self.config, run_folder / "logs")
+        )
+        await resources.enter_async_context(listening(run_folder, self._handle_control_request))
+        autoscaling = asyncio.create_task(self.scaler.autoscale())
+        resources.callback(autoscaling.cancel)
+        resources.push_async_callback(self.plan.judges.close)
+        self._rebuild(self._folder.first_checkpoint)
+        await self.run(lambda: asyncio.sleep(0))
 
-    async def do(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
-        """One at a time. After a restart it first trains the lost steps again."""
+    async def run(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Return the result of `work`, which is begun again after each fault.
 
-        async def caught_up(step: int) -> _Result:
-            assert self._meshes is not None
-            if not self._meshes.is_up:
-                try:
-                    await self._meshes.start(self._checkpoint)
-                except RunError as error:
-                    self._meshes.fail(error)
-                    raise
-                self.scaler.attach(self._meshes)
-            while self.loop.progress.step < step:
-                await self.train_step()
-                if self.loop.progress.step in self._evaluated:
-                    await self.evaluate()
-            return await work()
-
-        self._callers.add(caller := asyncio.current_task())
+        Calls take turns, so this first waits for any earlier one to return. After a fault it
+        restarts the meshes from the newest checkpoint, trains the lost steps again, and only then
+        repeats `work`. It raises RunError once `faults.retries` are used up. `wind_down` and
+        `stop` cancel it.
+        """
+        caller = asyncio.current_task()
+        self._callers.add(caller)
         try:
-            async with self._turn:
-                step = self.loop.progress.step
-                while True:
-                    assert self._meshes is not None
-                    try:
-                        if self._is_broken or not self._meshes.guard.is_between_steps:
-                            await self._restart()
-                        if self._meshes.failure.done():
-                            raise self._meshes.failure.result()
-                        return await run_until_failure(self._meshes.failure, caught_up(step))
-                    except Fault as fault:
-                        self._meshes.fail(fault)
-                        self._is_broken = True
-                        self._retries.record("run", fault, "restarting from the last checkpoint")
-                    except Exception as error:
-                        failure = self._meshes.failure
-                        self._is_broken |= failure.done() and failure.result() is error
-                        raise
+            async with self._lock:
+                return await self._run_with_restarts(work, self.step)
         finally:
             self._callers.discard(caller)
 
     async def train_step(self) -> None:
+        """Train the next step, and begin to write a checkpoint if one is due."""
         loop = self.loop
         try:
             await loop.train_step(self.last_step)
         except Exception:
-            await loop.recipe.reset()
+            await loop.reset_recipe()
             with suppress(OSError):  # so that the steps before the error can be read
-                await asyncio.to_thread(self.recorder.folder.episodes.flush)
+                await self.recorder.flush()
             raise
-        if loop.progress.step > self._furthest_step:
-            self._furthest_step = loop.progress.step
+        if self.step > self._furthest_step:
+            self._furthest_step = self.step
             self._retries.reset(except_for=loop.meshes.roles_down())
-        if (every := self.config.checkpoint_every) and loop.progress.step % every == 0:
+        every = self.config.checkpoint_every
+        if every and self.step % every == 0:
             await self.saver.begin_checkpoint()
 
     async def evaluate(self) -> Evaluation:
+        """Evaluate the present weights on the held-out rows, and record the result."""
         if not self.plan.held_out:
             raise ConfigError("there is nothing to evaluate: the task has no eval_data")
         evaluation = await self.loop.evaluate()
-        self.recorder.evaluation(evaluation)
-        self._evaluated.add(evaluation.step)
+        self.recorder.record_evaluation(evaluation)
+        self._evaluated_steps.add(evaluation.step)
         return evaluation
 
     async def evaluate_if_due(self) -> Evaluation | None:
-        step, every = self.loop.progress.step, self.config.eval.every
-        is_due = step in (0, self.config.steps) or (every and step % every == 0)
-        if is_due and self.plan.held_out and not self.recorder.is_evaluated(step):
+        """Evaluate before the first step, after the last, and every `eval.every`, but not twice."""
+        every = self.config.eval.every
+        is_due = self.step in (0, self.config.steps) or (every and self.step % every == 0)
+        if is_due and self.plan.held_out and not self.recorder.is_evaluated(self.step):
             return await self.evaluate()
         return None
 
     async def save(self) -> None:
-        """In this order, as a folder with a model and no checkpoint does not resume."""
+        """Write a checkpoint, the model, any episodes that are still unwritten, and the report."""
+        # The checkpoint comes first, as a folder with a model and no checkpoint does not resume.
         await self.saver.checkpoint()
         await self.saver.export()
-        await asyncio.to_thread(self.recorder.folder.episodes.flush)
+        await self.recorder.flush()
         self.recorder.write_page()
 
     async def change(self, apply: Callable[[], None]) -> None:
-        """The steps before a change of settings could not be trained again, so they are saved."""
-        await self.loop.recipe.reset()
+        """Call `apply`, which changes the run's settings, between two steps.
+
+        A checkpoint is written first, as the earlier steps could not be trained again afterwards.
+        """
+        await self.loop.reset_recipe()
         await self.saver.checkpoint()
         apply()
-        self._changed_at = self.loop.progress.step
-        self._pool.close()  # its workers would keep the modules that they have imported
-        self._pool = self.loop.rollout_manager.pool = self._new_pool()
+        self._last_change_step = self.step
+        self._worker_pool.close()  # its workers would keep the modules that they have imported
+        self._worker_pool = self._new_worker_pool()
+        self.rollout_manager.pool = self._worker_pool
 
     async def wind_down(self) -> None:
-        """A step that has begun its update is finished and saved. Any other work is dropped."""
+        """Cancel the work in progress, and save the last whole step.
+
+        A step that has begun its update holds the guard's lock, so this waits for it to finish.
+        """
         if self._meshes is None or not self._meshes.is_up:
             return
         loop = self.loop
         async with self._meshes.guard.lock:
             await self._cancel_callers()
-        await loop.recipe.reset()
+        await loop.reset_recipe()
         await self.saver.save_at_exit()
 
     async def stop(self) -> None:
+        """Cancel the work in progress, and stop every process. This begins no checkpoint."""
         await self._cancel_callers()
-        self._pool.close()
+        self._worker_pool.close()
         await self._stop_meshes()
-        await self._opened.aclose()
+        await self._resources.aclose()
 
-    async def _answer(self, change: dict[str, Any]) -> list[dict[str, Any]]:
-        """For `python -m rlmesh.scale`."""
-        if change:
-            await self.scaler.scale(**change)
+    async def _run_with_restarts(
+        self, work: Callable[[], Awaitable[_Result]], step: int
+    ) -> _Result:
+        """Try `work` after `step` until it ends without a fault, or the retries are used up."""
+        while True:
+            assert self._meshes is not None
+            try:
+                if self._needs_restart or not self._meshes.guard.is_between_steps:
+                    await self._restart()
+                failure = self._meshes.failure
+                if failure.done():
+                    raise failure.result()
+                return await run_until_failure(failure, self._catch_up_and_run(work, step))
+            except Fault as fault:
+                self._meshes.fail(fault)
+                self._needs_restart = True
+                self._retries.record("run", fault, "restarting from the last checkpoint")
+            except Exception as error:
+                failure = self._meshes.failure
+                if failure.done() and failure.result() is error:
+                    self._needs_restart = True
+                raise
+
+    async def _catch_up_and_run(self, work: Callable[[], Awaitable[_Result]], step: int) -> _Result:
+        """Start the meshes if they are new, repeat any lost steps up to `step`, and run `work`."""
+        assert self._meshes is not None
+        if not self._meshes.is_up:
+            try:
+                await self._meshes.start(self._checkpoint)
+            except RunError as error:
+                self._meshes.fail(error)
+                raise
+            self.scaler.attach(self._meshes)
+        while self.step < step:
+            await self.train_step()
+            if self.step in self._evaluated_steps:
+                await self.evaluate()
+        return await work()
+
+    async def _handle_control_request(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        """Resize a pool if `python -m rlmesh.scale` asks for it, and return each pool's state."""
+        if request:
+            await self.scaler.scale(**request)
         return [asdict(pool) for pool in self.scaler.status()]
 
     async def _restart(self) -> None:
+        """Stop the meshes, and go back to the newest checkpoint, or to step 0 if there is none."""
         await self._stop_meshes()
         try:
-            checkpoint = await asyncio.to_thread(self.recorder.folder.checkpoints.newest)
+            checkpoint = await asyncio.to_thread(self._folder.checkpoints.newest)
         except ConfigError as error:
             raise RunError(f"the run cannot restart: {error}") from None
-        if (checkpoint.progress.step if checkpoint else 0) < self._changed_at:
+        step = checkpoint.progress.step if checkpoint else 0
+        if step < self._last_change_step:
             raise RunError(
-                f"the run cannot restart: it was changed after step {self._changed_at}, and has "
-                "no checkpoint since"
+                f"the run cannot restart: it was changed after step {self._last_change_step}, and "
+                "has no checkpoint since"
             )
         self._rebuild(checkpoint)
 
     def _rebuild(self, checkpoint: Checkpoint | None) -> None:
-        """All as it was at `checkpoint`, with meshes that are yet to be started."""
+        """Put the run back as it was at `checkpoint`, on new meshes that are not yet started."""
+        plan = self.plan
         self.recorder.rewind(checkpoint)
-        self._checkpoint, began = checkpoint, time.perf_counter() - elapsed(self.recorder.metrics)
-        self._meshes = Meshes(self.plan.placement, self._cluster, self._retries)
+        self._checkpoint = checkpoint
+        run_start_s = time.perf_counter() - elapsed_seconds(self.recorder.metrics)
+        self._meshes = Meshes(plan.placement, self._cluster, self._retries)
         rollout_manager = RolloutManager(
-            self.config, self.plan.chat, self.plan.judges, self._meshes, self._pool
+            self.config, plan.chat, plan.judges, self._meshes, self._worker_pool
         )
-        progress = checkpoint.progress if checkpoint else Progress(0, (0,) * len(self.plan.train))
-        recipe = self._build_recipe(rollout_manager, began)
-        self.loop = Loop(self.plan, rollout_manager, recipe, self.recorder, progress)
-        self.saver, self._is_broken = Saver(self.loop), False
-        for prompts in self.plan.train if checkpoint else ():
-            prompts.split.trust_functions()
+        progress = checkpoint.progress if checkpoint else Progress(0, (0,) * len(plan.train))
+        recipe = self._build_recipe(rollout_manager, run_start_s)
+        self.loop = Loop(plan, rollout_manager, recipe, self.recorder, progress)
+        self.saver = Saver(self.loop, self._meshes, self.recorder, plan)
+        self._needs_restart = False
+        if checkpoint is not None:
+            for dataset in plan.train:
+                dataset.split.trust_functions()
 
     async def _stop_meshes(self) -> None:
         if self._meshes is not None:
-            await self.loop.recipe.reset()
+            await self.loop.reset_recipe()
             await self._meshes.stop()
-            await self.saver.settle()
+            await self.saver.wait_for_checkpoint()
 
     async def _cancel_callers(self) -> None:
+        """Cancel every call of `run`, and wait until they have ended."""
         callers = [task for task in self._callers if task is not None]
         for task in callers:
             task.cancel()
         await asyncio.gather(*callers, return_exceptions=True)
 
-    def _new_pool(self) -> Pool:
+    def _new_worker_pool(self) -> Pool:
         return Pool(self.config.rollout.reward_timeout_s, self.config.rollout.reward_workers)

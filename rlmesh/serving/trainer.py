@@ -38,6 +38,18 @@ class TrainerMesh:
         self._microbatch_tokens = placement.trainer.microbatch_tokens
         self._savers = self.mesh.processes.spawn(CheckpointActor)
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether one of the trainer's processes has died or hung."""
+        return self.mesh.processes.failure.done()
+
+    async def wait_until_idle(self, timeout_s: float) -> bool:
+        """Wait for the trainer's unanswered calls, and return whether it is idle in time."""
+        calls = self.mesh.processes.calls
+        if calls:
+            await asyncio.wait(calls, timeout=timeout_s)
+        return not calls
+
     async def forward_backward(
         self,
         trajectories: Sequence[Trajectory],

@@ -1,1 +1,1 @@
-"""The run folder and its checkpoints: the formats that must last."""
+"""The run folder and its checkpoints, whose formats every later release must be able to read."""

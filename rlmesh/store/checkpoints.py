@@ -17,34 +17,39 @@ from rlmesh.types import Metrics, Progress
 
 logger = logging.getLogger(__name__)
 
-
 FORMAT_VERSION = 1
-Files = dict[str, list[int]]  # by name: the size and the CRC-32
+Files = dict[str, list[int]]  # each file's size and CRC-32, by its name
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder, and what its state.json says."""
+
     path: Path
     progress: Progress
-    updates: int  # Adam's steps
-    versions: list[int]  # those before the masters' own that it holds
+    updates: int  # how many optimizer steps were made
+    versions: list[int]  # the earlier versions of the weights that it also holds, for staleness
     identity: dict[str, Any]  # of its run
     metrics: Metrics  # its step's line
 
 
 class _DamagedError(Exception):
-    pass
+    """A checkpoint's files are not as they were written."""
 
 
 def checksum(file: Path) -> list[int]:
-    size = crc = 0
+    """Return a file's size and CRC-32."""
+    size = 0
+    crc = 0
     with file.open("rb") as stream:
         while block := stream.read(1 << 24):
-            size, crc = size + len(block), zlib.crc32(block, crc)
+            size += len(block)
+            crc = zlib.crc32(block, crc)
     return [size, crc]
 
 
 def check_format(path: Path, version: Any) -> None:
+    """Raise ConfigError unless this rlmesh can read that version of the format."""
     if version != FORMAT_VERSION:
         raise ConfigError(
             f"{path} has format version {version!r:.20}, and this rlmesh reads {FORMAT_VERSION}; "
@@ -53,16 +58,22 @@ def check_format(path: Path, version: Any) -> None:
 
 
 class Checkpoints:
-    def __init__(self, run: Path) -> None:
-        self.folder = run / "checkpoints"
+    """The checkpoints of one run folder."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "checkpoints"
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
+        """Return the checkpoints' folders, oldest first, without checking them."""
         found = (p for p in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", p.name))
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
     def newest(self) -> Checkpoint | None:
-        """Every byte is checked. Damaged ones are set aside if an older one can stand in."""
+        """Return the newest undamaged checkpoint, or None if there is no checkpoint at all.
+
+        Every byte of it is checked. Newer ones that are damaged are renamed, with a warning. If
+        all are damaged, this changes nothing and raises ConfigError.
+        """
         damaged: dict[Path, _DamagedError] = {}
         for path in reversed(self.paths()):
             try:
@@ -72,27 +83,33 @@ class Checkpoints:
             except _DamagedError as damage:
                 damaged[path] = damage
                 continue
-            for other, why in damaged.items():
+            for other, cause in damaged.items():
                 aside = set_aside(other, "damaged")
                 logger.warning(
-                    f"{other} is damaged ({why}) and is now {aside.name}; using {path.name}"
+                    f"{other} is damaged ({cause}) and is now {aside.name}; using {path.name}"
                 )
             return checkpoint
         if damaged:
-            causes = "; ".join(f"{path.name}: {why}" for path, why in damaged.items())
+            causes = "; ".join(f"{path.name}: {cause}" for path, cause in damaged.items())
             raise ConfigError(f"every checkpoint in {self.folder} is damaged ({causes})")
         return None
 
-    def draft(self) -> Path:
-        """A hidden folder to write in. A killed run's ranks may still be writing in theirs."""
-        (path := self.folder / f".draft-{uuid.uuid4().hex}").mkdir(parents=True)
+    def new_draft(self) -> Path:
+        """Create a hidden folder to write a checkpoint in, and return it.
+
+        Its name is random, as the ranks of a killed run may still be writing in theirs.
+        """
+        path = self.folder / f".draft-{uuid.uuid4().hex}"
+        path.mkdir(parents=True)
         return path
 
     def drop_drafts(self) -> None:
+        """Delete every hidden folder of an unfinished or a discarded checkpoint."""
         for path in self.folder.glob(".draft-*"):
             shutil.rmtree(path, ignore_errors=True)
 
     def commit(self, draft: Checkpoint, files: Files, num_kept: int) -> None:
+        """Make a draft a checkpoint in one rename, and delete all but the last `num_kept`."""
         write_state(draft, files)
         draft.path.rename(self.folder / f"step-{draft.progress.step}")
         sync(self.folder)
@@ -102,7 +119,7 @@ class Checkpoints:
 
 
 def write_state(draft: Checkpoint, files: Files) -> None:
-    """Complete a folder whose tensors have been written."""
+    """Write state.json into a folder whose tensors are written, and wait for the disk."""
     state = {
         **draft.progress._asdict(),
         "updates": draft.updates,
@@ -129,6 +146,7 @@ def _crc(state: Any) -> int:
 
 
 def _read(path: Path) -> Checkpoint:
+    """Read a checkpoint's state, and check all its files against it, or raise _DamagedError."""
     try:
         record = json.loads((path / "state.json").read_bytes())
         check_format(path, record["format_version"])
@@ -136,15 +154,21 @@ def _read(path: Path) -> Checkpoint:
         if record["crc32"] != _crc(state):
             raise _DamagedError("state.json has changed")
         present = {file.name: file for file in path.glob("*.safetensors") if file.is_file()}
-        if odd := present.keys() ^ state["files"].keys():
-            raise _DamagedError(f"{min(odd)} is {'foreign' if min(odd) in present else 'missing'}")
+        if mismatched := present.keys() ^ state["files"].keys():
+            name = min(mismatched)
+            raise _DamagedError(f"{name} is {'foreign' if name in present else 'missing'}")
         with ThreadPoolExecutor() as threads:
             for name, found in zip(present, threads.map(checksum, present.values()), strict=True):
                 if found != state["files"][name]:
                     raise _DamagedError(f"{name} has changed")
-        progress = Progress(state["step"], tuple(state["position"]), state["idle_steps"])
-        rest = (state[key] for key in ("updates", "versions", "identity", "metrics"))
-        return Checkpoint(path, progress, *rest)
+        return Checkpoint(
+            path=path,
+            progress=Progress(state["step"], tuple(state["position"]), state["idle_steps"]),
+            updates=state["updates"],
+            versions=state["versions"],
+            identity=state["identity"],
+            metrics=state["metrics"],
+        )
     except ConfigError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""The run folder. docs/run-folder.md describes its format."""
+"""Create or resume a run folder, and write its files. docs/run-folder.md has the format."""
 
 import fcntl
 import json
@@ -33,10 +33,18 @@ from rlmesh.types import Metrics
 
 logger = logging.getLogger(__name__)
 
-
-_BEFORE_TRAINING = {
-    *("config.json", "metrics.jsonl", "episodes.jsonl", "scaling.jsonl", "report.html"),
-    *(".config.json.new", ".report.html.new", "logs", "tensorboard", "wandb"),
+# All that a folder can hold before its run has trained a step.
+_UNTRAINED_FILES = {
+    "config.json",
+    ".config.json.new",
+    "metrics.jsonl",
+    "episodes.jsonl",
+    "scaling.jsonl",
+    "report.html",
+    ".report.html.new",
+    "logs",
+    "tensorboard",
+    "wandb",
 }
 _PACKAGES = (
     "rlmesh",
@@ -51,10 +59,14 @@ _PACKAGES = (
 
 
 def check_out(out: str | Path | None) -> None:
-    """It must be new, empty, or the folder of a run that has ended. This changes nothing."""
-    if out is None or not (path := Path(out).expanduser()).exists():
+    """Raise ConfigError unless `out` is new, empty, or the folder of a run that has ended.
+
+    This changes nothing on the disk.
+    """
+    if out is None:
         return
-    if path.is_dir() and not any(path.iterdir()):
+    path = Path(out).expanduser()
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     if not (path / "episodes.jsonl").is_file() and not Checkpoints(path).paths():
         raise ConfigError(f"out={str(out)!r} exists and is not an empty folder or a run's")
@@ -71,6 +83,7 @@ def recorded_config(out: str | Path | None) -> dict[str, Any]:
 
 
 def _lock(file: IO[bytes], out: str | Path | None, kind: int) -> None:
+    """Lock a run's episodes.jsonl until it is closed. A live run holds that lock exclusively."""
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -78,16 +91,23 @@ def _lock(file: IO[bytes], out: str | Path | None, kind: int) -> None:
 
 
 class RunFolder:
+    """A run folder that this process holds, so that no other run can use it until `close`."""
+
     def __init__(self, config: Config, identity: Identity) -> None:
-        """Claim `config.out`, or a new folder under outputs/. One that is refused is unchanged."""
+        """Claim `config.out`, or a new folder under outputs/, and write config.json.
+
+        If the folder holds an earlier run, `first_checkpoint` is the one to resume from. A folder
+        that is refused, with a ConfigError, is left unchanged.
+        """
         self.identity = identity.record
         self.changed_lr: float | None = None  # what `Experiment.change` set before a resume
-        self._last_line = (-1, 0)  # its step, and where it starts
+        self._last_metrics_step: float | None = -1  # of the last line of metrics.jsonl
+        self._last_metrics_offset = 0  # at which that line starts
         with ExitStack() as stack:
             try:
-                self.path = self._claim(config).resolve()
-                self._held = stack.enter_context((self.path / "episodes.jsonl").open("ab"))
-                _lock(self._held, config.out, fcntl.LOCK_EX)
+                self.path = _create_folder(config).resolve()
+                self._locked_log = stack.enter_context((self.path / "episodes.jsonl").open("ab"))
+                _lock(self._locked_log, config.out, fcntl.LOCK_EX)
                 self.checkpoints = Checkpoints(self.path)
                 self.episodes = EpisodeLog(self.path / "episodes.jsonl")
                 self.first_checkpoint: Checkpoint | None = None
@@ -100,7 +120,7 @@ class RunFolder:
                     "resumes": [],
                     "changes": [],
                 }
-                if earlier := self._earlier_run():
+                if earlier := self._read_earlier_run():
                     self._resume(earlier, config, identity)
                 self._write_config(self._record)
                 (self.path / "logs").mkdir(exist_ok=True)
@@ -110,34 +130,40 @@ class RunFolder:
                     f"cannot create the run folder {error.filename}: {error.strerror}"
                 ) from None
             stack.pop_all()
-        self._tidy()
+        self._remove_drafts()
 
     def close(self) -> None:
+        """Finish writing the episodes, remove what is half written, and release the folder."""
         self.episodes.close()
-        self._tidy()
-        self._held.close()
+        self._remove_drafts()
+        self._locked_log.close()
 
     def rewind(self, step: int) -> list[Metrics]:
         """Cut both logs after `step`, and return the metrics that stay."""
         self.episodes.cut_after(step)
-        metrics, self._last_line = [], (-1, 0)
+        self._last_metrics_step = -1
+        self._last_metrics_offset = 0
+        metrics = []
         with (self.path / "metrics.jsonl").open("r+b") as file:
-            for number, text in _up_to(step, file):
+            for line_step, text in _keep_lines_up_to(step, file):
                 with suppress(ValueError):
                     metrics.append(json.loads(text))
-                    self._last_line = number, file.tell() - len(text)
+                    self._last_metrics_step = line_step
+                    self._last_metrics_offset = file.tell() - len(text)
         return metrics
 
     def write_metrics(self, metrics: Metrics) -> None:
         """Add a step's line, or rewrite it if it is the last one."""
         with (self.path / "metrics.jsonl").open("r+b") as file:
-            if self._last_line[0] != metrics["step"]:
-                self._last_line = int(metrics["step"] or 0), file.seek(0, os.SEEK_END)
-            file.seek(self._last_line[1])
-            file.write(json.dumps(finite(metrics)).encode() + b"\n")
+            if self._last_metrics_step != metrics["step"]:
+                self._last_metrics_step = metrics["step"]
+                self._last_metrics_offset = file.seek(0, os.SEEK_END)
+            file.seek(self._last_metrics_offset)
+            file.write(json.dumps(with_finite_values(metrics)).encode() + b"\n")
             file.truncate()
 
     def write_scaling(self, event: dict[str, Any]) -> None:
+        """Add a line to scaling.jsonl."""
         with (self.path / "scaling.jsonl").open("a") as file:
             file.write(json.dumps(event) + "\n")
 
@@ -159,26 +185,15 @@ class RunFolder:
         for name in ("episodes.jsonl", "metrics.jsonl", "."):
             sync(self.path / name)
 
-    @staticmethod
-    def _claim(config: Config) -> Path:
-        if config.out is not None:
-            (path := Path(config.out).expanduser()).mkdir(parents=True, exist_ok=True)
-            return path
-        stem = f"{config.name}-{datetime.now():%Y%m%d-%H%M%S}"
-        paths = (Path("outputs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
-        Path("outputs").mkdir(exist_ok=True)
-        while True:
-            try:
-                (path := next(paths)).mkdir()
-                return path
-            except FileExistsError:
-                continue
+    def _read_earlier_run(self) -> Record | None:
+        """Return the config.json of the run that this folder holds, or None to start anew.
 
-    def _earlier_run(self) -> Record | None:
-        """Return its config.json. A run that trained nothing gives way to any other."""
+        A run that has trained nothing is replaced, unless it has the same identity and has
+        recorded a call of `Experiment.change`.
+        """
         file = self.path / "config.json"
         names = {path.name for path in self.path.iterdir()}
-        is_untrained = self._held.tell() == 0 and names <= _BEFORE_TRAINING
+        is_untrained = self._locked_log.tell() == 0 and names <= _UNTRAINED_FILES
         if is_untrained and not file.exists():
             return None
         try:
@@ -196,21 +211,26 @@ class RunFolder:
         return record
 
     def _resume(self, earlier: Record, config: Config, identity: Identity) -> None:
-        """Refuse the earlier run, or take over its newest checkpoint and its history."""
+        """Take over the earlier run's newest checkpoint and its history, and log what differs.
 
-        def check(theirs: Record, where: Path) -> Comparison:
-            return _check_identity(theirs, identity, earlier["changes"], config, where)
+        Raises ConfigError if this run may not continue that one.
+        """
+
+        def check(recorded: Record, where: Path) -> Comparison:
+            return _check_identity(recorded, identity, earlier["changes"], config, where)
 
         comparison = check(earlier["identity"], self.path)
-        known = list(earlier["former_identities"])
-        checkpoint = self.first_checkpoint = self._newest_checkpoint()
+        former_identities = list(earlier["former_identities"])
+        checkpoint = self._newest_checkpoint()
+        self.first_checkpoint = checkpoint
         if checkpoint and not any(
-            is_same_identity(checkpoint.identity, one) for one in (*known, earlier["identity"])
+            is_same_identity(checkpoint.identity, one)
+            for one in (*former_identities, earlier["identity"])
         ):
             comparison.task_changes += check(checkpoint.identity, checkpoint.path).task_changes
-            known.append(checkpoint.identity)
-        if earlier["identity"] not in (*known, self.identity):
-            known.append(earlier["identity"])
+            former_identities.append(checkpoint.identity)
+        if earlier["identity"] not in (*former_identities, self.identity):
+            former_identities.append(earlier["identity"])
 
         step = checkpoint.progress.step if checkpoint else 0
         allowed = config.allow_changed_task
@@ -226,15 +246,13 @@ class RunFolder:
         }
         self.changed_lr = inherited.lr
         self._record |= {
-            "former_identities": known,
+            "former_identities": former_identities,
             "resumes": [*earlier["resumes"], resume],
             "changes": inherited.kept,
         }
 
-        listed = [f"{name}={new} (was {old})" for name, (old, new) in changed.items()]
-        logger.info(
-            ", with ".join(filter(None, [f"Resuming after step {step}", ", ".join(listed)]))
-        )
+        listed = ", ".join(f"{name}={new} (was {old})" for name, (old, new) in changed.items())
+        logger.info(f"Resuming after step {step}" + (f", with {listed}" if listed else ""))
         if comparison.task_changes:
             logger.warning(f"going on with a changed task: {'; '.join(comparison.task_changes)}")
         position = checkpoint.progress.position if checkpoint else ()
@@ -245,11 +263,13 @@ class RunFolder:
             logger.warning(warning)
 
     def _newest_checkpoint(self) -> Checkpoint | None:
-        for name in ("model", "adapter"):  # an export was killed between its two renames
-            if (old := self.path / f".{name}.old").exists() and not (self.path / name).exists():
+        """Return the checkpoint to resume from, or None if the run may start again from step 0."""
+        for name in ("model", "adapter"):
+            old = self.path / f".{name}.old"  # left by an export that was killed between renames
+            if old.exists() and not (self.path / name).exists():
                 old.rename(self.path / name)
         checkpoint = self.checkpoints.newest()
-        if checkpoint is None and self._held.tell() > 0:
+        if checkpoint is None and self._locked_log.tell() > 0:
             if (self.path / "model").exists():
                 raise ConfigError(
                     f"{self.path} has a trained model and no checkpoint to go on from; choose "
@@ -264,19 +284,37 @@ class RunFolder:
         sync(self.path)
         self._record = record
 
-    def _tidy(self) -> None:
-        """Remove what was left half written."""
+    def _remove_drafts(self) -> None:
+        """Remove any checkpoint or export that was left half written."""
         self.checkpoints.drop_drafts()
         for name in (".model.new", ".adapter.new"):
             shutil.rmtree(self.path / name, ignore_errors=True)
 
 
+def _create_folder(config: Config) -> Path:
+    """Create `config.out` if it is missing, or else a folder of an unused name under outputs/."""
+    if config.out is not None:
+        path = Path(config.out).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+    Path("outputs").mkdir(exist_ok=True)
+    name = f"{config.name}-{datetime.now():%Y%m%d-%H%M%S}"
+    path = Path("outputs", name)
+    suffixes = count(2)
+    while True:
+        try:
+            path.mkdir()
+            return path
+        except FileExistsError:
+            path = Path("outputs", f"{name}-{next(suffixes)}")
+
+
 def _check_identity(
-    theirs: Record, identity: Identity, changes: list[Record], config: Config, where: Path
+    recorded: Record, identity: Identity, changes: list[Record], config: Config, where: Path
 ) -> Comparison:
     """Return what differs, or raise ConfigError if the run may not go on in spite of it."""
     try:
-        comparison = compare(theirs, identity, changes)
+        comparison = compare(recorded, identity, changes)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"the identity in {where} is damaged: {error!r}") from None
     if comparison.conflicts:
@@ -293,12 +331,16 @@ def _check_identity(
     return comparison
 
 
-def finite(metrics: Metrics) -> Metrics:
-    return {k: None if v is None or not math.isfinite(v) else v for k, v in metrics.items()}
+def with_finite_values(metrics: Metrics) -> Metrics:
+    """Return the metrics with None for each NaN and infinity, which JSON cannot hold."""
+    return {
+        name: value if value is not None and math.isfinite(value) else None
+        for name, value in metrics.items()
+    }
 
 
-def _up_to(step: int, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    """A log's whole lines up to `step`, with their steps. At its end it cuts off the rest."""
+def _keep_lines_up_to(step: int, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Yield a log's whole lines up to `step`, with their steps, and then cut off the rest."""
     end = 0
     for text in file:
         found = LINE_START.match(text)
@@ -311,6 +353,7 @@ def _up_to(step: int, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def package_versions() -> dict[str, str | None]:
+    """Return the version of each package that a run depends on, or None if it is missing."""
     return {name: _version(name) for name in _PACKAGES}
 
 

@@ -1,4 +1,4 @@
-"""Whether a run may go on in a folder, and what it takes over from `Experiment.change`."""
+"""Decide whether a run may resume in a folder, and which earlier changes of settings hold."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,8 @@ from rlmesh.config.record import differences
 
 Record = dict[str, Any]
 
-_FIXED = ("model", "tasks", "precision", "seed", "trainer")
+# The parts of an identity that not even `allow_changed_task` lets change.
+_FIXED_KEYS = ("model", "tasks", "precision", "seed", "trainer")
 
 
 @dataclass(frozen=True)
@@ -28,33 +29,36 @@ class Comparison:
     notes: list[str] = field(default_factory=list)  # on what could not be compared
 
 
-def compare(theirs: Record, identity: Identity, changes: Sequence[Record]) -> Comparison:
+def compare(recorded: Record, identity: Identity, changes: Sequence[Record]) -> Comparison:
     """Compare a folder's identity with a run's. `changes` are the folder's calls of `change`."""
-    is_legacy = "inputs" not in theirs
-    ours = identity.legacy() if is_legacy else identity.record
-    found = Comparison()
-    for name, (old, new) in differences({key: theirs[key] for key in _FIXED}, ours).items():
-        found.conflicts.append(_differs(name, old, new))
-    if found.conflicts:
-        return found
+    is_legacy = "inputs" not in recorded
+    current = identity.legacy() if is_legacy else identity.record
+    result = Comparison()
+    fixed = {key: recorded[key] for key in _FIXED_KEYS}
+    for name, (old, new) in differences(fixed, current).items():
+        result.conflicts.append(_differs(name, old, new))
+    if result.conflicts:
+        return result
 
     if is_legacy:
-        for name, (old, new) in differences(theirs["task"], ours["task"], "task").items():
-            found.task_changes.append(_differs(name, old, new))
-        found.notes.append(
-            "The folder has no record of a prompt function's output, the held-out rows, picture "
+        for name, (old, new) in differences(recorded["task"], current["task"], "task").items():
+            result.task_changes.append(_differs(name, old, new))
+        result.notes.append(
+            "The folder has no record of a prompt function's output, the held-out rows, image "
             "files, the tools' schemas or the chat format. They are compared from now on."
         )
-        return found
+        return result
 
-    for number, (old, new) in enumerate(zip(theirs["inputs"], ours["inputs"], strict=True)):
-        task = _field(ours, number)
-        known = [old["reward"], *(c["reward"] for c in _of_reward(changes, number))]
+    for task_index, (old, new) in enumerate(
+        zip(recorded["inputs"], current["inputs"], strict=True)
+    ):
+        task = _task_field(current, task_index)
+        known = [old["reward"], *(c["reward"] for c in _reward_changes(changes, task_index))]
         if new["reward"] not in known:
-            found.task_changes.append(_differs(f"{task}.reward", old["reward"], new["reward"]))
-        found.task_changes += _task_changes(task, old, new)
-        found.notes += _notes(task, old["data"], new["data"])
-    return found
+            result.task_changes.append(_differs(f"{task}.reward", old["reward"], new["reward"]))
+        result.task_changes += _task_changes(task, old, new)
+        result.notes += _comparison_notes(task, old["data"], new["data"])
+    return result
 
 
 def is_same_identity(first: Record, second: Record) -> bool:
@@ -64,14 +68,15 @@ def is_same_identity(first: Record, second: Record) -> bool:
     return not differences(first, second)
 
 
-def describe_positions(theirs: Record, ours: Record, position: Sequence[int]) -> Iterator[str]:
-    """Say where each task whose number of rows has changed goes on."""
-    for number, num_drawn in enumerate(position):
-        num_rows = _num_rows(ours, number)
-        if num_rows != _num_rows(theirs, number):
+def describe_positions(recorded: Record, current: Record, position: Sequence[int]) -> Iterator[str]:
+    """Yield a note for each task whose number of rows has changed, saying where it resumes."""
+    for task_index, num_drawn in enumerate(position):
+        num_rows = _num_rows(current, task_index)
+        if num_rows != _num_rows(recorded, task_index):
+            task = _task_field(current, task_index)
             epoch, index = divmod(num_drawn, num_rows)
             yield (
-                f"{_field(ours, number)}.data keeps its count of {num_drawn} rows drawn, and so "
+                f"{task}.data keeps its count of {num_drawn} rows drawn, and so "
                 f"goes on after {index} of its {num_rows} rows in epoch {epoch + 1}. That epoch is "
                 "shuffled anew, and may repeat or miss rows; each later one uses every row once."
             )
@@ -79,54 +84,59 @@ def describe_positions(theirs: Record, ours: Record, position: Sequence[int]) ->
 
 @dataclass
 class Inheritance:
-    """What a resumed run makes of the earlier calls of `Experiment.change`."""
+    """What a resumed run keeps of the earlier calls of `Experiment.change`."""
 
-    kept: list[Record]
+    kept: list[Record]  # the changes that stay in config.json
     lr: float | None = None  # that replaces the config's
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 def inherit(
-    changes: Sequence[Record], step: int, lr: float, ours: Record, allow_changed_task: bool
+    changes: Sequence[Record], step: int, lr: float, current: Record, allow_changed_task: bool
 ) -> Inheritance:
     """Decide which changes hold for a run that goes on after `step`, and whose config has `lr`."""
-    found = Inheritance([change for change in changes if change["step"] <= step])
+    result = Inheritance([change for change in changes if change["step"] <= step])
     if later := [change["step"] for change in changes if change["step"] > step]:
-        found.warnings.append(
+        result.warnings.append(
             f"the run goes back to step {step}, so Experiment.change after step {later[0]} is "
             "undone; call it again"
         )
 
-    if of_lr := [change for change in found.kept if "lr" in change]:
-        last = of_lr[-1]
+    if lr_changes := [change for change in result.kept if "lr" in change]:
+        last = lr_changes[-1]
         source = f"lr={last['lr']}, which Experiment.change set after step {last['step']}"
         if last["config_lr"] == lr:
-            found.lr = last["lr"]
-            found.notes.append(f"Going on with {source}, and not the config's trainer.lr={lr}.")
+            result.lr = last["lr"]
+            result.notes.append(f"Going on with {source}, and not the config's trainer.lr={lr}.")
         else:
-            found.kept = [change for change in found.kept if change not in of_lr]
-            found.notes.append(f"Going on with the config's new trainer.lr={lr}, and not {source}.")
+            result.kept = [change for change in result.kept if change not in lr_changes]
+            result.notes.append(
+                f"Going on with the config's new trainer.lr={lr}, and not {source}."
+            )
 
-    for number, inputs in enumerate(ours["inputs"]):
-        if not (of_reward := _of_reward(found.kept, number)):
+    for task_index, inputs in enumerate(current["inputs"]):
+        reward_changes = _reward_changes(result.kept, task_index)
+        if not reward_changes:
             continue
-        last = of_reward[-1]
+        last = reward_changes[-1]
+        task = _task_field(current, task_index)
         is_in_config = last["reward"] == inputs["reward"]
         sentence = (
-            f"Experiment.change set {_field(ours, number)}.reward to {last['reward']} after step "
+            f"Experiment.change set {task}.reward to {last['reward']} after step "
             f"{last['step']}. A run folder holds no code, so the run goes on with the config's "
             f"{inputs['reward']}, at the config's weights."
         )
         if is_in_config or allow_changed_task:
-            found.kept = [change for change in found.kept if change not in of_reward]
-            found.notes.append(sentence)
+            result.kept = [change for change in result.kept if change not in reward_changes]
+            result.notes.append(sentence)
         else:
-            found.warnings.append(f"{sentence} Put the new reward there, or call change again")
-    return found
+            result.warnings.append(f"{sentence} Put the new reward there, or call change again")
+    return result
 
 
 def _task_changes(task: str, old: Record, new: Record) -> Iterator[str]:
+    """Yield a sentence for each difference between two records of a task, its rewards aside."""
     for name in ("episode", "tools"):
         if old[name] != new[name]:
             yield _differs(f"{task}.{name}", old[name], new[name])
@@ -147,30 +157,33 @@ def _task_changes(task: str, old: Record, new: Record) -> Iterator[str]:
 
 
 def _row_changes(task: str, data: str, old: Record, new: Record) -> Iterator[str]:
+    """Yield a sentence for each difference between two records of the rows named `data`."""
     if old["rows"] != new["rows"]:
         yield f"its {data} had {old['rows']} rows, and now has {new['rows']}"
         return
     if old["prompts"] != new["prompts"]:
         yield f"the prompts that {task}.prompt takes from {data} have changed"
     elif new["prompts"] is not None and old["pictures"] != new["pictures"]:
-        yield f"the pictures of {data} have changed"
+        yield f"the images of {data} have changed"
     before = old["columns"]
     now = new["columns"]
-    is_whole = old["all_columns"] and new["all_columns"]
-    names = before.keys() | now.keys() if is_whole else before.keys() & now.keys()
+    sees_whole_rows = old["all_columns"] and new["all_columns"]
+    names = before.keys() | now.keys() if sees_whole_rows else before.keys() & now.keys()
     if changed := [repr(name) for name in sorted(names) if before.get(name) != now.get(name)]:
-        reader = "a function gets with the whole row" if is_whole else "a function reads"
+        reader = "a function gets with the whole row" if sees_whole_rows else "a function reads"
         yield f"columns of {data} that {reader} have changed: {', '.join(changed[:8])}"
 
 
-def _notes(task: str, old: Record, new: Record) -> Iterator[str]:
+def _comparison_notes(task: str, old: Record, new: Record) -> Iterator[str]:
+    """Yield a note on each part of a task's rows that could not be compared."""
     if new["prompts"] is None:
         yield (
             f"{task}.prompt gives one row different prompts, so the rows are compared, and its "
             "output is not."
         )
-    is_whole = old["all_columns"] and new["all_columns"]
-    if not is_whole and (added := sorted(new["columns"].keys() - old["columns"].keys())):
+    sees_whole_rows = old["all_columns"] and new["all_columns"]
+    added = sorted(new["columns"].keys() - old["columns"].keys())
+    if added and not sees_whole_rows:
         yield f"The functions of {task} now read {added[:8]}, of which the folder has no record."
 
 
@@ -178,16 +191,18 @@ def _differs(name: str, old: Any, new: Any) -> str:
     return f"its {name} is {old!r:.80}, and this one's is {new!r:.80}"
 
 
-def _field(identity: Record, number: int) -> str:
+def _task_field(identity: Record, task_index: int) -> str:
+    """Return how messages name the task with that index."""
     names = identity["tasks"]
-    return f"task.{names[number]}" if len(names) > 1 else "task"
+    return f"task.{names[task_index]}" if len(names) > 1 else "task"
 
 
-def _of_reward(changes: Sequence[Record], task: int) -> list[Record]:
+def _reward_changes(changes: Sequence[Record], task: int) -> list[Record]:
     return [change for change in changes if "reward" in change and change["task"] == task]
 
 
 def _num_rows(identity: Record, task: int) -> int:
+    """Return a task's number of training rows, from an identity of either kind."""
     if "inputs" in identity:
         return identity["inputs"][task]["data"]["rows"]
     names = identity["tasks"]

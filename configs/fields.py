@@ -1,4 +1,4 @@
-"""Answer with one field of a sentence, and nothing else."""
+"""The quickstart's task: answer with one field of a sentence, and nothing else."""
 
 import random
 
@@ -19,7 +19,9 @@ HELD_OUT_WORDS = 8  # the last of each list appear only in the held-out rows
 
 
 def _rows(count: int, words: slice) -> list[dict[str, str]]:
-    rng, rows = random.Random(0), []
+    """Return questions about made-up people, built from that slice of each list of words."""
+    rng = random.Random(0)
+    rows = []
     for field in ["city", "name"] * (count // 2):
         lists = {"name": NAMES, "city": _CITIES, "job": _JOBS}
         person = {key: rng.choice(options[words]) for key, options in lists.items()}
@@ -28,9 +30,11 @@ def _rows(count: int, words: slice) -> list[dict[str, str]]:
 
 
 def partial_credit(completion: str, answer: str) -> float:
-    """Half for starting with the answer, and half for the share of the text that it makes up."""
+    """Give half for starting with the answer, and half for the share of the text that it fills."""
     text = completion.strip()
-    return (text.startswith(answer) + len(answer) / len(text)) / 2 if answer in text else 0.0
+    if answer not in text:
+        return 0.0
+    return (text.startswith(answer) + len(answer) / len(text)) / 2
 
 
 @rlmesh.register

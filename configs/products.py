@@ -1,4 +1,4 @@
-"""Products of three-digit numbers, with a calculator to call."""
+"""A task with a tool: multiply three-digit numbers by calling a calculator."""
 
 import random
 import re
@@ -19,7 +19,7 @@ def _rows(count: int, seed: int) -> list[dict[str, Any]]:
 
 
 def _after_examples(row: dict[str, Any]) -> list[dict[str, Any]]:
-    """So small a model needs two to find the form of a call."""
+    """Return the question after two worked examples, from which a small model copies the call."""
     messages: list[dict[str, Any]] = []
     for a, b in ((12, 34), (517, 286)):
         call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": a, "b": b}}}
@@ -33,15 +33,18 @@ def _after_examples(row: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def right_call(episode: rlmesh.Episode, answer: str) -> float:
-    """1 for a call that found the answer, and a little for any other."""
-    results = [
-        m["content"] for m in episode.messages[episode.prompt_messages :] if m["role"] == "tool"
-    ]
-    return 1.0 if answer in results else 0.3 * bool(results)
+    """Give 1 if a tool call returned the answer, and 0.3 for any other call."""
+    turns = episode.messages[episode.prompt_messages :]
+    results = [message["content"] for message in turns if message["role"] == "tool"]
+    if answer in results:
+        return 1.0
+    return 0.3 if results else 0.0
 
 
 def right_answer(completion: str, answer: str) -> float:
-    return float(re.findall(r"\d+", completion.replace(",", ""))[-1:] == [answer])
+    """Give 1 if the last number of the completion is the answer."""
+    numbers = re.findall(r"\d+", completion.replace(",", ""))
+    return float(bool(numbers) and numbers[-1] == answer)
 
 
 @rlmesh.register
@@ -55,7 +58,9 @@ def calculator() -> rlmesh.Config:
         tools=[multiply],
     )
     config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=4)
-    config.rollout.prompts, config.rollout.max_tokens, config.rollout.max_context = 3, 40, 448
+    config.rollout.prompts = 3
+    config.rollout.max_tokens = 40
+    config.rollout.max_context = 448
     config.rollout.max_turns = 2
     config.trainer.lr = 3e-5
     return config

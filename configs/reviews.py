@@ -1,4 +1,4 @@
-"""Write reviews that a larger model finds positive."""
+"""A task with a judge: write reviews that a larger model finds positive."""
 
 import rlmesh
 
@@ -6,7 +6,7 @@ _THINGS = """restaurant hotel movie book phone laptop concert museum bakery airl
 camera sofa podcast garden train cinema library cafe backpack mattress album theatre ferry printer
 kettle zoo jacket beach lamp market""".split()
 _REQUESTS = ("Write a one-sentence review of a {}.", "In one sentence, say how the {} was.")
-_HELD_OUT = 8
+_HELD_OUT = 8  # the last of the things appear only in the held-out rows
 _QUESTION = """Review: "{completion}"
 
 What is the sentiment of this review? Answer with one word."""
@@ -17,6 +17,7 @@ def _rows(things: list[str]) -> list[dict[str, str]]:
 
 
 def is_positive(verdict: str) -> float | None:
+    """Give 1 for "positive" and 0 for another sentiment, or None unless exactly one is named."""
     words = [word for word in ("positive", "neutral", "negative") if word in verdict.lower()]
     return float(words == ["positive"]) if len(words) == 1 else None
 
@@ -35,6 +36,8 @@ def judged_reviews() -> rlmesh.Config:
         system="You are a critic.",
     )
     config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=6)
-    config.rollout.prompts, config.rollout.max_tokens, config.rollout.max_context = 4, 16, 128
+    config.rollout.prompts = 4
+    config.rollout.max_tokens = 16
+    config.rollout.max_context = 128
     config.trainer.lr = 5e-5
     return config

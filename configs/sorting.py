@@ -1,4 +1,4 @@
-"""A game of two turns: sort some names, and then sort them again with one more."""
+"""A task of two turns: sort some names, and then sort them again with one more."""
 
 import random
 import re
@@ -21,7 +21,7 @@ def _first_question(row: dict[str, Any]) -> str:
 
 
 def _score(answer: str, names: list[str]) -> float:
-    """The share of the names that stand in order, less a little for each other word."""
+    """Return the share of the names that are in order, less 0.03 for each other word."""
     words = re.findall(r"\w+", answer)
     matches = SequenceMatcher(None, words, sorted(names)).get_matching_blocks()
     in_order = sum(match.size for match in matches)
@@ -29,6 +29,7 @@ def _score(answer: str, names: list[str]) -> float:
 
 
 async def play(chat: "rlmesh.Conversation", names: list[str]) -> list[float]:
+    """Ask for two names in order, then add one name a turn. Return each answer's score."""
     scores = [_score(await chat.send(), names[:2])]
     for count in range(3, len(names) + 1):
         answer = await chat.send(f"Sort them again, with {names[count - 1]} added.")
@@ -37,10 +38,12 @@ async def play(chat: "rlmesh.Conversation", names: list[str]) -> list[float]:
 
 
 def closeness(episode: rlmesh.Episode) -> float:
+    """Give the mean of the turns' scores."""
     return fmean(episode.result or [0])
 
 
 def turns_right(episode: rlmesh.Episode) -> float:
+    """Give the share of the turns that were entirely right."""
     return fmean(score == 1 for score in episode.result or [0])
 
 
@@ -56,6 +59,8 @@ def alphabet_sort() -> rlmesh.Config:
         episode=play,
     )
     config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=20)
-    config.rollout.prompts, config.rollout.max_tokens, config.rollout.max_context = 4, 10, 128
+    config.rollout.prompts = 4
+    config.rollout.max_tokens = 10
+    config.rollout.max_context = 128
     config.trainer.lr = 3e-5
     return config

@@ -16,8 +16,11 @@ def gsm8k() -> rlmesh.Config:
     data = os.environ.get("GSM8K_FOLDER") or "openai/gsm8k:main"
     task = rlmesh.Task(data, rlmesh.rewards.math_answer, eval_data=data, prompt=_question)
     config = rlmesh.Config(model="Qwen/Qwen2.5-1.5B-Instruct", task=task, steps=200)
-    config.rollout.prompts, config.rollout.max_tokens, config.rollout.max_context = 32, 512, 1024
+    config.rollout.prompts = 32
+    config.rollout.max_tokens = 512
+    config.rollout.max_context = 1024
     config.eval.every = 50
+    config.report.max_logged_episodes = 64  # of a step's 256, or more with DAPO
     return config
 
 
@@ -30,6 +33,8 @@ def dapo_math() -> rlmesh.Config:
         rlmesh.rewards.math_answer,
         (rlmesh.rewards.length_penalty(410, 512), 0.5),
     ]
-    config.algorithm.name, config.algorithm.minibatches = "dapo", 2
-    config.rollout.group_size, config.trainer.warmup_steps = 16, 20
+    config.algorithm.name = "dapo"
+    config.algorithm.minibatches = 2
+    config.rollout.group_size = 16
+    config.trainer.warmup_steps = 20
     return config

@@ -1,4 +1,4 @@
-"""A run of the command line from outside: follow it, find its processes, compare its result."""
+"""Start rlmesh.train in a subprocess, follow it, find its processes, and compare its results."""
 
 import contextlib
 import json
@@ -14,19 +14,25 @@ from typing import IO, Any
 import psutil
 
 _TIME_LIMIT_S = 300  # for anything that is waited for
-_TIMED = ("seconds", "_started", "_per_second", "mfu", "sync_bytes")
+# The endings of the metrics that depend on timing.
+_TIMED_METRICS = ("seconds", "_started", "_per_second", "mfu", "sync_bytes")
 
 
 class Driver:
-    """As a context manager, it is killed at the end."""
+    """A running `python -m rlmesh.train`. As a context manager, it is killed at the end."""
 
     def __init__(self, config: str, out: Path, *flags: object) -> None:
         command = ["-m", "rlmesh.train", "--config", config, "--out", out, *flags]
-        self.out, self.output, self.step = out, "", 0
+        self.out = out
+        self.output = ""  # standard output and standard error so far
+        self.step = 0  # the last one that it has reported
         self.process = psutil.Popen(
-            [sys.executable, *map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-            text=True, errors="replace",
-        )  # fmt: skip
+            [sys.executable, *map(str, command)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -42,6 +48,7 @@ class Driver:
         self.process.wait()
 
     def until(self, holds: Callable[[], object]) -> None:
+        """Wait until `holds()` is true. Raise TimeoutError if the run ends or takes too long."""
         deadline = time.monotonic() + _TIME_LIMIT_S
         while True:
             has_ended = not self._reader.is_alive()
@@ -52,14 +59,16 @@ class Driver:
             time.sleep(0.005)
 
     def reach(self, step: int) -> None:
+        """Wait until the run has reported that step or a later one."""
         self.until(lambda: self.step >= step)
 
     def finish(self) -> int:
-        """Its exit status."""
+        """Wait for the run to end, and return its exit status."""
         self.until(lambda: not self._reader.is_alive())
         return self.process.wait()
 
     def _read(self) -> None:
+        """Collect the run's output until its last process has closed the pipe."""
         for line in self.process.stdout:
             self.output += line
             if line.startswith("step "):
@@ -67,16 +76,17 @@ class Driver:
 
 
 def workers(pid: int | None = None) -> list[psutil.Process]:
-    """The live descendants of a process, by default of this one."""
+    """Return the live descendants of a process, by default of this one."""
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [child] if child.status() != psutil.STATUS_ZOMBIE else []
+            if child.status() != psutil.STATUS_ZOMBIE:
+                found.append(child)
     return found
 
 
 def ranks(run: Path, role: str) -> list[psutil.Process]:
-    """The descendants whose output goes to one of that run's logs that starts with `role`."""
+    """Return a role's processes: the descendants that write to a log whose name starts with it."""
     found = []
     for process in workers():
         with contextlib.suppress(OSError):
@@ -87,7 +97,7 @@ def ranks(run: Path, role: str) -> list[psutil.Process]:
 
 
 def start_hosts(stack: contextlib.ExitStack, count: int, log: IO[str] | int) -> tuple[str, ...]:
-    """Monarch workers on Unix sockets, and their addresses."""
+    """Start Monarch workers on Unix sockets until `stack` closes, and return their addresses."""
     sockets = stack.enter_context(tempfile.TemporaryDirectory())
     addresses = tuple(f"ipc://{sockets}/{host}" for host in range(count))
     for address in addresses:
@@ -98,16 +108,18 @@ def start_hosts(stack: contextlib.ExitStack, count: int, log: IO[str] | int) -> 
 
 
 def lines(file: Path) -> list[Any]:
+    """Read a JSON Lines file."""
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
 def result(run: Path) -> dict[str, Any]:
-    """All that a run leaves which no fault may change: fp32 masters and moments included."""
-    newest = max((run / "checkpoints").glob("step-*[0-9]"), key=lambda p: int(p.name[5:]))
+    """Return all of a run's output that no fault may change, the optimizer's state included."""
+    checkpoints = (run / "checkpoints").glob("step-*[0-9]")
+    newest = max(checkpoints, key=lambda path: int(path.name.removeprefix("step-")))
     return {
         "episodes": (run / "episodes.jsonl").read_text().splitlines(),
         "metrics": [
-            {key: value for key, value in line.items() if not key.endswith(_TIMED)}
+            {key: value for key, value in line.items() if not key.endswith(_TIMED_METRICS)}
             for line in lines(run / "metrics.jsonl")
         ],
         "model": [file.read_bytes() for file in sorted((run / "model").glob("*.safetensors"))],
@@ -116,6 +128,7 @@ def result(run: Path) -> dict[str, Any]:
 
 
 def _tensors(file: Path) -> bytes:
-    """Without the header, whose entries come in no fixed order."""
+    """Return a safetensors file without its header, whose entries come in no fixed order."""
     data = file.read_bytes()
-    return data[8 + int.from_bytes(data[:8], "little") :]
+    header_bytes = int.from_bytes(data[:8], "little")
+    return data[8 + header_bytes :]

@@ -68,10 +68,8 @@ def altered(text: str) -> Iterator[tuple[str, str]]:
         first = numbers[0]
         if not text[: first.start()].endswith(("^", "_", "frac", "frac ", "sqrt")):
             tenfold = f"{float(first[0]) * 10:.12g}" if "." in first[0] else f"{first[0]}0"
-            yield (
-                "the first number times ten",
-                text[: first.start()] + tenfold + text[first.end() :],
-            )
+            scaled = text[: first.start()] + tenfold + text[first.end() :]
+            yield "the first number times ten", scaled
         if not _ONE_QUANTITY.fullmatch(text):
             yield "the first number alone", first[0]
     if sign := re.search(r"(?<!^)[-+]", text):
@@ -105,12 +103,13 @@ def measure(source: str, show: bool) -> str:
         attempts += [("rewritten", "", other) for other in rewritten(text)]
         attempts += [("altered", kind, other) for kind, other in altered(text)]
         for column, kind, attempt in attempts:
-            mark = math_answer(rf"So the answer is $\boxed{{{attempt}}}$.", answer)
+            reward = math_answer(rf"So the answer is $\boxed{{{attempt}}}$.", answer)
             tried[column] += count
-            earned[column] += count * (mark == 1)
-            earned["unread"] += count * (mark is None and kind == "a second answer added")
-            if show and ((mark == 1) == (column == "altered") or mark is None):
-                print(f"  {column} {kind}: {attempt!r} earns {mark} against {answer!r}")
+            earned[column] += count * (reward == 1)
+            earned["unread"] += count * (reward is None and kind == "a second answer added")
+            should_pass = column != "altered"
+            if show and (reward is None or (reward == 1) != should_pass):
+                print(f"  {column} {kind}: {attempt!r} earns {reward} against {answer!r}")
     cells = [
         f"{earned[column]:,} of {tried[column]:,} ({earned[column] / max(tried[column], 1):.2%})"
         for column in ("as is", "rewritten", "altered")
@@ -121,7 +120,7 @@ def measure(source: str, show: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", metavar="FILE[:COLUMN]")
-    parser.add_argument("--show", action="store_true", help="print each unexpected mark")
+    parser.add_argument("--show", action="store_true", help="print each unexpected reward")
     arguments = parser.parse_args()
     print("| Set | As is | Rewritten | Altered | Not understood |\n|---|---|---|---|---|")
     for source in arguments.files:

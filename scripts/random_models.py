@@ -1,4 +1,4 @@
-"""Random models in Hugging Face folders, with the same weights on every machine."""
+"""Save random models as Hugging Face folders, with the same weights on every machine."""
 
 import zlib
 from collections.abc import Sequence
@@ -11,7 +11,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-START, END = 256, 257  # after one token for each byte, and before <|turn|>
+# The special tokens follow one token for each byte. The third is <|turn|>.
+START = 256
+END = 257
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -37,50 +39,75 @@ SMALL_QWEN3_MOE = SMALL_QWEN3 | {
     "moe_intermediate_size": 48,
     "norm_topk_prob": True,
 }
-_IMAGE = 259  # the first of the tokens that `save_processor` adds
+_IMAGE_TOKEN = 259  # the first of the tokens that `save_processor` adds
 SMALL_QWEN3_VL = {
     "model_type": "qwen3_vl",
-    "text_config": SMALL_QWEN3
-    | {"model_type": "qwen3_vl_text", "num_hidden_layers": 3}
-    | {
-        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    "text_config": {
+        **SMALL_QWEN3,
+        "model_type": "qwen3_vl_text",
+        "num_hidden_layers": 3,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 100.0,
+            "mrope_section": [6, 5, 5],
+        },
     },
-    "vision_config": {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
-    | {"patch_size": 4, "num_position_embeddings": 16, "out_hidden_size": SMALL["hidden_size"]}
-    | {"deepstack_visual_indexes": [0, 1]},
-    "image_token_id": _IMAGE,
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_heads": 2,
+        "patch_size": 4,
+        "num_position_embeddings": 16,
+        "out_hidden_size": SMALL["hidden_size"],
+        "deepstack_visual_indexes": [0, 1],
+    },
+    "image_token_id": _IMAGE_TOKEN,
     "tie_word_embeddings": True,
 }
 SMALL_SMOLVLM = {
     "model_type": "idefics3",
     "text_config": SMALL | {"model_type": "llama"},
-    "vision_config": {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48}
-    | {"num_attention_heads": 2, "image_size": 16, "patch_size": 4},
+    "vision_config": {
+        "num_hidden_layers": 2,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_attention_heads": 2,
+        "image_size": 16,
+        "patch_size": 4,
+    },
     "scale_factor": 2,
-    "image_token_id": _IMAGE,
+    "image_token_id": _IMAGE_TOKEN,
     "pad_token_id": None,
 }
-# The published shapes.
-_QWEN3 = {
-    "model_type": "qwen3",
-    "vocab_size": 151_936,
-    "head_dim": 128,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 40_960,
-    "tie_word_embeddings": True,
-}
-_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+
+
+def _qwen3(layers: int, hidden_size: int, intermediate_size: int, heads: int) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "head_dim": 128,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 40_960,
+        "tie_word_embeddings": True,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size,
+        "num_attention_heads": heads,
+    }
+
+
+# The shapes of the published models.
 SHAPES: dict[str, dict[str, Any]] = {
-    "Qwen/Qwen3-0.6B": _QWEN3 | dict(zip(_SIZES, (28, 1024, 3072, 16), strict=True)),
-    "Qwen/Qwen3-1.7B": _QWEN3 | dict(zip(_SIZES, (28, 2048, 6144, 16), strict=True)),
-    "Qwen/Qwen3-4B": _QWEN3 | dict(zip(_SIZES, (36, 2560, 9728, 32), strict=True)),
-    "Qwen/Qwen3-8B": _QWEN3
-    | dict(zip(_SIZES, (36, 4096, 12288, 32), strict=True))
-    | {"tie_word_embeddings": False},
-    "Qwen/Qwen3-30B-A3B": _QWEN3
-    | dict(zip(_SIZES, (48, 2048, 6144, 32), strict=True))
-    | {"model_type": "qwen3_moe", "num_key_value_heads": 4, "tie_word_embeddings": False}
-    | {
+    "Qwen/Qwen3-0.6B": _qwen3(28, 1024, 3072, 16),
+    "Qwen/Qwen3-1.7B": _qwen3(28, 2048, 6144, 16),
+    "Qwen/Qwen3-4B": _qwen3(36, 2560, 9728, 32),
+    "Qwen/Qwen3-8B": {**_qwen3(36, 4096, 12288, 32), "tie_word_embeddings": False},
+    "Qwen/Qwen3-30B-A3B": {
+        **_qwen3(48, 2048, 6144, 32),
+        "model_type": "qwen3_moe",
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": False,
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
@@ -90,8 +117,13 @@ SHAPES: dict[str, dict[str, Any]] = {
 SHAPES["Qwen/Qwen3-VL-4B-Instruct"] = {
     "model_type": "qwen3_vl",
     "text_config": SHAPES["Qwen/Qwen3-4B"] | {"model_type": "qwen3_vl_text"},
-    "vision_config": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
-    | {"out_hidden_size": 2560, "deepstack_visual_indexes": [5, 11, 17]},
+    "vision_config": {
+        "depth": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "out_hidden_size": 2560,
+        "deepstack_visual_indexes": [5, 11, 17],
+    },
     "tie_word_embeddings": True,
 }
 
@@ -99,7 +131,10 @@ SHAPES["Qwen/Qwen3-VL-4B-Instruct"] = {
 def save_tokenizer(
     folder: Path, template: str | None = TEMPLATE, extra_tokens: Sequence[str] = (), size: int = 0
 ) -> None:
-    """A token for each byte, and fillers up to `size`. Like Llama's, it adds the start token."""
+    """Save a tokenizer with a token for each byte, and filler tokens up to `size`.
+
+    Like Llama's, it puts the start token before each text.
+    """
     words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|start|>", "<|end|>", "<|turn|>"]
     words += [f"<{id_}>" for id_ in range(len(words), size)]
     core = Tokenizer(models.BPE({word: id_ for id_, word in enumerate(words)}, []))
@@ -119,8 +154,12 @@ def save_tokenizer(
 
 
 def save_processor(folder: Path, config: Any) -> None:
-    """With a tokenizer, and a template that takes only lists of parts, as SmolVLM's does."""
-    vision, is_qwen = config.vision_config, config.model_type == "qwen3_vl"
+    """Save a vision model's processor and tokenizer.
+
+    Like SmolVLM's, its chat template takes a message's content only as a list of parts.
+    """
+    vision = config.vision_config
+    is_qwen = config.model_type == "qwen3_vl"
     tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
     if is_qwen:
         tokens = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
@@ -130,14 +169,16 @@ def save_processor(folder: Path, config: Any) -> None:
         "{{ m.content }}", f"{{% for p in m.content %}}{part}{{% endfor %}}"
     )
     save_tokenizer(folder, None, tokens)
-    tokenizer, patch = transformers.AutoTokenizer.from_pretrained(folder), vision.patch_size
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    patch = vision.patch_size
     if is_qwen:
         size = {"shortest_edge": 16 * patch**2, "longest_edge": 256 * patch**2}
         images = transformers.Qwen2VLImageProcessor(size=size, patch_size=patch)
         videos = transformers.Qwen3VLVideoProcessor()
         processor = transformers.Qwen3VLProcessor(images, tokenizer, videos, template)
     else:
-        tile, whole = ({"longest_edge": n * vision.image_size} for n in (1, 2))
+        tile = {"longest_edge": vision.image_size}
+        whole = {"longest_edge": 2 * vision.image_size}
         images = transformers.Idefics3ImageProcessor(size=whole, max_image_size=tile)
         count = (vision.image_size // patch // config.scale_factor) ** 2
         processor = transformers.Idefics3Processor(images, tokenizer, count, template)
@@ -147,11 +188,14 @@ def save_processor(folder: Path, config: Any) -> None:
 def save_model(
     folder: Path, shape: dict[str, Any], num_token_ids: int = 0, file_size: str = "5GB"
 ) -> Path:
+    """Save a random model of that shape, with its tokenizer, and return the folder."""
     config = transformers.AutoConfig.for_model(**shape)
-    sees = "vision_config" in shape
-    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    has_vision = "vision_config" in shape
+    auto_model = transformers.AutoModelForCausalLM
+    if has_vision:
+        auto_model = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        model = kind.from_config(config, dtype=torch.bfloat16)
+        model = auto_model.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
 
     def fill(name: str) -> None:
@@ -159,13 +203,15 @@ def save_model(
         # Uniform, as normal noise goes through a logarithm, which processors round differently.
         noise = np.random.default_rng(zlib.crc32(name.encode())).random(parameter.shape, np.float32)
         # Norms at 1 and biases at 0 would hide their misuse.
-        spread = 0.2 if parameter.dim() == 1 else config.get_text_config().initializer_range
-        parameter.data.copy_(
-            torch.from_numpy(noise).sub_(0.5).mul_(spread * 12**0.5).add_("norm" in name)
-        )
+        std = 0.2 if parameter.dim() == 1 else config.get_text_config().initializer_range
+        mean = 1 if "norm" in name else 0
+        parameter.data.copy_(torch.from_numpy(noise).sub_(0.5).mul_(std * 12**0.5).add_(mean))
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(fill, dict(model.named_parameters())))
     model.save_pretrained(folder, max_shard_size=file_size)
-    save_processor(folder, config) if sees else save_tokenizer(folder, size=num_token_ids)
+    if has_vision:
+        save_processor(folder, config)
+    else:
+        save_tokenizer(folder, size=num_token_ids)
     return folder

@@ -16,24 +16,30 @@ from typing import NamedTuple
 from rlmesh.config.schema import AutoscaleConfig
 from rlmesh.serving.autoscaler import AutoscalerState, LoadReading, decide
 
-SLOTS, LATENCY_S, MOST = 128, 8, 4
-RULE = AutoscaleConfig(queue=SLOTS)
+SLOTS = 128  # questions that a replica answers at once
+LATENCY_S = 8  # of one answer
+MAX_REPLICAS = 4
+CONFIG = AutoscaleConfig(queue=SLOTS)
 
 
 class Outcome(NamedTuple):
+    """How long a load took, what it cost, and how the pool changed."""
+
     seconds: int
     replica_seconds: int
-    changes: list[tuple[int, int]]  # when, and by how many
+    changes: list[tuple[int, int]]  # each one's time, and the replicas that it added or removed
 
     @property
     def flaps(self) -> int:
-        """Changes that were reversed within `idle_s`."""
-        pairs = pairwise(self.changes)
-        return sum(a * b < 0 and then - first < RULE.idle_s for (first, a), (then, b) in pairs)
+        """The number of changes that were reversed within `idle_s`."""
+        return sum(
+            delta * next_delta < 0 and next_time - time < CONFIG.idle_s
+            for (time, delta), (next_time, next_delta) in pairwise(self.changes)
+        )
 
 
 def loads(seed: int) -> dict[str, list[tuple[int, int]]]:
-    """For each step, its seconds of other work and its questions."""
+    """Return the loads by name. Each lists its steps' seconds of other work and questions."""
     rng = random.Random(seed)
 
     def steps(count: int, work_s: int, questions: int) -> list[tuple[int, int]]:
@@ -56,48 +62,69 @@ def loads(seed: int) -> dict[str, list[tuple[int, int]]]:
     }
 
 
-def simulate(load: Sequence[tuple[int, int]], least: int, start_s: int) -> Outcome:
-    """Second by second. Leaving replicas, newest first, cost until their questions are answered."""
-    ready, memory, changes = (
-        [0] * least,
-        AutoscalerState(),
-        list[tuple[int, int]](),
-    )  # when each serves
-    busy = [list[int]() for _ in range(MOST)]  # when each of a replica's questions is answered
-    now = cost = 0
-    for work_s, waiting in load:
-        burst = now + work_s
-        while now < burst or waiting or any(busy):
-            busy = [[end for end in ends if end > now] for ends in busy]
-            serving = [ends for ends, since in zip(busy, ready, strict=False) if since <= now]
-            while now >= burst and waiting and len(ends := min(serving, key=len)) < 2 * SLOTS:
-                ends.append((ends[-SLOTS] if len(ends) >= SLOTS else now) + LATENCY_S)
-                waiting -= 1
-            queued = waiting if now >= burst else 0
+def simulate(load: Sequence[tuple[int, int]], min_replicas: int, start_s: int) -> Outcome:
+    """Simulate a load second by second, with replicas that take `start_s` to start.
+
+    The newest replicas leave first, and each costs until its questions are answered.
+    """
+    ready_times = [0] * min_replicas  # from when each replica of the pool serves
+    answer_times: list[list[int]] = [[] for _ in range(MAX_REPLICAS)]  # of each one's questions
+    state = AutoscalerState()
+    changes: list[tuple[int, int]] = []
+    now = 0
+    replica_seconds = 0
+    for work_s, num_unsent in load:
+        burst_time = now + work_s
+        while now < burst_time or num_unsent or any(answer_times):
+            answer_times = [[time for time in times if time > now] for times in answer_times]
+            replicas = zip(answer_times, ready_times, strict=False)
+            serving = [times for times, ready_time in replicas if ready_time <= now]
+            num_waiting = 0
+            if now >= burst_time:
+                num_unsent = _send_questions(num_unsent, serving, now)
+                num_waiting = num_unsent
             reading = LoadReading(
                 time_s=now,
-                target=len(ready),
+                target=len(ready_times),
                 serving=len(serving),
-                episodes=queued + sum(map(len, busy)),
-                waited_s=now - burst if queued else 0,
-                cache_use=0.8 * fmean(min(len(ends) / SLOTS, 1) for ends in serving),
+                episodes=num_waiting + sum(map(len, answer_times)),
+                waited_s=now - burst_time if num_waiting else 0,
+                cache_use=0.8 * fmean(min(len(times) / SLOTS, 1) for times in serving),
             )
-            memory, decision = decide(RULE, least, MOST, memory, reading)
+            state, decision = decide(CONFIG, min_replicas, MAX_REPLICAS, state, reading)
             if decision is not None:
-                changes.append((now, decision.target - len(ready)))
-                ready = (ready + [now + start_s] * MOST)[: decision.target]
-            cost, now = cost + len(ready) + sum(map(bool, busy[len(ready) :])), now + 1
-    return Outcome(now, cost, changes)
+                changes.append((now, decision.target - len(ready_times)))
+                ready_times = (ready_times + [now + start_s] * MAX_REPLICAS)[: decision.target]
+            num_draining = sum(bool(times) for times in answer_times[len(ready_times) :])
+            replica_seconds += len(ready_times) + num_draining
+            now += 1
+    return Outcome(now, replica_seconds, changes)
+
+
+def _send_questions(count: int, serving: list[list[int]], now: int) -> int:
+    """Give each question to the least busy replica, and return how many found no room."""
+    while count:
+        answer_times = min(serving, key=len)
+        if len(answer_times) >= 2 * SLOTS:
+            break
+        start_time = answer_times[-SLOTS] if len(answer_times) >= SLOTS else now
+        answer_times.append(start_time + LATENCY_S)
+        count -= 1
+    return count
 
 
 def main() -> None:
     print("| Load | Start-up | Replica time | Longer by | Flaps |\n|---|---|---|---|---|")
     for name in loads(0):
+        seeded_loads = [loads(seed)[name] for seed in range(10)]
         for start_s in (20, 60):
-            pairs = [[simulate(loads(s)[name], n, start_s) for n in (1, MOST)] for s in range(10)]
-            cost = max(ours.replica_seconds / fixed.replica_seconds for ours, fixed in pairs)
-            delay = max(ours.seconds / fixed.seconds - 1 for ours, fixed in pairs)
-            flaps = sum(ours.flaps for ours, _ in pairs)
+            pairs = [
+                (simulate(load, 1, start_s), simulate(load, MAX_REPLICAS, start_s))
+                for load in seeded_loads
+            ]
+            cost = max(scaled.replica_seconds / fixed.replica_seconds for scaled, fixed in pairs)
+            delay = max(scaled.seconds / fixed.seconds - 1 for scaled, fixed in pairs)
+            flaps = sum(scaled.flaps for scaled, _ in pairs)
             print(f"| {name} | {start_s} s | {cost:.0%} | {delay:.1%} | {flaps} |")
 
 

@@ -26,7 +26,8 @@ from small_run import shrunk
 import rlmesh
 
 _STALENESS = 2
-_GAP = _STALENESS + 4  # steps between faults, at least
+_MIN_STEPS_APART = _STALENESS + 4  # between two faults
+# Each fault's role, and the signal that one of its processes is sent.
 _FAULTS = {
     "generator killed": ("generator", signal.SIGKILL),
     "generator stopped": ("generator", signal.SIGSTOP),
@@ -39,23 +40,32 @@ _FAULTS = {
 
 
 def soak() -> rlmesh.Config:
+    """Return the config that both runs train, on the model in $SOAK_MODEL."""
     folder = Path(os.environ["SOAK_MODEL"])
     config = shrunk(rlmesh.Config(model=folder, task=None, checkpoint_every=7), folder)
-    config.task.eval_data, config.eval.every = config.task.data, 25
-    config.trainer.lr, config.rollout.staleness, config.rollout.rescore = 1e-4, _STALENESS, 1
+    config.task.eval_data = config.task.data
+    config.eval.every = 25
+    config.trainer.lr = 1e-4
+    config.rollout.staleness = _STALENESS
+    config.rollout.rescore = 1
     return config
 
 
 def main() -> int:
+    """Print each fault's time to recover, and return 1 if the two runs' results differ."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     for name, default in {"steps": 200, "kills": 20, "seed": 0, "hosts": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options, flags = parser.parse_known_args()
-    if (slack := options.steps - _GAP * (options.kills + 1)) < 1 or options.kills < 1:
-        parser.error(f"--kills must be at least 1, and --steps above {_GAP} * (kills + 1)")
-    rng, seconds = random.Random(options.seed), defaultdict[str, list[float]](list)
+    slack = options.steps - _MIN_STEPS_APART * (options.kills + 1)
+    if slack < 1 or options.kills < 1:
+        parser.error(
+            f"--kills must be at least 1, and --steps above {_MIN_STEPS_APART} * (kills + 1)"
+        )
+    rng = random.Random(options.seed)
+    seconds = defaultdict[str, list[float]](list)
     kinds = [kind for kind in _FAULTS if options.hosts > 1 or kind != "store killed"]
     faults = rng.sample((kinds * options.kills)[: options.kills], options.kills)
     offsets = sorted(rng.randrange(slack) for _ in faults)
@@ -71,34 +81,39 @@ def main() -> int:
             run = Driver(f"{__file__}:soak", scratch / name, "--steps", options.steps, *flags)
             return stack.enter_context(run)
 
-        if (run := start("unbroken")).finish():
+        run = start("unbroken")
+        if run.finish():
             sys.exit(run.output)
         run = start("broken")
         for number, (kind, offset) in enumerate(zip(faults, offsets, strict=True)):
-            run.reach(1 + number * _GAP + offset)
+            run.reach(1 + number * _MIN_STEPS_APART + offset)
             time.sleep(rng.uniform(0, 0.1))
-            (role, which), choice = _FAULTS[kind], rng.random()
-            step, struck = run.step, time.monotonic()
+            role, signal_number = _FAULTS[kind]
+            choice = rng.random()
+            step = run.step
+            fault_time = time.monotonic()
             if role == "driver":
                 run.kill()
                 run = start("broken")
             else:
                 targets = ranks(run.out, role)
-                targets[int(choice * len(targets))].send_signal(which)
+                targets[int(choice * len(targets))].send_signal(signal_number)
             run.reach(step + _STALENESS + 2)
-            seconds[kind].append(time.monotonic() - struck)
+            seconds[kind].append(time.monotonic() - fault_time)
             print(f"after step {step}: {kind}, recovered in {seconds[kind][-1]:.1f} s", flush=True)
         if run.finish():
             sys.exit(run.output[-3000:])
-        ours, theirs = result(scratch / "broken"), result(scratch / "unbroken")
+        broken = result(scratch / "broken")
+        unbroken = result(scratch / "unbroken")
 
     print("\n| Fault | Times | Seconds to recover: median | Longest |\n|---|---|---|---|")
     for kind in filter(seconds.get, kinds):
-        print(
-            f"| {kind} | {len(times := seconds[kind])} | {median(times):.1f} | {max(times):.1f} |"
-        )
-    differing = [part for part in ours if ours[part] != theirs[part]]
-    print(f"\nDIFFERENT: {', '.join(differing)}" if differing else f"\nThe same {', '.join(ours)}.")
+        times = seconds[kind]
+        print(f"| {kind} | {len(times)} | {median(times):.1f} | {max(times):.1f} |")
+    differing = [part for part in broken if broken[part] != unbroken[part]]
+    print(
+        f"\nDIFFERENT: {', '.join(differing)}" if differing else f"\nThe same {', '.join(broken)}."
+    )
     return int(bool(differing))
 
 

@@ -24,14 +24,16 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="fewer than the model has")
     parser.add_argument("--prompt-tokens", type=int, default=256)
     options, flags = parser.parse_known_args()
-    shape = SHAPES[options.model] | (
-        {"num_hidden_layers": options.layers} if options.layers else {}
-    )
+    shape = dict(SHAPES[options.model])
+    if options.layers:
+        shape["num_hidden_layers"] = options.layers
 
     work = Work(32, 8, options.prompt_tokens, 512)
     with tempfile.TemporaryDirectory() as scratch:
-        config = work.config(model := Path(scratch, "model"), Path(scratch, "run"))
-        config.steps, config.rollout.max_context = 4, None
+        model = Path(scratch, "model")
+        config = work.config(model, Path(scratch, "run"))
+        config.steps = 4
+        config.rollout.max_context = None
         config = apply_flags(config, flags, "time_steps.py", "", ())
         save_model(model, shape, num_token_ids=shape["vocab_size"])
         with rlmesh.Experiment(config) as run:

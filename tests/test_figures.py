@@ -100,7 +100,8 @@ def test_a_step_says_what_it_left_out_and_calls_no_such_group_tied(capsys):
 
 def test_each_reward_that_never_varies_gets_one_warning():
     def warnings(last_step, earlier=()):
-        watch, found = ConstantRewards(last_step, is_mix=False), []
+        watch = ConstantRewards(last_step, is_mix=False)
+        found = []
         watch.recall(earlier)
         for step in range(1, last_step + 1):
             rows = [

@@ -26,7 +26,8 @@ from rlmesh.rollout.split import Split
 from scripts.random_models import SMALL_QWEN3_VL, save_model
 from scripts.small_run import noise_image, share_of_even_ids
 
-FIRST, SECOND = noise_image(0), noise_image(1)
+FIRST = noise_image(0)
+SECOND = noise_image(1)
 
 
 def saved(image, kind="PNG", **options):
@@ -77,10 +78,12 @@ def test_every_mode_gives_the_colour_that_a_person_sees(mode, colour, kind, opti
 
 def test_every_way_to_name_two_images_gives_the_same_prompt(prompts, tmp_path):
     (tmp_path / "in").mkdir()
-    files, paths = [saved(FIRST), saved(SECOND)], ["in/a.png", "in/b b.png"]
+    files = [saved(FIRST), saved(SECOND)]
+    paths = ["in/a.png", "in/b b.png"]
     for path, data in zip(paths, files, strict=True):
         (tmp_path / path).write_bytes(data)
-    text, cell = "<image><image>Which?", json.dumps(paths).replace('"', '""')
+    text = "<image><image>Which?"
+    cell = json.dumps(paths).replace('"', '""')
     (tmp_path / "rows.csv").write_text(f'prompt,Images\nWhich?,"{cell}"\n')
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": text, "image": paths}))
     stored = [{"bytes": files[0], "path": "gone.png"}, {"bytes": None, "path": paths[1]}]

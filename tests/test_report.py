@@ -28,7 +28,8 @@ from tests.integration_tests import lines
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, model_folder):
     """The run's folder, and what it wrote to a terminal."""
-    home, (screen, terminal) = tmp_path_factory.mktemp("home"), pty.openpty()
+    home = tmp_path_factory.mktemp("home")
+    screen, terminal = pty.openpty()
     offline = {
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
@@ -75,7 +76,8 @@ def test_groups_with_equal_rewards_are_replaced_and_stay_in_the_record(run):
 def test_each_task_and_reward_has_its_own_figures_and_the_mix_their_weighted_mean(run):
     line = lines(run[0] / "metrics.jsonl")[-1]
     for prefix in ("reward", "eval_reward"):
-        letters, hostile = line[f"{prefix}/talk/letters"], line[f"{prefix}/talk/{runs.HOSTILE}"]
+        letters = line[f"{prefix}/talk/letters"]
+        hostile = line[f"{prefix}/talk/{runs.HOSTILE}"]
         assert line[f"{prefix}/talk"] == pytest.approx(letters - 0.5 * hostile)
     assert line["eval_reward"] == pytest.approx((3 * line["eval_reward/talk"] + 1) / 4)
     assert line["eval_pass@1/talk"] < line["eval_pass@4/talk"] <= line["eval_pass@1/solved"] == 1
@@ -130,7 +132,8 @@ def test_in_a_browser_the_page_loads_nothing_and_shows_text_as_text(run):
 
 
 def test_runs_are_overlaid_and_a_folder_that_is_none_is_named(run, tmp_path, capsys):
-    other, out = shutil.copytree(run[0], tmp_path / "other", symlinks=True), tmp_path / "both.html"
+    other = shutil.copytree(run[0], tmp_path / "other", symlinks=True)
+    out = tmp_path / "both.html"
     assert main([str(run[0]), str(other), "--out", str(out)]) == 0
     assert out.read_text().split("</svg>")[0].count("<polyline") == 2
     assert main([str(other), "--out", str(out)]) == 0

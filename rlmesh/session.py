@@ -32,7 +32,7 @@ from rlmesh.run.session_state import check_replaceable, read_state, save_state
 from rlmesh.samples import Sample, sample_of, token_array
 from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.policy import Policy
-from rlmesh.serving.trajectories import check_tokens, checked_samples, per_sample
+from rlmesh.serving.trajectories import check_advantages, check_tokens, checked_samples, per_sample
 from rlmesh.trainer.trainer import Loss
 from rlmesh.types import (
     ForwardBackwardResult,
@@ -128,8 +128,9 @@ class Session:
             "max_tokens": max_tokens,
             "temperature": temperature,
             "top_k": top_k,
+            "top_p": top_p,
+            "stop": stop,
         }
-        given |= {"top_p": top_p, "stop": stop}
         settings = checked_request(self._plan.config.rollout, given, len(tokens), n, seed)
         sampling = sampling_of(settings, settings.temperature)
         if seed is not None:
@@ -219,6 +220,8 @@ class Session:
                 for name, values in given.items()
                 if values is not None
             }
+            if advantages is not None:
+                await asyncio.to_thread(check_advantages, inputs["advantages"], samples)
             if config.algorithm.kl and reference_logprobs is None:
                 inputs["reference_logprobs"] = await self._policy.reference_logprobs(samples)
             return await self._policy.forward_backward(

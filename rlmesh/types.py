@@ -148,8 +148,9 @@ class MicrobatchResult:
     """What one rank found in a forward and backward pass. The gradient stays in the trainer."""
 
     scores: list[TokenScores]  # for each trajectory, and only on the first rank of a TP group
-    loss: np.ndarray  # a scalar: its share of the batch's, in the precision that is summed in
-    kl: np.ndarray
+    # Scalars, not arrays: an array would keep the whole message that it came in alive.
+    loss: np.floating  # its share of the batch's, in the precision that is summed in
+    kl: np.floating
     entropy: float  # the sum over its tokens, of this rank's part of the vocabulary
     num_clipped: int
 

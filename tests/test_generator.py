@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rlmesh.errors import RunError
+from rlmesh.generator import outbox
 from rlmesh.generator.sampler import SamplingTensors, noise, sample
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.kernels.truncation import mask_torch
@@ -210,3 +211,15 @@ def test_the_experts_exchange_can_be_replayed_in_a_cuda_graph(model_folder):
     finally:
         del graph
         dist.destroy_process_group()
+
+
+def test_outputs_that_end_at_once_come_over_several_steps_unless_aborted(generator, monkeypatch):
+    requests = tiny.group(PROMPT, 5, 4)
+    expected = generator.generate(requests)
+    monkeypatch.setattr(outbox, "_REPLY_TOKENS", 8)
+    assert tiny.tokens_of(generator.generate(requests)) == tiny.tokens_of(expected)
+    replies = [generator.step(dict(zip("abcde", requests, strict=True)))]
+    while not replies[-1]:
+        replies.append(generator.step({}))
+    replies += [generator.step({}, ["d"]), generator.step({})]
+    assert [list(reply) for reply in replies[-3:]] == [["a", "b"], ["c", "e"], []]

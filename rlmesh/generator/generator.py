@@ -12,6 +12,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import Request as EngineRequest
 
 from rlmesh.errors import RunError
+from rlmesh.generator.outbox import Outbox
 from rlmesh.generator.request_state import RequestState
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.sampler import noise
@@ -33,6 +34,7 @@ class Generator:
         self.limits = runner.limits
         self.version = 0
         self._states: dict[str, RequestState] = {}  # of the unfinished requests, by id
+        self._outbox = Outbox()
         self.engine = start_engine(runner, self._states)
         self._last_prompt: tuple[str, list[int]] | None = None  # its cache salt and its tokens
         self._last_prompt_hashes: list[Any] = []
@@ -46,17 +48,17 @@ class Generator:
         """Step until every request has finished, and return the outputs in the requests' order."""
         by_id = {str(index): request for index, request in enumerate(requests)}
         outputs = self.step(by_id)
-        while self._states:
+        while len(outputs) < len(by_id):
             outputs |= self.step({})
         return [outputs[request_id] for request_id in by_id]
 
     def step(
         self, new_requests: Mapping[str, Request], aborted: Collection[str] = ()
     ) -> dict[str, RequestOutput]:
-        """Add and abort requests by id, run one engine step, and return the finished outputs.
+        """Add and abort requests by id, run one engine step, and return some finished outputs.
 
         An output depends only on its request and the weights, never on the other requests. If this
-        raises, every request has been aborted.
+        raises, every request has been aborted. Many long outputs come over several calls.
         """
         self._abort(aborted)
         try:
@@ -64,18 +66,20 @@ class Generator:
                 self._add_request(request_id, request)
             outputs = self._step_engine()
         except BaseException:
-            self._abort(list(self._states))
+            self._abort([*self._states, *self._outbox.outputs])
             raise
         are_finite = all(np.isfinite(output.logprobs).all() for output in outputs.values())
         if not are_finite:
-            self._abort(list(self._states))
+            self._abort([*self._states, *self._outbox.outputs])
         self.runner.end_step(has_unfinished_requests=bool(self._states))
         if not are_finite:
             raise RunError(f"the weights of version {self.version} give logits that are not finite")
-        return outputs
+        self._outbox.outputs |= outputs
+        return self._outbox.take()
 
     def _abort(self, request_ids: Collection[str]) -> None:
-        """Abort those of the requests that have not finished yet."""
+        """Abort those of the requests whose outputs have not been returned yet."""
+        self._outbox.discard(request_ids)
         unfinished = []
         for request_id in request_ids:
             if self._states.pop(request_id, None) is not None:

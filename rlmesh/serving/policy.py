@@ -189,6 +189,6 @@ def _unscored(sample: Sample) -> np.ndarray:
     return np.broadcast_to(np.float32("nan"), sample.tokens.shape)
 
 
-def _total(shares: Sequence[np.ndarray]) -> float:
+def _total(shares: Sequence[np.floating]) -> float:
     """Add them in order, and round to fp32."""
     return float(np.float32(sum(shares[1:], shares[0])))

@@ -1,4 +1,4 @@
-"""The driver's side of the trainer: each rank gets its own share, a few megabytes at a time.
+"""The driver's side of the trainer: each rank gets its own share, about a megabyte at a time.
 
 So no heartbeat waits behind a batch, and the driver never holds a second copy of one.
 """
@@ -26,7 +26,7 @@ from rlmesh.types import (
     Trajectory,
 )
 
-CALL_BYTES = 4 << 20  # of one call, over all ranks, unless a single pass needs more
+CALL_BYTES = 1 << 20  # of one call, over all ranks, unless a single pass needs more
 _Shares = list[list[slice]]  # each DP rank's micro-batches
 
 

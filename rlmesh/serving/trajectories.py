@@ -42,7 +42,7 @@ def check_tokens(tokens: np.ndarray, name: str, num_token_ids: int) -> None:
 def per_sample(values: Any, samples: Sequence[Sample], name: str) -> list[float | np.ndarray]:
     """Return a number for each sample, or an array that is as long as its tokens.
 
-    An array may also be given for the trained tokens alone. All must be finite at those.
+    An array may also be given for the trained tokens alone.
     """
     try:
         listed = list(values)
@@ -54,6 +54,15 @@ def per_sample(values: Any, samples: Sequence[Sample], name: str) -> list[float 
         raise ConfigError(f"there are {len(samples)} samples and {len(listed)} {name}")
     pairs = enumerate(zip(listed, samples, strict=True))
     return [_aligned(value, sample, f"{name}[{n}]") for n, (value, sample) in pairs]
+
+
+def check_advantages(advantages: Sequence[float | np.ndarray], samples: Sequence[Sample]) -> None:
+    for index, (advantage, sample) in enumerate(zip(advantages, samples, strict=True)):
+        trained = advantage[sample.mask] if isinstance(advantage, np.ndarray) else advantage
+        if not np.isfinite(trained).all():
+            raise ConfigError(
+                f"advantages[{index}] must be finite at the tokens that are trained on"
+            )
 
 
 def at_sampled_tokens(values: np.ndarray, sample: Sample) -> np.ndarray:
@@ -95,8 +104,6 @@ def _aligned(value: Any, sample: Sample, name: str) -> float | np.ndarray:
     if array.dtype.kind not in "biuf":
         raise ConfigError(f"{name} must be a number or an array of numbers, not {value!r:.60}")
     if array.ndim == 0:
-        if not np.isfinite(array):
-            raise ConfigError(f"{name} is {array}, and must be finite")
         return float(array)
     mask = sample.mask
     if array.shape == (np.count_nonzero(mask),):
@@ -106,6 +113,4 @@ def _aligned(value: Any, sample: Sample, name: str) -> float | np.ndarray:
             f"{name} has the shape {array.shape}, and its sample has {len(mask)} tokens, "
             f"{np.count_nonzero(mask)} of them trained"
         )
-    if not np.isfinite(array[mask]).all():
-        raise ConfigError(f"{name} is not finite at a token that is trained on")
     return array

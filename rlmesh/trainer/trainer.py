@@ -83,8 +83,8 @@ class Trainer:
         return [
             MicrobatchResult(
                 scores=self._on_first_rank(done.scores, microbatch),
-                loss=done.loss.cpu().numpy(),
-                kl=done.kl.cpu().numpy(),
+                loss=done.loss.cpu().numpy()[()],
+                kl=done.kl.cpu().numpy()[()],
                 entropy=float(done.scores.entropy),
                 num_clipped=int(done.num_clipped),
             )

@@ -1,14 +1,13 @@
 """What a very large batch costs the driver: bytes sent, memory held and stalls of its loop."""
 
 import shutil
-import zlib
 from pathlib import Path
 
 from random_models import SMALL_QWEN3, save_model
 
 from benchmarks.bench import Bench
 from benchmarks.synthetic import WORD_IDS, DriverLoad
-from benchmarks.work import Work
+from benchmarks.work import Work, text_checksum
 
 _SMALL = Work(16, 16, 256, 16_128)  # 2^22 tokens
 _LARGE = _SMALL._replace(prompts=160)
@@ -28,15 +27,11 @@ def driver(bench: Bench) -> None:
         config.device = "cpu"
         config.trainer.dp = dp
         config.algorithm.kl = kl
-        config.task.reward = _checksum
+        config.task.reward = text_checksum
         with bench.start("rlmesh", "synthetic.Run", config) as run:
             load = run.call("run", _STEPS)
         shutil.rmtree(out)
         _report(bench, f"{work}, DP {dp}{', a KL term' if kl else ''}", work, bool(kl), load)
-
-
-def _checksum(completion: str) -> float:
-    return zlib.crc32(completion.encode())
 
 
 def _report(bench: Bench, label: str, work: Work, has_kl: bool, load: DriverLoad) -> None:

@@ -14,6 +14,7 @@ import psutil
 from monarch.actor import Actor, endpoint
 
 import rlmesh
+from rlmesh.generator.outbox import Outbox
 from rlmesh.mesh import role_mesh
 from rlmesh.mesh.actors import Assignment, TrainerActor
 from rlmesh.types import (
@@ -39,12 +40,13 @@ class DriverLoad(NamedTuple):
 
 
 class SyntheticGenerator(Actor):
-    """Each step ends as many sequences as the engine could run, which is the largest reply."""
+    """Each step ends as many sequences as the engine could run, all at their full length."""
 
     @endpoint
     async def start(self, assignment: Assignment) -> None:
         self.max_sequences = assignment.placement.limits.max_sequences
         self.waiting: dict[str, Request] = {}
+        self.outbox = Outbox()
 
     @endpoint
     async def fetch(self, version: int, published: Any) -> bool:
@@ -56,8 +58,9 @@ class SyntheticGenerator(Actor):
         self, new: dict[str, Request], dropped: list[str]
     ) -> tuple[dict[str, RequestOutput], float]:
         self.waiting |= new
-        names = list(self.waiting)[: self.max_sequences]
-        return {name: self._answer(self.waiting.pop(name)) for name in names}, 0.0
+        for request_id in list(self.waiting)[: self.max_sequences]:
+            self.outbox.outputs[request_id] = self._answer(self.waiting.pop(request_id))
+        return self.outbox.take(), 0.0
 
     def _answer(self, request: Request) -> RequestOutput:
         rng = np.random.default_rng(request.noise_key)
@@ -77,7 +80,7 @@ class SyntheticTrainer(TrainerActor):
         self, microbatches: list[list[Trajectory]] | None, *rest: Any
     ) -> list[MicrobatchResult]:
         self.received_bytes += len(pickle.dumps((microbatches, rest)))
-        zero = np.zeros((), np.float32)
+        zero = np.float32(0)
         return [
             MicrobatchResult(
                 scores=list(map(_echo, microbatch)), loss=zero, kl=zero, entropy=0, num_clipped=0

@@ -3,6 +3,7 @@
 import random
 import string
 import time
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -68,6 +69,11 @@ class Timing(NamedTuple):
 def text_length(completion: str) -> float:
     """A reward that differs within every group, and costs nothing."""
     return float(len(completion))
+
+
+def text_checksum(completion: str) -> float:
+    """A reward that differs even between texts of one length."""
+    return zlib.crc32(completion.encode()) / 2**32
 
 
 def slowed(reward: Callable[..., float], delay_s: float) -> Callable[..., float]:

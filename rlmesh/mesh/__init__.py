@@ -1,1 +1,1 @@
-"""Monarch: where each role runs, its actor, and the driver's handle on them all."""
+"""The Monarch layer: hosts, processes, the actor of each role, and the handles that call them."""

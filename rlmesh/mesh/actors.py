@@ -1,35 +1,27 @@
-"""One rank of each role, as a Monarch actor: a thin wrapper over a plain class.
+"""The Monarch actors. Each is one rank of a role, and a thin wrapper around a plain class.
 
-Each is built in `start`, whose errors reach the driver as errors. A constructor's would be a fault.
+An actor builds its model in `start`, and not in its constructor: an endpoint's error reaches the
+driver as that error, whereas a constructor's would reach it as a supervision fault.
 """
 
 import ctypes
 import signal
-from dataclasses import dataclass, replace
-from functools import partial
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from monarch.actor import Actor, endpoint
 from safetensors import SafetensorError
 
 from rlmesh.errors import RunError
 from rlmesh.generator.runner import ModelRunner
-from rlmesh.kernels import devices
-from rlmesh.kernels.registry import get_kernels
-from rlmesh.models.decoder import Decoder
-from rlmesh.models.fp8 import requantize
+from rlmesh.mesh.assignment import RankAssignment
+from rlmesh.mesh.checkpointer import RankCheckpointer
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import load_weights
-from rlmesh.models.state_dict import deduplicated, sharded_state_dict, trainable_only
-from rlmesh.parallel.sharding import Ranks
-from rlmesh.placement.placement import Placement
-from rlmesh.placement.roles import Role
-from rlmesh.store.checkpoints import Checkpoint, Files, checksum
-from rlmesh.trainer import state
+from rlmesh.models.state_dict import sharded_state_dict, trainable_only
+from rlmesh.store.checkpoints import Checkpoint, Files
 from rlmesh.trainer.reference import Reference
 from rlmesh.trainer.trainer import Loss, Microbatch, Trainer
 from rlmesh.types import (
@@ -42,128 +34,102 @@ from rlmesh.types import (
     TokenScores,
     Trajectory,
 )
-from rlmesh.weights.transfer import Fetcher, PublishedShard, Publisher, TransferConfig
+from rlmesh.weights.transfer import Fetcher, PublishedShard, Publisher
 
-
-@dataclass(frozen=True)
-class Assignment:
-    """What one rank is to be."""
-
-    placement: Placement
-    role: Role
-    rank: int
-    rendezvous: Path  # a file that does not exist yet, at which the role's ranks meet
-    route: TransferConfig
-
-    def build_decoder(self) -> Decoder:
-        """Claim the device, join the role's other ranks, and allocate this rank's shard."""
-        placement, role, seat = self.placement, self.role, self.role.device_slots[self.rank]
-        # The roles are seldom busy at once, so the ranks of each may use all of their host's cores.
-        peers = [s for other in placement.roles_of(role.kind) for s in other.device_slots]
-        torch.set_num_threads(
-            max(torch.get_num_threads() // max(sum(s.host == seat.host for s in peers), 1), 1)
-        )
-        device = torch.device("cpu") if seat.gpu is None else devices.claim(seat.gpu)
-        if role.sharding.size > 1:
-            store = dist.FileStore(str(self.rendezvous), role.sharding.size)
-            dist.init_process_group(
-                "gloo", store=store, rank=self.rank, world_size=role.sharding.size
-            )
-        ranks = Ranks.connect(
-            role.sharding, placement.spec, partial(role.backend, placement.hardware.device)
-        )
-        spec = replace(placement.spec, lora_rank=0) if role.kind == "reference" else placement.spec
-        decoder = Decoder(
-            spec, get_kernels(placement.kernels, placement.attention_of(role), spec.fp8), ranks
-        )
-        return decoder.allocate(device, placement.limits.max_positions, role.kind == "trainer")
+# Monarch pickles whatever one actor sends to another, even within a process. So this is how a
+# `TrainerActor` hands its live tensors, once, to the `CheckpointActor` of the same process.
+_process_checkpointer: Future[RankCheckpointer] = Future()
 
 
 class _RankActor(Actor):
-    profile: Any = None
+    """The endpoints that every role has."""
+
+    def __init__(self) -> None:
+        self._profiler: torch.profiler.profile | None = None
 
     @endpoint
     async def start_profile(self) -> None:
-        if self.profile is None:  # else the step failed, and is being tried again
-            self.profile = torch.profiler.profile()
-            self.profile.start()
+        if self._profiler is None:  # if it is running, the step failed and is being retried
+            self._profiler = torch.profiler.profile()
+            self._profiler.start()
 
     @endpoint
     async def save_profile(self, file: Path) -> None:
-        self.profile.stop()
-        self.profile.export_chrome_trace(str(file))
-        self.profile = None
+        """Stop the profiler, and write its Chrome trace."""
+        assert self._profiler is not None
+        self._profiler.stop()
+        self._profiler.export_chrome_trace(str(file))
+        self._profiler = None
 
 
 class GeneratorActor(_RankActor):
+    """One rank of a replica of the generator or of a judge. Only rank 0 has an engine."""
+
     @endpoint
-    async def start(self, assignment: Assignment) -> None:
+    async def start(self, assignment: RankAssignment) -> None:
         decoder = assignment.build_decoder()
-        held = sharded_state_dict(decoder)
-        if assignment.role.judge or len(trainable_only(held, decoder.spec)) < len(held):
-            load_weights(decoder)  # for those that the trainer does not send
+        weights = sharded_state_dict(decoder)
+        has_frozen_weights = len(trainable_only(weights, decoder.spec)) < len(weights)
+        if assignment.role.judge or has_frozen_weights:
+            load_weights(decoder)  # no trainer will send these
         self.runner = ModelRunner(decoder, assignment.placement.limits)
-        self.fetcher, self.generator = Fetcher(self.runner.decoder, assignment.route), None
+        self.fetcher = Fetcher(decoder, assignment.transfer)
+        self.generator = None
         if assignment.rank == 0:
-            from rlmesh.generator.generator import Generator  # vLLM: ten seconds and a gigabyte
+            # Importing vLLM takes ten seconds and a gigabyte, which the other ranks are spared.
+            from rlmesh.generator.generator import Generator
 
             self.generator = Generator(self.runner)
 
     @endpoint
-    async def fetch(self, version: int, published: list[PublishedShard]) -> bool:
-        is_whole = await self.fetcher.fetch(published)
-        if is_whole and self.generator is not None:
+    async def fetch(self, version: int, shards: list[PublishedShard]) -> bool:
+        """Load a published version of the weights, and return whether all of it arrived."""
+        is_complete = await self.fetcher.fetch(shards)
+        if is_complete and self.generator is not None:
             self.generator.version = version
-        return is_whole
+        return is_complete
 
     @endpoint
     async def step(
-        self, new: dict[str, Request] | None, dropped: list[str]
+        self, new_requests: dict[str, Request] | None, aborted: list[str]
     ) -> tuple[dict[str, RequestOutput], float]:
-        """The samples that have ended, and the share of the cache that is in use."""
-        if self.generator is not None:
-            return self.generator.step(new or {}, dropped), self.generator.cache_use
-        self.runner.run_as_worker()
-        return {}, 0.0
+        """Run one engine step. Rank 0 returns the finished outputs and the KV cache's usage."""
+        if self.generator is None:
+            self.runner.run_as_worker()
+            return {}, 0.0
+        outputs = self.generator.step(new_requests or {}, aborted)
+        return outputs, self.generator.cache_use
 
 
 class TrainerActor(_RankActor):
-    here: ClassVar["TrainerActor"]  # this process's, for its `CheckpointActor`
+    """One rank of the trainer."""
 
     @endpoint
-    async def start(self, assignment: Assignment) -> None:
-        decoder, config = load_weights(assignment.build_decoder()), assignment.placement.trainer
-        self.trainer = Trainer(decoder, config, assignment.placement.algorithm)
-        on_card = decoder.kernels.fused and not config.offload_optimizer
-        num_versions = assignment.placement.num_versions
-        self.publisher = Publisher(decoder, assignment.route, on_card, num_versions)
-        self.moments = {f"moment{n}": self.trainer.optimizer.sharded_moments(n) for n in (1, 2)}
-        TrainerActor.here = self
-        # A scheduler or a closing terminal signals the whole job, and the driver then wants a
-        # checkpoint.
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            ctypes.CDLL(None).signal(number, ctypes.c_void_p(signal.SIG_IGN))
+    async def start(self, assignment: RankAssignment) -> None:
+        placement = assignment.placement
+        decoder = load_weights(assignment.build_decoder())
+        self.decoder = decoder
+        self.trainer = Trainer(decoder, placement.trainer, placement.algorithm)
+        on_gpu = decoder.kernels.fused and not placement.trainer.offload_optimizer
+        self.publisher = Publisher(decoder, assignment.transfer, on_gpu, placement.num_versions)
+        self.checkpointer = RankCheckpointer(self.trainer, self.publisher)
+        _process_checkpointer.set_result(self.checkpointer)
+        _ignore_termination_signals()
 
     @endpoint
     async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
-        decoder, self.trainer.optimizer.num_steps = self.trainer.decoder, checkpoint.updates
-        masters = trainable_only(sharded_state_dict(decoder), decoder.spec)
-        state.load({"master": masters, **self.moments, **self.copies(versions)}, checkpoint.path)
-        requantize(decoder)
-
-    def copies(self, versions: list[int]) -> state.State:
-        return {f"version{version}": self.publisher.copy_of(version) for version in versions}
+        self.checkpointer.restore(checkpoint, versions)
 
     @endpoint
     async def logprobs(
         self, microbatches: list[Microbatch] | None, sampling: Sampling, version: int | None
     ) -> list[list[TokenScores]]:
-        """Score with the masters, or with a published `version`."""
-        own = self._from_first_rank(microbatches)
+        """Score the micro-batches with the master weights, or with a published `version`."""
+        microbatches = self._broadcast_in_tp_group(microbatches)
         if version is None:
-            return self.trainer.logprobs(own, sampling)
+            return self.trainer.logprobs(microbatches, sampling)
         with self.trainer.using_weights(self.publisher.copy_of(version)):
-            return self.trainer.logprobs(own, sampling)
+            return self.trainer.logprobs(microbatches, sampling)
 
     @endpoint
     async def forward_backward(
@@ -174,25 +140,23 @@ class TrainerActor(_RankActor):
         loss: Loss | None,
         accumulate: bool,
     ) -> list[MicrobatchResult]:
+        """Add the micro-batches' gradient to the present one, or to 0 without `accumulate`."""
         if not accumulate:
             self.trainer.zero_grad()
-        return self.trainer.forward_backward(
-            self._from_first_rank(microbatches), sampling, size, loss
-        )
+        microbatches = self._broadcast_in_tp_group(microbatches)
+        return self.trainer.forward_backward(microbatches, sampling, size, loss)
 
     @endpoint
     async def optim_step(self, lr: float) -> OptimStepResult:
         result = self.trainer.optim_step(lr)
-        if self.trainer.decoder.device.type != "cpu":  # or the next phase would be charged for it
+        if self.decoder.device.type != "cpu":
+            # Otherwise the step's time would be counted towards the next phase.
             torch.accelerator.synchronize()
         return result
 
     @endpoint
     async def refresh(self) -> None:
         self.publisher.refresh()
-
-    def _from_first_rank(self, microbatches: list[Microbatch] | None) -> list[Microbatch]:
-        return self.trainer.decoder.ranks.tp.broadcast_object(microbatches or [])
 
     @endpoint
     async def publish(self, version: int) -> PublishedShard:
@@ -205,39 +169,60 @@ class TrainerActor(_RankActor):
     @endpoint
     async def export(self, folder: Path, options: ExportOptions) -> None:
         try:
-            export(self.trainer.decoder, folder, options)
+            export(self.decoder, folder, options)
         except (OSError, SafetensorError) as error:
             raise RunError(f"cannot write {folder}: {error}") from None
 
+    def _broadcast_in_tp_group(self, microbatches: list[Microbatch] | None) -> list[Microbatch]:
+        """Return the micro-batches on every rank. The driver sends them to a TP group's first."""
+        return self.decoder.ranks.tp.broadcast_object(microbatches or [])
+
 
 class CheckpointActor(Actor):
-    """Writes from the trainer's own memory while that works. The driver holds back updates."""
+    """Writes a trainer rank's checkpoint from a thread of its own, while the trainer goes on.
+
+    The driver holds back optimizer steps until it is done.
+    """
 
     @endpoint
     async def save(self, folder: Path, versions: list[int]) -> tuple[int, Files] | OSError:
-        """The updates so far and this rank's files. A full disk is no fault of the trainer's."""
-        actor = TrainerActor.here
-        moments = {kind: deduplicated(held) for kind, held in actor.moments.items()}
-        tensors = {"master": actor.publisher.masters, **moments, **actor.copies(versions)}
+        """Return the number of optimizer steps, and this rank's files.
+
+        An OSError is returned and not raised, because a full disk is no fault of the trainer's.
+        """
+        checkpointer = _process_checkpointer.result(timeout=0)
         try:
-            files = state.save(tensors, folder, actor.trainer.decoder.ranks.world.rank)
-            return actor.trainer.optimizer.num_steps, {file.name: checksum(file) for file in files}
+            return checkpointer.save(folder, versions)
         except OSError as error:
             return error
 
 
 class ReferenceActor(_RankActor):
+    """One rank of the frozen reference model."""
+
     @endpoint
-    async def start(self, assignment: Assignment) -> None:
+    async def start(self, assignment: RankAssignment) -> None:
         microbatch_tokens = assignment.placement.trainer.microbatch_tokens
         assert microbatch_tokens is not None
-        self.reference = Reference(load_weights(assignment.build_decoder()), microbatch_tokens)
+        decoder = load_weights(assignment.build_decoder())
+        self.world = decoder.ranks.world
+        self.reference = Reference(decoder, microbatch_tokens)
 
     @endpoint
     async def score(
         self, trajectories: list[Trajectory] | None, temperature: float
     ) -> list[np.ndarray]:
-        """Only the first rank is sent the trajectories, and only it returns their log-probs."""
-        world = self.reference.decoder.ranks.world
-        logprobs = self.reference.score(world.broadcast_object(trajectories or []), temperature)
-        return [] if world.rank else logprobs
+        """Return the trajectories' log-probs. Only rank 0 is sent them, and only it answers."""
+        trajectories = self.world.broadcast_object(trajectories or [])
+        logprobs = self.reference.score(trajectories, temperature)
+        return logprobs if self.world.rank == 0 else []
+
+
+def _ignore_termination_signals() -> None:
+    """Ignore SIGTERM and SIGHUP, so that the driver can still save a checkpoint after one.
+
+    A job scheduler or a closing terminal signals every process of the run. This goes through libc,
+    because Python's `signal.signal` works only on the main thread, and an actor is on another.
+    """
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        ctypes.CDLL(None).signal(signal_number, ctypes.c_void_p(signal.SIG_IGN))

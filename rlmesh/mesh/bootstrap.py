@@ -1,4 +1,4 @@
-"""What every process of a run has, whatever its role. Importing this loads no torch."""
+"""The setup and the heartbeat of every process of a run. Importing this does not load torch."""
 
 import gc
 import os
@@ -12,39 +12,41 @@ from rlmesh.weights.store import import_torchstore
 
 
 def prepare_process(
-    log_file: Path, environment: dict[str, str], uses_store: bool, path: Sequence[str]
+    log_file: Path, environment: dict[str, str], uses_store: bool, driver_path: Sequence[str]
 ) -> None:
-    """Runs in each process before its actors start."""
-    gc.disable()  # until `settle`: it would take a fifth of the time of the imports
+    """Redirect a new process's output and set its environment, before any of its actors starts."""
+    gc.disable()  # until `freeze_heap`: collections would take a fifth of the imports' time
     with log_file.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
             stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.environ.update(environment)
-    sys.path += [folder for folder in path if folder not in sys.path]  # for a user's loss function
+    # So that a user's loss function can be imported here.
+    sys.path += [folder for folder in driver_path if folder not in sys.path]
     if uses_store:
         import_torchstore()
 
 
-def pid_space() -> str:
-    """Processes with the same one mean the same process by a pid."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+def pid_namespace() -> str:
+    """Return a text that is equal in two processes only if a pid means the same to both."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return f"{boot_id} {Path('/proc/self/ns/pid').readlink()}"
 
 
 class HeartbeatActor(Actor):
-    """An actor has a thread of its own, so this one answers while the role's is at work."""
+    """Answers the driver even while the role's actor is busy, as each actor has its own thread."""
 
     @endpoint
     async def identify(self) -> tuple[str, int]:
-        return pid_space(), os.getpid()
+        """Return the process's pid namespace and its pid."""
+        return pid_namespace(), os.getpid()
 
     @endpoint
-    async def settle(self) -> None:
-        """What has been built so far stays, and the collector need never look at it."""
+    async def freeze_heap(self) -> None:
+        """Turn garbage collection on, but never for the objects of the startup, which all stay."""
         gc.freeze()
         gc.enable()
 
     @endpoint
-    async def beat(self) -> None:
+    async def heartbeat(self) -> None:
         return None

@@ -1,4 +1,4 @@
-"""How often a role is started again, and the loop that does so for those that hold no state."""
+"""Fault tolerance: the budget of restarts, and the loop that restarts a role without state."""
 
 import asyncio
 import logging
@@ -14,49 +14,55 @@ from rlmesh.weights.store import StoreFault
 
 logger = logging.getLogger(__name__)
 
-
 _Result = TypeVar("_Result")
 
 
 class RetryBudget:
-    def __init__(self, limit: int) -> None:
-        self._limit, self._faults = limit, dict[str, list[Fault]]()
+    """Counts each role's faults since the run last made progress."""
+
+    def __init__(self, max_retries: int) -> None:
+        self._max_retries = max_retries
+        self._faults: dict[str, list[Fault]] = {}
 
     def record(self, role: str, fault: Fault, remedy: str) -> None:
-        """Raises the role's first cause once it has had its retries."""
-        (faults := self._faults.setdefault(role, [])).append(fault)
-        if len(faults) > self._limit:
-            first = self._faults.pop(role)[0]
+        """Log a fault and its remedy. With no retry left, raise RunError with the first fault."""
+        faults = self._faults.setdefault(role, [])
+        faults.append(fault)
+        if len(faults) > self._max_retries:
+            del self._faults[role]
             raise RunError(
-                f"{first}. That is the first of {len(faults)} faults with no new step between, and "
-                f"faults.retries={self._limit}"
+                f"{faults[0]}. That is the first of {len(faults)} faults with no new step between, "
+                f"and faults.retries={self._max_retries}"
             )
         logger.warning(f"{fault}; {remedy}")
 
     def reset(self, except_for: Collection[str]) -> None:
-        """The run has got further than ever. That says nothing for a role that is still down."""
+        """Forget the faults, as the run has got further than ever before.
+
+        That proves nothing about the roles that are still down, so pass those in `except_for`.
+        """
         self._faults = {role: self._faults[role] for role in except_for if role in self._faults}
 
 
 async def run_until_failure(
-    lost: asyncio.Future[RunError], work: Coroutine[Any, Any, _Result]
+    failure: asyncio.Future[RunError], coroutine: Coroutine[Any, Any, _Result]
 ) -> _Result:
-    """The work's result. If `lost` comes first, the work is cancelled and the reason raised."""
-    task = asyncio.create_task(work)
-    either: list[asyncio.Future[Any]] = [task, lost]
+    """Return the coroutine's result. If `failure` is set first, cancel it and raise that error."""
+    task = asyncio.create_task(coroutine)
+    either: list[asyncio.Future[Any]] = [task, failure]
     try:
-        await asyncio.wait(either, return_when="FIRST_COMPLETED")
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        is_unfinished = task.cancel()
+        was_unfinished = task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-    if is_unfinished:
-        raise lost.result()
+    if was_unfinished:
+        raise failure.result()
     return task.result()
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """How any mesh but the trainer's is started."""
+    """What it takes to start, or to restart, any mesh but the trainer's."""
 
     cluster: Cluster
     start: Callable[[RoleMesh], Awaitable[None]]
@@ -64,39 +70,54 @@ class Launcher:
 
 
 class Restarter:
-    """Keeps a mesh of one role running `serve`, and replaces it after each fault of its own."""
+    """Keeps one mesh of a role running `serve`, and replaces the mesh whenever it fails."""
 
     def __init__(
-        self, role: Role, launcher: Launcher, serve: Callable[[RoleMesh], Awaitable[None]],
-        may_replace: Callable[[], bool] = lambda: True,
-    ) -> None:  # fmt: skip
-        self.role, self.mesh = role, RoleMesh(role, launcher.cluster)
-        self._launcher, self._serve, self._may_replace = launcher, serve, may_replace
-        self.task = asyncio.create_task(self._keep())
+        self,
+        role: Role,
+        launcher: Launcher,
+        serve: Callable[[RoleMesh], Awaitable[None]],
+        may_restart: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.role = role
+        self.mesh = RoleMesh(role, launcher.cluster)
+        self._launcher = launcher
+        self._serve = serve
+        self._may_restart = may_restart
+        self._task = asyncio.create_task(self._run())
 
     @property
     def is_up(self) -> bool:
-        return self.mesh.processes.is_started and not self.mesh.processes.failure.done()
+        return self.mesh.is_up
 
-    async def ending(self) -> BaseException | None:
-        """Wait until `task` has ended or been cancelled. Returns its error."""
-        await asyncio.wait([self.task])
-        return None if self.task.cancelled() else self.task.exception()
+    def cancel(self) -> None:
+        """Stop serving and restarting. The mesh's processes stay until `stop_mesh`."""
+        self._task.cancel()
 
-    async def _keep(self) -> None:
+    async def wait(self) -> BaseException | None:
+        """Wait until it has ended or been cancelled. Return the error that ended it, if any."""
+        await asyncio.wait([self._task])
+        return None if self._task.cancelled() else self._task.exception()
+
+    async def stop_mesh(self) -> None:
+        await self.mesh.stop()
+
+    async def _run(self) -> None:
+        """Start a mesh and serve with it, again after each fault of that mesh's own.
+
+        It blocks in `serve`, until that returns, the mesh fails, or `cancel` is called.
+        """
         while True:
             try:
-                return await run_until_failure(self.mesh.processes.failure, self._live())
+                return await run_until_failure(self.mesh.failure, self._start_and_serve())
             except Fault as fault:
-                is_its_own = self.mesh.processes.failure.done() and not isinstance(
-                    fault, StoreFault
-                )
-                if not (is_its_own and self._may_replace()):
+                is_own_fault = self.mesh.failure.done() and not isinstance(fault, StoreFault)
+                if not (is_own_fault and self._may_restart()):
                     raise
                 self._launcher.retries.record(self.role.name, fault, "replacing it")
             await self.mesh.stop()
             self.mesh = RoleMesh(self.role, self._launcher.cluster)
 
-    async def _live(self) -> None:
+    async def _start_and_serve(self) -> None:
         await self._launcher.start(self.mesh)
         await self._serve(self.mesh)

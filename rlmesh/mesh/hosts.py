@@ -1,4 +1,4 @@
-"""Get a run its hosts: this machine, workers that are listening, or one of Monarch's jobs."""
+"""Acquire a run's hosts: this machine, workers that are listening, or a job of Monarch's."""
 
 import asyncio
 import contextlib
@@ -27,14 +27,15 @@ from rlmesh.mesh.processes import Cluster
 from rlmesh.weights import store
 
 logger = logging.getLogger(__name__)
-_MESH = "rlmesh"
+
+_MESH_NAME = "rlmesh"
 _ATTACH_TIMEOUT_S = 60
 _MAX_SOCKET_FOLDER_BYTES = 80  # a socket's path has up to 107, and Monarch adds up to 25
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_LOOPBACK_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def is_local(address: str) -> bool:
-    """Whether only this machine can reach a worker's address."""
+    """Tell whether only this machine can reach a worker's address. Refuse a malformed one."""
     url = urlsplit(address)
     if url.scheme == "ipc" and (url.path or url.netloc):
         return True
@@ -51,13 +52,13 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def on_one_machine(cluster: ClusterConfig) -> bool:
+def _is_one_machine(cluster: ClusterConfig) -> bool:
     return cluster.launcher in ("local", "workers") and all(map(is_local, cluster.workers))
 
 
-def environment(config: Config) -> dict[str, str]:
-    """For every process of a run."""
-    variables = dict(_LOOPBACK) if on_one_machine(config.cluster) else {}
+def _process_environment(config: Config) -> dict[str, str]:
+    """Return the environment variables to set in every process of a run."""
+    variables = dict(_LOOPBACK_VARIABLES) if _is_one_machine(config.cluster) else {}
     if config.device == "cpu":  # torch then asks for huge pages, which spares most page faults
         variables["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
     if config.rollout.staleness:  # roles then compete for cores, and an idle thread must not spin
@@ -66,6 +67,7 @@ def environment(config: Config) -> dict[str, str]:
 
 
 def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:
+    """Raise ConfigError for a malformed address, a missing TorchStore or a bad option of a job."""
     for address in cluster.workers:
         is_local(address)
     if num_hosts > 1 and not store.is_installed():
@@ -76,30 +78,38 @@ def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:
 
 
 def _log_fault(failure: Any) -> None:
-    """Monarch's own hook raises KeyboardInterrupt. Instead, the call that meets a fault raises."""
+    """Only log a supervision fault, as the call that meets it raises.
+
+    This replaces Monarch's own hook, which would raise KeyboardInterrupt in the driver.
+    """
     logger.debug("%s", failure)
 
 
 @contextlib.asynccontextmanager
 async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
-    """Get the hosts, with Monarch's own messages going to a log."""
+    """Acquire the hosts for the length of the block. Monarch's startup output goes to a log."""
     monarch.actor.unhandled_fault_hook = _log_fault
     async with contextlib.AsyncExitStack() as stack:
         with chatter_to(logs / "driver.log"):
-            hosts = await stack.enter_async_context(open_hosts(config.cluster, logs))
-        is_own_host = config.cluster.launcher == "local"
-        yield Cluster(hosts, logs, environment(config), config.faults, is_own_host)
+            hosts = await stack.enter_async_context(_open_hosts(config.cluster, logs))
+        yield Cluster(
+            hosts=hosts,
+            logs=logs,
+            environment=_process_environment(config),
+            faults=config.faults,
+            is_local=config.cluster.launcher == "local",
+        )
 
 
 @contextlib.asynccontextmanager
-async def open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[HostMesh]:
-    """Workers are left listening afterwards. A job ends with the run."""
+async def _open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[HostMesh]:
+    """Yield the launcher's hosts. Afterwards workers are left listening, and a job is killed."""
     if cluster.launcher == "local":
         with _short_socket_folder():
             hosts = this_host()
         yield hosts
     elif cluster.launcher == "workers":
-        if not on_one_machine(cluster):
+        if not _is_one_machine(cluster):
             enable_transport("tcp")  # the workers have to reach the driver too
         with _short_socket_folder():
             try:
@@ -113,47 +123,54 @@ async def open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[HostMe
         try:
             with _short_socket_folder():
                 state = await asyncio.to_thread(job.state, cached_path=None)
-            yield getattr(state, _MESH)
+            yield getattr(state, _MESH_NAME)  # Monarch makes each mesh an attribute of the state
         finally:
             job.kill()
 
 
 def make_job(cluster: ClusterConfig, logs: Path) -> Any:
-    """Describe the job, without submitting it."""
+    """Build Monarch's Slurm or Kubernetes job, without submitting it."""
     options = dict(cluster.options)
     try:
         if cluster.launcher == "slurm":
             from monarch.job import SlurmJob
 
             gpus = cluster.gpus_per_host if cluster.gpu else None
-            defaults = {"python_exe": sys.executable, "gpus_per_node": gpus, "log_dir": str(logs)}
-            return SlurmJob({_MESH: cluster.hosts}, **{"job_name": _MESH, **defaults, **options})
+            defaults = {
+                "job_name": _MESH_NAME,
+                "python_exe": sys.executable,
+                "gpus_per_node": gpus,
+                "log_dir": str(logs),
+            }
+            return SlurmJob({_MESH_NAME: cluster.hosts}, **(defaults | options))
         from monarch.job.kubernetes import KubernetesJob
 
         job = KubernetesJob(options.pop("namespace", "default"), options.pop("timeout", None))
-        job.add_mesh(_MESH, cluster.hosts, **options)
+        job.add_mesh(_MESH_NAME, cluster.hosts, **options)
         return job
     except (ImportError, RuntimeError, TypeError, ValueError) as error:
         raise ConfigError(f"cluster.launcher={cluster.launcher!r}: {error}") from None
 
 
 def serve(address: str) -> None:
+    """Run a worker host that listens at `address`. It never returns."""
     with _short_socket_folder():
         run_worker_loop_forever(ca="trust_all_connections", address=address)
 
 
 @contextlib.contextmanager
 def _short_socket_folder() -> Iterator[None]:
-    """While Monarch starts, offer it a folder for its sockets if its own choice would not do.
+    """Give Monarch another folder for its sockets while it starts, if its own choice is unusable.
 
-    That is XDG_RUNTIME_DIR or else TMPDIR, so the user's TMPDIR can stay as it is.
+    Monarch takes XDG_RUNTIME_DIR, or else TMPDIR. Setting the former leaves the user's TMPDIR as it
+    is.
     """
-    given = os.environ.get("XDG_RUNTIME_DIR")
-    temporary = os.environ.get("TMPDIR", "/tmp")
-    if _can_hold_sockets(temporary if given is None else given):
+    runtime_dir = os.environ.get("XDG_RUNTIME_DIR")
+    tmp_dir = os.environ.get("TMPDIR", "/tmp")
+    if _can_hold_sockets(tmp_dir if runtime_dir is None else runtime_dir):
         yield
         return
-    folder = next(filter(_can_hold_sockets, (temporary, "/tmp", "/var/tmp", "/dev/shm")), None)
+    folder = next(filter(_can_hold_sockets, (tmp_dir, "/tmp", "/var/tmp", "/dev/shm")), None)
     if folder is None:
         raise ConfigError(
             "Monarch has no folder for its sockets; set TMPDIR to a writable one whose path has "
@@ -163,10 +180,10 @@ def _short_socket_folder() -> Iterator[None]:
     try:
         yield
     finally:
-        if given is None:
+        if runtime_dir is None:
             del os.environ["XDG_RUNTIME_DIR"]
         else:
-            os.environ["XDG_RUNTIME_DIR"] = given
+            os.environ["XDG_RUNTIME_DIR"] = runtime_dir
 
 
 def _can_hold_sockets(folder: str) -> bool:

@@ -1,4 +1,4 @@
-"""The processes of one role, from the driver: start them, call them, watch them, end them."""
+"""The driver's handle on the processes of one role: start them, call them, watch them, end them."""
 
 import asyncio
 import contextlib
@@ -17,31 +17,30 @@ from monarch.actor import Actor, ActorError, HostMesh, ProcMesh
 
 from rlmesh.config.schema import FaultsConfig
 from rlmesh.errors import Fault, RunError
-from rlmesh.mesh.bootstrap import HeartbeatActor, pid_space, prepare_process
+from rlmesh.mesh.bootstrap import HeartbeatActor, pid_namespace, prepare_process
 
 logger = logging.getLogger(__name__)
 
+Endpoint = Callable[[Any], Any]  # picks an actor's endpoint, as `lambda actor: actor.start` does
 
-Endpoint = Callable[[Any], Any]  # picks one from an actor, as `lambda actor: actor.start` does
-
-_BEAT_S = 0.5
-_STOP_TIMEOUT_S = 30  # Monarch takes 20 to kill a process that is frozen
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "memoryerror", "memoryallocation")
+_HEARTBEAT_INTERVAL_S = 0.5
+_STOP_TIMEOUT_S = 30  # Monarch takes 20 s to kill a process that is frozen
+_OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "memoryerror", "memoryallocation")
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Where and how a run's processes start."""
+    """The hosts of a run, and the settings with which its processes start there."""
 
     hosts: HostMesh
     logs: Path
     environment: dict[str, str]
     faults: FaultsConfig
-    is_own_host: bool  # the driver is the only host
+    is_local: bool  # the driver's own host is the only one, with no worker in between
 
 
 class Processes:
-    """They stand or fall together: once `lost` has its reason, every call raises that."""
+    """Processes that fail together: once `failure` is set, every call raises its error."""
 
     def __init__(
         self,
@@ -51,143 +50,201 @@ class Processes:
         uses_store: bool,
         memory_advice: str,
     ) -> None:
-        """`hosts` has each rank's. With None there is one rank on every host, all in one mesh."""
-        self.name, self.cluster, self.log_file = name, cluster, cluster.logs / f"{name}.log"
+        """Spawn a process on each rank's host. With `hosts=None`, spawn one on every host."""
+        self.name = name
+        self.log_file = cluster.logs / f"{name}.log"
         self.failure: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
-        self.is_started = False  # until then a slow import may keep a process silent
-        self.calls: set[asyncio.Future[Any]] = set()  # unanswered, even if nobody waits any more
-        # A Monarch mesh has equally many processes on each host, which a role need not.
+        self.is_started = False  # until it is, a slow import may keep a process silent
+        self._cluster = cluster
+        self._memory_advice = memory_advice
+        self.calls: set[asyncio.Future[Any]] = set()  # unanswered, even if nobody awaits them
+        self._local_processes: list[psutil.Process] = []  # those on the driver's machine
+
+        # A Monarch mesh has equally many processes on each host, which a role need not have. So
+        # each host gets a mesh of its own.
         counts = {None: 1} if hosts is None else Counter(hosts)
-        self.procs = [self._start(host, count, uses_store) for host, count in counts.items()]
-        self._memory_advice, self._local = memory_advice, list[psutil.Process]()
-        self._oom_kills = _count_oom_kills()
-        self._heartbeats = self.spawn(HeartbeatActor)
-        self._watching = asyncio.create_task(self._watch(self._heartbeats))
+        self.proc_meshes = [self._spawn_procs(host, n, uses_store) for host, n in counts.items()]
+        self._oom_kills_at_start = _count_oom_kills()
+        self._heartbeat_actors = self.spawn(HeartbeatActor)
+        self._watchdog = asyncio.create_task(self._watch())
+
+    @property
+    def first_process(self) -> ProcMesh:
+        """A mesh of rank 0's process alone."""
+        return self.proc_meshes[0].slice(ranks=slice(1))
 
     def spawn(self, actor: type[Actor]) -> list[Any]:
-        """One in each process, by rank."""
-        meshes = [procs.spawn(actor.__name__, actor).flatten("rank") for procs in self.procs]
+        """Spawn the actor in every process, and return the handles by rank."""
+        meshes = [procs.spawn(actor.__name__, actor).flatten("rank") for procs in self.proc_meshes]
         return [mesh.slice(rank=rank) for mesh in meshes for rank in range(len(mesh))]
 
     async def call(
-        self, actors: Sequence[Any], endpoint: Endpoint, arguments: Callable[[int], Sequence[Any]],
-        limit_s: float | None = None,
-    ) -> list[Any]:  # fmt: skip
-        """Every rank's answer. A failure raises at once: the others may be waiting for it."""
+        self,
+        actors: Sequence[Any],
+        endpoint: Endpoint,
+        arguments: Callable[[int], Sequence[Any]],
+        timeout_s: float | None = None,
+    ) -> list[Any]:
+        """Call each actor with `arguments(rank)`, and return the results by rank.
+
+        The first failure raises at once, as the other ranks may be stuck in a collective with the
+        failed one.
+        """
         if self.failure.done():
             raise self.failure.result()
-        self.calls.add(answers := self._send(actors, endpoint, arguments))
-        answers.add_done_callback(self.calls.discard)
-        either: list[asyncio.Future[Any]] = [answers, self.failure]
-        await asyncio.wait(either, timeout=limit_s, return_when="FIRST_COMPLETED")
-        if answers.done() and (error := answers.exception()) is None:
-            return answers.result()
-        if answers.done() and not self.failure.done():
-            assert isinstance(error, ActorError)
-            raise error.exception from None
-        self._lose(self._fault(f"hung for faults.call_timeout_s={limit_s}"))
+        results = self._send(actors, endpoint, arguments)
+        self.calls.add(results)
+        results.add_done_callback(self.calls.discard)
+        either: list[asyncio.Future[Any]] = [results, self.failure]
+        await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        if results.done():
+            error = results.exception()
+            if error is None:
+                return results.result()
+            if not self.failure.done():  # `_check_call` found that the processes can go on
+                assert isinstance(error, ActorError)
+                raise error.exception from None
+        # This does nothing unless the wait has timed out.
+        self._fail(self._fault(f"hung for faults.call_timeout_s={timeout_s}"))
         raise self.failure.result()
 
     async def call_despite_errors(
         self, actors: Sequence[Any], endpoint: Endpoint, *arguments: Any
     ) -> list[Any]:
-        """For actors that need no other rank, and so outlive an error such as lack of memory."""
+        """Call actors that need no other rank, even after an error such as running out of memory.
+
+        After a `Fault`, when the processes themselves may be gone, it raises as `call` does.
+        """
         if not self.failure.done() or isinstance(self.failure.result(), Fault):
             return await self.call(actors, endpoint, lambda _: arguments)
         try:
-            answers = self._send(actors, endpoint, lambda _: arguments)
-            return await asyncio.wait_for(answers, self.cluster.faults.call_timeout_s)
+            results = self._send(actors, endpoint, lambda _: arguments)
+            return await asyncio.wait_for(results, self._cluster.faults.call_timeout_s)
         except Exception as error:
             raise self.failure.result() from error
 
     async def mark_started(self) -> None:
-        await self.call(self._heartbeats, lambda actor: actor.settle, lambda _: ())
+        """End the startup: from now on, a process that misses its heartbeats counts as hung."""
+        await self.call(self._heartbeat_actors, lambda actor: actor.freeze_heap, lambda _: ())
         self.is_started = True
 
     async def stop(self) -> None:
-        self._watching.cancel()
-        # Monarch would wait for one that is busy. But a worker host crashes if it has to tell a
-        # driver that has left about a dead process, so there only those are killed that are lost.
-        for process in self._local if self.cluster.is_own_host or self.failure.done() else ():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        self._lose(Fault(f"the {self.name} has been stopped"))
-        await asyncio.gather(*map(_stop, self.procs))
+        """End the processes. Calls that are waiting, and any later ones, raise a `Fault`."""
+        self._watchdog.cancel()
+        # Kill them, as Monarch would wait for one that is busy. But a worker host crashes if it has
+        # to report a dead process to a driver that has left, so there only failed ones are killed.
+        if self._cluster.is_local or self.failure.done():
+            for process in self._local_processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self._fail(Fault(f"the {self.name} has been stopped"))
+        await asyncio.gather(*map(_stop_procs, self.proc_meshes))
 
-    def _start(self, host: int | None, count: int, uses_store: bool) -> ProcMesh:
-        hosts, environment = self.cluster.hosts, self.cluster.environment
+    def _spawn_procs(self, host: int | None, count: int, uses_store: bool) -> ProcMesh:
+        """Spawn `count` processes on one host, or on every host if `host` is None."""
+        hosts = self._cluster.hosts
+        environment = self._cluster.environment
         if host is not None:
-            hosts = hosts.flatten("host").slice(host=host) if len(hosts) > 1 else hosts
-            # TorchStore's clients put to the volume that these number: there is one on each host.
-            environment = environment | dict.fromkeys(("RANK", "LOCAL_RANK"), str(host))
+            if len(hosts) > 1:
+                hosts = hosts.flatten("host").slice(host=host)
+            # A TorchStore client puts to the volume that these name, and each host has one.
+            environment = environment | {"RANK": str(host), "LOCAL_RANK": str(host)}
         prepare = partial(prepare_process, self.log_file, environment, uses_store, sys.path)
         return hosts.spawn_procs({"ranks": count}, prepare, name=self.name.replace(".", "_"))
 
     def _send(
         self, actors: Sequence[Any], endpoint: Endpoint, arguments: Callable[[int], Sequence[Any]]
     ) -> asyncio.Future[list[Any]]:
-        async def ask(rank: int) -> Any:
+        """Start a call on every rank. Its outcome is checked whether or not anyone awaits it."""
+
+        async def call_rank(rank: int) -> Any:
             return await endpoint(actors[rank]).call_one(*arguments(rank)).as_asyncio()
 
-        answers = asyncio.gather(*map(ask, range(len(actors))))
-        answers.add_done_callback(partial(self._review, is_alone=len(actors) == 1))
-        return answers
+        results = asyncio.gather(*map(call_rank, range(len(actors))))
+        results.add_done_callback(partial(self._check_call, num_ranks=len(actors)))
+        return results
 
-    def _review(self, answers: asyncio.Future[Any], is_alone: bool) -> None:
-        if answers.cancelled() or (error := answers.exception()) is None or self.failure.done():
+    def _check_call(self, results: asyncio.Future[Any], num_ranks: int) -> None:
+        """Set `failure` if a finished call raised an error that the processes cannot survive."""
+        if results.cancelled():
+            return
+        error = results.exception()
+        if error is None or self.failure.done():
             return
         cause = error.exception if isinstance(error, ActorError) else None
         if isinstance(cause, RunError):
-            return None if is_alone else self._lose(cause)
+            if num_ranks > 1:  # the other ranks may be stuck in a collective; one alone can go on
+                self._fail(cause)
+            return
         with contextlib.suppress(OSError), self.log_file.open("a") as log:
-            print(error, file=log)
-        text = f"{type(cause).__name__}: {cause}"
-        if isinstance(error, SupervisionError) or not all(map(_is_alive, self._local)):
-            self._lose(self._death(str(error)))
-        elif cause is None:
-            line = str(error).strip().partition("\n")[0]
-            self._lose(self._fault(f"met an error of Monarch's: {line:.200}"))
-        elif any(sign in text.lower() for sign in _OUT_OF_MEMORY):
-            self._lose(RunError(f"the {self.name} ran out of memory; {self._memory_advice}"))
-        else:
-            self._lose(self._fault(f"failed with {text.strip().splitlines()[0]}"))
+            log.write(f"{error}\n")
+        self._fail(self._diagnose(error, cause))
 
-    async def _watch(self, heartbeats: list[Any]) -> None:
-        """Monarch reports a death within 10 s and a freeze within 40. This is mostly sooner."""
-        with contextlib.suppress(Exception):  # which `_review` has seen
-            for space, pid in await asyncio.shield(
-                self._send(heartbeats, lambda actor: actor.identify, lambda _: ())
-            ):
-                self._local += [psutil.Process(pid)] if space == pid_space() else []
-        limit_s, silent_s, beat = self.cluster.faults.silence_s, 0.0, None
+    def _diagnose(self, error: BaseException, cause: BaseException | None) -> RunError:
+        """Explain an unexpected error of a call. `cause` is what an endpoint raised, if one did."""
+        if isinstance(error, SupervisionError) or self._has_dead_process():
+            return self._death_fault(str(error))
+        if cause is None:
+            first_line = str(error).strip().partition("\n")[0]
+            return self._fault(f"met an error of Monarch's: {first_line:.200}")
+        description = f"{type(cause).__name__}: {cause}"
+        if any(text in description.lower() for text in _OUT_OF_MEMORY_TEXTS):
+            return RunError(f"the {self.name} ran out of memory; {self._memory_advice}")
+        return self._fault(f"failed with {description.strip().splitlines()[0]}")
+
+    async def _watch(self) -> None:
+        """Set `failure` when a process dies, or misses its heartbeats for `faults.silence_s`.
+
+        It sleeps between two checks, and ends at any failure or when `stop` cancels it. Monarch
+        itself reports a death within 10 s and a freeze within 40 s; this is usually sooner.
+        """
+        with contextlib.suppress(Exception):  # `_check_call` has dealt with it
+            await self._find_local_processes()
+        max_silence_s = self._cluster.faults.silence_s
+        silent_s = 0.0
+        heartbeat = None
         while not self.failure.done():
-            if beat is None or beat.done():
-                beat, silent_s = self._send(heartbeats, lambda actor: actor.beat, lambda _: ()), 0.0
-            await asyncio.sleep(_BEAT_S)
-            silent_s += _BEAT_S  # not by the clock, which would count a laptop's sleep
-            if not all(map(_is_alive, self._local)):
-                self._lose(self._death())
-            elif self.is_started and not beat.done() and silent_s >= limit_s:
-                self._lose(self._fault(f"was silent for faults.silence_s={limit_s:g}"))
+            if heartbeat is None or heartbeat.done():
+                heartbeat = self._send_to_heartbeat_actors(lambda actor: actor.heartbeat)
+                silent_s = 0.0
+            await asyncio.sleep(_HEARTBEAT_INTERVAL_S)
+            silent_s += _HEARTBEAT_INTERVAL_S  # not by the clock, which counts a laptop's sleep
+            if self._has_dead_process():
+                self._fail(self._death_fault())
+            elif self.is_started and not heartbeat.done() and silent_s >= max_silence_s:
+                self._fail(self._fault(f"was silent for faults.silence_s={max_silence_s:g}"))
 
-    def _death(self, report: str = "") -> Fault:
-        """Memory is named only on evidence. `report` is Monarch's."""
-        if _count_oom_kills() > self._oom_kills:
+    async def _find_local_processes(self) -> None:
+        identities = self._send_to_heartbeat_actors(lambda actor: actor.identify)
+        for namespace, pid in await asyncio.shield(identities):
+            if namespace == pid_namespace():
+                self._local_processes.append(psutil.Process(pid))
+
+    def _send_to_heartbeat_actors(self, endpoint: Endpoint) -> asyncio.Future[list[Any]]:
+        return self._send(self._heartbeat_actors, endpoint, lambda _: ())
+
+    def _has_dead_process(self) -> bool:
+        return not all(map(_is_alive, self._local_processes))
+
+    def _death_fault(self, monarch_report: str = "") -> Fault:
+        """Describe the death of a process. Memory is blamed only where there is evidence."""
+        if _count_oom_kills() > self._oom_kills_at_start:
             return self._fault("died, and Linux has killed a process for lack of host memory")
-        if not self.cluster.is_own_host and "Killed(sig=9)" in report:
+        if not self._cluster.is_local and "Killed(sig=9)" in monarch_report:
             return self._fault("died of SIGKILL, which Linux also sends for lack of host memory")
         return self._fault("died")
 
-    def _fault(self, what: str) -> Fault:
-        return Fault(f"a process of the {self.name} {what} (see {self.log_file})")
+    def _fault(self, what_happened: str) -> Fault:
+        return Fault(f"a process of the {self.name} {what_happened} (see {self.log_file})")
 
-    def _lose(self, reason: RunError) -> None:
+    def _fail(self, error: RunError) -> None:
+        """Set `failure`, unless an earlier error has."""
         if not self.failure.done():
-            self.failure.set_result(reason)
+            self.failure.set_result(error)
 
 
 def _count_oom_kills() -> int:
-    """How many processes Linux has killed for memory on this machine, or 0 if it does not say."""
+    """Return how many processes Linux's OOM killer has ended here, or 0 if it does not say."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/vmstat").read_text().splitlines():
             if line.startswith("oom_kill "):
@@ -202,7 +259,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-async def _stop(procs: ProcMesh) -> None:
+async def _stop_procs(procs: ProcMesh) -> None:
     try:
         await asyncio.wait_for(procs.stop().as_asyncio(), _STOP_TIMEOUT_S)
     except Exception as error:  # they are dead already, or Monarch has killed them

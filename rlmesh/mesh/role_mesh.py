@@ -1,10 +1,13 @@
-"""The actors of one role, and calls to all of its ranks."""
+"""The driver's handle on one role: its actors, and calls to all of its ranks."""
 
+import asyncio
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlmesh.mesh.actors import Assignment, GeneratorActor, ReferenceActor, TrainerActor
+from rlmesh.errors import RunError
+from rlmesh.mesh.actors import GeneratorActor, ReferenceActor, TrainerActor
+from rlmesh.mesh.assignment import RankAssignment
 from rlmesh.mesh.processes import Cluster, Endpoint, Processes
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.roles import Role
@@ -26,37 +29,54 @@ _MEMORY_ADVICE = {
 
 
 class RoleMesh:
+    """One process and one actor for each rank of a role. Creating it spawns them."""
+
     def __init__(self, role: Role, cluster: Cluster) -> None:
+        self.role = role
+        self._rendezvous_file = cluster.logs / f".ranks-{uuid.uuid4().hex}"
         uses_store = store.is_installed() and role.kind in ("trainer", "generator")
-        hosts = [seat.host for seat in role.device_slots]
-        self.role, self._meeting = role, cluster.logs / f".ranks-{uuid.uuid4().hex}"
+        hosts = [slot.host for slot in role.device_slots]
         self.processes = Processes(role.name, hosts, cluster, uses_store, _MEMORY_ADVICE[role.kind])
         self._actors = self.processes.spawn(_ACTORS[role.kind])
-        # An update takes as long as its batch needs, and costs a restart if taken for hung.
-        self._limit_s = None if role.kind == "trainer" else cluster.faults.call_timeout_s
+        # An update takes as long as its batch needs, and to mistake it for a hang costs a restart.
+        self._timeout_s = None if role.kind == "trainer" else cluster.faults.call_timeout_s
 
-    async def start(self, placement: Placement, route: TransferConfig) -> None:
-        await self.call_each(
-            lambda actor: actor.start,
-            lambda rank: [
-                Assignment(placement.for_role(self.role), self.role, rank, self._meeting, route)
-            ],
-        )
+    @property
+    def failure(self) -> asyncio.Future[RunError]:
+        """The future that gets the cause when any rank fails, or the mesh is stopped."""
+        return self.processes.failure
+
+    @property
+    def is_up(self) -> bool:
+        return self.processes.is_started and not self.failure.done()
+
+    async def start(self, placement: Placement, transfer: TransferConfig) -> None:
+        """Have every rank build its part of the role's model."""
+        own_placement = placement.for_role(self.role)
+
+        def arguments(rank: int) -> list[RankAssignment]:
+            return [RankAssignment(own_placement, self.role, rank, self._rendezvous_file, transfer)]
+
+        await self.call_each(lambda actor: actor.start, arguments)
         await self.processes.mark_started()
 
     async def call(self, endpoint: Endpoint, *arguments: Any) -> list[Any]:
+        """Call every rank with the same arguments, and return the results by rank."""
         return await self.call_each(endpoint, lambda _: arguments)
 
     async def call_first(self, endpoint: Endpoint, data: Any, *arguments: Any) -> Any:
-        """Call every rank, but send `data` only to the first, and return only its answer."""
-        answers = await self.call_each(endpoint, lambda rank: [None if rank else data, *arguments])
-        return answers[0]
+        """Call every rank, but send `data` only to rank 0, and return only its result."""
+        results = await self.call_each(
+            endpoint, lambda rank: [data if rank == 0 else None, *arguments]
+        )
+        return results[0]
 
     async def call_each(
         self, endpoint: Endpoint, arguments: Callable[[int], Sequence[Any]]
     ) -> list[Any]:
-        return await self.processes.call(self._actors, endpoint, arguments, self._limit_s)
+        """Call every rank with `arguments(rank)`, and return the results by rank."""
+        return await self.processes.call(self._actors, endpoint, arguments, self._timeout_s)
 
     async def stop(self) -> None:
         await self.processes.stop()
-        self._meeting.unlink(missing_ok=True)
+        self._rendezvous_file.unlink(missing_ok=True)

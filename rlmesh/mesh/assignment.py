@@ -1,0 +1,55 @@
+"""What the driver tells a rank when it starts, and how the rank builds its model from that."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from rlmesh.kernels import devices
+from rlmesh.kernels.registry import get_kernels
+from rlmesh.models.decoder import Decoder
+from rlmesh.parallel.sharding import Ranks
+from rlmesh.placement.placement import Placement
+from rlmesh.placement.roles import Role
+from rlmesh.weights.transfer import TransferConfig
+
+
+@dataclass(frozen=True)
+class RankAssignment:
+    """Tells a process which rank of which role it is."""
+
+    placement: Placement
+    role: Role
+    rank: int
+    rendezvous_file: Path  # for the role's FileStore; it must not exist yet
+    transfer: TransferConfig
+
+    def build_decoder(self) -> Decoder:
+        """Claim the device, join the role's other ranks, and allocate this rank's shard."""
+        placement = self.placement
+        role = self.role
+        slot = role.device_slots[self.rank]
+        self._share_cores(slot.host)
+        device = torch.device("cpu") if slot.gpu is None else devices.claim(slot.gpu)
+        world_size = role.sharding.size
+        if world_size > 1:
+            store = dist.FileStore(str(self.rendezvous_file), world_size)
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=world_size)
+        choose_backend = partial(role.backend, placement.hardware.device)
+        ranks = Ranks.connect(role.sharding, placement.spec, choose_backend)
+        spec = replace(placement.spec, lora_rank=0) if role.kind == "reference" else placement.spec
+        kernels = get_kernels(placement.kernels, placement.attention_of(role), spec.fp8)
+        is_trainable = role.kind == "trainer"
+        decoder = Decoder(spec, kernels, ranks)
+        return decoder.allocate(device, placement.limits.max_positions, is_trainable)
+
+    def _share_cores(self, host: int) -> None:
+        """Divide the host's cores among its ranks of this kind of role.
+
+        Other kinds are not counted, because they are seldom busy at the same time.
+        """
+        peers = self.placement.roles_of(self.role.kind)
+        num_ranks = sum(slot.host == host for role in peers for slot in role.device_slots)
+        torch.set_num_threads(max(torch.get_num_threads() // max(num_ranks, 1), 1))

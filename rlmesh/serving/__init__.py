@@ -1,1 +1,1 @@
-"""Pools of replicas, the router, the autoscaler and the versions of the weights."""
+"""The driver's side of the meshes: replica pools, the router, the autoscaler, weight versions."""

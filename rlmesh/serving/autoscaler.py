@@ -1,4 +1,4 @@
-"""The autoscaler's decisions, as a pure function of readings and their times."""
+"""The autoscaler's policy, as a pure function of its state and a reading of the pool's load."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,29 +6,31 @@ from typing import NamedTuple
 
 from rlmesh.config.schema import AutoscaleConfig
 
-_ROOMY = 0.8  # fewer replicas are enough if they would have been at most this busy
+_MAX_UTILIZATION = 0.8  # fewer replicas are enough if they would have been at most this busy
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadReading:
+    """The load on one pool at one moment."""
+
     time_s: float
-    target: int
-    serving: int
-    episodes: int  # unfinished, on a replica or waiting for one
+    target: int  # the number of replicas that the pool is meant to have
+    serving: int  # the number that are serving
+    episodes: int  # that are unfinished, whether on a replica or waiting for one
     waited_s: float  # by the group that has waited longest for a replica
-    cache_use: float  # the mean over the replicas that serve
+    cache_use: float  # the KV cache's usage, averaged over the serving replicas
 
 
 @dataclass(frozen=True)
 class AutoscalerState:
-    """All that a decision knows of the past."""
+    """Everything that a decision knows about the past."""
 
-    changed_s: float = -math.inf
-    shrank_s: float = -math.inf
-    pressed_since_s: float | None = None
-    calm_since_s: float | None = None
-    calm_peak: float = 0.0  # the most replicas that were needed since then
-    patience: int = 1  # times `idle_s`
+    changed_s: float = -math.inf  # when the target last changed
+    scaled_down_s: float = -math.inf  # when it did so, if that was downwards
+    overloaded_since_s: float | None = None
+    underloaded_since_s: float | None = None
+    peak_demand: float = 0.0  # the most replicas that were needed since `underloaded_since_s`
+    idle_multiplier: int = 1  # scaling down waits for this many times `idle_s`
 
 
 class Decision(NamedTuple):
@@ -37,43 +39,53 @@ class Decision(NamedTuple):
 
 
 def decide(
-    rule: AutoscaleConfig, least: int, most: int, memory: AutoscalerState, reading: LoadReading
+    config: AutoscaleConfig,
+    min_replicas: int,
+    max_replicas: int,
+    state: AutoscalerState,
+    reading: LoadReading,
 ) -> tuple[AutoscalerState, Decision | None]:
-    """It grows at once to what the load needs, and shrinks to what its recent peak did.
+    """Return the next state, and a new target if the pool should change its size now.
 
-    A shrinking that is soon taken back doubles the idleness that the next one needs.
+    The pool scales up in one move to what the load needs, and down to what its recent peak needed.
+    A scale-down that is soon reversed doubles the idle time that the next one waits for.
     """
-    (need, reason), now, target = _need(rule, reading), reading.time_s, reading.target
-    idle_s = rule.idle_s * memory.patience
-    if need > target:
-        since = now if memory.pressed_since_s is None else memory.pressed_since_s
-        is_due = now - since >= rule.sustain_s and now - memory.changed_s >= rule.cooldown_s
-        if target >= most or not is_due:
-            return replace(memory, pressed_since_s=since, calm_since_s=None, calm_peak=0), None
-        patience = 2 * memory.patience if now - memory.shrank_s < idle_s else memory.patience
-        return AutoscalerState(now, patience=patience), Decision(min(math.ceil(need), most), reason)
+    demand, reason = _demand(config, reading)
+    now = reading.time_s
+    idle_s = config.idle_s * state.idle_multiplier
 
-    peak = max(memory.calm_peak, need)
-    enough = max(math.ceil(peak / _ROOMY), least)
-    if enough >= target or reading.serving < target:  # no start is thrown away half done
-        return replace(memory, pressed_since_s=None, calm_since_s=None, calm_peak=0), None
-    since = now if memory.calm_since_s is None else memory.calm_since_s
-    if now - max(since, memory.changed_s) < idle_s:
-        return replace(memory, pressed_since_s=None, calm_since_s=since, calm_peak=peak), None
-    reason = f"{enough} would have been enough for {idle_s:g} s"
-    return AutoscalerState(now, now, patience=memory.patience), Decision(enough, reason)
+    if demand > reading.target:
+        since = now if state.overloaded_since_s is None else state.overloaded_since_s
+        is_due = now - since >= config.sustain_s and now - state.changed_s >= config.cooldown_s
+        if reading.target >= max_replicas or not is_due:
+            state = replace(state, overloaded_since_s=since, underloaded_since_s=None)
+            return replace(state, peak_demand=0), None
+        reverses_scale_down = now - state.scaled_down_s < idle_s
+        multiplier = state.idle_multiplier * (2 if reverses_scale_down else 1)
+        state = AutoscalerState(changed_s=now, idle_multiplier=multiplier)
+        return state, Decision(min(math.ceil(demand), max_replicas), reason)
+
+    state = replace(state, overloaded_since_s=None)
+    peak_demand = max(state.peak_demand, demand)
+    enough = max(math.ceil(peak_demand / _MAX_UTILIZATION), min_replicas)
+    is_starting_replicas = reading.serving < reading.target  # their work should not be thrown away
+    if enough >= reading.target or is_starting_replicas:
+        return replace(state, underloaded_since_s=None, peak_demand=0), None
+    since = now if state.underloaded_since_s is None else state.underloaded_since_s
+    if now - max(since, state.changed_s) < idle_s:
+        return replace(state, underloaded_since_s=since, peak_demand=peak_demand), None
+    state = AutoscalerState(changed_s=now, scaled_down_s=now, idle_multiplier=state.idle_multiplier)
+    return state, Decision(enough, f"{enough} would have been enough for {idle_s:g} s")
 
 
-def _need(rule: AutoscaleConfig, reading: LoadReading) -> tuple[float, str]:
-    """In replicas, by the sign that asks for the most."""
-    assert rule.queue is not None
-    serving = reading.serving
-    waiting = min(serving * reading.waited_s / rule.wait_s, serving + 1)
+def _demand(config: AutoscaleConfig, reading: LoadReading) -> tuple[float, str]:
+    """Return how many replicas the load needs, by whichever signal asks for the most, and why."""
+    assert config.queue is not None
+    by_queue = reading.episodes / config.queue
+    by_wait = min(reading.serving * reading.waited_s / config.wait_s, reading.serving + 1)
+    by_cache = reading.serving * reading.cache_use / config.cache_use
     return max(
-        (reading.episodes / rule.queue, f"{reading.episodes} episodes are queued"),
-        (waiting, f"a group has waited {reading.waited_s:.0f} s"),
-        (
-            serving * reading.cache_use / rule.cache_use,
-            f"the cache is {reading.cache_use:.0%} full",
-        ),
+        (by_queue, f"{reading.episodes} episodes are queued"),
+        (by_wait, f"a group has waited {reading.waited_s:.0f} s"),
+        (by_cache, f"the cache is {reading.cache_use:.0%} full"),
     )

@@ -1,4 +1,4 @@
-"""Keep checkpoints and updates apart, and know whether the trainer is between two steps."""
+"""Keep checkpoints and weight updates from overlapping."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,26 +6,27 @@ from contextlib import asynccontextmanager
 
 
 class WeightsGuard:
-    """A session announces each change of the masters here. A run ends each step here.
+    """A lock on the master weights, which also knows whether they are those of a finished step.
 
-    Sampling and a step's first backward pass change no master, so they go on while a checkpoint
-    is being written.
+    A session calls `begin_update` before it changes the weights, and a run calls `end_step` after
+    each step. Sampling and a step's first backward pass change no weight, so they go on while a
+    checkpoint is being written.
     """
 
     def __init__(self) -> None:
         self.lock = asyncio.Lock()  # held by a step that has begun to update, and by a checkpoint
-        self.is_between_steps = True  # if not, the masters are of no step that is on record
+        self.is_between_steps = True  # if not, the weights match no step that is on record
         self._is_updating = False
 
     async def begin_update(self) -> None:
-        """Wait for any checkpoint, and hold back the next one until `end_step`."""
+        """Block until any checkpoint is written, and hold back the next one until `end_step`."""
         if not self._is_updating:
             await self.lock.acquire()
             self._is_updating = True
             self.is_between_steps = False
 
     def end_step(self, is_consistent: bool) -> None:
-        """`is_consistent` says whether the masters are those of the last step on record."""
+        """Release the lock. `is_consistent` says whether the weights are a recorded step's."""
         if self._is_updating:
             self._is_updating = False
             self.is_between_steps = is_consistent
@@ -33,7 +34,10 @@ class WeightsGuard:
 
     @asynccontextmanager
     async def temporary_weights(self) -> AsyncIterator[None]:
-        """For work that changes the masters and then puts them back."""
+        """Hold the lock for a block that overwrites the weights and then restores them.
+
+        If the block raises, the weights no longer count as those of a finished step.
+        """
         if self._is_updating:
             yield
             return

@@ -1,12 +1,10 @@
-"""The driver's side of the roles: start them, call them, stop them."""
+"""All the meshes of a session, from the driver's side: start them, reach them, stop them."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rlmesh.errors import Fault, RunError
@@ -19,151 +17,187 @@ from rlmesh.serving.pool import ReplicaPool
 from rlmesh.serving.reference import ReferenceMesh
 from rlmesh.serving.router import RequestGroup, Router
 from rlmesh.serving.trainer import TrainerMesh
-from rlmesh.serving.versions import FixedVersion, Versions
+from rlmesh.serving.versions import FixedVersion, WeightVersions
 from rlmesh.store.checkpoints import Checkpoint
 from rlmesh.weights import store
 from rlmesh.weights.transfer import TransferConfig
 
 logger = logging.getLogger(__name__)
 
-
 _QUEUED_BATCHES = 2  # a replica is given this many times the sequences that it runs at once
-_LOAD_PATIENCE_S = 5
+_LOAD_TIMEOUT_S = 5  # of `wait_until_loaded`
 
 
 class Meshes:
-    """Generators, judges and the reference are replaced. Any other failure sets `lost`."""
+    """The trainer, the pools of generators and judges, the reference and the store.
+
+    A generator, a judge or the reference is restarted when it fails. Any other error, or one of
+    those failing for good, sets `failure`, after which the whole set must be stopped.
+    """
 
     def __init__(self, placement: Placement, cluster: Cluster, retries: RetryBudget) -> None:
-        self.placement, self.cluster, self.retries = placement, cluster, retries
+        self.placement = placement
+        self.cluster = cluster
+        self.retries = retries
         self.failure: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
         self.trainer = TrainerMesh(placement, cluster)
-        self.versions = Versions(self.trainer.mesh, placement.num_versions)
-        self.pools: dict[str, ReplicaPool] = {}
-        self.is_up = False
+        self._trainer_mesh = self.trainer.mesh
+        self.versions = WeightVersions(self._trainer_mesh, placement.num_versions)
         self.guard = WeightsGuard()
+        self.pools: dict[str, ReplicaPool] = {}  # "generator", and each judge by its name
         self.reference: ReferenceMesh | None = None
-        self._started = AsyncExitStack()
-        self._depend_on(self.trainer.mesh.processes, self.trainer.mesh.stop)
-
-    async def start(self, checkpoint: Checkpoint | None) -> None:
-        """When this returns, every role is up and the staleness window's versions are published."""
-        placement, generators = self.placement, self.placement.roles_of("generator")
-        route = asyncio.get_running_loop().create_future()
-
-        async def start(mesh: RoleMesh) -> None:
-            await mesh.start(placement, await asyncio.shield(route))
-
-        launcher = Launcher(self.cluster, start, self.retries)
-        for name in ("generator", *placement.judges):
-            roles = [role for role in placement.roles if role.pool == name]
-            capacity = _QUEUED_BATCHES * placement.for_role(roles[0]).limits.max_sequences
-            router = Router(FixedVersion() if roles[0].judge else self.versions, capacity)
-            self.pools[name] = ReplicaPool(roles, router, launcher, self.fail)
-        for role in placement.roles_of("reference"):
-            self.reference = ReferenceMesh(role, launcher, self.fail)
-        between_hosts = len(self.cluster.hosts) > 1
-        route.set_result(
-            TransferConfig(await self._start_store(), generators[0].sharding, between_hosts)
-        )
-        await start(self.trainer.mesh)
-        step = checkpoint.progress.step if checkpoint else 0
-        if checkpoint is not None:
-            earlier = [v for v in checkpoint.versions if v > step - placement.num_versions]
-            await self.trainer.restore(checkpoint, earlier)
-            for version in earlier:
-                self.versions.kept[version] = await self.versions.publish_full(version)
-        await self.versions.publish(step)
-        self.pools["generator"].router.notify()
-        for pool in self.pools.values():
-            await pool.wait_until_settled()
-        if self.reference is not None:
-            await self.reference.up()
-        self.is_up = True
-
-    def fail(self, reason: Any) -> None:
-        if not self.failure.done():
-            self.failure.set_result(reason)
-
-    def roles_down(self) -> list[str]:
-        return [restarter.role.name for restarter in self._restarters if not restarter.is_up]
+        self.is_up = False
+        self._exit_stack = AsyncExitStack()
+        self._depend_on(self._trainer_mesh.failure, self._trainer_mesh.stop)
 
     @property
     def current_placement(self) -> Placement:
-        roles = [self.trainer.mesh.role, *(restarter.role for restarter in self._restarters)]
+        """The placement with the replicas that exist now, which scaling may have changed."""
+        roles = [self._trainer_mesh.role, *(restarter.role for restarter in self._restarters)]
         return replace(self.placement, roles=roles)
 
+    async def start(self, checkpoint: Checkpoint | None) -> None:
+        """Start every role, and publish the first weights, from `checkpoint` if there is one."""
+        # All processes are spawned at once, and wait for the store only to build their models.
+        transfer: asyncio.Future[TransferConfig] = asyncio.get_running_loop().create_future()
+
+        async def start_mesh(mesh: RoleMesh) -> None:
+            await mesh.start(self.placement, await asyncio.shield(transfer))
+
+        launcher = Launcher(self.cluster, start_mesh, self.retries)
+        for name in ("generator", *self.placement.judges):
+            self.pools[name] = self._start_pool(name, launcher)
+        for role in self.placement.roles_of("reference"):
+            self.reference = ReferenceMesh(role, launcher, self.fail)
+        transfer.set_result(
+            TransferConfig(
+                store=await self._start_store(),
+                generator_sharding=self.placement.roles_of("generator")[0].sharding,
+                between_hosts=len(self.cluster.hosts) > 1,
+            )
+        )
+        await start_mesh(self._trainer_mesh)
+        if checkpoint is not None:
+            await self._restore(checkpoint)
+        await self.versions.publish(checkpoint.progress.step if checkpoint else 0)
+        self._policy_router.notify()
+        for pool in self.pools.values():
+            await pool.wait_until_settled()
+        if self.reference is not None:
+            await self.reference.wait_until_up()
+        self.is_up = True
+
+    def fail(self, error: Any) -> None:
+        """Set `failure`, unless an earlier error has."""
+        if not self.failure.done():
+            self.failure.set_result(error)
+
+    def roles_down(self) -> list[str]:
+        """Return the names of the restartable roles that are not up at the moment."""
+        return [restarter.role.name for restarter in self._restarters if not restarter.is_up]
+
     def open_group(self, version: int, episodes: int) -> RequestGroup:
-        """Give so many episodes a place on one of the policy's generators."""
-        return self.pools["generator"].router.open_group(version, episodes)
+        """Open a group of so many episodes on one of the policy's generators."""
+        return self._policy_router.open_group(version, episodes)
 
     def open_question(self, judge: str) -> RequestGroup:
-        """Give one question a place on a replica of that judge."""
-        return self.pools[judge].router.open_group(0, 1)
+        """Open a group of one request on a replica of that judge."""
+        return self.pools[judge].router.open_group(version=0, episodes=1)
 
     async def publish(self, version: int) -> None:
-        """Make the masters `version`, once nothing samples with the versions that it replaces."""
-        router = self.pools["generator"].router
-        if outdated := self.versions.outdated_by(version):
-            await router.until(lambda: not router.needs(max(outdated)))
+        """Publish the master weights as `version`.
+
+        It blocks until the groups that sample with the versions that this evicts have ended.
+        """
+        evicted = self.versions.evicted_by(version)
+        if evicted:
+            await self._policy_router.wait_until_unused(max(evicted))
         await self.versions.publish(version)
 
     async def wait_until_loaded(self, version: int) -> None:
-        """Wait for the idle replicas to load it, but not for one that may be hung."""
-        router = self.pools["generator"].router
+        """Wait for the idle generators to load `version`, but briefly, as one may be hung."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(router.wait_until_loaded(version), _LOAD_PATIENCE_S)
+            await asyncio.wait_for(self._policy_router.wait_until_loaded(version), _LOAD_TIMEOUT_S)
 
     @asynccontextmanager
-    async def profiled(self, wanted: bool) -> AsyncIterator[None]:
-        """Save a trace of each rank's work in logs/, unless that work fails."""
-        meshes = (
-            [self.trainer.mesh, *(k.mesh for k in self._restarters if k.is_up)] if wanted else []
+    async def profiled(self, enabled: bool) -> AsyncIterator[None]:
+        """Profile every rank during the block, and save the traces in logs/ unless it raises."""
+        meshes = []
+        if enabled:
+            meshes = [self._trainer_mesh, *(r.mesh for r in self._restarters if r.is_up)]
+        await _gather_ignoring_faults(
+            mesh.call(lambda actor: actor.start_profile) for mesh in meshes
         )
-
-        def trace(mesh: RoleMesh, rank: int) -> list[Path]:
-            return [self.cluster.logs / f"trace-{mesh.role.name}-rank{rank}.json.gz"]
-
-        async def on_each(call: Callable[[RoleMesh], Awaitable[Any]]) -> None:
-            for outcome in await asyncio.gather(*map(call, meshes), return_exceptions=True):
-                if isinstance(outcome, Exception) and not isinstance(outcome, Fault):
-                    raise outcome
-
-        await on_each(lambda mesh: mesh.call(lambda actor: actor.start_profile))
         yield
-        await on_each(
-            lambda mesh: mesh.call_each(lambda actor: actor.save_profile, partial(trace, mesh))
-        )
-        if wanted:
+        await _gather_ignoring_faults(self._save_profile(mesh) for mesh in meshes)
+        if enabled:
             logger.info(f"The profiler's traces: {self.cluster.logs / 'trace-*.json.gz'}")
 
     async def stop(self) -> None:
-        """The generators go first, as they have the trainer's memory mapped."""
+        """Stop every mesh. The trainer goes after the generators, which have its memory mapped."""
         self.fail(Fault("the meshes have been stopped"))  # so that no pool grows meanwhile
-        reference = [self.reference.stop()] if self.reference else []
-        await asyncio.gather(*(pool.stop() for pool in self.pools.values()), *reference)
-        await self._started.aclose()
+        stops = [pool.stop() for pool in self.pools.values()]
+        if self.reference is not None:
+            stops.append(self.reference.stop())
+        await asyncio.gather(*stops)
+        await self._exit_stack.aclose()
+
+    @property
+    def _policy_router(self) -> Router:
+        return self.pools["generator"].router
 
     @property
     def _restarters(self) -> list[Restarter]:
-        replicas = [member.restarter for pool in self.pools.values() for member in pool.members]
-        return replicas + ([self.reference.restarter] if self.reference else [])
+        restarters = [restarter for pool in self.pools.values() for restarter in pool.restarters]
+        if self.reference is not None:
+            restarters.append(self.reference.restarter)
+        return restarters
 
-    def _depend_on(self, processes: Processes, stop: Callable[[], Awaitable[None]]) -> None:
-        processes.failure.add_done_callback(lambda lost: self.fail(lost.result()))
-        self._started.push_async_callback(stop)
+    def _depend_on(
+        self, failure: asyncio.Future[RunError], stop: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Fail along with a part that cannot be restarted alone, and stop it at the end."""
+        failure.add_done_callback(lambda _: self.fail(failure.result()))
+        self._exit_stack.push_async_callback(stop)
+
+    def _start_pool(self, name: str, launcher: Launcher) -> ReplicaPool:
+        roles = [role for role in self.placement.roles if role.pool == name]
+        limits = self.placement.for_role(roles[0]).limits
+        versions = FixedVersion() if roles[0].judge else self.versions
+        router = Router(versions, capacity=_QUEUED_BATCHES * limits.max_sequences)
+        return ReplicaPool(roles, router, launcher, self.fail)
 
     async def _start_store(self) -> store.Store | None:
         if not store.is_installed():
             return None
-        if (
-            len(self.cluster.hosts) == 1
-        ):  # it will hold handles only, and needs no process of its own
-            return await store.Store.start(
-                self.trainer.mesh.processes.procs[0].slice(ranks=slice(1))
-            )
-        volumes = Processes("store", None, self.cluster, True, "lower rollout.staleness")
-        self._depend_on(volumes, volumes.stop)
-        started = await store.Store.start(volumes.procs[0])
+        if len(self.cluster.hosts) == 1:
+            # It will hold only handles, and so needs no process of its own.
+            return await store.Store.start(self._trainer_mesh.processes.first_process)
+        volumes = Processes(
+            "store", None, self.cluster, uses_store=True, memory_advice="lower rollout.staleness"
+        )
+        self._depend_on(volumes.failure, volumes.stop)
+        started = await store.Store.start(volumes.proc_meshes[0])
         await volumes.mark_started()
         return started
+
+    async def _restore(self, checkpoint: Checkpoint) -> None:
+        """Restore the trainer, and publish the earlier versions that the staleness still allows."""
+        too_old = checkpoint.progress.step - self.placement.num_versions
+        versions = [version for version in checkpoint.versions if version > too_old]
+        await self.trainer.restore(checkpoint, versions)
+        for version in versions:
+            await self.versions.publish_restored(version)
+
+    async def _save_profile(self, mesh: RoleMesh) -> None:
+        await mesh.call_each(
+            lambda actor: actor.save_profile,
+            lambda rank: [self.cluster.logs / f"trace-{mesh.role.name}-rank{rank}.json.gz"],
+        )
+
+
+async def _gather_ignoring_faults(calls: Iterable[Awaitable[Any]]) -> None:
+    """Await all the calls, and raise the first error that is not a `Fault`."""
+    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(outcome, Exception) and not isinstance(outcome, Fault):
+            raise outcome

@@ -1,11 +1,11 @@
-"""The replicas of the generator or of one judge, and how their number changes."""
+"""The replicas of the generator or of one judge, and the scaling of their number."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Literal
 
 from rlmesh.errors import RunError
 from rlmesh.mesh.faults import Launcher, Restarter
@@ -18,129 +18,167 @@ from rlmesh.weights.store import StoreFault
 
 @dataclass(eq=False)
 class _Member:
+    """One replica: what keeps its mesh running, and the router's state for it."""
+
+    role: Role
     restarter: Restarter
     replica: Replica
-    is_added: bool  # by scaling
-    life: asyncio.Task[None] | None = None
+    is_scaled_up: bool  # it was added by `scale`, and is not one that the run started with
+    cleanup: asyncio.Task[None] | None = None
 
     @property
-    def is_on_trial(self) -> bool:
-        """If it fails now, the pool goes back to what it was."""
-        return self.is_added and not self.replica.has_served
+    def is_provisional(self) -> bool:
+        """Whether it is new and has yet to serve. If it fails now, the scaling is rolled back."""
+        return self.is_scaled_up and not self.replica.has_served
 
 
 class ReplicaPool:
+    """Starts, drains and removes the replicas behind one router."""
+
     def __init__(
-        self, roles: list[Role], router: Router, launcher: Launcher, lose: Callable[[Any], None]
+        self,
+        roles: list[Role],
+        router: Router,
+        launcher: Launcher,
+        on_fatal_error: Callable[[BaseException], None],
     ) -> None:
-        """`lose` is told of a failure that the run cannot go on from."""
-        self.name, self.router, self.members = roles[0].pool, router, list[_Member]()
-        self.on_rollback: Callable[[int, RunError], None] = lambda wanted, error: None
-        self.scaling_error: RunError | None = None  # of the latest call of `scale`
-        self._like, self._launcher, self._lose = roles[0], launcher, lose
-        self._numbers, self._before = count(len(roles)), len(roles)
+        """Start a replica for each role. `on_fatal_error` gets any error that must stop the run."""
+        self.name = roles[0].pool
+        self.router = router
+        # Called with the former target and the cause, when a failed replica has lowered the target.
+        self.on_rollback: Callable[[int, RunError], None] = lambda former_target, error: None
+        self.scaling_error: RunError | None = None  # that cause, until the next call of `scale`
+        self._members: list[_Member] = []  # oldest first
+        self._template = roles[0]
+        self._launcher = launcher
+        self._on_fatal_error = on_fatal_error
+        self._replica_numbers = count(len(roles))
+        self._rollback_target = len(roles)
         for role in roles:
-            self._add(role, is_added=False)
+            self._add(role, is_scaled_up=False)
 
     @property
     def target(self) -> int:
-        return len(self._staying)
+        """The number of replicas that are not draining, whether they serve yet or not."""
+        return len(self._active)
+
+    @property
+    def restarters(self) -> list[Restarter]:
+        return [member.restarter for member in self._members]
 
     def scale(self, target: int, placement: Placement) -> None:
-        """Begin to make it that many. `placement` has every role that now holds a device.
+        """Begin to scale to `target` replicas. `placement` has every role that holds a device now.
 
-        Where there is no room for all of them it raises, and changes nothing.
+        Draining replicas are taken back before new ones are started. If the new ones do not all
+        fit in memory, it raises RunError and changes nothing.
         """
-        draining = [m for m in self.members if m.replica.is_draining and self._serves(m)]
-        missing, roles = max(target - self.target, 0), list[Role]()
-        for _ in range(missing - len(draining)):
-            name = replica_name(self.name, next(self._numbers))
-            roles.append(placement.with_roles(*roles).place_replica(self._like, name))
-        if not any(member.is_on_trial for member in self._staying):
-            self._before = self.target
-        for member in draining[:missing]:
+        num_missing = max(target - self.target, 0)
+        draining = [m for m in self._members if m.replica.is_draining and self._is_serving(m)]
+        new_roles: list[Role] = []
+        for _ in range(num_missing - len(draining)):
+            name = replica_name(self.name, next(self._replica_numbers))
+            new_roles.append(placement.with_roles(*new_roles).place_replica(self._template, name))
+
+        if not any(member.is_provisional for member in self._active):
+            self._rollback_target = self.target
+        for member in draining[:num_missing]:
             member.replica.is_draining = False
-        for role in roles:
-            self._add(role, is_added=True)
+        for role in new_roles:
+            self._add(role, is_scaled_up=True)
         self.scaling_error = None
-        self._shrink(target)
+        self._scale_down(target)
 
     def num_replicas_that_fit(self, placement: Placement, limit: int) -> int:
-        """How many more would fit, up to `limit`."""
-        for number in range(limit):
+        """Return how many more replicas the devices have memory for, counting up to `limit`."""
+        for num_placed in range(limit):
             try:
-                placement = placement.with_roles(placement.place_replica(self._like, ""))
+                placement = placement.with_roles(placement.place_replica(self._template, ""))
             except RunError:
-                return number
+                return num_placed
         return limit
 
     async def wait_until_settled(self) -> None:
-        """Wait until all that are to stay serve, and the others have gone."""
-        await self.router.until(
-            lambda: all(self._serves(m) and not m.replica.is_draining for m in self.members)
+        """Block until every new replica is serving, and every draining one has been removed."""
+        await self.router.wait_until(
+            lambda: all(self._state(member) == "serving" for member in self._members)
         )
 
     def status(self, placement: Placement) -> PoolStatus:
         replicas = [
             ReplicaStatus(
-                name=member.restarter.role.name,
+                name=member.role.name,
                 state=self._state(member),
-                devices=placement.devices_of(member.restarter.role),
+                devices=placement.devices_of(member.role),
                 episodes=member.replica.load,
             )
-            for member in self.members
+            for member in self._members
         ]
-        waiting = sum(request_group.episodes for request_group in self.router.waiting)
+        waiting = sum(group.episodes for group in self.router.waiting)
         return PoolStatus(name=self.name, target=self.target, replicas=replicas, waiting=waiting)
 
     async def stop(self) -> None:
-        for member in self.members:
-            member.restarter.task.cancel()
-        await asyncio.gather(*(member.life for member in self.members if member.life))
+        """Stop every replica at once, without draining it."""
+        for member in self._members:
+            member.restarter.cancel()
+        await asyncio.gather(*(member.cleanup for member in self._members if member.cleanup))
 
     @property
-    def _staying(self) -> list[_Member]:
-        return [member for member in self.members if not member.replica.is_draining]
+    def _active(self) -> list[_Member]:
+        return [member for member in self._members if not member.replica.is_draining]
 
-    def _serves(self, member: _Member) -> bool:
+    def _is_serving(self, member: _Member) -> bool:
         return member.replica in self.router.replicas
 
-    def _state(self, member: _Member) -> Any:
+    def _state(self, member: _Member) -> Literal["starting", "serving", "restarting", "draining"]:
         if member.replica.is_draining:
             return "draining"
-        if self._serves(member):
+        if self._is_serving(member):
             return "serving"
         return "restarting" if member.replica.has_served else "starting"
 
-    def _shrink(self, target: int) -> None:
-        """The newest go first. One that serves drains, and any other has nothing to wait for."""
-        for member in self._staying[target:]:
+    def _scale_down(self, target: int) -> None:
+        """Drain the newest replicas. One that is not serving has no groups, and is cancelled."""
+        for member in self._active[target:]:
             member.replica.is_draining = True
-            if not self._serves(member):
-                member.restarter.task.cancel()
+            if not self._is_serving(member):
+                member.restarter.cancel()
         self.router.notify()
 
-    def _add(self, role: Role, is_added: bool) -> None:
-        def may_replace() -> bool:
-            return not (member.is_on_trial or replica.is_draining)
+    def _add(self, role: Role, is_scaled_up: bool) -> None:
+        def may_restart() -> bool:
+            return not (member.is_provisional or replica.is_draining)
 
         replica = Replica()
-        restarter = Restarter(
-            role, self._launcher, partial(self.router.serve, replica), may_replace
-        )
-        self.members.append(member := _Member(restarter, replica, is_added))
-        member.life = asyncio.create_task(self._see_off(member))
+        serve = partial(self.router.serve, replica)
+        restarter = Restarter(role, self._launcher, serve, may_restart)
+        member = _Member(role, restarter, replica, is_scaled_up)
+        self._members.append(member)
+        member.cleanup = asyncio.create_task(self._remove_when_ended(member))
 
-    async def _see_off(self, member: _Member) -> None:
-        error, wanted = await member.restarter.ending(), self.target
-        was_wanted, member.replica.is_draining = not member.replica.is_draining, True
-        if isinstance(error, StoreFault) or (error and was_wanted and not member.is_added):
-            self._lose(error)
-        elif error and was_wanted:
-            what = "did not start" if member.is_on_trial else "is given up"
-            self.scaling_error = RunError(f"{member.restarter.role.name} {what}: {error}")
-            self._shrink(self._before if member.is_on_trial else self.target)
-            self.on_rollback(wanted, self.scaling_error)
-        await member.restarter.mesh.stop()
-        self.members.remove(member)
+    async def _remove_when_ended(self, member: _Member) -> None:
+        """Wait until a replica has drained, been cancelled or failed for good, and remove it.
+
+        The loss of a replica that the run started with is fatal, and so is a failure of the store.
+        The loss of one that scaling added only lowers the target.
+        """
+        error = await member.restarter.wait()
+        former_target = self.target
+        was_active = not member.replica.is_draining
+        member.replica.is_draining = True
+        if isinstance(error, StoreFault):
+            self._on_fatal_error(error)
+        elif error is not None and was_active:
+            if member.is_scaled_up:
+                self._roll_back(member, error, former_target)
+            else:
+                self._on_fatal_error(error)
+        await member.restarter.stop_mesh()
+        self._members.remove(member)
         self.router.notify()
+
+    def _roll_back(self, failed: _Member, error: BaseException, former_target: int) -> None:
+        """Undo the whole scale-up if the failed replica never served, and else do without it."""
+        what_happened = "did not start" if failed.is_provisional else "is given up"
+        self.scaling_error = RunError(f"{failed.role.name} {what_happened}: {error}")
+        self._scale_down(self._rollback_target if failed.is_provisional else self.target)
+        self.on_rollback(former_target, self.scaling_error)

@@ -1,4 +1,4 @@
-"""The versions of the weights that exist, and their way into a generator."""
+"""The driver's record of the published versions of the weights, and their loading."""
 
 import asyncio
 from collections import Counter
@@ -9,69 +9,84 @@ from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.weights.transfer import PublishedShard
 
 
-class Versions:
-    """The last `count`. None is overwritten while a generator is reading it."""
+class WeightVersions:
+    """The last `num_versions` versions. None is overwritten while a generator is reading it."""
 
-    def __init__(self, trainer: RoleMesh, count: int) -> None:
-        self.kept: dict[int, list[PublishedShard]] = {}
+    def __init__(self, trainer: RoleMesh, num_versions: int) -> None:
+        self.kept: dict[int, list[PublishedShard]] = {}  # between hosts, these may be deltas
         self.newest = 0
-        self.sent_bytes = 0  # put in the store for other hosts, in all
-        self._trainer, self._count, self._whole = trainer, count, dict[int, list[PublishedShard]]()
-        self._readers, self._read = Counter[int](), asyncio.Event()
-        self._asking = asyncio.Lock()
+        self.sent_bytes = 0  # the total that has been put in the store for other hosts
+        self._trainer = trainer
+        self._num_versions = num_versions
+        self._published_in_full: dict[int, list[PublishedShard]] = {}
+        self._publish_full_lock = asyncio.Lock()
+        self._num_readers = Counter[int]()  # by version
+        self._reader_finished = asyncio.Event()
 
-    def outdated_by(self, version: int) -> list[int]:
+    def evicted_by(self, version: int) -> list[int]:
         """Return the versions that publishing this one drops. After a jump, that is all of them."""
-        follows = version - 1 in self.kept
-        return [old for old in self.kept if old <= version - self._count or not follows]
+        if version - 1 not in self.kept:
+            return list(self.kept)
+        return [old for old in self.kept if old <= version - self._num_versions]
 
     async def publish(self, version: int) -> None:
-        """Make the trainer's masters `version`."""
-        for old in self.outdated_by(version):
+        """Publish the trainer's master weights as `version`.
+
+        It blocks while a generator is reading a version that this one evicts. The end of that
+        generator's `load` frees it.
+        """
+        for old in self.evicted_by(version):
             del self.kept[old]
-            while self._readers[old]:
-                self._read.clear()
-                await self._read.wait()
-            del self._readers[old]
-            self._whole.pop(old, None)
-        self.kept[version] = await self._ask(lambda actor: actor.publish, version)
+            while self._num_readers[old]:
+                self._reader_finished.clear()
+                await self._reader_finished.wait()
+            del self._num_readers[old]
+            self._published_in_full.pop(old, None)
+        self.kept[version] = await self._call_trainer(lambda actor: actor.publish, version)
         self.newest = version
 
-    async def publish_full(self, version: int) -> list[PublishedShard]:
-        """A version of which the trainer has a copy."""
-        async with self._asking:
-            if version not in self._whole:
-                self._whole[version] = await self._ask(lambda actor: actor.publish_full, version)
-        return self._whole[version]
+    async def publish_restored(self, version: int) -> None:
+        """Publish an earlier version, whose copy the trainer has restored from a checkpoint."""
+        self.kept[version] = await self._publish_full(version)
 
     async def load(self, generator: RoleMesh, version: int) -> None:
-        self._readers[version] += 1
+        """Load a kept version into every rank of a generator."""
+        self._num_readers[version] += 1
         try:
-            if all(await generator.call(lambda actor: actor.fetch, version, self.kept[version])):
+            if await _fetch(generator, version, self.kept[version]):
                 return
-            # Changes do not fit a generator that has not got the version before.
-            if not all(
-                await generator.call(
-                    lambda actor: actor.fetch, version, await self.publish_full(version)
-                )
-            ):
+            # A delta does not apply on a generator that does not hold the version before.
+            if not await _fetch(generator, version, await self._publish_full(version)):
                 raise RunError(
                     f"version {version} of the weights was damaged on its way to the generator"
                 )
         finally:
-            self._readers[version] -= 1
-            self._read.set()
+            self._num_readers[version] -= 1
+            self._reader_finished.set()
 
-    async def _ask(self, endpoint: Endpoint, version: int) -> list[PublishedShard]:
-        published = await self._trainer.call(endpoint, version)
-        self.sent_bytes += sum(part.num_bytes for part in published)
-        return published
+    async def _publish_full(self, version: int) -> list[PublishedShard]:
+        """Have the trainer publish its copy of a version in full, unless it has done so."""
+        async with self._publish_full_lock:
+            if version not in self._published_in_full:
+                shards = await self._call_trainer(lambda actor: actor.publish_full, version)
+                self._published_in_full[version] = shards
+        return self._published_in_full[version]
+
+    async def _call_trainer(self, endpoint: Endpoint, version: int) -> list[PublishedShard]:
+        shards = await self._trainer.call(endpoint, version)
+        self.sent_bytes += sum(shard.num_bytes for shard in shards)
+        return shards
 
 
 class FixedVersion:
-    """A judge's weights, which its replicas read from their folder as they start."""
+    """The only version of a judge's weights, which its replicas read from disk as they start."""
 
     kept = (0,)
 
     async def load(self, generator: RoleMesh, version: int) -> None:
         return None
+
+
+async def _fetch(generator: RoleMesh, version: int, shards: list[PublishedShard]) -> bool:
+    """Have a generator fetch the shards, and return whether every rank got all of its weights."""
+    return all(await generator.call(lambda actor: actor.fetch, version, shards))

@@ -11,9 +11,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from rlmesh.config.fields import check_range
+from rlmesh.config.ranges import NonNegativeFloat, TemperatureOrGreedy
 from rlmesh.config.schema import Config
 from rlmesh.config.task import Reward
-from rlmesh.config.validation import GREEDY_OR_TEMPERATURE, NOT_NEGATIVE, check_range
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.recipes.evaluate import evaluate
@@ -134,7 +135,7 @@ class Experiment:
         """
         dataset = self._plan.train[0] if task is None else self._train_dataset(task)
         temperature = self._config.rollout.temperature if temperature is None else temperature
-        check_range("temperature", temperature, GREEDY_OR_TEMPERATURE)
+        check_range("temperature", temperature, TemperatureOrGreedy)
         rendered = dataset.prompt_from(prompt, images)
         if len(rendered.tokens) > dataset.max_length:
             raise ConfigError(
@@ -158,7 +159,7 @@ class Experiment:
 
         A resumed run keeps the learning rate. It takes its rewards from its config, and says so.
         """
-        check_range("lr", lr, NOT_NEGATIVE)
+        check_range("lr", lr, NonNegativeFloat | None)
         new_lr = None if lr is None else float(lr)
         task_index = 0
         new_reward_names = None

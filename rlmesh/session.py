@@ -16,8 +16,10 @@ from numpy.typing import ArrayLike
 
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.chat.messages import as_messages
+from rlmesh.config.fields import check_range
+from rlmesh.config.ranges import NonNegativeFloat
 from rlmesh.config.schema import Config
-from rlmesh.config.validation import NOT_NEGATIVE, check_range, checked_request
+from rlmesh.config.validation import checked_request
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.mesh.faults import RetryBudget, run_until_failure
@@ -234,7 +236,7 @@ class Session:
 
         A gradient that is not finite is dropped. The generator is unchanged until `sync_weights`.
         """
-        check_range("lr", lr, NOT_NEGATIVE)
+        check_range("lr", lr, NonNegativeFloat | None)
 
         async def step() -> OptimStepResult:
             if not self._policy.has_gradient:

@@ -1,1 +1,1 @@
-"""What a run is: dataclasses, their checks, the registry of config functions and their flags."""
+"""A run's settings: the dataclasses, their checks, their flags, and the config functions."""

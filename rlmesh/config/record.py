@@ -1,4 +1,4 @@
-"""A config as plain data, and what differs between two."""
+"""Convert a config to JSON data, and compare two such records."""
 
 import math
 import os
@@ -10,10 +10,15 @@ from rlmesh.config.task import Task, is_list_of_files
 
 
 def as_json(value: Any) -> Any:
-    """A config as plain data. A function stands as its name, and a list of rows as their number."""
+    """Convert a config, or any part of one, to JSON data.
+
+    A function is recorded as its name, and a task's rows as their number.
+    """
     if isinstance(value, Task):
-        data = {name: _describe_data(getattr(value, name)) for name in ("data", "eval_data")}
-        return {f.name: as_json(data.get(f.name, getattr(value, f.name))) for f in fields(value)}
+        record = {field.name: getattr(value, field.name) for field in fields(value)}
+        record["data"] = _describe_data(value.data)
+        record["eval_data"] = _describe_data(value.eval_data)
+        return as_json(record)
     if is_dataclass(value):
         return {field.name: as_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
@@ -24,15 +29,13 @@ def as_json(value: Any) -> Any:
         return str(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    return (
-        os.fspath(value)
-        if isinstance(value, os.PathLike)
-        else getattr(value, "__name__", repr(value))
-    )
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return getattr(value, "__name__", repr(value))
 
 
 def _describe_data(data: Any) -> Any:
-    """Files stand as their names, rows as their number, and a stream of rows as its type."""
+    """Describe files by their names, rows by their number, and a stream of rows by its type."""
     if data is None or isinstance(data, str | os.PathLike) or is_list_of_files(data):
         return data
     if isinstance(data, dict):  # a DatasetDict
@@ -41,8 +44,11 @@ def _describe_data(data: Any) -> Any:
 
 
 def differences(old: Any, new: Any, path: str = "") -> dict[str, list[Any]]:
-    """The old and the new value of each field that both have, by its dotted name."""
+    """Return [old value, new value] for each field of both that differs, by dotted name."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return {} if old == new else {path: [old, new]}
-    parts = (differences(old[k], new[k], f"{path}.{k}".lstrip(".")) for k in old if k in new)
-    return {name: pair for part in parts for name, pair in part.items()}
+    changed = {}
+    for key in old:
+        if key in new:
+            changed.update(differences(old[key], new[key], f"{path}.{key}".lstrip(".")))
+    return changed

@@ -1,4 +1,4 @@
-"""Config functions by name: the shipped ones, and those in a user's file."""
+"""Find a config function by its name, among the shipped ones or in a user's file."""
 
 import importlib
 import importlib.util
@@ -24,7 +24,7 @@ def register(function: Callable[_Arguments, Config]) -> Callable[_Arguments, Con
     @wraps(function)
     def named(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Config:
         config = function(*args, **kwargs)
-        # Unless the function chose a name: one that it inherited from another is no choice.
+        # Keep a name that the function chose, but not one that it inherited from a base config.
         if isinstance(config, Config) and config.name in ("run", *_registered):
             config.name = function.__name__
         return config
@@ -34,23 +34,27 @@ def register(function: Callable[_Arguments, Config]) -> Callable[_Arguments, Con
 
 
 def registered(target: str = "") -> dict[str, Callable[..., Config]]:
-    """The shipped configs, and those of the file if `target` is FILE.py or FILE.py:FUNCTION."""
+    """Return the registered config functions by name.
+
+    Those are the shipped ones, and the file's too if `target` is FILE.py or FILE.py:FUNCTION.
+    """
     importlib.import_module("rlmesh.configs")
-    if file := target if target.endswith(".py") else target.rpartition(":")[0]:
+    file = target if target.endswith(".py") else target.rpartition(":")[0]
+    if file:
         _run_file(Path(file))
     return dict(_registered)
 
 
 def load_config(target: str) -> Config:
-    """Call the config function that NAME or FILE.py:FUNCTION means."""
+    """Call the config function that `target` names, as NAME or as FILE.py:FUNCTION."""
     file, _, name = target.rpartition(":")
     if target.endswith(".py"):
         raise ConfigError(f"name the function too: --config {target}:FUNCTION")
     functions = _functions_in(Path(file)) if file else registered()
     if name not in functions:
-        functions = {n: f for n, f in functions.items() if n in _registered} or functions
+        candidates = [other for other in functions if other in _registered] or functions
         where = f"{file} has no function" if file else "there is no config"
-        raise ConfigError(f"{where} {name!r}; {suggest(name, functions)}")
+        raise ConfigError(f"{where} {name!r}; {suggest(name, candidates)}")
     try:
         config = register(functions[name])()
     except Exception as error:
@@ -70,7 +74,8 @@ def _run_file(file: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"rlmesh_config_{file.stem}", file)
     if not file.is_file() or spec is None or spec.loader is None:
         raise ConfigError(f"there is no Python file {str(file)!r}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     sys.path.insert(0, str(file.resolve().parent))
     cloudpickle.register_pickle_by_value(module)  # a reward worker cannot import it by that name
     try:

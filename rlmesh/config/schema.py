@@ -1,182 +1,284 @@
-"""Every setting of a run. A field's comment is its flag's help."""
+"""Every setting of a run. A field's type gives its range, and its comment is its flag's help."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tyro.conf import Suppress
+
+from rlmesh.config.ranges import (
+    FiniteFloat,
+    GroupSize,
+    HeartbeatTimeout,
+    IsoDate,
+    NonBlankPath,
+    NonBlankText,
+    NonEmptyTexts,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Share,
+    Temperature,
+    TemperatureOrGreedy,
+    Timeout,
+)
 
 
 @dataclass(slots=True, kw_only=True)
 class ChatConfig:
     """How messages become tokens."""
 
-    renderer: str = "auto"  # a name from `renderers`; auto and default use the template
-    template: str | None = "auto"  # Jinja text; auto is the model's own, None sends plain text
-    template_args: dict[str, Any] = field(default_factory=dict)  # as a flag, a JSON object
-    date: str | None = None  # YYYY-MM-DD, for a template that writes one; None is the first day
+    # A name from the package `renderers`. With auto or default, the chat template is used.
+    renderer: str = "auto"
+    # The chat template, as Jinja text. auto is the model's own, and None sends plain text.
+    template: str | None = "auto"
+    # Arguments for the chat template. As a flag, it is a JSON object.
+    template_args: dict[str, Any] = field(default_factory=dict)
+    # The date, as YYYY-MM-DD, for a template that writes one. None is the run's first day.
+    date: IsoDate | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class ImagesConfig:
-    """How a prompt's pictures are read."""
+    """How a prompt's images are read."""
 
-    max_pixels: int = 50_000_000  # of a file, before the model's processor resizes it
-    fetch_urls: bool = False  # download those that the data names by an http(s) URL
-    processor_args: dict[str, Any] = field(default_factory=dict)  # such as size; as a flag, JSON
+    # The most pixels in an image file, before the model's processor resizes it.
+    max_pixels: PositiveInt = 50_000_000
+    # Download the images that the data names by an http(s) URL.
+    fetch_urls: bool = False
+    # Arguments for the model's image processor, such as size. As a flag, it is a JSON object.
+    processor_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True, kw_only=True)
 class RolloutConfig:
     """What is sampled for each step."""
 
-    prompts: int = 8  # rows drawn in a step
-    group_size: int = 8  # samples of each
-    max_tokens: int = 256  # sampled in a turn, at most
-    max_turns: int = 10  # of the model in an episode, tool calls included
-    max_tool_chars: int | None = None  # of a tool's result; None is what the context has room for
-    max_context: int | None = None  # of a whole episode; None is max_tokens + 4,096
-    stop: tuple[str, ...] = ()  # texts that end a turn, besides the model's end tokens
-    temperature: float = 1.0
-    top_p: float = 1.0  # 1 keeps all tokens
-    top_k: int = 0  # 0 keeps all tokens
-    staleness: int = 0  # how many versions of the weights sampling may run ahead of training
-    rescore: int = 0  # stale episodes a step that are checked at their own version, if above 1
-    reward_timeout_s: float = 30.0  # for one call of a reward or a tool
-    reward_workers: int | None = None  # processes for those calls; None is one a core, up to 8
+    # The number of prompts in a step.
+    prompts: PositiveInt = 8
+    # The number of samples of each prompt.
+    group_size: GroupSize = 8
+    # The most tokens that are sampled in one turn.
+    max_tokens: PositiveInt = 256
+    # The most turns of the model in an episode, tool calls included.
+    max_turns: PositiveInt = 10
+    # The most characters of a tool's result. None is what the context has room for.
+    max_tool_chars: PositiveInt | None = None
+    # The most tokens in a whole episode. None is max_tokens + 4,096.
+    max_context: PositiveInt | None = None
+    # Texts that end a turn, besides the model's end tokens.
+    stop: NonEmptyTexts = ()
+    # The sampling temperature.
+    temperature: Temperature = 1.0
+    # Nucleus sampling. 1 keeps all tokens.
+    top_p: Share = 1.0
+    # Top-k sampling. 0 keeps all tokens.
+    top_k: NonNegativeInt = 0
+    # How many versions of the weights sampling may run ahead of training.
+    staleness: NonNegativeInt = 0
+    # How many stale episodes of a step are checked at their own version, if more than one.
+    rescore: NonNegativeInt = 0
+    # The time limit for one call of a reward or a tool.
+    reward_timeout_s: Timeout = 30.0
+    # The number of processes for rewards and tools. None is one for each core, up to 8.
+    reward_workers: PositiveInt | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class EvalConfig:
     """Held-out evaluation, which runs before the first step and after the last."""
 
-    every: int = 0  # also after every so many steps; 0 is never
-    samples: int = 1  # of each row
-    temperature: float = 0.0  # 0 is greedy
+    # Also evaluate after every so many steps. 0 is never.
+    every: NonNegativeInt = 0
+    # The number of samples of each row.
+    samples: PositiveInt = 1
+    # The sampling temperature. 0 is greedy.
+    temperature: TemperatureOrGreedy = 0.0
     # The least total reward that passes, for pass@k. With None, exact_match or math_answer must
     # give 1, or without those every reward that is no penalty.
-    pass_reward: float | None = None
+    pass_reward: FiniteFloat | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class AlgorithmConfig:
     """The objective."""
 
+    # The algorithm, which sets the advantage, the loss and the defaults below.
     name: Literal["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo"] = "grpo"
-    kl: float = 0.0  # weight of the KL term against the starting model; 0 starts no reference
-    clip_low: float | None = None  # the ratio's range is 1 - clip_low to 1 + clip_high
-    clip_high: float | None = None  # None, here and below, is the algorithm's own
-    resamples: int | None = None  # rounds of further prompts, to replace groups with equal rewards
-    minibatches: int = 1  # parts of a batch, each with an update of its own
-    epochs: int = 1  # passes over a batch
-    advantage: Annotated[Callable[..., Any] | None, Suppress] = None  # of an rlmesh.Group
-    loss: Annotated[Callable[..., Any] | None, Suppress] = None  # of an rlmesh.SampledTokens
+    # The weight of the KL term against the starting model. With 0, no reference model starts.
+    kl: NonNegativeFloat = 0.0
+    # The ratio is clipped below at 1 - clip_low. None is the algorithm's default.
+    clip_low: NonNegativeFloat | None = None
+    # The ratio is clipped above at 1 + clip_high. None is the algorithm's default.
+    clip_high: NonNegativeFloat | None = None
+    # Rounds of further prompts that replace groups with equal rewards. None is the algorithm's
+    # default.
+    resamples: NonNegativeInt | None = None
+    # The number of parts that a batch is split into, each with an optimizer step of its own.
+    minibatches: PositiveInt = 1
+    # The number of passes over a batch.
+    epochs: PositiveInt = 1
+    # A function from an rlmesh.Group to its advantages.
+    advantage: Annotated[Callable[..., Any] | None, Suppress] = None
+    # A function from an rlmesh.SampledTokens to a loss for each token.
+    loss: Annotated[Callable[..., Any] | None, Suppress] = None
 
 
 @dataclass(slots=True, kw_only=True)
 class TrainerConfig:
     """The update: AdamW on fp32 master weights."""
 
-    lr: float = 1e-6
-    warmup_steps: int = 0  # over which the learning rate rises evenly
-    schedule: Literal["constant", "linear", "cosine"] = (
-        "constant"  # from there towards 0 at `steps`
-    )
-    lora_rank: int = 0  # train only adapters of this rank; 0 trains all weights
-    lora_alpha: float | None = None  # they are scaled by lora_alpha / lora_rank; None is 1
-    # What learns of a vision model's image side. None is the projector, or with LoRA nothing.
+    # The learning rate.
+    lr: NonNegativeFloat = 1e-6
+    # The number of steps over which the learning rate rises linearly.
+    warmup_steps: NonNegativeInt = 0
+    # How the learning rate falls after the warmup, towards 0 at `steps`.
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    # Train only LoRA adapters of this rank. 0 trains all weights.
+    lora_rank: NonNegativeInt = 0
+    # The adapters are scaled by lora_alpha / lora_rank. With None, they are scaled by 1.
+    lora_alpha: PositiveFloat | None = None
+    # What is trained of a vision model's image side. None is the projector, or with LoRA nothing.
     vision: Literal["frozen", "projector", "all"] | None = None
-    dp: int = 1  # data-parallel shares of the batch, with FSDP; there are dp * tp ranks
-    tp: int = 1  # ranks that divide heads, MLP and vocabulary
-    ep: int | None = None  # of those dp * tp ranks, how many divide the experts; None is the most
-    offload_optimizer: bool = False  # keep Adam's moments, and the published weights, on the host
-    max_grad_norm: float = 1.0  # a longer gradient is scaled down to this
-    microbatch_tokens: int | None = None  # in a forward pass; None is 16,384, or 1,024 on a CPU
-    recompute: bool | None = None  # redo activations in the backward pass; None if memory is short
+    # The data-parallel size, with FSDP. The trainer has dp * tp ranks.
+    dp: PositiveInt = 1
+    # The tensor-parallel size: the ranks that divide the heads, the MLP and the vocabulary.
+    tp: PositiveInt = 1
+    # The expert-parallel size, out of the dp * tp ranks. None is the largest possible.
+    ep: PositiveInt | None = None
+    # Keep Adam's moments, and the published weights, in the host's memory.
+    offload_optimizer: bool = False
+    # The gradient is clipped to this norm.
+    max_grad_norm: PositiveFloat = 1.0
+    # The most tokens in a forward pass. None is 16,384, or 1,024 on a CPU.
+    microbatch_tokens: PositiveInt | None = None
+    # Recompute activations in the backward pass. None does so if memory is short.
+    recompute: bool | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class GeneratorConfig:
-    """The sampler's ranks. No layout changes a sample."""
+    """The generator's replicas and ranks. None of these settings changes a sample."""
 
-    replicas: int = 1  # each has tp ranks, and takes whole groups
-    max_replicas: int | None = None  # lets the autoscaler grow the pool up to this
-    tp: int = 1
-    ep: int | None = None
+    # The number of replicas. Each has tp ranks, and takes whole groups.
+    replicas: PositiveInt = 1
+    # Lets the autoscaler grow the pool up to this many replicas.
+    max_replicas: int | None = None
+    # The tensor-parallel size of a replica.
+    tp: PositiveInt = 1
+    # The expert-parallel size, out of the tp ranks. None is the largest possible.
+    ep: PositiveInt | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class ReferenceConfig:
     """The ranks of the frozen model that the KL term measures against."""
 
-    tp: int = 1
-    ep: int | None = None
+    # The tensor-parallel size.
+    tp: PositiveInt = 1
+    # The expert-parallel size, out of the tp ranks. None is the largest possible.
+    ep: PositiveInt | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class ClusterConfig:
     """The hosts. Anything but this one machine needs a file system that all of them share."""
 
+    # Where the hosts come from. local is this machine alone.
     launcher: Literal["local", "workers", "slurm", "kubernetes"] = "local"
-    workers: tuple[str, ...] = ()  # addresses at which `python -m rlmesh.worker` is listening
-    hosts: int = 1  # to ask Slurm or Kubernetes for
-    options: dict[str, Any] = field(default_factory=dict)  # for Monarch's job; as a flag, JSON
-    gpu: str | None = None  # the card, such as H100, on other hosts and for --dry-run
-    gpus_per_host: int = 8  # where `gpu` applies
+    # The addresses at which `python -m rlmesh.worker` is listening.
+    workers: tuple[str, ...] = ()
+    # The number of hosts to ask Slurm or Kubernetes for.
+    hosts: PositiveInt = 1
+    # Arguments for Monarch's job. As a flag, it is a JSON object.
+    options: dict[str, Any] = field(default_factory=dict)
+    # The model of GPU, such as H100, on other hosts and for --dry-run.
+    gpu: str | None = None
+    # The number of GPUs in a host, wherever `gpu` applies.
+    gpus_per_host: PositiveInt = 8
 
 
 @dataclass(slots=True, kw_only=True)
 class AutoscaleConfig:
     """When a pool that has `max_replicas` grows and shrinks."""
 
-    queue: int | None = None  # episodes for each replica; None is as many as one runs at once
-    wait_s: float = 10.0  # for which a group may wait for a replica
-    cache_use: float = 0.9  # the share of the KV cache that may be in use
-    sustain_s: float = 2.0  # for which one of those must be exceeded
-    cooldown_s: float = 10.0  # between a change and growing
-    idle_s: float = 120.0  # for which fewer replicas must have been enough
+    # The most unfinished episodes for each replica. None is as many as one runs at once.
+    queue: PositiveInt | None = None
+    # The longest that a group may wait for a replica.
+    wait_s: PositiveFloat = 10.0
+    # The largest share of the KV cache that may be in use.
+    cache_use: Share = 0.9
+    # How long one of those three limits must be exceeded before the pool grows.
+    sustain_s: NonNegativeFloat = 2.0
+    # The least time after any change before the pool grows.
+    cooldown_s: NonNegativeFloat = 10.0
+    # How long fewer replicas must have been enough before the pool shrinks.
+    idle_s: PositiveFloat = 120.0
 
 
 @dataclass(slots=True, kw_only=True)
 class FaultsConfig:
     """When a role's processes are replaced, and when the run gives up."""
 
-    retries: int = 3  # of one role, with no new step between its faults
-    silence_s: float = 30.0  # after which a process that answers no heartbeat is hung
-    call_timeout_s: float = 1800.0  # after which a generator or the reference is hung in one call
+    # How often one role is restarted with no new step between its faults.
+    retries: NonNegativeInt = 3
+    # A process that answers no heartbeat for this long counts as hung.
+    silence_s: HeartbeatTimeout = 30.0
+    # A generator or the reference that spends this long in one call counts as hung.
+    call_timeout_s: Timeout = 1800.0
 
 
 @dataclass(slots=True, kw_only=True)
 class ReportConfig:
     """What is logged, and where metrics go besides the run folder."""
 
+    # The services that get the metrics too.
     sinks: tuple[Literal["tensorboard", "wandb", "clearml"], ...] = ()
-    project: str = "rlmesh"  # in Weights & Biases and ClearML
-    max_logged_episodes: int | None = None  # of a step, in whole groups; None is all
+    # The project's name in Weights & Biases and ClearML.
+    project: str = "rlmesh"
+    # The most episodes that are logged of a step, in whole groups. None is all.
+    max_logged_episodes: PositiveInt | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class Config:
     """A training run."""
 
-    model: str | Path  # a Hugging Face hub name, or a folder
-    task: Annotated[Any, Suppress] = None  # a Task, or a list of them; a Session needs none
-    name: str = "run"  # `register` sets it to the config function's name
-    steps: int = 100
-    seed: int = 0
-    out: str | Path | None = None  # the run folder, which resumes; None is outputs/NAME-TIMESTAMP
-    allow_changed_task: bool = False  # resume although rows, prompts, rewards or tools have changed
-    checkpoint_every: int = 50  # steps, and whenever training stops; 0 writes none at all
-    checkpoints_kept: int = 3
-    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"  # auto takes any accelerator there is
-    precision: Literal["bf16", "fp8"] = "bf16"  # of the layers' matmuls, in every role
-    export_precision: Literal["bf16", "fp8"] = "bf16"  # of those weights in model/
+    # A Hugging Face hub name, or a folder.
+    model: NonBlankPath
+    # A Task, or a list of them. A Session needs none.
+    task: Annotated[Any, Suppress] = None
+    # The run's name. `register` sets it to the config function's name.
+    name: NonBlankText = "run"
+    # The number of steps to train.
+    steps: NonNegativeInt = 100
+    # The seed of everything random in the run.
+    seed: NonNegativeInt = 0
+    # The run folder. An existing run in it is resumed. None is outputs/NAME-TIMESTAMP.
+    out: NonBlankPath | None = None
+    # Resume even though rows, prompts, rewards or tools have changed.
+    allow_changed_task: bool = False
+    # Save a checkpoint every so many steps, and whenever training stops. 0 saves none at all.
+    checkpoint_every: NonNegativeInt = 50
+    # How many of the newest checkpoints are kept.
+    checkpoints_kept: PositiveInt = 3
+    # auto takes any accelerator that there is.
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    # The precision of the layers' matmuls, in every role.
+    precision: Literal["bf16", "fp8"] = "bf16"
+    # The precision of those layers' weights in the exported model/.
+    export_precision: Literal["bf16", "fp8"] = "bf16"
+    # The set of kernels. auto chooses it for the device.
     kernels: Literal["auto", "triton", "torch-bf16", "torch-fp32", "torch-fp64"] = "auto"
-    # rlmesh's own kernel, FlexAttention, or xformers' for training alone, which sets exact=False.
+    # rlmesh's own kernel, FlexAttention, or xformers. The last is for training alone, and sets
+    # exact=False.
     attention: Literal["varlen", "flex", "xformers"] = "varlen"
-    exact: bool = True  # stop at the first log-prob on which trainer and generator differ
-    profile_step: int | None = None  # save each rank's profiler trace of this step in logs/
+    # Stop at the first log-prob on which trainer and generator differ.
+    exact: bool = True
+    # Save each rank's profiler trace of this step in logs/.
+    profile_step: PositiveInt | None = None
+
     chat: ChatConfig = field(default_factory=ChatConfig)
     images: ImagesConfig = field(default_factory=ImagesConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)

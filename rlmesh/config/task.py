@@ -6,6 +6,7 @@ from os import PathLike
 from typing import Any, Protocol
 
 from rlmesh.config.judge import Judge
+from rlmesh.config.ranges import TaskWeight
 from rlmesh.types import Message, Row
 
 
@@ -36,7 +37,7 @@ class Task:
         encoding: The encoding of the text files in `data` and `eval_data`, such as "cp1251".
             UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised without it.
         prompt: The column that holds text or chat messages, or a function of the row.
-        images: The column that holds a row's pictures, for a vision model. By default it is
+        images: The column that holds a row's images, for a vision model. By default it is
             `images` or `image`.
         system: A system message, for prompts that bring none.
         tools: Functions that the model may call.
@@ -57,11 +58,11 @@ class Task:
     tools: Sequence[Callable[..., Any]] = ()
     episode: Callable[..., Awaitable[Any]] | None = None
     name: str | None = None
-    weight: float = 1.0
+    weight: TaskWeight = 1.0
     encoding: str | None = None
 
 
 def is_list_of_files(data: Any) -> bool:
-    """Say whether a task's data is a list of names, and not one of rows."""
+    """Tell whether a task's data is a list of names, and not one of rows."""
     is_list = isinstance(data, list | tuple) and len(data) > 0
     return is_list and all(isinstance(item, str | PathLike) for item in data)

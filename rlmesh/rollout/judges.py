@@ -6,7 +6,7 @@ from dataclasses import replace
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.judge import Judge
 from rlmesh.config.schema import ChatConfig, Config
-from rlmesh.config.validation import SERVING
+from rlmesh.config.validation import JUDGE_SERVING_FIELDS
 from rlmesh.errors import ConfigError
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
@@ -57,7 +57,7 @@ class Judges:
             name = str(judge.name)
             if name not in self.local:
                 raise ConfigError(f"judge {name} has no pool: those are planned when a run starts")
-            for field in ("model", "chat_args", *SERVING):
+            for field in ("model", "chat_args", *JUDGE_SERVING_FIELDS):
                 if getattr(judge, field) != getattr(self.local[name], field):
                     raise ConfigError(f"two judges named {name} differ in {field}; rename one")
             if judge.max_tokens >= self._questions[name].max_context:

@@ -1,0 +1,77 @@
+"""Types for settings that have a range. `rlmesh.config.fields` has pydantic check them.
+
+The constraints are those of `annotated_types`, so that `import rlmesh` need not load pydantic.
+"""
+
+from dataclasses import dataclass
+from datetime import date
+from math import inf
+from numbers import Integral
+from pathlib import Path
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Interval, Predicate
+
+_DAY_S = 86_400
+
+
+@dataclass(frozen=True)
+class MustBe:
+    """A range in words, with which the error "FIELD=VALUE must be ..." ends."""
+
+    words: str
+
+
+def _is_greedy_or_temperature(value: float) -> bool:
+    return value == 0 or 1e-3 <= value <= 1e3
+
+
+def _is_not_blank(value: str | Path) -> bool:
+    return bool(str(value).strip())
+
+
+def _is_iso_date(text: str) -> bool:
+    try:
+        date.fromisoformat(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Integral)
+
+
+def _is_plain_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+NonNegativeInt = Annotated[int, Ge(0), MustBe("at least 0")]
+PositiveInt = Annotated[int, Gt(0), MustBe("above 0")]
+GroupSize = Annotated[int, Ge(2), MustBe("at least 2, as samples are compared in a group")]
+
+FiniteFloat = Annotated[float, Interval(gt=-inf, lt=inf), MustBe("a finite number")]
+NonNegativeFloat = Annotated[float, Interval(ge=0, lt=inf), MustBe("at least 0")]
+PositiveFloat = Annotated[float, Gt(0), MustBe("above 0")]  # infinity is allowed, as "no limit"
+PositiveFiniteFloat = Annotated[float, Interval(gt=0, lt=inf), MustBe("above 0")]
+Share = Annotated[float, Interval(gt=0, le=1), MustBe("above 0 and at most 1")]
+Timeout = Annotated[float, Interval(gt=0, le=_DAY_S), MustBe("above 0 and at most a day")]
+HeartbeatTimeout = Annotated[
+    float, Interval(ge=1, le=_DAY_S), MustBe("at least 1 and at most a day")
+]
+Temperature = Annotated[float, Interval(ge=1e-3, le=1e3), MustBe("from 0.001 to 1000")]
+TemperatureOrGreedy = Annotated[
+    float, Predicate(_is_greedy_or_temperature), MustBe("0, or from 0.001 to 1000")
+]
+
+NonBlankText = Annotated[str, Predicate(_is_not_blank), MustBe("a text that is not empty")]
+NonBlankPath = Annotated[str | Path, Predicate(_is_not_blank), MustBe("a text that is not empty")]
+NonEmptyTexts = Annotated[tuple[str, ...], Predicate(all), MustBe("texts that are not empty")]
+IsoDate = Annotated[str, Predicate(_is_iso_date), MustBe("a date such as 2025-01-31")]
+
+# These check the type too, for values that are not converted first as a config's fields are.
+TaskWeight = Annotated[
+    float, Predicate(_is_plain_number), Interval(gt=0, lt=inf), MustBe("a number above 0")
+]
+SampleCount = Annotated[int, Predicate(_is_integer), Gt(0), MustBe("a whole number above 0")]
+Seed = Annotated[int, Predicate(_is_integer), Ge(0), MustBe("a whole number, at least 0")]

@@ -16,7 +16,8 @@ from monarch.actor import Actor, endpoint
 import rlmesh
 from rlmesh.generator.outbox import Outbox
 from rlmesh.mesh import role_mesh
-from rlmesh.mesh.actors import Assignment, TrainerActor
+from rlmesh.mesh.actors import TrainerActor
+from rlmesh.mesh.assignment import RankAssignment
 from rlmesh.types import (
     MicrobatchResult,
     OptimStepResult,
@@ -43,7 +44,7 @@ class SyntheticGenerator(Actor):
     """Each step ends as many sequences as the engine could run, all at their full length."""
 
     @endpoint
-    async def start(self, assignment: Assignment) -> None:
+    async def start(self, assignment: RankAssignment) -> None:
         self.max_sequences = assignment.placement.limits.max_sequences
         self.waiting: dict[str, Request] = {}
         self.outbox = Outbox()
@@ -102,7 +103,7 @@ class SyntheticTrainer(TrainerActor):
 
 class SyntheticReference(Actor):
     @endpoint
-    async def start(self, assignment: Assignment) -> None:
+    async def start(self, assignment: RankAssignment) -> None:
         pass
 
     @endpoint

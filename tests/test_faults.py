@@ -111,7 +111,8 @@ def test_one_rank_of_the_only_generator_may_die_and_sigterm_saves_the_step(unbro
     assert "the generator died" in run.output
     assert "Traceback" not in run.output
     assert (tmp_path / f"checkpoints/step-{run.step}").exists()
-    ours, theirs = result(tmp_path), result(unbroken[0])
+    ours = result(tmp_path)
+    theirs = result(unbroken[0])
     assert ours["model"]
     assert ours["episodes"] == theirs["episodes"][: 24 * run.step]
 
@@ -145,7 +146,8 @@ def test_a_terminal_that_closes_saves_the_step(tmp_path):
 def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):
     with start(tmp_path, 0, "--algorithm.kl", 0, "--faults.silence-s", 1000) as run:
         run.reach(2)
-        started, [trainer] = workers(run.process.pid), ranks(tmp_path, "trainer")
+        started = workers(run.process.pid)
+        [trainer] = ranks(tmp_path, "trainer")
         trainer.send_signal(signal.SIGSTOP)  # so the first could never finish
         run.process.send_signal(signal.SIGINT)
         time.sleep(1)
@@ -173,8 +175,12 @@ def test_a_run_gives_up_with_the_first_cause_and_says_when_memory_runs_out(tmp_p
         return -tokens.trainer_logprobs * tokens.advantages
 
     config = replace(runs.letters(), out=tmp_path / "run")
-    config.algorithm.kl, config.algorithm.loss, config.faults.retries = 0, loss, 1
-    config.rollout.staleness, config.algorithm.minibatches, config.trainer.lr = 3, 2, 1e-3
+    config.algorithm.kl = 0
+    config.algorithm.loss = loss
+    config.algorithm.minibatches = 2
+    config.faults.retries = 1
+    config.rollout.staleness = 3
+    config.trainer.lr = 1e-3
     with rlmesh.Experiment(config) as run:
         assert [line["staleness"] for line in run.train(steps=1).metrics] == [0]
         assert [line["staleness"] for line in run.train(steps=5).metrics] == [1, 2, 3, 3, 3]

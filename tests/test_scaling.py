@@ -25,26 +25,29 @@ RULE = AutoscaleConfig(queue=10, wait_s=5, sustain_s=2, cooldown_s=10, idle_s=30
 
 
 def changes(load, seconds=100):
-    """Of a pool of 1 to 4 whose replicas serve at once. `load` gives a second's signs."""
-    memory, target, found = AutoscalerState(), 1, []
+    """Return the changes of a pool of 1 to 4 replicas, given each second's signals by `load`."""
+    state = AutoscalerState()
+    target = 1
+    found = []
     for now in range(seconds):
-        signs = {"episodes": 0, "waited_s": 0, "cache_use": 0} | load(now)
-        reading = LoadReading(time_s=now, target=target, serving=target, **signs)
-        memory, decision = decide(RULE, 1, 4, memory, reading)
+        signals = {"episodes": 0, "waited_s": 0, "cache_use": 0} | load(now)
+        reading = LoadReading(time_s=now, target=target, serving=target, **signals)
+        state, decision = decide(RULE, 1, 4, state, reading)
         if decision is not None:
-            found.append((now, target := decision.target, decision.reason))
+            target = decision.target
+            found.append((now, target, decision.reason))
     return found
 
 
-def test_each_sign_makes_a_pool_grow_and_idleness_makes_it_shrink():
+def test_each_signal_makes_a_pool_grow_and_idleness_makes_it_shrink():
     shrinks = (35, 1, "1 would have been enough for 30 s")
-    for signs, grows in [
+    for signals, grows in [
         ({"episodes": 25}, (2, 3, "25 episodes are queued")),
         ({"episodes": 999}, (2, 4, "999 episodes are queued")),
         ({"waited_s": 60}, (2, 2, "a group has waited 60 s")),
         ({"cache_use": 0.95}, (2, 2, "the cache is 95% full")),
     ]:
-        assert changes(lambda now, signs=signs: signs if now < 5 else {}) == [grows, shrinks]
+        assert changes(lambda now, signals=signals: signals if now < 5 else {}) == [grows, shrinks]
 
 
 def test_growth_needs_lasting_pressure_and_waits_for_its_cooldown():
@@ -124,8 +127,12 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
 ):
     config = replace(runs.letters(), out=tmp_path, steps=1)
     judge = rlmesh.Judge(model_folder(), "<b>{completion}", len, max_tokens=3, temperature=1)
-    config.algorithm.kl, config.task.reward = 0, judge
-    call, answered, verdicts, stops = RoleMesh.call_first, [], {}, []
+    config.algorithm.kl = 0
+    config.task.reward = judge
+    call = RoleMesh.call_first
+    answered = []
+    verdicts = {}
+    stops = []
 
     async def noting_answers(mesh, endpoint, *arguments):
         answers = await call(mesh, endpoint, *arguments)
@@ -189,6 +196,7 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
     assert [(e["from"], e["to"]) for e in events] == [(1, 1), (1, 3), (3, 1), (1, 3), (3, 1)]
     assert f"{failing} did not start" in events[2]["reason"]
     assert "judge.0          serving" in capsys.readouterr().out
-    page, episode = (tmp_path / "report.html").read_text(), lines(tmp_path / "episodes.jsonl")[0]
+    page = (tmp_path / "report.html").read_text()
+    episode = lines(tmp_path / "episodes.jsonl")[0]
     assert all(text in page for text in ("replicas of judge", "did not start", "verdict of judge"))
     assert episode["rewards"] == {"judge": len(episode["verdicts"]["judge"])}

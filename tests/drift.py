@@ -8,11 +8,11 @@ from rlmesh.weights.transfer import Fetcher
 _FETCH = Fetcher.fetch
 
 
-async def _fetch_and_drift(fetcher, published):
+async def _fetch_and_drift(fetcher, shards):
     """Move one number of the last norm to the next bf16 value."""
-    is_whole = await _FETCH(fetcher, published)
-    fetcher.pieces["model.norm.weight"].tensor.view(torch.int16)[0] += 1
-    return is_whole
+    is_complete = await _FETCH(fetcher, shards)
+    fetcher.weights["model.norm.weight"].tensor.view(torch.int16)[0] += 1
+    return is_complete
 
 
 class _Drifter(Actor):
@@ -23,6 +23,6 @@ class _Drifter(Actor):
 
 async def start_drifting(meshes):
     """It applies to every version that the generator loads from now on."""
-    [member] = meshes.pools["generator"].members
-    processes = member.restarter.mesh.processes
+    [restarter] = meshes.pools["generator"].restarters
+    processes = restarter.mesh.processes
     await processes.call(processes.spawn(_Drifter), lambda actor: actor.start, lambda _: ())

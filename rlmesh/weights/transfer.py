@@ -189,7 +189,7 @@ class Fetcher:
         self._config = config
         self._rank = decoder.ranks.world.rank
         self._device = decoder.device
-        self._weights = trainable_only(inference_state_dict(decoder), decoder.spec)
+        self.weights = trainable_only(inference_state_dict(decoder), decoder.spec)
         self._vision = decoder.vision
         self._unpack_plans: dict[str, CopyPlan] = {}  # by the key of their handle
 
@@ -202,14 +202,14 @@ class Fetcher:
         num_written = sum(await asyncio.gather(*map(load, shards)))
         if self._vision is not None:
             self._vision.invalidate_cache()
-        return num_written == sum(weight.tensor.numel() for weight in self._weights.values())
+        return num_written == sum(weight.tensor.numel() for weight in self.weights.values())
 
     async def _load_from_memory(self, shard: PublishedShard) -> int:
         """Copy this rank's rows out of shared memory. Return the number of elements written."""
         if shard.key not in self._unpack_plans:
             handle = shard.handle or await self._config.required_store.get(shard.key)
             buffer = handle.region.map().view(torch.bfloat16)
-            self._unpack_plans[shard.key] = handle.contents.plan_unpack(buffer, self._weights)
+            self._unpack_plans[shard.key] = handle.contents.plan_unpack(buffer, self.weights)
         return self._unpack_plans[shard.key].run()
 
     async def _load_from_store(self, shard: PublishedShard) -> int:
@@ -221,10 +221,10 @@ class Fetcher:
             buffer = (await store.get(f"{shard.key}/{self._rank}/{number}")).to(self._device)
             if buffer.dtype == torch.uint8:
                 delta = buffer
-                buffer = _pack(index, self._weights, self._device)
+                buffer = _pack(index, self.weights, self._device)
                 deltas.apply_(buffer, delta)
             if deltas.checksum(buffer) == checksum:
-                num_written += index.plan_unpack(buffer, self._weights).run()
+                num_written += index.plan_unpack(buffer, self.weights).run()
         return num_written
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import monarch.actor
+import monarch.config
 from monarch.actor import (
     HostMesh,
     attach_to_workers,
@@ -89,6 +90,9 @@ def _log_fault(failure: Any) -> None:
 async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     """Acquire the hosts for the length of the block. Monarch's startup output goes to a log."""
     monarch.actor.unhandled_fault_hook = _log_fault
+    # A sender keeps each message until it is acknowledged. In the default 500 ms, the driver can
+    # send much of a batch, and would then hold it twice.
+    monarch.config.configure(message_ack_time_interval="10ms")
     async with contextlib.AsyncExitStack() as stack:
         with chatter_to(logs / "driver.log"):
             hosts = await stack.enter_async_context(_open_hosts(config.cluster, logs))

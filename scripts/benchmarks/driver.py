@@ -6,7 +6,7 @@ from pathlib import Path
 from random_models import SMALL_QWEN3, save_model
 
 from benchmarks.bench import Bench
-from benchmarks.synthetic import WORD_IDS, DriverLoad
+from benchmarks.synthetic import VOCAB_SIZE, DriverLoad
 from benchmarks.work import Work, text_checksum
 
 _SMALL = Work(16, 16, 256, 16_128)  # 2^22 tokens
@@ -19,8 +19,8 @@ _LONGEST_STALL_S = 0.5
 
 def driver(bench: Bench) -> None:
     """Every episode is logged, and every one is trained on."""
-    shape = SMALL_QWEN3 | {"vocab_size": WORD_IDS.stop, "max_position_embeddings": _SMALL.context}
-    model = save_model(Path(bench.folder()), shape, WORD_IDS.stop)
+    shape = SMALL_QWEN3 | {"vocab_size": VOCAB_SIZE, "max_position_embeddings": _SMALL.context}
+    model = save_model(Path(bench.folder()), shape, VOCAB_SIZE)
     for work, dp, kl in [(_SMALL, 1, 0), (_SMALL, 4, 0), (_LARGE, 4, 0), (_LARGE, 2, 0.01)]:
         out = Path(bench.folder())
         config = work.config(model, out)

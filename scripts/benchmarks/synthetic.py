@@ -27,7 +27,10 @@ from rlmesh.types import (
     Trajectory,
 )
 
-WORD_IDS = range(300, 1000)  # a random model's tokenizer writes these with five characters each
+VOCAB_SIZE = 600
+# A random model's tokenizer writes the first with one character and the others with five. That
+# makes four characters a token, as in English.
+_TOKEN_IDS = np.array([*range(90), *range(300, 570)], np.int32)
 _TICK_S = 0.005
 
 
@@ -65,7 +68,7 @@ class SyntheticGenerator(Actor):
 
     def _answer(self, request: Request) -> RequestOutput:
         rng = np.random.default_rng(request.noise_key)
-        tokens = rng.integers(WORD_IDS.start, WORD_IDS.stop, request.max_tokens, np.int32)
+        tokens = rng.choice(_TOKEN_IDS, request.max_tokens)
         logprobs = -rng.random(request.max_tokens, np.float32)
         checksums = np.zeros(request.max_tokens, np.uint16)
         return RequestOutput(tokens, logprobs, checksums, "length", self.version)

@@ -173,6 +173,10 @@ PERSON = '{"name": "Ada", "born": 1815}'
         ("deepseek_r1_distill", "Hm, and so", (), ("Hm, and so", "", [])),
         ("olmo3_think", "Hm.</think>Yes<EOS>", (), ("Hm.", "Yes", [])),
         ("qwen3_thinking_2507", "Hm.\n</think>\n\nYes<|im_end|>", (), ("Hm.", "Yes", [])),
+        ("qwen2_5", "    return 1\n<|im_end|>", (), (None, "    return 1\n", [])),
+        ("qwen2_5", "    return 1\n<|im_end|>", TOOLS, (None, "    return 1\n", [])),
+        ("llama3", "    return 1\n<|eot_id|>", (), (None, "    return 1\n", [])),
+        ("llama3_2", "    return 1\n<|eot_id|>", (), (None, "    return 1\n", [])),
         ("llama3_1", f"{LLAMA_CALL}<|eot_id|>", (), (None, LLAMA_CALL, [])),
         ("llama3_1", f"{PERSON}<|eot_id|>", TOOLS, (None, PERSON, [])),
         ("llama3_2", f"{LLAMA_CALL}<|eot_id|>", TOOLS, (None, "", CALLED)),
@@ -193,6 +197,13 @@ PERSON = '{"name": "Ada", "born": 1815}'
 )
 def test_a_turn_is_read_as_its_model_means_it(name, text, tools, expected):
     assert read(published(name), text, tools) == expected
+
+
+def test_a_completion_loses_special_tokens_and_keeps_text_that_spells_one():
+    chat = published("smollm2")
+    spelled = [token for character in "<BOS>" for token in encode(chat, character)]
+    sampled = [*encode(chat, "a<BOS>b"), *spelled]
+    assert chat.parse(chat.render([QUESTION]), sampled, ())[0]["content"] == "ab<BOS>"
 
 
 def test_a_template_that_only_asks_for_a_call_syntax_is_read_in_it():

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 from dataclasses import dataclass, replace
+from datetime import date
 from fractions import Fraction
 from pathlib import Path
 
@@ -156,6 +157,31 @@ def test_a_template_that_is_edited_in_the_models_folder_is_noticed():
     template.write_text("Preamble" + template.read_text())
     with pytest.raises(rlmesh.ConfigError, match="the chat template"):
         reopen(configured())
+
+
+def test_a_template_writes_the_first_days_date_on_every_later_day(monkeypatch):
+    class LaterDate(date):
+        @classmethod
+        def today(cls):
+            return date(2099, 1, 2)
+
+    template = Path("model/chat_template.jinja")
+    template.write_text("{{ strftime_now('%Y-%m-%d') }}" + template.read_text())
+    begin(configured())
+    first_day = record()["config"]["chat"]["date"]
+    monkeypatch.setattr("rlmesh.run.plan.date", LaterDate)
+
+    def first_prompt(config):
+        plan = make_plan(config)
+        return plan.chat.tokenizer.decode(plan.train[0].prompt(0, 0).tokens)
+
+    assert reopen(configured()) == 2
+    assert first_prompt(configured()).startswith(first_day)
+    assert first_prompt(replace(configured(), out="another")).startswith("2099-01-02")
+    config = configured()
+    config.chat.date = "2099-01-02"
+    with pytest.raises(rlmesh.ConfigError, match="a chat setting"):
+        reopen(config)
 
 
 def test_the_flag_says_where_the_rows_go_on_and_allows_no_other_seed(capsys):

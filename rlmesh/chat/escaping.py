@@ -18,7 +18,7 @@ _TAG = re.compile(r"</?(think|tools|tool_call|tool_response)>")
 
 
 def without_surrogates(text: str) -> str:
-    """Replace each lone surrogate, which no tokenizer takes, with U+FFFD."""
+    """Replace each lone surrogate, which UTF-8 cannot encode, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

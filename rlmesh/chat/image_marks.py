@@ -1,4 +1,4 @@
-"""A message's content is always a text, in which "<image>" marks where each picture stands."""
+"""A message's content is always a text, in which "<image>" marks where each image stands."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,10 +10,14 @@ MARK = "<image>"
 
 
 def flatten(content: Any, where: str) -> tuple[str, list[Any]]:
-    """A text or a list of parts, as a text, and for each mark its part's picture or None."""
+    """Turn a text or a list of parts into a text with marks.
+
+    Also return the source of each mark's image, which is None where the content names none.
+    """
     if isinstance(content, str):
         return content, [None] * content.count(MARK)
-    text, sources = "", list[Any]()
+    text = ""
+    sources: list[Any] = []
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind == "text" and isinstance(part.get("text"), str):
@@ -31,38 +35,52 @@ def flatten(content: Any, where: str) -> tuple[str, list[Any]]:
 
 
 def place(messages: list[Message], own: list[Any], listed: list[Any], where: str) -> list[Any]:
-    """All pictures in order. `listed` fill the empty marks, or else open the first user's turn."""
+    """Return the source of each mark's image, in order.
+
+    `own` are the sources from `flatten`, and `listed` those of the row's image column, which fill
+    the marks that have none. If there is no mark at all, marks for them are written into
+    `messages`, at the start of the user's first turn.
+    """
     if listed and not own:
         first = next((message for message in messages if message["role"] == "user"), messages[-1])
         first["content"] = MARK * len(listed) + first["content"]
         return listed
-    if (empty := sum(source is None for source in own)) != len(listed):
+    num_empty = sum(source is None for source in own)
+    if num_empty != len(listed):
         raise ConfigError(
-            f"{where}: the prompt has {empty} {MARK} to fill, and the row has {len(listed)}"
+            f"{where}: the prompt has {num_empty} {MARK} to fill, and the row has {len(listed)}"
         )
     rest = iter(listed)
     return [next(rest) if source is None else source for source in own]
 
 
 def in_parts(messages: list[Message], num_images: int) -> list[Message]:
-    """As a vision model's template takes them. Marks past the last image are text."""
+    """Return copies whose contents are lists of parts, as a vision model's template takes them.
+
+    Marks after the first `num_images` stay text.
+    """
     converted = []
     for message in messages:
         first, *others = message["content"].split(MARK, num_images)
         num_images -= len(others)
-        parts = [{"type": "text", "text": first}] if first or not others else []
+        parts = []
+        if first or not others:
+            parts.append({"type": "text", "text": first})
         for text in others:
-            parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+            parts.append({"type": "image"})
+            if text:
+                parts.append({"type": "text", "text": text})
         converted.append(message | {"content": parts})
     return converted
 
 
 def expanded(tokens: list[int], images: Sequence[Image]) -> list[int]:
-    """With each image's own tokens for the one that the template has written."""
-    done = 0
+    """Replace the one placeholder that the template writes for each image with all its tokens."""
+    start = 0
     for image in images:
-        if image.token not in tokens[done:]:
+        if image.token not in tokens[start:]:
             raise ValueError("the chat template leaves an image out")
-        at = tokens.index(image.token, done)
-        tokens, done = [*tokens[:at], *image.tokens, *tokens[at + 1 :]], at + len(image.tokens)
+        position = tokens.index(image.token, start)
+        tokens = [*tokens[:position], *image.tokens, *tokens[position + 1 :]]
+        start = position + len(image.tokens)
     return tokens

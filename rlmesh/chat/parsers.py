@@ -27,6 +27,8 @@ class Reply(NamedTuple):
 
 
 class ReasoningTags(NamedTuple):
+    """The texts between which a format writes its reasoning."""
+
     opener: str
     closer: str
 
@@ -45,6 +47,8 @@ REASONING_TAGS = (
 
 
 class Parser(Protocol):
+    """Reads the sampled turns of one chat format."""
+
     end_tokens: list[int]  # at which this grammar ends a turn
 
     def parse(self, prompt: list[int], sampled: list[int], tools: Schemas) -> Reply:
@@ -55,26 +59,27 @@ class TextParser:
     """Reads reasoning between two tags, and calls that are written as JSON."""
 
     def __init__(
-        self,
-        tokenizer: Any,
-        tags: ReasoningTags = THINK,
-        syntax: CallSyntax = HERMES,
-        strips: bool = False,
+        self, tokenizer: Any, tags: ReasoningTags = THINK, syntax: CallSyntax = HERMES
     ) -> None:
-        """With `strips`, the content loses the white space at its ends."""
         self._tokenizer = tokenizer
         self._tags = tags
         self._syntax = syntax
-        self._strips = strips
         added = tokenizer.get_added_vocab()
         self.end_tokens = [added[token] for token in syntax.end_tokens if token in added]
-        self._framing = [token for token in tokenizer.all_special_tokens if token not in tags]
+        self._special_tokens = {
+            tokenizer.convert_tokens_to_ids(token): token for token in tokenizer.all_special_tokens
+        }
 
     def parse(self, prompt: list[int], sampled: list[int], tools: Schemas) -> Reply:
         if sampled and sampled[-1] in self.end_tokens:
             sampled = sampled[:-1]
-        text = self._tokenizer.decode(sampled)
         opener, closer = self._tags
+        markers = [opener, closer]
+        if tools:
+            markers += [self._syntax.opener, self._syntax.closer]
+        # Special tokens are dropped by id, so text that only spells one stays in the content.
+        dropped = {id_ for id_, token in self._special_tokens.items() if token not in markers}
+        text = self._tokenizer.decode([id_ for id_ in sampled if id_ not in dropped])
         reasoning = None
         is_prefilled = self._tags.are_open(self._tokenizer.decode(prompt[-_PREFILL_TOKENS:]))
         if text.lstrip().startswith(opener):
@@ -86,9 +91,7 @@ class TextParser:
         calls: list[ToolCall] = []
         if tools:
             text, calls = self._syntax.split(text, tools)
-        for token in self._framing:
-            text = text.replace(token, "")
-        return Reply(reasoning, text.strip() if self._strips else text, calls)
+        return Reply(reasoning, text, calls)
 
 
 class RendererParser:
@@ -119,6 +122,7 @@ class RendererParser:
         return Reply(parsed.reasoning_content, parsed.content, calls)
 
     def _whole(self, prompt: list[int], sampled: list[int]) -> Reply:
+        """Read a turn as reasoning and content, without looking for calls."""
         turn = sampled[:-1] if sampled[-1] in self.end_tokens else sampled
         return self._as_text.parse(prompt, turn, ())
 

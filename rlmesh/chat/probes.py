@@ -40,4 +40,5 @@ TOOL_RESULT: Message = {"role": "tool", "content": RESULT}
 
 
 def with_reasoning(message: Message) -> Message:
+    """Return a copy of an assistant's message that has the probe's reasoning."""
     return message | {"reasoning_content": REASONING}

@@ -13,7 +13,7 @@ from rlmesh.types import Message
 
 
 class NamedRenderer:
-    """It has the same `render` and `extend` as a `Template`."""
+    """Writes prompts with a named renderer, in place of a `Template`."""
 
     def __init__(self, name: str, escaper: Escaper, arguments: dict[str, Any], today: date) -> None:
         if name == "gpt-oss":  # the only one that reads the clock
@@ -24,6 +24,7 @@ class NamedRenderer:
         )
 
     def render(self, messages: list[Message], tools: Schemas, num_images: int) -> list[int]:
+        """Return the token ids of the prompt for the assistant's next turn."""
         ids = self.renderer.render_ids(
             prepared(messages, self._escaper),
             tools=self._escaper.escape(tools) or None,
@@ -41,6 +42,7 @@ class NamedRenderer:
         num_images: int,
         end_tokens: Collection[int],
     ) -> list[int] | None:
+        """Return the sampled ids with `new` after them, or None if the history is rewritten."""
         # Results get their ids from the answer's calls.
         following = prepared(messages + new, self._escaper)[-len(new) :]
         bridge = self.renderer.bridge_to_next_turn(

@@ -24,25 +24,31 @@ class RoundTrip:
         self._tokenizer = tokenizer
         self._escaper = escaper
         self._end_tokens = end_tokens
-        padded = probes.PLAIN_ANSWER | {"content": f"{probes.ANSWER}\t"}
-        self._trims = "\t" not in self.written(padded)[1]
 
-    def text_parser(self, syntax: tool_text.CallSyntax = tool_text.HERMES) -> Parser:
-        return TextParser(self._tokenizer, self._template.reasoning_tags, syntax, self._trims)
+    def text_parser(self, syntax: tool_text.CallSyntax = tool_text.HERMES) -> TextParser:
+        """Return a parser of the template's reasoning tags, and of JSON calls in `syntax`."""
+        return TextParser(self._tokenizer, self._template.reasoning_tags, syntax)
 
     def parser_of_calls(self) -> Parser | None:
         """Return a parser that reads both the answers and the tool calls, if there is one."""
+        text_parsers = [self.text_parser(syntax) for syntax in tool_text.SYNTAXES]
+        candidates: list[Parser]
         if self._template.call_syntax is not None:
             candidates = [self.text_parser(self._template.call_syntax)]
-        elif self._template.writes_calls:
-            candidates = [*self._renderer_parsers(), *map(self.text_parser, tool_text.SYNTAXES)]
-        else:
+        elif not self._template.writes_calls:
             return None
-        return next(filter(self._reads_calls, filter(self._reads_answers, candidates)), None)
+        elif self._template.writes_reasoning:
+            candidates = [*self._renderer_parsers(), *text_parsers]
+        else:  # a renderer would strip an answer's white space, such as its first indentation
+            candidates = [*text_parsers, *self._renderer_parsers()]
+        for parser in candidates:
+            if self._reads_answers(parser) and self._reads_calls(parser):
+                return parser
+        return None
 
     def parser_of_answers(self) -> Parser | None:
         """Return a parser that reads at least the answers, if there is one."""
-        candidates = [self.text_parser(), *self._renderer_parsers()]
+        candidates: list[Parser] = [self.text_parser(), *self._renderer_parsers()]
         return next(filter(self._reads_answers, candidates), None)
 
     def written(self, answer: Message, tools: Schemas = ()) -> tuple[str, str]:
@@ -51,22 +57,22 @@ class RoundTrip:
         The turn has reasoning if the prompt leaves room for it.
         """
         template = self._template
+        tags = template.reasoning_tags
         prompt = template.text([probes.QUESTION], tools)
-        reasoned = template.probe([probes.QUESTION, probes.with_reasoning(answer)], tools, False)
-        is_prefilled = template.reasoning_tags.are_open(prompt)
-        is_closed = prompt.rstrip().endswith(template.reasoning_tags.closer)
+        reasoned = template.probe(
+            [probes.QUESTION, probes.with_reasoning(answer)], tools, add_generation_prompt=False
+        )
+        is_closed = prompt.rstrip().endswith(tags.closer)
         if reasoned.startswith(prompt) and probes.REASONING in reasoned and not is_closed:
             return prompt, reasoned.removeprefix(prompt)
-        plain = template.probe([probes.QUESTION, answer], tools, False)
+        plain = template.probe([probes.QUESTION, answer], tools, add_generation_prompt=False)
         turn = _after_common_start(plain, prompt)
-        closer = template.reasoning_tags.closer
-        if is_prefilled:
-            turn = f"{probes.REASONING}{closer}{turn.rpartition(closer)[2]}"
+        if tags.are_open(prompt):
+            turn = f"{probes.REASONING}{tags.closer}{turn.rpartition(tags.closer)[2]}"
         return prompt, turn
 
     def _renderer_parsers(self) -> list[Parser]:
-        as_text = TextParser(self._tokenizer, self._template.reasoning_tags, strips=True)
-        return list(renderer_parsers(self._tokenizer, as_text))
+        return list(renderer_parsers(self._tokenizer, self.text_parser()))
 
     def _reads_answers(self, parser: Parser) -> bool:
         prompt, turn = self.written(probes.PLAIN_ANSWER)

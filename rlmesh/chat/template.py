@@ -52,7 +52,7 @@ class Template:
         # The probes below see the template by itself, as nothing is filled in yet.
         self.describes_tools = True
         self.writes_calls = True
-        self._writes_reasoning = True
+        self.writes_reasoning = True
         self.call_syntax: tool_text.CallSyntax | None = None
         question = probes.QUESTION
         tools = probes.TOOLS
@@ -61,7 +61,7 @@ class Template:
         describes_tools = probes.DESCRIPTION in self.probe([question], tools)
         written = self.probe(call, tools) + self.probe(answer, add_generation_prompt=False)
         self._has_system = probes.SYSTEM["content"] in self.probe([probes.SYSTEM, question])
-        self._writes_reasoning = probes.REASONING in written
+        self.writes_reasoning = probes.REASONING in written
         self.writes_calls = describes_tools and probes.ARGUMENT in written
         self.describes_tools = describes_tools
         if not describes_tools:
@@ -77,6 +77,7 @@ class Template:
         self.call_syntax = tool_text.HERMES
 
     def render(self, messages: list[Message], tools: Schemas, num_images: int) -> list[int]:
+        """Return the token ids of the prompt for the assistant's next turn."""
         return self._escaper.encode(self.text(messages, tools, num_images))
 
     def text(
@@ -158,8 +159,9 @@ class Template:
         return [] if token is None or closes_reasoning_too else [token]
 
     def _filled_in(self, message: Message) -> Message:
+        """Return the message with its reasoning and calls where this template will write them."""
         reasoning = message.get("reasoning_content")
-        if reasoning and self._writes_reasoning:
+        if reasoning and self.writes_reasoning:
             message = message | dict.fromkeys(REASONING_KEYS, reasoning)  # templates differ
             if "tool_calls" in message and message["content"]:
                 del message["thinking"]  # gpt-oss's refuses a call with both
@@ -188,7 +190,7 @@ class Template:
         return stand_in
 
     def _without_closer(self, suffix: list[int], sampled_end: int) -> list[int]:
-        """The model has closed its turn, so the template must not close it again."""
+        """Drop the template's end of turn from `suffix`, since the model has sampled one."""
         start = self._first_visible(suffix)
         if start is None or suffix[start] not in self._escaper.control_tokens:
             return suffix

@@ -277,7 +277,15 @@ def test_a_row_is_not_taken_for_the_header(tmp_path, content, first_row):
 
 @pytest.mark.parametrize(
     "prompts",
-    [['"Hi" she said'], ['"Hi"', "b"], ['"open', "b", 'shut"'], ['"a" or "b"', '"c, d"'], ['"']],
+    [
+        ['"Hi" she said'],
+        ['"Hi"', "b"],
+        ['"open', "b", 'shut"'],
+        ['"a" or "b"', '"c, d"'],
+        ['"'],
+        ['"Well, yes"', 'Say "no"'],
+        ['"Well, yes"', "Well, no"],
+    ],
 )
 def test_a_tsv_cell_keeps_its_quotation_marks_whether_or_not_it_was_quoted(tmp_path, prompts):
     rows = [{"prompt": prompt, "answer": "1"} for prompt in prompts]
@@ -305,7 +313,8 @@ def test_messages_that_pandas_saved_in_a_cell_are_messages_again(tmp_path):
     with_arrays = pyarrow.Table.from_pylist(rows).to_pandas()
     assert isinstance(with_arrays["prompt"][0], np.ndarray)
     as_json = pd.DataFrame([rows[0] | {"prompt": json.dumps(MESSAGES)}])
-    for frame in (pd.DataFrame(rows), with_arrays, as_json):
+    as_tuple = pd.DataFrame([rows[0] | {"prompt": tuple(MESSAGES)}])
+    for frame in (pd.DataFrame(rows), with_arrays, as_json, as_tuple):
         assert rows_in(tmp_path / "a.csv", frame.to_csv()) == rows
         read_back = pd.read_csv(tmp_path / "a.csv", index_col=0)
         assert list(open_table(read_back, "data", prompt="prompt").rows) == rows

@@ -119,15 +119,16 @@ def _quotes_are_text(file: Path, text: str, header_line: int) -> bool:
     width = num_named(header)
     has_doubled_quote = False
     doubtful_line = None
-    all_have_commas = True
+    is_as_excel_quotes = True  # every cell with a comma or a quote is quoted, and no other
     is_malformed = False
     for record in lines:
         if not fits(record.cells, width):
             return False
         for cell in record.cells:
             if not cell.startswith('"'):
-                continue
-            if not (quoted := _QUOTED_CELL.fullmatch(cell)):
+                if "," in cell or '"' in cell:
+                    is_as_excel_quotes = False
+            elif not (quoted := _QUOTED_CELL.fullmatch(cell)):
                 if len(record.cells) > len(header):  # the quotes enclose a tab
                     return False
                 is_malformed = True
@@ -135,18 +136,18 @@ def _quotes_are_text(file: Path, text: str, header_line: int) -> bool:
                 has_doubled_quote = True
             else:
                 doubtful_line = doubtful_line or record.line
-                all_have_commas = all_have_commas and "," in cell
+                is_as_excel_quotes = is_as_excel_quotes and "," in cell
 
     if is_malformed:  # in a single column, it may be a quoted cell of several lines
         return width > 1 or not _is_well_quoted(file, text)
     if has_doubled_quote or doubtful_line is None:
         return False
-    reading = "removed" if all_have_commas else "kept as text"
+    reading = "removed" if is_as_excel_quotes else "kept as text"
     logger.warning(
         f"{file}, line {doubtful_line}: the quotes around this cell and those like it are "
         f"{reading}. If that is wrong, save the file as CSV or JSON Lines"
     )
-    return not all_have_commas
+    return not is_as_excel_quotes
 
 
 def _is_well_quoted(file: Path, text: str) -> bool:

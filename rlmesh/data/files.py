@@ -51,6 +51,7 @@ def format_suffix(file: Path) -> str:
 
 
 def is_columnar(file: Path) -> bool:
+    """Say whether the file's name is that of a Parquet or Arrow file."""
     return file.suffix.lower() in (".parquet", *_ARROW_SUFFIXES)
 
 
@@ -126,7 +127,7 @@ def _checked_batches(
 
 
 def _read_json(file: Path, text: str, wanted: Sequence[str]) -> Iterator[tuple[Row, int | None]]:
-    """One object a line, or one document: a list of objects, perhaps inside an object."""
+    """Read JSON Lines, or one document that is a list of objects, perhaps inside an object."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     first_line = text.lstrip().partition("\n")[0].rstrip()
     by_line = first_line.endswith("}") and first_line.startswith("{")

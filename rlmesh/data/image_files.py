@@ -1,4 +1,4 @@
-"""The ways in which a row can name a picture, and the bytes of each."""
+"""The ways in which a row can name an image, and the bytes of each."""
 
 import base64
 import json
@@ -20,7 +20,7 @@ _FETCH_TIMEOUT_S = 30
 
 
 def listed(value: Any) -> list[Any]:
-    """A column's pictures. A CSV file holds several as a JSON list."""
+    """Return the image sources in a cell. A CSV file holds several as a JSON list."""
     if isinstance(value, str) and re.match(r"\s*\[\s*['\"\]]", value):
         value = json.loads(value)
     is_objects = isinstance(value, np.ndarray) and value.dtype == object  # as pandas has a list
@@ -34,14 +34,17 @@ def _is_nothing(value: Any) -> bool:
 
 
 def likeness(source: Any) -> bytes:
-    """For a run's identity, which sees a text or bytes by itself. This must never change."""
+    """Return what an image adds to a format 1 run's identity. The result must never change.
+
+    A source that is a text or bytes adds nothing, since the digest of its row already covers it.
+    """
     if isinstance(source, PIL.Image.Image):
         return source.tobytes()
     return Path(source).name.encode() if isinstance(source, PathLike) else b""
 
 
 def unwrapped(source: Any) -> Any:
-    """Parquet files and hub data sets have {"bytes", "path"}, and OpenAI's messages {"url"}."""
+    """Return the source inside a data set's {"bytes", "path"} or inside OpenAI's {"url"}."""
     if isinstance(source, Mapping) and source.keys() & {"bytes", "path", "url"}:
         return source.get("bytes") or source.get("path") or source.get("url")
     return source
@@ -52,15 +55,19 @@ def is_url(source: Any) -> bool:
 
 
 def name_of(source: Any) -> str:
-    is_named = isinstance(source, str | PathLike) and not str(source).startswith("data:")
-    # A URL's query may hold a key.
-    return (
-        (str(source).partition("?")[0] if is_url(source) else str(source)) if is_named else "image"
-    )
+    """Return an image's path or URL for messages and logs, or "image" if it has neither."""
+    if is_url(source):
+        return source.partition("?")[0]  # the query may hold a key
+    if isinstance(source, str | PathLike) and not str(source).startswith("data:"):
+        return str(source)
+    return "image"
 
 
 def read(source: Any, folder: Path) -> bytes:
-    """A path counts from `folder`. Whoever calls this has allowed a URL."""
+    """Return the bytes of an image's file. A relative path counts from `folder`.
+
+    A URL is downloaded, so the caller checks first that this is allowed.
+    """
     if isinstance(source, PIL.Image.Image):
         return encode_image(to_rgb(source), "PNG")
     if isinstance(source, bytes | bytearray | memoryview):
@@ -71,14 +78,16 @@ def read(source: Any, folder: Path) -> bytes:
         return base64.b64decode(str(source)[embedded.end() :])
     if is_url(source):
         with urlopen(str(source), timeout=_FETCH_TIMEOUT_S) as response:
-            return _at_most(response)
-    if not (path := folder / Path(source).expanduser()).is_file():
+            return _read_within_limit(response)
+    path = folder / Path(source).expanduser()
+    if not path.is_file():
         raise ValueError(f"there is no file {path}")
     with path.open("rb") as file:
-        return _at_most(file)
+        return _read_within_limit(file)
 
 
-def _at_most(file: Any) -> bytes:
-    if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+def _read_within_limit(file: Any) -> bytes:
+    data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
     return data

@@ -51,6 +51,7 @@ def is_columnar(table: Any) -> bool:
 
 
 def read_batches(table: Any, name: str) -> Iterator[pyarrow.RecordBatch]:
+    """Yield the batches of a table that `is_columnar`."""
     check_column_names(table.column_names, name)
     if not is_dataset(table):
         yield from table.to_batches(BATCH_ROWS)
@@ -60,6 +61,7 @@ def read_batches(table: Any, name: str) -> Iterator[pyarrow.RecordBatch]:
 
 
 def read_rows(table: Any, name: str) -> Iterator[Row]:
+    """Yield the rows of a table that is not columnar, after any transform."""
     if is_data_frame(table):
         yield from _data_frame_rows(table, name)
         return

@@ -22,7 +22,10 @@ def check_column_names(names: Iterable[Any], where: str) -> None:
 
 
 def check_row(row: dict[str, Any]) -> str | None:
-    """What is wrong with it, if anything. A value that is no text counts as one character."""
+    """Return `TOO_LARGE` or `TOO_DEEP` if the row is past a limit, and otherwise None.
+
+    A value that is no text counts as one character.
+    """
     size = 0
     level: list[Any] = [row]
     for _ in range(MAX_DEPTH):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-_START = re.compile(r"""\s*\[\s*\{\s*['"]\w+['"]\s*:""")
+_START = re.compile(r"""\s*[\[(]\s*\{\s*['"]\w+['"]\s*:""")
 _ROLE = re.compile(r"""['"]role['"]\s*:""")
 _CONTENT = re.compile(r"""['"]content['"]\s*:""")
 
@@ -40,8 +40,8 @@ def parse_messages(text: str) -> Any:
         raise ValueError(error.args[0]) from None
 
 
-def _if_messages(value: list[Any], text: str) -> Any:
-    return value if all(map(_is_message, value)) else text
+def _if_messages(value: Any, text: str) -> Any:
+    return value if isinstance(value, list) and all(map(_is_message, value)) else text
 
 
 def _is_message(value: Any) -> bool:
@@ -60,7 +60,7 @@ def _split_list(text: str) -> tuple[str, str]:
             parts.append(",")
         if token.string.strip():
             parts.append(token.string)
-        depth += (token.string == "[") - (token.string == "]")
+        depth += (token.string in ("[", "(")) - (token.string in ("]", ")"))
         if depth == 0:
             return " ".join(parts), token.line[token.end[1] :] + lines.read()
     raise ValueError("the list is not closed")
@@ -69,7 +69,7 @@ def _split_list(text: str) -> tuple[str, str]:
 def _evaluate(node: ast.expr) -> Any:
     """Evaluate a literal in which numpy's `array(...)` and scalars may occur."""
     match node:
-        case ast.List(elts=items):
+        case ast.List(elts=items) | ast.Tuple(elts=items):
             return [_evaluate(item) for item in items]
         case ast.Dict(keys=keys, values=values):
             pairs = zip(keys, values, strict=True)

@@ -20,14 +20,16 @@ BATCH_ROWS = 500
 
 
 class StoredRows:
-    """The file has no name, so only this process reads these pickles, and nothing is left behind.
+    """A read-only sequence of rows, pickled into a temporary file. Threads may read it at once.
 
-    Being a copy, it also keeps a later change to the data's own file out of the run.
+    The file has no name, so only this process reads it, and nothing is left behind. Being a copy,
+    it also keeps a later change to the data's own file out of the run.
     """
 
     def __init__(self, rows: Iterable[Row]) -> None:
         with tempfile.TemporaryFile() as file:
-            self._file, self._starts = io.FileIO(os.dup(file.fileno())), array("q", [0])
+            self._file = io.FileIO(os.dup(file.fileno()))
+            self._starts = array("q", [0])
             weakref.finalize(self, self._file.close).atexit = False
             end = 0
             for row in rows:
@@ -42,7 +44,6 @@ class StoredRows:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Row:
-        """Threads may read at once."""
         index = range(len(self))[index]
         return self._read(self._starts[index], self._starts[index + 1])
 
@@ -54,9 +55,9 @@ class StoredRows:
 
 
 class ArrowRows:
-    """Columnar rows, memory-mapped from a copy that has no name, as that of `StoredRows` has none.
+    """A read-only sequence of rows, memory-mapped from a temporary Arrow file without a name.
 
-    The batches need not share a schema.
+    The batches need not share a schema. Threads may read it at once.
     """
 
     def __init__(self, batches: Iterable[pyarrow.RecordBatch]) -> None:
@@ -84,7 +85,6 @@ class ArrowRows:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Row:
-        """Threads may read at once."""
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         return self._rows(self._batches[number].slice(index - self._starts[number], 1))[0]

@@ -43,6 +43,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """The checked rows of one split. Indexing gives a row whose columns ignore case."""
+
     name: str
     rows: list[Row] | StoredRows | ArrowRows
     parts: Sequence[Part]
@@ -50,11 +52,6 @@ class Table:
 
     def __getitem__(self, index: int) -> Columns:
         return Columns(self.rows[index])
-
-    @property
-    def folder(self) -> Path:
-        """The folder from which the first row's relative paths count."""
-        return self.folder_of(0)
 
     def folder_of(self, index: int) -> Path:
         """Return the folder from which the row's relative paths count."""
@@ -71,24 +68,27 @@ class Table:
     def column(
         self, name: str, wanted_by: str, other_names: Sequence[str] = ()
     ) -> Iterator[tuple[Row, Any]]:
-        """Each row with its value, and an error at the first row that has none."""
+        """Yield each row with its value in a column, and raise at the first row that lacks it.
+
+        The error names `wanted_by`, and may suggest one of `other_names` in place of `name`.
+        """
         spelling = name
         for index, row in enumerate(self.rows):
             if spelling not in row:
                 if name not in Columns(row):
                     columns = ", ".join(f"{key!r:.40}" for key in row) or "none"
                     nearest = suggest(name, [*map(str, row), *other_names])
+                    hint = f"; {nearest}" if nearest.endswith("?") else "."
                     raise ConfigError(
-                        f"{wanted_by} asks for {name!r}, but {self.place(index)} has no such column"
-                        + (f"; {nearest} Its" if nearest.endswith("?") else ". Its")
-                        + f" columns are {columns}"
+                        f"{wanted_by} asks for {name!r}, but {self.place(index)} has no such "
+                        f"column{hint} Its columns are {columns}"
                     )
                 spelling = Columns(row).spelling(name)
             yield row, row[spelling]
 
 
 def copy_row(row: Row) -> Columns:
-    """For a user's function in this process, which may change it."""
+    """Return a deep copy, which a user's function in this process is free to change."""
     return Columns({name: v if isinstance(v, str) else deepcopy(v) for name, v in row.items()})
 
 
@@ -101,7 +101,10 @@ def open_table(
     prompt: str | None = None,
     encoding: str | None = None,
 ) -> Table:
-    """Read and check all rows. `field` is the task's that holds `data`; see `ReadOptions`."""
+    """Read and check all rows of `data`, or raise ConfigError with the cause.
+
+    `field` names the setting in errors. The other arguments are those of `ReadOptions`.
+    """
     options = ReadOptions(split, wanted, prompt, encoding)
     with _without_collection():
         if _is_list_of_rows(data):
@@ -124,7 +127,7 @@ def _is_list_of_rows(data: Any) -> TypeGuard[Sequence[Mapping[str, Any]]]:
 
 
 def _of_list(data: Sequence[Mapping[str, Any]], field: str) -> Table:
-    """Its values stay where they are: they may be any objects, and shared among rows."""
+    """Keep a list's rows in memory, since their values may be any objects, shared among rows."""
     rows = [dict(row) for row in data]
     for index, row in enumerate(rows):
         _check(row, index, field)
@@ -283,7 +286,7 @@ def _place(name: str, index: int, line: int | None) -> str:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Python's collector would walk the growing list again and again."""
+    """Pause the garbage collector, which would walk a growing list of rows again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import functools
 import importlib
 import io
 import os
@@ -125,6 +126,31 @@ def test_each_call_finds_its_streams_and_no_alarm_of_an_earlier_one(capfd):
 
     assert results(reward, 6) == [*range(6)]
     assert capfd.readouterr().out == "".join(f"call {n} \\ud800 \n" for n in range(6))
+
+
+@either_form
+def test_a_call_that_moves_its_process_or_lowers_its_recursion_limit_costs_no_other(form, tmp_path):
+    def reward(number):
+        found = [os.getcwd(), sys.getrecursionlimit() >= 1000]  # noqa: PTH109
+        os.chdir(tmp_path)
+        sys.setrecursionlimit(100)
+        return found
+
+    remote = Remote(form(reward), "tool", "it")
+    with closing(Pool(30, 1)) as pool:
+        first = call_all(pool, remote, [0])
+        assert call_all(pool, remote, [1]) == first
+
+
+def test_a_cached_helper_reaches_the_worker_with_a_cache_of_its_own():
+    @functools.lru_cache(maxsize=200)
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    def reward(number):
+        return fibonacci(60) + fibonacci.cache_info().maxsize
+
+    assert results(reward, 1) == [1548008755920 + 200]
 
 
 @either_form
@@ -276,6 +302,7 @@ def test_a_module_that_the_reward_itself_writes_is_read_anew(tmp_path, monkeypat
 @pytest.mark.parametrize("place", ["config file", "script"])
 def test_multiprocessing_works_on_the_helpers_of_a_config_file_or_script(tmp_path, place):
     helpers = """
+        import functools
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
         from dataclasses import dataclass
@@ -290,13 +317,18 @@ def test_multiprocessing_works_on_the_helpers_of_a_config_file_or_script(tmp_pat
             global offset
             offset = value
 
+        @functools.cache
+        def power(value):
+            return value**2
+
         def square(box):
-            return Box(box.value**2 + offset)
+            return Box(power(box.value) + offset)
 
         def reward(method):
             context = multiprocessing.get_context(method)
             with context.Pool(1, set_offset, (100,)) as pool:
                 [box] = pool.map(square, [Box(3)])
+                assert pool.map(power, [4]) == [16]
             with ProcessPoolExecutor(1, context) as executor:
                 return executor.submit(square, box).result().value
     """

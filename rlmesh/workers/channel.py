@@ -40,12 +40,17 @@ def read_request(channel: int) -> Any:
 
 
 def write_answer(channel: int, number: int, kind: str, value: Any) -> None:
-    """`kind` is an outcome's, or "unloadable", or "cancelled" if the time limit did not do that."""
+    """Send the driver a call's answer.
+
+    `kind` is an outcome's, or "unloadable", or "cancelled" if something other than the time limit
+    has cancelled the call.
+    """
     with open(channel, "wb", closefd=False) as file:
         file.write(f"\n{json.dumps([number, kind, value])}\n".encode())
 
 
 def decode_answer(line: bytes | bytearray) -> tuple[int, Any, Any] | None:
+    """Return a line's call number, kind and value, or None if the line is no answer."""
     try:
         match json.loads(line):
             case [int(number), str(kind), value]:

@@ -34,6 +34,8 @@ _PROGRAM = (
 
 @dataclass(eq=False)
 class Call:
+    """One call of a function, from being queued until it has an outcome."""
+
     function: Remote
     arguments: dict[str, Any]
     is_alone: bool  # in its worker, so that it is known to be the cause if that fails
@@ -95,6 +97,7 @@ class WorkerHandle(asyncio.Protocol):
         self._flush()
 
     def is_stuck(self) -> bool:
+        """Say whether the worker has open calls, and is past the time by which it had to act."""
         status = self.status.read()
         deadline = status.deadline
         if status.number not in self.calls:

@@ -46,6 +46,7 @@ class Pool:
         self._thread.start()
 
     async def call(self, function: Remote, arguments: dict[str, Any]) -> Outcome:
+        """Call the function in a worker. Raise RunError only if the run cannot go on."""
         call = Call(function, arguments, is_alone=not function.is_async)
         with self._lock:
             if self._closing.done():
@@ -176,7 +177,7 @@ def _is_joinable(worker: WorkerHandle) -> bool:
 
 
 def _is_wanted(call: Call) -> bool:
-    """Whether its caller still waits. From here on the caller can no longer cancel it."""
+    """Say whether its caller still waits. After this, the caller can no longer cancel it."""
     return call.outcome.running() or call.outcome.set_running_or_notify_cancel()
 
 

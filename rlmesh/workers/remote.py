@@ -1,5 +1,6 @@
 """A user's function, pickled for a worker process, and loaded there."""
 
+import functools
 import inspect
 import io
 import marshal
@@ -18,9 +19,11 @@ from rlmesh.errors import ConfigError
 from rlmesh.workers.outcomes import Kind
 from rlmesh.workers.sources import Sources
 
+_CACHED_FUNCTION = type(functools.cache(len))
+
 
 def is_async(function: Any) -> bool:
-    """An `async def`, or an object whose `__call__` is one."""
+    """Say whether this is an `async def`, or an object whose `__call__` is one."""
     return callable(function) and any(
         map(inspect.iscoroutinefunction, (function, function.__call__))
     )
@@ -54,10 +57,24 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, _CACHED_FUNCTION) and not _is_importable(value):
+            self.definitions.append(value)
+            return _with_cache, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, FunctionType | type):
             self.definitions.append(value)
         return reduced
+
+
+def _is_importable(function: Any) -> bool:
+    """Say whether a worker can find the function by its name, as it cannot one of a script."""
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    return function.__module__ not in by_value and "<locals>" not in function.__qualname__
+
+
+def _with_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    """Wrap a function in an empty `lru_cache`, which cloudpickle can only send by name."""
+    return functools.lru_cache(**parameters)(function)
 
 
 # `multiprocessing` sends a function or class as its module and name. Those of a config file, a
@@ -69,6 +86,7 @@ _loaded: dict[str, bytes] = {}
 
 
 def load(function_id: str, pickled: bytes) -> Callable[..., Any]:
+    """Unpickle a function in a worker, and make its helpers known to `multiprocessing`."""
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
     function = unpickler.load()
     for index, definition in enumerate(unpickler.load()):
@@ -107,7 +125,7 @@ class _OnUnpickling:
     """Calls a function in the process that unpickles it."""
 
     def __init__(self, function: Callable[..., None], *arguments: Any) -> None:
-        self._call = function, arguments
+        self._call = (function, arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._call

@@ -3,16 +3,18 @@
 import contextlib
 import os
 import sys
-from typing import IO, Any
+from typing import Any
 
-_NAMES = ("stdin", "stdout", "stderr")
+_NUM_STREAMS = 3
 
 
 class StandardStreams:
+    """Keeps copies of the three file descriptors, from which it can restore the streams."""
+
     def __init__(self) -> None:
-        self._copies = [os.dup(number) for number in range(len(_NAMES))]
+        self._copies = [os.dup(number) for number in range(_NUM_STREAMS)]
         self._encoding = sys.stdout.encoding if sys.stdout else None
-        self._streams = [self._open(number) for number in range(len(_NAMES))]
+        self._streams = [self._open(number) for number in range(_NUM_STREAMS)]
         self.restore()
 
     def flush(self) -> None:
@@ -21,23 +23,29 @@ class StandardStreams:
                 stream.flush()
 
     def restore(self) -> None:
-        for number, name in enumerate(_NAMES):
-            self._assign(name, self._streams[number])  # first, as dropping a file closes it
+        """Undo whatever has closed, replaced or redirected a stream."""
+        self._assign()  # first, as dropping a file that replaced one closes its descriptor
+        for number in range(_NUM_STREAMS):
             os.dup2(self._copies[number], number)
             try:
                 self._streams[number].flush()
             except ValueError:  # it has been closed or detached
                 self._streams[number] = self._open(number)
-                self._assign(name, self._streams[number])
+        self._assign()
 
-    def _open(self, number: int) -> IO[Any]:
+    def _open(self, number: int) -> Any:
         mode = "w" if number else "r"
         return open(
-            number, mode, buffering=1, encoding=self._encoding, errors="backslashreplace",
+            number,
+            mode,
+            buffering=1,
+            encoding=self._encoding,
+            errors="backslashreplace",
             closefd=False,
-        )  # fmt: skip
+        )
 
-    @staticmethod
-    def _assign(name: str, stream: IO[Any]) -> None:
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
+    def _assign(self) -> None:
+        stdin, stdout, stderr = self._streams
+        sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
+        sys.stdout = sys.__stdout__ = stdout  # type: ignore[misc]
+        sys.stderr = sys.__stderr__ = stderr  # type: ignore[misc]

@@ -23,6 +23,7 @@ from rlmesh.workers.channel import (
 )
 from rlmesh.workers.clock import Clock
 from rlmesh.workers.leftovers import DaemonThreads
+from rlmesh.workers.settings import ProcessSettings
 from rlmesh.workers.streams import StandardStreams
 
 _TICK_S = 0.05  # between looks at the clocks of async calls
@@ -41,6 +42,7 @@ _owner = contextvars.ContextVar[_Call | None]("owner", default=None)  # tasks in
 
 
 def serve(channel: int, status_file: int) -> NoReturn:
+    """Answer the driver's calls until it hangs up, and then end the process."""
     try:
         _Worker(channel, status_file).run()
     except (EOFError, ConnectionError):
@@ -77,6 +79,7 @@ class _Worker:
         self._streams = StandardStreams()
         self._limit_s, sources = read_request(channel)
         remote.prepare_process(sources, {})
+        self._settings = ProcessSettings()
         self._functions: dict[str, Callable[..., Any]] = {}
         self._load_errors: dict[str, str] = {}
         self._calls: dict[int, _Call] = {}
@@ -88,7 +91,10 @@ class _Worker:
         self._loop.call_soon(self._tick)
 
     def run(self) -> None:
-        """The loop stops for each request, so that a plain function or an import can start one."""
+        """Serve requests for ever.
+
+        The event loop stops for each one, so that a plain function or an import can run its own.
+        """
         while True:
             if self._calls and not self._has_request:
                 self._loop.run_forever()
@@ -105,7 +111,8 @@ class _Worker:
             self._load(request, request.pickled)
         if not self._calls:
             self._since_tick.restart()
-        call = self._calls[request.number] = _Call(request.number, request.kind)
+        call = _Call(request.number, request.kind)
+        self._calls[call.number] = call
         if request.function_id in self._load_errors:
             self._answer(call, "unloadable", self._load_errors[request.function_id])
             return
@@ -124,12 +131,14 @@ class _Worker:
             self._answer(call, *outcome)
 
     def _load(self, request: Request, pickled: bytes) -> None:
-        """Its imports happen here, outside the time limit of any call."""
+        """Unpickle a function, so that its imports count against no call's time limit."""
         try:
             with self._running(_Call(request.number, request.kind), LOAD_TIMEOUT_S, True):
                 self._functions[request.function_id] = remote.load(request.function_id, pickled)
         except BaseException:
             self._load_errors[request.function_id] = traceback.format_exc()
+        if not self._calls:  # what the imports have set is meant to last
+            self._settings = ProcessSettings()
 
     async def _await(self, call: _Call, awaitable: Awaitable[Any]) -> None:
         try:
@@ -160,7 +169,7 @@ class _Worker:
 
     @contextlib.contextmanager
     def _running(self, call: _Call, within_s: float, is_loading: bool = False) -> Iterator[None]:
-        """All of a user's code runs in here, and only the process that entered comes out."""
+        """Run a user's code on the call's clock. A process that it forks ends with the block."""
         self._status.write(call.number, within_s, is_loading)
         try:
             with call.clock.running():
@@ -197,6 +206,7 @@ class _Worker:
         if not self._calls:  # so nothing that is undone here can still be in use
             signal.alarm(0)
             self._streams.restore()
+            self._settings.restore()
             if self._loop.is_running():
                 self._loop.stop()
         if not self._is_connected():
@@ -204,7 +214,7 @@ class _Worker:
         write_answer(self._channel, call.number, kind, value)
 
     def _is_connected(self) -> bool:
-        """A user's code may have closed the socket, and a file may have got its number."""
+        """Say whether the descriptor is still the socket, which a user's code may have closed."""
         try:
             return os.path.samestat(os.fstat(self._channel), self._channel_stat)
         except OSError:

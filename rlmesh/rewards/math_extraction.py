@@ -3,7 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from rlmesh.rewards.math_words import QUALIFIER, SCALES, is_word, known_unit
+from rlmesh.rewards.math_words import (
+    CHANGES_NEXT,
+    CHANGES_PREVIOUS,
+    QUALIFIER,
+    SCALES,
+    is_word,
+    known_unit,
+)
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:(?P<brace>\{)|(?P<bare>[^\s$]+))")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
@@ -68,11 +75,19 @@ def _last_answer(text: str) -> list[str]:
     announced = _announced(text)
     if formulas := _formulas(announced):
         offers_another = len(formulas) > 1 and " or " in announced[: formulas[1].start]
-        return [announced] if offers_another else [announced, formulas[0].text]
+        if offers_another or _is_changed_by_words(announced, formulas[0]):
+            return [announced]
+        return [announced, formulas[0].text]
     if re.fullmatch(r"\W*\w+\W*", announced):  # a word or a choice, whatever numbers came before
         return [announced]
     last = _formulas(_OPENING_CLAUSE.sub("", text))[-1:]
     return [announced or text, *(formula.text for formula in last)]
+
+
+def _is_changed_by_words(text: str, formula: _Span) -> bool:
+    """Say whether the words beside a formula give it another value, as in "less than 5"."""
+    before, _, after = text.partition(formula.text)
+    return bool(CHANGES_NEXT.search(before) or CHANGES_PREVIOUS.match(after))
 
 
 def marked_answer(solution: str) -> str:

@@ -28,7 +28,7 @@ def grade(completion: str, cell: Any) -> float | None:
     except TimeoutException:
         return None
     with suppress(TimeoutException):  # a completion such as 9^{9^{9^9}} is wrong
-        if _matches_any(completion, golds):
+        if _matches_any(completion, golds, texts):
             return 1.0
     return 0.0 if any(map(is_understood, golds)) else None
 
@@ -63,8 +63,10 @@ def _read_gold(text: str) -> Answer:
 
 
 @timeout(_TIME_LIMIT_S)
-def _matches_any(completion: str, golds: list[Answer]) -> bool:
+def _matches_any(completion: str, golds: list[Answer], cell_texts: list[str]) -> bool:
     for text in dict.fromkeys(final_answers(completion)):
+        if golds and text.strip() in cell_texts:  # "Day 5" is right, although the gold is its 5
+            return True
         for gold in golds:
             with suppress(Exception):  # SymPy raises many kinds of error on nonsense
                 if is_equivalent(gold, parse(text)):

@@ -5,6 +5,7 @@ without the steps in which math-verify would drop a part of it.
 """
 
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -13,7 +14,15 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from latex2sympy2_extended.math_normalization import NormalizationConfig
 
-from rlmesh.rewards.math_words import FUNCTIONS, NUMBERS, QUALIFIER, SCALES, is_word, known_unit
+from rlmesh.rewards.math_words import (
+    FUNCTIONS,
+    GREEK,
+    NUMBERS,
+    QUALIFIER,
+    SCALES,
+    is_word,
+    known_unit,
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ Answer = Term | Group | Equation
 _LONGEST_ANSWER = 2000  # characters
 _LONGEST_PHRASE = 8  # words
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,4})?"
+_POWER_OF_TEN = r"(?: ?\\(?:times|cdot) ?10\^\{?-?\d+\}?)?"
 _TEXT = (
     r"\\(?:text(?:bf|it|rm|sc|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|boldsymbol)\s*"
     r"\{((?:[^{}]|(?<=[_^])\{[^{}]*\})*)\}"
@@ -66,16 +76,28 @@ def _braced_fraction(match: re.Match[str]) -> str:
     return rf"\frac{top}{bottom}"
 
 
+def _superscript(match: re.Match[str]) -> str:
+    exponent = unicodedata.normalize("NFKC", match[0]).replace("\u2212", "-")
+    return f"^{exponent}" if len(exponent) == 1 else f"^{{{exponent}}}"
+
+
+def _fraction_character(match: re.Match[str]) -> str:
+    top, bottom = unicodedata.normalize("NFKC", match[0]).split("\u2044")
+    return rf"\frac{{{top}}}{{{bottom}}}"
+
+
 _SYMBOLS = str.maketrans({
     "\u2212": "-", "\u2013": "-", "\u00d7": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ",
     "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "±": r"\pm ", "≈": r"\approx ",
-    "\u222a": r"\cup ", "∈": r"\in ", "∅": r"\emptyset ", "√": " sqrt", "²": "^2", "³": "^3",
-    "°": r"^\circ ", "½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "\uff0c": ",",
-    "\uff1b": ";", "\uff08": "(", "\uff09": ")", "~": " ", _UPRIGHT: " ",
+    "\u222a": r"\cup ", "∈": r"\in ", "∅": r"\emptyset ", "√": " sqrt", "°": r"^\circ ",
+    "¢": " cents", "\uff0c": ",", "\uff1b": ";", "\uff08": "(", "\uff09": ")", "~": " ",
+    _UPRIGHT: " ",
 })  # fmt: skip
 
 # Each rewrites one way of writing a thing into the usual one. They apply in this order.
 _SPELLINGS = (
+    ("[⁺⁻]?[⁰¹²³⁴-⁹]+", _superscript),
+    ("[¼-¾⅐-⅞]", _fraction_character),
     (r"^[\s*`\"]+|[\s*`\"]+$|(?<!\.)\.[\s*]*$", ""),
     (r"^(\$[^$]*\d) (?=[a-zA-Z]{1,2}\$$)", r"\1"),  # in $3 m$, m is a variable
     (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
@@ -113,6 +135,8 @@ _SPELLINGS = (
     (r"(?<!\\)sqrt\s*(\d+)", r"\\sqrt{\1}"),
     (r"(?<!\\)sqrt\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
     (rf"(?<![\\a-zA-Z{_UPRIGHT}])(?!sec\b\s*$)({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+    (rf"(?<![\\a-zA-Z{_UPRIGHT}])({GREEK})\b(?! [a-z]{{3}})", r"\\\1"),
+    (r"(?i)^\s*negative (?=[\d\\])", "-"),
     (r"\s+", " "),
     (r"^[ ,]+|(?:[ ,]|(?<!\.)\.)+$", ""),
 )
@@ -329,5 +353,5 @@ def _is_unit(value: str, gap: str, letters: str) -> bool:
     if known_unit(letters) is None:
         return bool(gap) and len(letters) > 2 and is_word(letters)
     if len(letters) == 1 or letters == "mg":
-        return bool(gap) and re.fullmatch(_NUMBER, value) is not None
+        return bool(gap) and re.fullmatch(_NUMBER + _POWER_OF_TEN, value) is not None
     return True

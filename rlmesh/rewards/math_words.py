@@ -4,6 +4,7 @@ import re
 from string import ascii_lowercase
 
 FUNCTIONS = "sqrt|pi|ln|log|exp|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?"
+GREEK = "alpha|beta|gamma|delta|epsilon|theta|lambda|mu|rho|sigma|tau|phi|omega"
 SCALES = {
     "dozen": 12,
     "hundred": 100,
@@ -17,14 +18,23 @@ NUMBERS = (
     "eleven", "twelve",
 )  # fmt: skip
 
+_MONTH = (
+    "(?-i:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?"
+    "|Sep(?:t|tember)?|Oct(?:ober)?|(?:Nov|Dec)(?:ember)?)"
+)
+
 # A number beside one of these is not the whole answer.
 QUALIFIER = re.compile(
     r"\b(?:not|no|never|than|least|most|between|except|unless|if|when|where|otherwise|all \w+|any"
     r"|over|under|above|below|up to|plus|minus|negative|twice|half|halves|thirds?|quarters? of"
     r"|fourths?|fifths?|tenths?|hundredths?|root|multiples?|powers?|factorial|mod|modulo"
-    r"|odd|even|divisible)\b|^\s*(?:squared|cubed)\b|[百千万亿]",
+    r"|odd|even|divisible)\b|^\s*(?:squared|cubed)\b|[百千万亿]"
+    rf"|^\s*(?:of )?{_MONTH}\b|\b{_MONTH}\.? \d",
     re.IGNORECASE,
 )
+# In a completion's prose, only the words right beside a number are taken to change it.
+CHANGES_NEXT = re.compile(r"\b(?:not|than|negative|twice|root of)\s*$", re.IGNORECASE)
+CHANGES_PREVIOUS = re.compile(r"\s*(?:squared|cubed|factorial|and a half)\b", re.IGNORECASE)
 
 _SHORT_WORDS = re.compile(r"a[mnst]|b[ey]|[dgnst]o|[hmw]e|i[fnst]|my|o[fhknr]|u[ps]", re.IGNORECASE)
 

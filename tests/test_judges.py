@@ -40,6 +40,19 @@ def test_a_value_stays_in_its_place():
     assert question == '{{completion}} user: Hi | {prompt} }{ {0} | [1, "é"]'
 
 
+def test_a_judge_is_shown_the_tool_calls_in_a_history():
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    history = [
+        {"role": "user", "content": "Hi", "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "assistant", "tool_calls": [call]},
+    ]
+    reward = JudgeReward(Judge("model", "{prompt}\n{completion}", float), "judge", 1)
+    question = reward.question(Columns({"prompt": history}), "2")
+    calling = f"assistant: {json.dumps([call])}"
+    assert question.splitlines() == ["user: Hi", calling, calling, "2"]
+
+
 @pytest.fixture(scope="module")
 def questions(tmp_path_factory):
     chat = chat_format(tmp_path_factory.mktemp("chat"), TEMPLATE, ["<think>"])
@@ -356,8 +369,8 @@ def test_an_error_that_every_question_would_get_stops_the_run(judged, server, re
 def test_a_lone_surrogate_in_a_question_or_a_verdict_costs_nothing(judged, server):
     server.script = lambda body: completion("7 \udc00")
     [episode], _, _ = judged("\ud800", system="\ud800", parse=lambda verdict: int(verdict[0]))
-    assert [message["content"] for message in server.bodies[0]["messages"]] == ["?", "?"]
-    assert (episode.rewards["judge"], episode.verdicts["judge"]) == (7, "7 ?")
+    assert [message["content"] for message in server.bodies[0]["messages"]] == ["\ufffd"] * 2
+    assert (episode.rewards["judge"], episode.verdicts["judge"]) == (7, "7 \ufffd")
 
 
 def test_only_a_loopback_address_is_local():

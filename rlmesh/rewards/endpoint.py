@@ -9,6 +9,7 @@ from typing import Any
 import openai
 from pydantic import ValidationError
 
+from rlmesh.chat.escaping import without_surrogates
 from rlmesh.config.judge import Judge
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.rewards.judge import CutOffVerdict, NoVerdictError
@@ -29,6 +30,7 @@ _TRIVIAL_QUESTION = "Reply with OK."
 
 
 def read_key(judge: Judge) -> str | None:
+    """Return the judge's API key from the environment, or None if its server needs none."""
     if judge.api_key_env is None:
         return None
     key = os.environ.get(judge.api_key_env, "").strip()
@@ -128,8 +130,10 @@ class Endpoint:
     async def _post(self, question: str) -> Any:
         """Return the body of the server's reply, having left out the fields that it refuses."""
         judge = self._judge
-        system = [{"role": "system", "content": _encodable(judge.system)}] if judge.system else []
-        messages: list[Any] = [*system, {"role": "user", "content": _encodable(question)}]
+        messages: list[Any] = []
+        if judge.system:
+            messages.append({"role": "system", "content": without_surrogates(judge.system)})
+        messages.append({"role": "user", "content": without_surrogates(question)})
         # The client's time-out is for each read, which a server that trickles never reaches.
         limit_s = (1 + judge.retries) * (judge.timeout_s + _LONGEST_BACKOFF_S)
         while True:
@@ -192,10 +196,5 @@ class Endpoint:
 
     def _printable(self, text: str) -> str:
         """Hide the key, which a server may repeat. A short one is a dummy, and may be a word."""
-        text = _encodable(text)
+        text = without_surrogates(text)
         return text.replace(self._key, "[key]") if self._key and len(self._key) >= 8 else text
-
-
-def _encodable(text: str) -> str:
-    """Replace each lone surrogate, which JSON can spell and UTF-8 cannot."""
-    return text.encode(errors="replace").decode()

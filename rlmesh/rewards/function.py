@@ -12,11 +12,14 @@ BUILT_IN = ("completion", "row", "episode")
 
 
 def name_of(function: Any) -> str:
+    """Return the name of a function, of a partial's function, or of a callable object's class."""
     named = getattr(function, "func", function)  # through functools.partial
     return getattr(named, "__name__", type(named).__name__).strip("<>")
 
 
 class Signature:
+    """What a user's function asks for: columns of the row, and the `built_in` arguments."""
+
     def __init__(self, function: Any, label: str, built_in: Sequence[str], skip: int = 0) -> None:
         """`label` names the function in errors. Its first `skip` arguments go by position."""
         try:
@@ -37,6 +40,7 @@ class Signature:
         self.sees_whole_row = self._takes_all or "row" in self._names
 
     def arguments(self, row: Columns, /, **built_in: Any) -> dict[str, Any]:
+        """Return the keyword arguments for one call. A built-in name wins over a column."""
         named = {name: row[name] for name in self._names if name in row}
         if self._takes_all:
             return {**row, **named, **built_in}
@@ -44,8 +48,11 @@ class Signature:
 
 
 class RewardFunction(Remote):
+    """One of a task's rewards, with its name and weight, ready to be sent to a worker."""
+
     def __init__(self, function: Callable[..., Any], name: str, weight: float) -> None:
-        self.signature, self.weight = Signature(function, f"reward {name}", BUILT_IN), weight
+        self.signature = Signature(function, f"reward {name}", BUILT_IN)
+        self.weight = weight
         is_ours = str(getattr(function, "__module__", "")).startswith("rlmesh.rewards.")
         self.built_in = name_of(function) if is_ours else None  # its name in `rlmesh.rewards`
         super().__init__(function, "reward", name)

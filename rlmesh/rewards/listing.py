@@ -12,31 +12,40 @@ from rlmesh.rewards.judge import JudgeReward
 
 
 def reward_functions(reward: Reward, field: str) -> list[RewardFunction]:
-    """`field` is the task's that holds `reward`."""
-    named: list[tuple[Any, Any]]
-    if isinstance(reward, Mapping):
-        named = list(reward.items())
-    elif isinstance(reward, list | tuple) and not _is_weighted(reward):
-        named = [(None, item) for item in reward]
-    else:
-        named = [(None, reward)]
-    functions: dict[str, RewardFunction] = {}
-    for given, item in named:
-        function, weight = item if _is_weighted(item) else (item, 1.0)
-        is_judge = isinstance(function, Judge)
-        if not (is_judge or callable(function)) or not math.isfinite(weight):
+    """Check `reward`, and return its functions and judges. `field` names the setting in errors."""
+    rewards: dict[str, RewardFunction] = {}
+    for key, item in _keyed_items(reward):
+        grader, weight = item if _is_weighted(item) else (item, 1.0)
+        if not (isinstance(grader, Judge) or callable(grader)) or not math.isfinite(weight):
             raise ConfigError(
                 f"{field} takes functions, judges and pairs of one and a finite weight, "
                 f"not {item!r:.80}"
             )
-        if (
-            name := str(given or (function.name or "judge" if is_judge else name_of(function)))
-        ) in functions:
+        name = str(key or _default_name(grader))
+        if name in rewards:
             raise ConfigError(f"{field} has two rewards named {name!r}; name them in a dict")
-        functions[name] = (JudgeReward if is_judge else RewardFunction)(function, name, weight)
-    if not functions:
+        if isinstance(grader, Judge):
+            rewards[name] = JudgeReward(grader, name, weight)
+        else:
+            rewards[name] = RewardFunction(grader, name, weight)
+    if not rewards:
         raise ConfigError(f"{field} is empty")
-    return list(functions.values())
+    return list(rewards.values())
+
+
+def _keyed_items(reward: Reward) -> list[tuple[Any, Any]]:
+    """Return each reward with its key, which is None unless they come in a dict."""
+    if isinstance(reward, Mapping):
+        return list(reward.items())
+    if isinstance(reward, list | tuple) and not _is_weighted(reward):
+        return [(None, item) for item in reward]
+    return [(None, reward)]
+
+
+def _default_name(grader: Any) -> str:
+    if isinstance(grader, Judge):
+        return grader.name or "judge"
+    return name_of(grader)
 
 
 def _is_weighted(item: Any) -> bool:

@@ -339,10 +339,9 @@ def test_messages_that_cannot_be_read_back_are_refused(tmp_path, text):
         rows_in(tmp_path / "a.csv", pd.DataFrame({"prompt": [text]}).to_csv())
 
 
-def test_messages_as_a_text_in_json_stay_text_with_a_warning(tmp_path, capsys):
+def test_messages_as_a_text_in_json_stay_text(tmp_path):
     row = {"prompt": str(MESSAGES)}
     assert rows_in(tmp_path / "a.jsonl", json.dumps(row)) == [row]
-    assert "the model will see it as it is" in capsys.readouterr().err
 
 
 def save_workbook(file, **sheets):

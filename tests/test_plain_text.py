@@ -161,3 +161,12 @@ def test_a_turn_that_the_template_refuses_costs_its_own_episode(tmp_path, capsys
     episodes = play(chat, scripted(chat, "A<|end|>", "B<|end|>"), rows=rows, episode=talk)
     assert [(e.finish, e.reward) for e in episodes] == [("error", None), ("stop", 0)]
     assert "cannot write its next turn: No" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prompt", ["chat", lambda row: row["chat"]], ids=["column", "function"])
+def test_messages_that_reach_the_model_as_their_repr_get_one_warning(tmp_path, capsys, prompt):
+    rows = [{"chat": "Hi"}, *[{"chat": str([{"role": "user", "content": "Hi"}])}] * 2]
+    split = Split.open(Task(rows, lambda: 0, prompt=prompt), "task", held_out=False)
+    PromptDataset(split, 0, chat_format(tmp_path), 100)
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "row 1 of task.data: the prompt is a text that looks like chat messages" in warning

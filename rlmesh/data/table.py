@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import logging
 import pickle
 import tempfile
 from array import array
@@ -11,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import islice, repeat
+from itertools import repeat
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
@@ -26,11 +25,6 @@ from rlmesh.data.locations import Source, locate
 from rlmesh.data.stored_rows import BATCH_ROWS, ArrowRows, StoredRows
 from rlmesh.errors import ConfigError, suggest
 from rlmesh.types import Columns, Row
-
-logger = logging.getLogger(__name__)
-
-
-_ROWS_TO_INSPECT = 100  # for messages that were saved as text
 
 
 class Part(NamedTuple):
@@ -113,8 +107,6 @@ def open_table(
             table = _of_sources(_sources(data, field, split), field, options)
     if not table.rows:
         raise ConfigError(f"{table.name} has no rows")
-    if prompt is not None:
-        _warn_of_messages_as_text(table, prompt)
     pyarrow.default_memory_pool().release_unused()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # or glibc keeps the memory that the rows took on their way to the disk
@@ -261,18 +253,6 @@ def _unpack_message_arrays(row: Row) -> None:
     for name, value in row.items():
         if saved_messages.is_array_of_messages(value):
             row[name] = saved_messages.without_arrays(value)
-
-
-def _warn_of_messages_as_text(table: Table, prompt: str) -> None:
-    """In a format that has lists, a text stays a text, though its owner may not have meant one."""
-    for index, row in enumerate(islice(table.rows, _ROWS_TO_INSPECT)):
-        value = Columns(row).get(prompt)
-        if saved_messages.looks_like_messages(value) and value.rstrip().endswith("]"):
-            logger.warning(
-                f"{table.place(index)}: the prompt is a text that looks like chat messages, and "
-                "the model will see it as it is. If it is messages, store them as a list"
-            )
-            return
 
 
 def _check(row: Row, index: int, name: str) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from rlmesh.chat import image_marks
 from rlmesh.chat.format import ChatFormat
 from rlmesh.chat.messages import as_messages
-from rlmesh.data import image_files
+from rlmesh.data import image_files, saved_messages
 from rlmesh.data.table import copy_row
 from rlmesh.errors import ConfigError, RunError, describe_user_error, suggest
 from rlmesh.rewards.judge import JudgeReward
@@ -22,6 +22,8 @@ from rlmesh.rollout.split import Split
 from rlmesh.types import Columns, Image, Message, fold
 
 logger = logging.getLogger(__name__)
+
+_ROWS_TO_INSPECT = 100  # for messages that are written out as a text
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class PromptDataset:
         self._image_columns = _image_columns(split, image_loader is not None)
         self._unusable_rows: set[int] = set()  # those drawn since the last usable one
         self._shuffle: _Shuffle | None = None
+        self._has_warned = False  # of messages that are written out as a text
 
         self._check_and_digest_rows()
         name = split.table.name
@@ -161,15 +164,29 @@ class PromptDataset:
         for row, (values, prompt) in enumerate(rows):
             if self.image_loader is None and isinstance(prompt, str) and prompt.strip():
                 self.digest.add_text(prompt)  # a plain text needs no further check
+                self._warn_of_messages_as_text(row, prompt)
                 continue
             content = self._row_content(row, Columns(values))
             self.digest.add_messages(content.messages)
+            self._warn_of_messages_as_text(row, content.messages[-1]["content"])
             for image in content.image_sources:
                 assert self.image_loader is not None  # or `_content` would have refused the image
                 contents = self.image_loader.check(image, table.folder_of(row), table.place(row))
                 self.image_digest.update(contents.encode())
                 self.legacy_image_digest.update(image_files.likeness(image))
                 self.num_images += 1
+
+    def _warn_of_messages_as_text(self, row: int, text: str) -> None:
+        """Warn once of a prompt that is a list of messages written out, as a CSV cell holds it."""
+        if row >= _ROWS_TO_INSPECT or self._has_warned:
+            return
+        if saved_messages.looks_like_messages(text) and text.rstrip().endswith(("]", ")")):
+            self._has_warned = True
+            logger.warning(
+                f"{self.split.table.place(row)}: the prompt is a text that looks like chat "
+                "messages, and the model will see it as it is. If it is messages, give them as "
+                "a list, or name their column of a CSV file in task.prompt"
+            )
 
     def _try_render(self, row: int, draw_index: int) -> Prompt | None:
         """Return a row's prompt, or None if it is too long or one of its images is bad."""

@@ -107,9 +107,7 @@ class Pool:
         if not _is_wanted(call):
             return
         try:
-            arguments = cloudpickle.dumps(
-                call.arguments
-            )  # not before: a whole batch may be waiting
+            arguments = cloudpickle.dumps(call.arguments)  # only now, as a whole batch may wait
         except Exception as error:
             reason = f"the arguments of {call.function.name} cannot be sent: {error}"
             call.outcome.set_exception(RunError(reason))

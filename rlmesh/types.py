@@ -13,7 +13,7 @@ Metrics = dict[str, float | int | None]
 Finish = Literal["stop", "length", "turns", "error"]
 
 
-def fold(name: object) -> str:
+def normalize_name(name: object) -> str:
     """Normalize a column's name: ignore case, and treat spaces, hyphens and underscores alike."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
@@ -25,7 +25,7 @@ class Columns(dict[str, Any]):
         """Return the row's own spelling of a column's name, or `name` if it has none or several."""
         if name in self.keys():
             return name
-        matches = [key for key in self if fold(key) == fold(name)]
+        matches = [key for key in self if normalize_name(key) == normalize_name(name)]
         return matches[0] if len(matches) == 1 else name
 
     def __getitem__(self, name: str) -> Any:

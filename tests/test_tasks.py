@@ -110,14 +110,14 @@ def test_with_fewer_rows_than_prompts_every_row_is_used_epoch_after_epoch(prompt
     )
 
 
-def test_tasks_share_the_prompts_by_weight_and_spares_depend_on_their_number_alone(prompts):
+def test_tasks_share_the_prompts_by_weight_and_replacements_depend_on_their_index_alone(prompts):
     tasks = [prompts("abc", weight=3), prompts(["d", "e" * 200], number=1)]
     drawn = draw_prompts(tasks, 0, [0, 0], 7)
     assert (drawn.position, drawn.skipped) == ((6, 2), [0, 1])
     assert len({prompt.draw_index for prompt in drawn.prompts}) == 7
-    spares = draw_replacements(tasks, 0, 0, 40)
-    assert spares[25:] == draw_replacements(tasks, 0, 25, 15)
-    assert {(p.task, p.row) for p in spares} == {(0, 0), (0, 1), (0, 2), (1, 0)}
+    replacements = draw_replacements(tasks, 0, 0, 40)
+    assert replacements[25:] == draw_replacements(tasks, 0, 25, 15)
+    assert {(p.task, p.row) for p in replacements} == {(0, 0), (0, 1), (0, 2), (1, 0)}
 
 
 def test_a_file_in_verls_form_needs_only_a_reward(chat, tmp_path):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rlmesh.data.limits import MAX_CHARACTERS, TOO_LARGE, check_column_names
 from rlmesh.errors import ConfigError
-from rlmesh.types import Row, fold
+from rlmesh.types import Row, normalize_name
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def header_candidates(head: list[Record], wanted: Sequence[str]) -> list[Candida
     table_width, num_usual = Counter(len(record.cells) for record in head).most_common(1)[0]
     candidates = []
     for record in head:
-        num_wanted = len(set(map(fold, record.cells)) & set(map(fold, wanted)))
+        num_wanted = len(set(map(normalize_name, record.cells)) & set(map(normalize_name, wanted)))
         width = num_named(record.cells)
         num_fitting = sum(fits(other.cells, width) for other in head)
         if num_fitting >= num_usual and width > 1:
@@ -137,7 +137,7 @@ def rows_below(file: Path, header: Record, records: Iterable[Record]) -> Iterato
         row.pop("", None)
         yield row, line
 
-    if line > header.line and fold(cells[0]).rstrip(":") in _TOTALS:
+    if line > header.line and normalize_name(cells[0]).rstrip(":") in _TOTALS:
         logger.warning(
             f"{file}, line {line}: this looks like a row of totals, and is kept as a row"
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlmesh.data.header import HEAD_RECORDS, Record, check_header, header_candidates, rows_below
 from rlmesh.errors import ConfigError
-from rlmesh.types import Row, fold
+from rlmesh.types import Row, normalize_name
 
 
 def read_workbook(
@@ -25,14 +25,14 @@ def read_workbook(
     if not headers:
         return iter(())
     most_wanted = max(header.num_wanted for header in headers.values())
-    titles = [title for title in headers if fold(title) == split]
+    titles = [title for title in headers if normalize_name(title) == split]
     titles = titles or [title for title in headers if headers[title].num_wanted == most_wanted]
     if len(titles) > 1:
         raise ConfigError(
             f"{file}: any of the sheets {', '.join(map(repr, titles))} could hold the rows; "
             f"name one of them {split!r}"
         )
-    if len(headers) > 1 and {fold(titles[0]), split} == {"train", "test"}:
+    if len(headers) > 1 and {normalize_name(titles[0]), split} == {"train", "test"}:
         raise ConfigError(f"{file} has a sheet {titles[0]!r}, but none named {split!r}")
 
     records = sheets[titles[0]]

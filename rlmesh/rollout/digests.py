@@ -16,7 +16,7 @@ from typing import Any
 import PIL.Image
 
 from rlmesh.models.vision.images import to_rgb
-from rlmesh.types import Columns, Message, Row, fold
+from rlmesh.types import Columns, Message, Row, normalize_name
 
 _HEX_DIGITS = 16
 _ROWS_PER_CHUNK = 1000
@@ -66,7 +66,7 @@ def column_digests(rows: Iterable[Row], names: Collection[str] | None) -> dict[s
             if names is None:
                 spellings = [name]
             else:
-                spellings = [key for key in present if fold(key) == fold(name)]
+                spellings = [key for key in present if normalize_name(key) == normalize_name(name)]
             if len(spellings) == 1:
                 values = [row.get(spellings[0], _MISSING) for row in chunk]
             elif spellings:

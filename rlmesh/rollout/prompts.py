@@ -19,7 +19,7 @@ from rlmesh.rewards.judge import JudgeReward
 from rlmesh.rollout.digests import PromptDigest
 from rlmesh.rollout.images import ImageError, ImageLoader
 from rlmesh.rollout.split import Split
-from rlmesh.types import Columns, Image, Message, fold
+from rlmesh.types import Columns, Image, Message, normalize_name
 
 logger = logging.getLogger(__name__)
 
@@ -289,6 +289,6 @@ def _image_columns(split: Split, takes_images: bool) -> list[str]:
             raise ConfigError(f"task.images={named!r} is in no row of {split.table.name}; {hint}")
     names = [named] if named else ["images", "image"]
     for judge in (reward.signature for reward in split.rewards if isinstance(reward, JudgeReward)):
-        if shown := set(map(fold, judge.columns)) & set(map(fold, names)):
+        if shown := set(map(normalize_name, judge.columns)) & set(map(normalize_name, names)):
             raise ConfigError(f"{judge.label} sees only text, so cannot be shown {{{min(shown)}}}")
     return names

@@ -103,6 +103,7 @@ def _rows(dataset: PromptDataset) -> Record:
     return {
         "rows": dataset.num_rows,
         "prompts": None if is_random else dataset.digest.hexdigest(),
+        # Run folders have this key under this name.
         "pictures": None if is_random else dataset.image_digest.hexdigest()[:16],
         "all_columns": all_columns,
         "columns": column_digests(split.table.rows, None if all_columns else names),

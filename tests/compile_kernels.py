@@ -19,8 +19,8 @@ from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
 from rlmesh.kernels.softmax import SoftmaxTerm
 
-# By compute capability: multiprocessors, and the shared memory that a program may use.
-CARDS = {86: (80, 101_376), 90: (132, 232_448)}
+# By compute capability.
+CARDS = {86: matmul.DeviceLimits(80, 101_376), 90: matmul.DeviceLimits(132, 232_448)}
 
 
 def launch_everything():
@@ -61,35 +61,35 @@ def launch_everything():
         kernels.rope(zeros(2, 32, dim), 16, rotation, None, cache)
         q, k, v = kernels.rope(zeros(2, 32, dim), 16, rotation, QKNorm(zeros(2, dim), 1e-6), None)
         span = [Span(0, 2, np.arange(2))]
-        layout = AttentionMetadata.of(span, 16, 2, attention.SMALL_TILE_ROWS, cpu)
-        for shared in (None, SharedPrefix(layout.tiles, layout.positions)):
-            kernels.attention(q, k, v, replace(layout, shared_prefix=shared), 0.1)
-        kernels.attention(q, k, v, replace(layout, max_seq_len=4096), 0.1)
-        layout = AttentionMetadata.of(span, 1, 2, kernels.tile_rows, cpu)
-        backward(kernels.attention(q, k, v, replace(layout, readers_end=layout.positions), 0.1))
+        metadata = AttentionMetadata.of(span, 16, 2, attention.SMALL_TILE_ROWS, cpu)
+        for shared in (None, SharedPrefix(metadata.tiles, metadata.positions)):
+            kernels.attention(q, k, v, replace(metadata, shared_prefix=shared), 0.1)
+        kernels.attention(q, k, v, replace(metadata, max_seq_len=4096), 0.1)
+        metadata = AttentionMetadata.of(span, 1, 2, kernels.tile_rows, cpu)
+        backward(kernels.attention(q, k, v, replace(metadata, readers_end=metadata.positions), 0.1))
     kernels.entropy(zeros(2, 2048), 1.0, torch.ones(2))
     logits = zeros(4, 2048)
     ones = torch.ones(4)
     found = kernels.find_cutoff(logits, ones, ones.long(), ones.double())
-    for cut in (None, found, found._replace(keep_column=ends)):
-        kernels.block_sums(logits, ones, cut)
-        kernels.weighted_softmax(logits, 1.0, [SoftmaxTerm(ones, ones, cut)])
+    for cutoff in (None, found, found._replace(keep_column=ends)):
+        kernels.block_sums(logits, ones, cutoff)
+        kernels.weighted_softmax(logits, 1.0, [SoftmaxTerm(ones, ones, cutoff)])
         kernels.weighted_softmax(
-            logits, 1.0, [SoftmaxTerm(ones, ones), SoftmaxTerm(ones, ones, cut)]
+            logits, 1.0, [SoftmaxTerm(ones, ones), SoftmaxTerm(ones, ones, cutoff)]
         )
 
 
 def launch_fp8():
     kernels, x = get_kernels("triton", in_fp8=True), torch.zeros(4096, 256, dtype=torch.bfloat16)
     weights, ends = Quantized.empty((4, 256, 256), x.device), torch.zeros(4, dtype=torch.int32)
-    for M, alike in [(1, 1), (64, 128), (2048, 128), (4096, 128)]:
-        kernels.fp8_matmul(x[:M], Quantized.empty((1024, 256), x.device, alike), None)
-        kernels.fp8_grouped_matmul(x[:M], replace(weights, alike=alike), ends)
+    for M, rows_per_scale in [(1, 1), (64, 128), (2048, 128), (4096, 128)]:
+        kernels.fp8_matmul(x[:M], Quantized.empty((1024, 256), x.device, rows_per_scale), None)
+        kernels.fp8_grouped_matmul(x[:M], replace(weights, rows_per_scale=rows_per_scale), ends)
     quantize_blocks(x[:1024], weights)
-    for on_the_left in (False, True):
-        fp8_backward._operands(x, on_the_left)
-    kernels.add_rms_norm(x, x.float(), x[0], 1e-6, **kernels.quantizing)
-    kernels.swiglu(x, **kernels.quantizing)
+    fp8_backward._right_operand(x)
+    fp8_backward._left_operands(x)
+    kernels.add_rms_norm(x, x.float(), x[0], 1e-6, kernels.fp8_buffer(*x.shape, x.device))
+    kernels.swiglu(x, kernels.fp8_buffer(4096, 128, x.device))
 
 
 def main(capability):
@@ -112,7 +112,7 @@ def main(capability):
             assert "e4m3.e4m3" in kernel.asm["ptx"]
             assert "mma.sync" not in kernel.asm["ptx"]
         print(kernel.name, kernel.metadata.shared)
-    return any(kernel.metadata.shared > card[1] for kernel in compiled)
+    return any(kernel.metadata.shared > card.shared_memory_bytes for kernel in compiled)
 
 
 if __name__ == "__main__":

@@ -133,14 +133,16 @@ def test_xformers_sets_exact_to_false_and_needs_a_card(model_folder):
 
 
 def test_the_mask_for_xformers_shows_each_token_exactly_its_own_past():
-    layout = branching_metadata(1, 16)
-    key_rows, mask = xformers.Sequences.of(layout)
+    metadata = branching_metadata(1, 16)
+    key_rows, mask = xformers.XformersMetadata.of(metadata)
     visible = mask.materialize((153, len(key_rows)), device=DEVICE).isfinite().int()
     seen, rows = (
         visible.new_zeros(153, 153).index_add_(1, key_rows, visible),
         torch.arange(153, device=DEVICE),
     )
-    assert torch.equal(seen, ((rows[:, None] >= rows) & (rows[:, None] < layout.readers_end)).int())
+    assert torch.equal(
+        seen, ((rows[:, None] >= rows) & (rows[:, None] < metadata.readers_end)).int()
+    )
 
 
 @pytest.mark.gpu

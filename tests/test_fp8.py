@@ -22,6 +22,7 @@ from rlmesh.models.fp8 import inference_state_dict, quantize_weight
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import check_weights
 from rlmesh.run.plan import make_plan
+from rlmesh.trainer.packing import pack
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
 from rlmesh.weights.flat_buffer import FlatIndex
@@ -85,12 +86,28 @@ def test_a_number_that_is_not_finite_stays_so(bad):
 @needs_tensor_cores
 @pytest.mark.parametrize("K", [24, 128, 576, 1100])
 def test_the_kernels_quantise_as_torch_does_alone_or_fused(K):
-    x, kernels = awkward(3, K), get_kernels("triton", in_fp8=True)
-    normed, _ = kernels.add_rms_norm(x, randn(3, K).float(), randn(K), 1e-6, **kernels.quantizing)
-    activated = kernels.swiglu(randn(3, 2 * K), **kernels.quantizing)
-    assert ["quantized" in vars(made) for made in (x, normed, activated)] == [False, True, True]
-    for made in (x, normed, activated):
-        assert_same(quantize(made), quantize_torch(made))
+    x = awkward(3, K)
+    assert_same(quantize(x), quantize_torch(x))
+    for kernels in (KERNELS["triton"], KERNELS["torch-fp32"]):
+        fp8_out = Quantized.empty(x.shape, DEVICE)
+        normed, _ = kernels.add_rms_norm(x, randn(3, K).float(), randn(K), 1e-6, fp8_out)
+        assert_same(fp8_out, quantize_torch(normed))
+        activated = kernels.swiglu(randn(3, 2 * K), fp8_out)
+        assert_same(fp8_out, quantize_torch(activated))
+
+
+@needs_tensor_cores
+def test_quantising_in_the_norms_and_activations_changes_no_bit_of_a_model(model_folder):
+    folder = model_folder("qwen3-moe-mixed")
+    fused = replace(get_kernels("triton", in_fp8=True), dtype=DTYPE)
+    separate = replace(fused, fp8_tensor_cores=False)  # the same matmuls, which now quantise
+    trajectory = tiny.trajectory(tiny.random_tokens(3), [1, 2])
+    outputs = []
+    for kernels in (fused, separate):
+        model = tiny.decoder(folder, DEVICE, kernels=kernels, fp8=True)
+        batch, _ = pack([trajectory], model)
+        outputs.append(model(batch))
+    assert torch.equal(*outputs)
 
 
 @needs_tensor_cores
@@ -108,7 +125,9 @@ def test_the_matmuls_give_the_product_of_the_quantised_numbers(M, N, K):
     for product in (fp8.matmul, KERNELS["triton"].fp8_matmul, KERNELS["torch-fp64"].fp8_matmul):
         errors = (product(x, weight, bias) - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < 2 * torch.finfo(DTYPE).eps
-    assert torch.equal(fp8.matmul(x, replace(weight, alike=128), bias), fp8.matmul(x, weight, bias))
+    assert torch.equal(
+        fp8.matmul(x, replace(weight, rows_per_scale=128), bias), fp8.matmul(x, weight, bias)
+    )
 
 
 @needs_tensor_cores
@@ -127,8 +146,8 @@ def test_the_grouped_matmul_has_each_experts_own_bits(counts):
 @needs_tensor_cores
 def test_a_row_has_the_same_bits_in_any_batch_and_shard():
     x, weight = randn(2000, 1024), quantize_weight(randn(640, 1024))
-    assert fp8._library_agrees(1792, 640, 1024, DTYPE, DEVICE)
-    together = fp8.matmul(x, replace(weight, alike=128), None)
+    assert fp8._cublas_agrees(1792, 640, 1024, DTYPE, DEVICE)
+    together = fp8.matmul(x, replace(weight, rows_per_scale=128), None)
     for rows, columns in [(1, 640), (17, 40), (64, 320), (300, 640)]:
         shard = Quantized(*(part[:columns] for part in weight))
         assert torch.equal(

@@ -9,11 +9,10 @@ from rlmesh.errors import RunError
 from rlmesh.generator import outbox
 from rlmesh.generator.sampler import SamplingTensors, noise, sample
 from rlmesh.kernels.registry import KERNELS
-from rlmesh.kernels.truncation import mask_torch
+from rlmesh.kernels.truncation import apply_cutoff_torch
 from rlmesh.models.distribution import find_cutoff
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.parallel.collectives import RankGroup
-from rlmesh.parallel.sharding import Ranks
 from rlmesh.types import Sampling
 from tests import tiny
 from tests.tiny import named_tensors
@@ -93,7 +92,7 @@ def test_truncation_keeps_the_smallest_set_and_the_lower_id(top_k, top_p, kept):
     settings = SamplingTensors.of([Sampling(1.0, top_k, top_p)], tiny.CPU)
     kernels = KERNELS["torch-fp32"]
     cut = find_cutoff(logits, settings.scales, settings.top_k, settings.top_p, kernels, RankGroup())
-    result = mask_torch(logits, cut)
+    result = apply_cutoff_torch(logits, cut)
     assert result[0].isfinite().nonzero()[:, 0].tolist() == kept
 
 
@@ -198,7 +197,7 @@ def test_the_experts_exchange_can_be_replayed_in_a_cuda_graph(model_folder):
     block = model.layers[0].mlp
     graph = torch.cuda.CUDAGraph()
     try:
-        block.ranks = Ranks(ep=RankGroup(1, 0, dist.group.WORLD))
+        block.ep = RankGroup(1, 0, dist.group.WORLD)
         rows = torch.randn(15, 96, device=device).bfloat16()
         experts = torch.randint(8, (15, 3), device=device)
         block._dispatch(rows, experts, static_shapes=True)

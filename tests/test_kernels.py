@@ -100,16 +100,16 @@ def test_every_matmul_tile_gives_the_same_bits(shape, monkeypatch):
     assert is_batch_invariant(TRITON, shape, DEVICE)
     for tile in matmul._TILES:
         monkeypatch.setattr(matmul, "_choose_tile", lambda *_, tile=tile: tile)
-        assert torch.equal(matmul._one_pass(x, weight, None, expected * 0), expected), tile
+        assert torch.equal(matmul._triton_matmul(x, weight, None, expected * 0), expected), tile
 
 
 @pytest.mark.gpu
 def test_cublas_is_not_used_where_it_splits_k():
     shapes = [(M, N, K) for M in (64, 256) for N in (128, 1024) for K in (1024, 12288)]
-    assert len({matmul._library_agrees(*shape, DTYPE, DEVICE) for shape in shapes}) == 2
+    assert len({matmul._cublas_agrees(*shape, DTYPE, DEVICE) for shape in shapes}) == 2
     for M, N, K in shapes:
         x, weight = randn(M, K), randn(N, K)
-        expected = matmul._one_pass(x, weight, None, randn(M, N))
+        expected = matmul._triton_matmul(x, weight, None, randn(M, N))
         assert torch.equal(TRITON.matmul(x, weight, None), expected)
 
 
@@ -168,10 +168,10 @@ def rotation(T, dim):
 
 @pytest.mark.parametrize(("H", "KV", "dim"), [(9, 3, 64), (2, 2, 24), (16, 8, 128)])
 def test_rope_matches_torch(H, KV, dim):
-    qkv, turns = randn(19, H + 2 * KV, dim), rotation(19, dim)
-    assert_forms_agree(lambda kernels, x: kernels.rope(x, H, turns, None, None), qkv)
+    qkv, rope_angles = randn(19, H + 2 * KV, dim), rotation(19, dim)
+    assert_forms_agree(lambda kernels, x: kernels.rope(x, H, rope_angles, None, None), qkv)
     assert_forms_agree(
-        lambda kernels, x, weight: kernels.rope(x, H, turns, QKNorm(weight, 1e-6), None),
+        lambda kernels, x, weight: kernels.rope(x, H, rope_angles, QKNorm(weight, 1e-6), None),
         qkv,
         randn(2, dim),
     )
@@ -179,11 +179,15 @@ def test_rope_matches_torch(H, KV, dim):
 
 @pytest.mark.parametrize("kernels", [TRITON, ORACLE])
 def test_rope_writes_the_same_keys_to_their_slots_and_nowhere_else(kernels):
-    qkv, turns, slots = randn(3, 8, 16), rotation(3, 16), torch.tensor([7, 0, 4], device=DEVICE)
+    qkv, rope_angles, slots = (
+        randn(3, 8, 16),
+        rotation(3, 16),
+        torch.tensor([7, 0, 4], device=DEVICE),
+    )
     cache = torch.zeros(2, 9, 2, 16, dtype=DTYPE, device=DEVICE)
     expected = cache.clone()
-    _, expected[0, slots], expected[1, slots] = kernels.rope(qkv, 4, turns, None, None)
-    kernels.rope(qkv, 4, turns, None, CacheWrite(cache[0], cache[1], slots))
+    _, expected[0, slots], expected[1, slots] = kernels.rope(qkv, 4, rope_angles, None, None)
+    kernels.rope(qkv, 4, rope_angles, None, CacheWrite(cache[0], cache[1], slots))
     assert torch.equal(cache, expected)
 
 
@@ -218,13 +222,13 @@ def test_attention_matches_torch_and_plain_masked_softmax(H, KV, dim):
 
 @pytest.mark.parametrize("common_prefix_len", [1, 70, 153])
 def test_the_gradient_of_common_keys_may_be_summed_in_parts(common_prefix_len, monkeypatch):
-    monkeypatch.setattr(attention, "_READERS_IN_A_PART", 50)
+    monkeypatch.setattr(attention, "_QUERIES_PER_SPLIT", 50)
 
     def attend(kernels, *qkv):
-        layout = replace(
+        metadata = replace(
             branching_metadata(2, kernels.tile_rows), common_prefix_len=common_prefix_len
         )
-        return kernels.attention(*qkv, layout, 0.1)
+        return kernels.attention(*qkv, metadata, 0.1)
 
     assert_forms_agree(attend, randn(153, 4, 24), randn(153, 2, 24), randn(153, 2, 24))
 
@@ -241,14 +245,16 @@ def test_flex_matches_varlen(name):
 
 
 def test_the_block_mask_of_flex_shows_each_token_exactly_its_own_past():
-    layout = branching_metadata(1, 16)
-    blocks = get_kernels("triton", "flex").prepare_attention(layout)
+    metadata = branching_metadata(1, 16)
+    blocks = get_kernels("triton", "flex").prepare_attention(metadata)
     queries, keys = blocks.token_queries[:, None], torch.arange(len(blocks.key_rows), device=DEVICE)
     listed = blocks.mask.to_dense()[0, 0][queries // 128, keys // 128]
     visible = listed * blocks.mask.mask_mod(0, 0, queries, keys)
     seen = visible.new_zeros(153, 153).index_add_(1, blocks.key_rows, visible)
     rows = torch.arange(153, device=DEVICE)
-    assert torch.equal(seen, ((rows[:, None] >= rows) & (rows[:, None] < layout.readers_end)).int())
+    assert torch.equal(
+        seen, ((rows[:, None] >= rows) & (rows[:, None] < metadata.readers_end)).int()
+    )
 
 
 @pytest.mark.parametrize("kernels", [TRITON, ORACLE])
@@ -272,29 +278,29 @@ def test_reading_shared_keys_once_changes_no_bit(group):
     table = np.array([row + [0] * (8 - len(row)) for row in [*rows, []]])
     positions = [32 * len(row) - 1 - 9 * n for n, row in enumerate(rows)] + [0]
     spans = [Span(position, 1, row) for position, row in zip(positions, table, strict=True)]
-    layout = AttentionMetadata.of(spans, 32, group, 16, DEVICE)
+    metadata = AttentionMetadata.of(spans, 32, group, 16, DEVICE)
     tiles, num_blocks = shared_keys(table[:7], 8, 32, group)
     assert num_blocks.tolist() == [2, 2, 2, 3, 3, 3, 0, 0]
     shared = SharedPrefix(*(torch.from_numpy(x).to(DEVICE) for x in (tiles, num_blocks)))
     qkv = randn(8, 2 * group, 128), randn(33 * 32, 2, 128), randn(33 * 32, 2, 128)
     once, apart = (
-        TRITON.attention(*qkv, x, 0.1) for x in (replace(layout, shared_prefix=shared), layout)
+        TRITON.attention(*qkv, x, 0.1) for x in (replace(metadata, shared_prefix=shared), metadata)
     )
-    assert_equal_to_rounding(once, ORACLE.attention(*qkv, layout, 0.1))
+    assert_equal_to_rounding(once, ORACLE.attention(*qkv, metadata, 0.1))
     assert DEVICE.type == "cpu" or torch.equal(once, apart)  # the interpreter has its own order
 
 
 @pytest.mark.parametrize(("group", "dim", "longest"), [(2, 128, 200), (20, 24, 64), (1, 64, 4200)])
 def test_spreading_a_few_sequences_over_the_card_changes_no_bit(group, dim, longest, monkeypatch):
-    monkeypatch.setattr(long_decode, "device_limits", lambda _: (1000, 0))
+    monkeypatch.setattr(long_decode, "device_limits", lambda _: matmul.DeviceLimits(1000, 0))
     pages = np.random.default_rng(0).permutation(longest // 16 + 1)
-    layout = AttentionMetadata.of(
+    metadata = AttentionMetadata.of(
         [Span(n, 1, pages) for n in (0, longest, 63)], 16, group, 16, DEVICE
     )
     qkv = randn(3, group, dim) * 3, *randn(2, 16 * len(pages), 1, dim)
-    spread = TRITON.attention(*qkv, replace(layout, max_seq_len=4201), 0.1)
-    assert_equal_to_rounding(spread, ORACLE.attention(*qkv, layout, 0.1))
-    assert DEVICE.type == "cpu" or torch.equal(spread, TRITON.attention(*qkv, layout, 0.1))
+    spread = TRITON.attention(*qkv, replace(metadata, max_seq_len=4201), 0.1)
+    assert_equal_to_rounding(spread, ORACLE.attention(*qkv, metadata, 0.1))
+    assert DEVICE.type == "cpu" or torch.equal(spread, TRITON.attention(*qkv, metadata, 0.1))
 
 
 def test_softmax_passes_match_torch():

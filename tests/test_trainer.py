@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from rlmesh.models.cost import forward_flops
+from rlmesh.models.flops import forward_flops
 from rlmesh.trainer import scoring
 from rlmesh.trainer.batching import microbatches
 from rlmesh.trainer.packing import pack
@@ -118,7 +118,7 @@ def test_any_common_beginning_is_computed_once_with_the_same_bits_and_gradient(
     ends = [[1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2], [7, 8, 9]]
     batch = [sequence(system + end, range(71, 70 + len(end))) for end in ends]
     batch = [replace(t, advantages=n - 1.5) for n, t in enumerate(batch)]
-    assert len(pack(batch, tiny.decoder(folder))[0].tokens) == 70 + 3 + 0 + 1 + 0 + 2
+    assert len(pack(batch, tiny.decoder(folder))[0].input_ids) == 70 + 3 + 0 + 1 + 0 + 2
     trainers = [tiny.trainer(folder, device, microbatch_tokens=size) for size in (4096, 1)]
     shared, apart = (tiny.backward(trainer, batch, None, Sampling()) for trainer in trainers)
     assert tiny.same_bits(shared.trainer_logprobs, apart.trainer_logprobs)
@@ -223,3 +223,35 @@ def test_the_norm_is_reported_before_clipping(model_folder, device, batch):
     trainer = tiny.trainer(model_folder(), device, max_grad_norm=0.01)
     assert tiny.backward(trainer, batch, None, Sampling()).norm > 0.1
     assert float(flat_gradient(trainer).norm()) == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-moe-mixed"])
+@pytest.mark.parametrize("settings", [{}, {"fp8": True}, {"lora_rank": 2}])
+def test_autograd_grad_returns_every_gradient_and_leaves_the_stored_one(
+    model_folder, name, settings
+):
+    trainer = tiny.trainer(model_folder(name), **settings)
+    model = trainer.decoder
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    batch = [tiny.trajectory(tiny.random_tokens(9), range(4, 9), advantages=1.0)]
+    scoring.score(model, batch, Sampling()).logprobs.sum().backward()
+    expected = [weight.grad.clone() for weight in weights]
+
+    tiny.backward(trainer, batch, None, Sampling())
+    stored = [weight.grad.clone() for weight in weights]
+    gradients = torch.autograd.grad(scoring.score(model, batch, Sampling()).logprobs.sum(), weights)
+    assert all(map(torch.equal, gradients, expected))
+    assert all(map(torch.equal, [weight.grad for weight in weights], stored))
+
+
+def test_the_trainer_adds_later_weight_gradients_without_storing_them(model_folder):
+    trainer = tiny.trainer(model_folder(), microbatch_tokens=8)
+    weight = trainer.decoder.get_parameter("layers.0.mlp.down_proj.weight")
+    through_autograd = []
+    weight.register_hook(lambda gradient: through_autograd.append(gradient is not None))
+    batch = [
+        tiny.trajectory(tiny.random_tokens(9, seed), range(4, 9), advantages=1.0)
+        for seed in range(3)
+    ]
+    tiny.backward(trainer, batch, None, Sampling())
+    assert through_autograd == [True, False, False]

@@ -8,7 +8,7 @@ import torch
 from rlmesh.generator.sampler import SamplingTensors
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.kernels.softmax import SoftmaxTerm
-from rlmesh.kernels.truncation import mask_torch
+from rlmesh.kernels.truncation import apply_cutoff_torch
 from rlmesh.models.distribution import Softmax, find_cutoff
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.types import Sampling
@@ -55,8 +55,10 @@ def truncate_by_sorting(logits, settings, wide, spared=None):
 
 
 def truncate_by_search(logits, settings, kernels, tp, spared=None):
-    cut = find_cutoff(logits, settings.scales, settings.top_k, settings.top_p, kernels, tp, spared)
-    return mask_torch(logits, cut)
+    cutoff = find_cutoff(
+        logits, settings.scales, settings.top_k, settings.top_p, kernels, tp, spared
+    )
+    return apply_cutoff_torch(logits, cutoff)
 
 
 def awkward_rows(width, dtype):
@@ -150,8 +152,8 @@ def test_shards_have_the_softmax_and_gradient_of_whole_rows_cut_by_a_sort(name, 
     def shard(whole_rows):
         return whole_rows.chunk(tp.size, 1)[tp.rank].contiguous()
 
-    cut = find_cutoff(shard(logits), scales, settings.top_k, settings.top_p, kernels, tp, spared)
-    actual = Softmax.of(shard(logits), scales, kernels, tp, cut)
+    cutoff = find_cutoff(shard(logits), scales, settings.top_k, settings.top_p, kernels, tp, spared)
+    actual = Softmax.of(shard(logits), scales, kernels, tp, cutoff)
     ids = torch.arange(3072, device=DEVICE).expand_as(logits)
     assert torch.equal(actual.scaled(ids), expected.scaled(ids))
     assert torch.equal(actual.block_masses, expected.block_masses)
@@ -162,7 +164,7 @@ def test_shards_have_the_softmax_and_gradient_of_whole_rows_cut_by_a_sort(name, 
     both = kernels.weighted_softmax(logits, 0.7, [whole]) + kernels.weighted_softmax(
         masked, 0.7, [kept]
     )
-    fused = kernels.weighted_softmax(shard(logits), 0.7, [whole, kept._replace(cut=cut)])
+    fused = kernels.weighted_softmax(shard(logits), 0.7, [whole, kept._replace(cutoff=cutoff)])
     assert_same_bits(fused, shard(both))
 
 

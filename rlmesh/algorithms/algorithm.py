@@ -1,4 +1,4 @@
-"""The algorithms by name, each a choice of parts, and with a user's own parts in place."""
+"""The named RL algorithms. Each is an advantage, a ratio, a surrogate loss and an aggregation."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from rlmesh.algorithms import advantages, losses
 from rlmesh.algorithms.losses import SampledTokens
 from rlmesh.config.schema import AlgorithmConfig
 from rlmesh.errors import ConfigError, RunError, describe_user_error
-from rlmesh.kernels.metadata import on_device
+from rlmesh.kernels.devices import to_device
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.samples import with_lists
 from rlmesh.types import BatchSize, Episode, Group, Trajectory
@@ -23,27 +23,43 @@ _Episode = TypeVar("_Episode", bound=Episode)
 
 @dataclass(frozen=True)
 class Algorithm:
+    """The parts of a policy-gradient algorithm. The defaults are GRPO's."""
+
     advantage: Callable[[Group], Sequence[float]] = advantages.standardized
     ratios: Callable[[SampledTokens], Tensor] = losses.token_ratios
     surrogate: Callable[[SampledTokens, Tensor], Tensor] = losses.clipped_loss
     mean_over: Literal["episodes", "sequences", "tokens", "max_tokens"] = "episodes"
     clip_low: float = 0.2
     clip_high: float = 0.2
-    resamples: int = 0
+    resamples: int = 0  # rounds of DAPO's dynamic sampling
     loss: Callable[[SampledTokens], Tensor] | None = None  # a user's, in place of the surrogate
 
     @staticmethod
     def of(config: AlgorithmConfig) -> "Algorithm":
-        names = ("clip_low", "clip_high", "resamples", "advantage", "loss")
-        given = {name: value for name in names if (value := getattr(config, name)) is not None}
+        """Return the named algorithm, with the parts that the config sets in place of its own."""
+        overrides: dict[str, Any] = {
+            "clip_low": config.clip_low,
+            "clip_high": config.clip_high,
+            "resamples": config.resamples,
+            "advantage": config.advantage,
+            "loss": config.loss,
+        }
+        given = {name: value for name, value in overrides.items() if value is not None}
         return replace(_ALGORITHMS[config.name], **given)
 
     def with_advantages(self, episodes: Sequence[_Episode]) -> list[_Episode]:
-        """Of one group. An episode without a reward counts for nothing, and gets none."""
+        """Return one group's episodes with their advantages.
+
+        An episode without a reward is left out of the baseline, and gets no advantage.
+        """
         scored: list[Episode] = [episode for episode in episodes if episode.reward is not None]
-        if self.advantage not in _OWN_ADVANTAGES:
+        if self.advantage not in _BUILT_IN_ADVANTAGES:  # users' functions get lists, not arrays
             scored = list(map(with_lists, scored))
-        values = _call("advantage", self.advantage, Group(episodes=scored)) if scored else []
+        values = (
+            _call_user_function("advantage", self.advantage, Group(episodes=scored))
+            if scored
+            else []
+        )
         try:
             numbers = [float(value) for value in values]
         except (TypeError, ValueError):
@@ -53,20 +69,21 @@ class Algorithm:
                 f"algorithm.advantage must return a finite number for each of the group's "
                 f"{len(scored)} episodes, not {values!r:.80}"
             )
-        rest = iter(numbers)
-        return [e if e.reward is None else replace(e, advantage=next(rest)) for e in episodes]
+        remaining = iter(numbers)
+        return [e if e.reward is None else replace(e, advantage=next(remaining)) for e in episodes]
 
     def step_ratios(self, tokens: SampledTokens) -> Tensor:
-        """Those that are clipped: against the policy as the step began."""
+        """Return the ratios that are clipped: those to the proximal policy, at the step's start."""
         if tokens.proximal_logprobs is None:
             return self.ratios(tokens)
         return self.ratios(replace(tokens, generator_logprobs=tokens.proximal_logprobs))
 
     def token_losses(self, tokens: SampledTokens) -> Tensor:
+        """Return the loss of each token, without the KL term."""
         if self.loss is None:
             values = self.surrogate(tokens, self.step_ratios(tokens))
-            return losses.weighted_if_off_policy(values, tokens, self.ratios)
-        values = _call("loss", self.loss, tokens)
+            return losses.importance_weighted(values, tokens, self.ratios)
+        values = _call_user_function("loss", self.loss, tokens)
         if not isinstance(values, Tensor) or values.shape != tokens.advantages.shape:
             raise RunError("algorithm.loss must return a tensor with one value for each token")
         if not values.requires_grad:
@@ -95,22 +112,23 @@ class Algorithm:
     def aggregate_loss(
         self, values: Tensor, batch: Sequence[Trajectory], size: BatchSize
     ) -> Tensor:
-        """One micro-batch's. Those of all add up to the batch's mean.
+        """Reduce one micro-batch's token losses to its share of the whole batch's mean loss.
 
         With "sequences", an episode counts as the sum of its sequences' means.
         """
         if self.mean_over in ("episodes", "sequences"):
             counts = [t.num_sampled for t in batch]
-            others = [t.other_tokens * (self.mean_over == "episodes") for t in batch]
-            lengths = on_device(np.repeat(np.add(counts, others), counts), values.device)
-            return ordered_sum(values / lengths.to(values))[0] / size.episodes
-        count = (
-            size.sampled_tokens if self.mean_over == "tokens" else size.episodes * size.max_tokens
-        )
-        return ordered_sum(values)[0] / count
+            lengths = counts
+            if self.mean_over == "episodes":
+                lengths = [t.num_sampled + t.other_tokens for t in batch]
+            divisors = to_device(np.repeat(lengths, counts), values.device)
+            return ordered_sum(values / divisors.to(values))[0] / size.episodes
+        if self.mean_over == "tokens":
+            return ordered_sum(values)[0] / size.sampled_tokens
+        return ordered_sum(values)[0] / (size.episodes * size.max_tokens)
 
 
-_OWN_ADVANTAGES = (advantages.standardized, advantages.centered, advantages.leave_one_out)
+_BUILT_IN_ADVANTAGES = (advantages.standardized, advantages.centered, advantages.leave_one_out)
 _ALGORITHMS = {
     "grpo": Algorithm(),
     "dapo": Algorithm(mean_over="tokens", clip_high=0.28, resamples=3),
@@ -123,8 +141,9 @@ _ALGORITHMS = {
 }
 
 
-def _call(field: str, function: Callable[[Any], Any], record: Any) -> Any:
+def _call_user_function(field: str, function: Callable[[Any], Any], argument: Any) -> Any:
+    """Call a function that may be a user's. If it raises, name its config field in a RunError."""
     try:
-        return function(record)
+        return function(argument)
     except Exception as error:
         raise RunError(f"algorithm.{field} raised {describe_user_error(error)}") from error

@@ -94,7 +94,7 @@ class Generator:
         self._states[request_id] = RequestState(request, uniforms, list(token_ids), images)
         if images:
             # The prefix cache goes by token ids, so vLLM is given an id of its own for each image.
-            for image, positions in images.places:
+            for image, positions in images.images:
                 for position in positions.tolist():
                     token_ids[position] = int(f"1{image.digest}", 16)
         stop_conditions = SamplingParams(

@@ -58,7 +58,7 @@ def sample(
         cutoff = find_cutoff(logits, params.scales, params.top_k, params.top_p, kernels, tp)
     softmax = Softmax.of(logits, params.scales, kernels, tp, cutoff)
     sampled_block = _inverse_cdf(softmax.block_masses, uniforms[:, 0])
-    block = torch.where(params.greedy, softmax.block_peaks.argmax(1), sampled_block)
+    block = torch.where(params.greedy, softmax.block_max.argmax(1), sampled_block)
 
     block_token_ids = block[:, None] * VOCAB_BLOCK + torch.arange(VOCAB_BLOCK, device=logits.device)
     block_logits = softmax.scaled(block_token_ids)

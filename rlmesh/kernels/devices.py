@@ -1,9 +1,11 @@
-"""Any accelerator that torch has, and what the makers' documentation asks for on Ascend's."""
+"""Support for any accelerator that torch has, with the settings that Ascend's documents ask for."""
 
 import os
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 _ASCEND = "npu"
 _ASCEND_VARIABLES = {
@@ -16,31 +18,39 @@ _ASCEND_VARIABLES = {
 
 
 def accelerator() -> str | None:
-    """The device type, if this machine has any of it."""
+    """Return the type of this machine's accelerator, such as "cuda", or None if it has none."""
     device = torch.accelerator.current_accelerator(check_available=True)
     return None if device is None else device.type
 
 
 def claim(index: int) -> torch.device:
-    """Make it this process's device, before any work there."""
-    if (kind := accelerator()) == _ASCEND:
+    """Make this accelerator the process's current device. Call this before using the device."""
+    device_type = accelerator()
+    if device_type == _ASCEND:
         for name, value in _ASCEND_VARIABLES.items():
             os.environ.setdefault(name, value)
-        torch.get_device_module(kind).set_deterministic_level(2)
+        torch.get_device_module(device_type).set_deterministic_level(2)
     torch.accelerator.set_device_index(index)
-    return torch.device(str(kind), index)
+    return torch.device(str(device_type), index)
 
 
 def backend(device_type: str) -> str:
-    """Of its collectives. A machine that only plans the run may not know it."""
+    """Name the device's collective backend, which a machine that only plans a run may not know."""
     known = dist.Backend.default_device_backend_map
     return known.get(device_type, f"the {device_type}'s own back end")
 
 
 def has_all_floats(device_type: str) -> bool:
-    """Ascend's have no fp64, and their documentation shows no FP8."""
+    """Tell whether the device has fp64 and FP8. Ascend's have no fp64, and document no FP8."""
     return device_type != _ASCEND
 
 
 def widest_float(device: torch.device) -> torch.dtype:
+    """Return fp64 if the device has it, and otherwise fp32."""
     return torch.float64 if has_all_floats(device.type) else torch.float32
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device without a sync, so that Python can stay ahead of the device."""
+    tensor = torch.from_numpy(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

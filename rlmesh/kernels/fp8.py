@@ -1,7 +1,7 @@
-"""Matmuls of quantised activations and weights: 128 of K at a time, scaled and added in order.
+"""Block-scaled FP8 matmuls: K is taken 128 at a time, and the blocks are scaled and added in order.
 
-Every tile is 64 rows high, so Hopper does all of them with one instruction, wgmma, whose sums
-differ from those of mma. cuBLAS stands in at the shapes at which it is seen to give the same bits.
+Every tile has 64 rows, so Hopper does all of them with the wgmma instruction, whose sums differ
+from those of mma. cuBLAS is used instead at the shapes at which it is seen to give the same bits.
 """
 
 from collections.abc import Callable
@@ -16,140 +16,188 @@ from rlmesh.kernels.grouped import find_tile
 from rlmesh.kernels.matmul import device_limits
 from rlmesh.kernels.quantize import BLOCK, Quantized, dequantize, quantize, quantize_torch
 
-_ROWS = tl.constexpr(64)
-LIBRARY_DEPTH = 4 * BLOCK  # cuBLAS reads scales four at a time
-_LIBRARY_ROWS = 1024  # with fewer, laying the scales out for it costs more than it gains
+_BLOCK_M = tl.constexpr(64)
+CUBLAS_K_MULTIPLE = 4 * BLOCK  # cuBLAS reads scales four at a time
+_CUBLAS_MIN_ROWS = 1024  # with fewer, laying the scales out for cuBLAS costs more than it gains
 
 
 @triton.jit
-def _product(
+def _tile_product(
     x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, rows, columns, K,
-    ALIKE: tl.constexpr, STAGES: tl.constexpr,
+    UNIFORM_SCALE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """[rows, columns] in fp32."""
-    depth, num_blocks = tl.arange(0, 128), tl.cdiv(K, 128)
-    x_ptrs = x_ptr + rows[:, None] * K + depth[None, :]
-    weight_ptrs = weight_ptr + columns[None, :] * K + depth[:, None]
-    # One scale for all columns saves a load and a product for each, and half of the time.
-    scaled = tl.min(columns) if ALIKE else columns[None, :]
-    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    """Return one tile [rows, columns] of x @ weight.T, in fp32."""
+    ks = tl.arange(0, 128)
+    num_blocks = tl.cdiv(K, 128)
+    x_ptrs = x_ptr + rows[:, None] * K + ks[None, :]
+    weight_ptrs = weight_ptr + columns[None, :] * K + ks[:, None]
+    # One scale for all of a tile's columns saves a load and a product for each, and half the time.
+    scale_rows = tl.min(columns) if UNIFORM_SCALE else columns[None, :]
+    acc = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     for block in tl.range(num_blocks, num_stages=STAGES):
         k = block * 128
-        x = tl.load(x_ptrs + k, depth[None, :] < K - k, 0.0)
-        weight = tl.load(weight_ptrs + k, depth[:, None] < K - k, 0.0)
+        x = tl.load(x_ptrs + k, ks[None, :] < K - k, 0.0)
+        weight = tl.load(weight_ptrs + k, ks[:, None] < K - k, 0.0)
         x_scales = tl.load(x_scales_ptr + rows * num_blocks + block)[:, None]
-        weight_scales = tl.load(weight_scales_ptr + scaled * num_blocks + block)
-        total = tl.fma(tl.dot(x, weight), x_scales * weight_scales, total)
-    return total
+        weight_scales = tl.load(weight_scales_ptr + scale_rows * num_blocks + block)
+        acc = tl.fma(tl.dot(x, weight), x_scales * weight_scales, acc)
+    return acc
 
 
 @triton.jit(do_not_specialize=["M"])
 def _fp8_matmul_kernel(
     x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, bias_ptr, out_ptr, M, N, K,
-    COLUMNS: tl.constexpr, ALIKE: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_N: tl.constexpr, UNIFORM_SCALE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    across = tl.cdiv(N, COLUMNS)
-    down = tl.cdiv(M, _ROWS)
+    grid_n = tl.cdiv(N, BLOCK_N)
+    grid_m = tl.cdiv(M, _BLOCK_M)
     program = tl.program_id(0)
-    row_tile, column_tile = tl.swizzle2d(program // across, program % across, down, across, 8)
-    rows = (row_tile * _ROWS + tl.arange(0, _ROWS)).to(tl.int64)
-    columns = (column_tile * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    row_tile, column_tile = tl.swizzle2d(program // grid_n, program % grid_n, grid_m, grid_n, 8)
+    rows = (row_tile * _BLOCK_M + tl.arange(0, _BLOCK_M)).to(tl.int64)
+    columns = (column_tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
     # Rows and columns past the edge repeat the last one, and are not stored.
-    total = _product(
+    acc = _tile_product(
         x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr,
-        tl.minimum(rows, M - 1), tl.minimum(columns, N - 1), K, ALIKE, STAGES,
+        tl.minimum(rows, M - 1), tl.minimum(columns, N - 1), K, UNIFORM_SCALE, STAGES,
     )  # fmt: skip
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + columns, columns < N, 0.0).to(tl.float32)[None, :]
-    inside = (rows < M)[:, None] & (columns < N)[None, :]
-    tl.store(out_ptr + rows[:, None] * N + columns[None, :], total, inside)
+        acc += tl.load(bias_ptr + columns, columns < N, 0.0).to(tl.float32)[None, :]
+    mask = (rows < M)[:, None] & (columns < N)[None, :]
+    tl.store(out_ptr + rows[:, None] * N + columns[None, :], acc, mask)
 
 
 @triton.jit
 def _fp8_grouped_kernel(
-    x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, out_ptr, ends_ptr, N, K,
+    x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, out_ptr, expert_ends_ptr, N, K,
     E: tl.constexpr, BLOCK_E: tl.constexpr,
-    COLUMNS: tl.constexpr, ALIKE: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_N: tl.constexpr, UNIFORM_SCALE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    expert, first, end = find_tile(ends_ptr, tl.program_id(0), E, BLOCK_E, _ROWS)
-    if end > 0:
-        rows = (first + tl.arange(0, _ROWS)).to(tl.int64)
-        columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        total = _product(
+    expert, first_row, end_row = find_tile(expert_ends_ptr, tl.program_id(0), E, BLOCK_E, _BLOCK_M)
+    if end_row > 0:
+        rows = (first_row + tl.arange(0, _BLOCK_M)).to(tl.int64)
+        columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+        acc = _tile_product(
             x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr,
-            tl.minimum(rows, end - 1), expert * N + tl.minimum(columns, N - 1), K, ALIKE, STAGES,
+            tl.minimum(rows, end_row - 1), expert * N + tl.minimum(columns, N - 1), K,
+            UNIFORM_SCALE, STAGES,
         )  # fmt: skip
-        inside = (rows < end)[:, None] & (columns < N)[None, :]
-        tl.store(out_ptr + rows[:, None] * N + columns[None, :], total, inside)
+        mask = (rows < end_row)[:, None] & (columns < N)[None, :]
+        tl.store(out_ptr + rows[:, None] * N + columns[None, :], acc, mask)
 
 
-def _tile(num_row_tiles: int, weight: Quantized) -> dict[str, int]:
-    """Narrow where that gives more multiprocessors a program; deep where each has only one."""
-    multiprocessors = device_limits(weight.values.device)[0]
-    waves = num_row_tiles * weight.values.shape[-2] / 64 / multiprocessors
-    columns = 32 if waves <= 0.5 else 128 if waves > 4 and weight.alike == BLOCK else 64
-    stages = 8 if waves <= 1 else 4
-    return {"COLUMNS": columns, "ALIKE": weight.alike % columns == 0, "STAGES": stages}
+def _tile_options(grid_m: int, weight: Quantized) -> dict[str, int]:
+    """Choose narrow tiles where more SMs then get one, and more stages where each has only one."""
+    num_sms = device_limits(weight.values.device).num_sms
+    num_waves = grid_m * weight.values.shape[-2] / 64 / num_sms
+    if num_waves <= 0.5:
+        block_n = 32
+    elif num_waves > 4 and weight.rows_per_scale == BLOCK:
+        block_n = 128
+    else:
+        block_n = 64
+    return {
+        "BLOCK_N": block_n,
+        "UNIFORM_SCALE": weight.rows_per_scale % block_n == 0,
+        "STAGES": 8 if num_waves <= 1 else 4,
+    }
 
 
-def matmul(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-    """x [M, K], quantised, @ weight [N, K].T + bias [N], rounded once."""
-    (M, K), N, done = x.shape, len(weight.values), 0
-    (values, scales), out = quantize(x), x.new_empty(M, N)
-    suits = x.is_cuda and bias is None and weight.alike == BLOCK and not K % LIBRARY_DEPTH
+def matmul(
+    x: Tensor, weight: Quantized, bias: Tensor | None, fp8_x: Quantized | None = None
+) -> Tensor:
+    """Quantise x [M, K], and return x @ weight [N, K].T + bias [N], rounded once to x's dtype.
+
+    `fp8_x` is `quantize(x)`, if the caller has it already.
+    """
+    M, K = x.shape
+    N = len(weight.values)
+    if fp8_x is None:
+        fp8_x = quantize(x)
+    out = x.new_empty(M, N)
+    suits_cublas = (
+        x.is_cuda and bias is None and weight.rows_per_scale == BLOCK and K % CUBLAS_K_MULTIPLE == 0
+    )
     rows = M - M % 256  # so that there are few shapes to check
-    if suits and rows >= _LIBRARY_ROWS and _library_agrees(rows, N, K, x.dtype, x.device):
-        _library(Quantized(values[:rows], scales[:rows]), weight, out[:rows])
-        done = rows
-    if done < M:
-        _in_order(Quantized(values[done:], scales[done:]), weight, bias, out[done:])
+    cublas_rows = 0
+    if suits_cublas and rows >= _CUBLAS_MIN_ROWS and _cublas_agrees(rows, N, K, x.dtype, x.device):
+        _cublas_matmul(Quantized(fp8_x.values[:rows], fp8_x.scales[:rows]), weight, out[:rows])
+        cublas_rows = rows
+    if cublas_rows < M:
+        rest = Quantized(fp8_x.values[cublas_rows:], fp8_x.scales[cublas_rows:])
+        _triton_matmul(rest, weight, bias, out[cublas_rows:])
     return out
 
 
-def _in_order(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor) -> Tensor:
-    (M, K), N = x.values.shape, len(weight.values)
-    tile = _tile(down := triton.cdiv(M, _ROWS.value), weight)
-    grid = (down * triton.cdiv(N, tile["COLUMNS"]),)
-    _fp8_matmul_kernel[grid](*x, *weight, bias, out, M, N, K, **tile)
+def _triton_matmul(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor) -> Tensor:
+    M, K = x.values.shape
+    N = len(weight.values)
+    grid_m = triton.cdiv(M, _BLOCK_M.value)
+    options = _tile_options(grid_m, weight)
+    grid = (grid_m * triton.cdiv(N, options["BLOCK_N"]),)
+    _fp8_matmul_kernel[grid](*x, *weight, bias, out, M, N, K, **options)
     return out
 
 
-def _library(x: Quantized, weight: Quantized, out: Tensor) -> Tensor:
-    scales = x.scales.T.contiguous().T, weight.scales[::BLOCK].contiguous().T
-    return torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=out.dtype, out=out)
+def _cublas_matmul(x: Quantized, weight: Quantized, out: Tensor) -> Tensor:
+    x_scales = x.scales.T.contiguous().T  # column-major
+    weight_scales = weight.scales[::BLOCK].contiguous().T  # one for each 128 x 128 block
+    return torch._scaled_mm(
+        x.values, weight.values.T, x_scales, weight_scales, out_dtype=out.dtype, out=out
+    )
 
 
 @cache
-def _library_agrees(M: int, N: int, K: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """K's second half cancels its first, which leaves only rounding, in which any change shows."""
+def _cublas_agrees(M: int, N: int, K: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Tell whether cuBLAS gives the Triton kernel's bits at this shape.
+
+    K's second half cancels its first, which leaves only rounding error, in which any change shows.
+    """
     rng = torch.Generator(device).manual_seed(0)
-    x, weight = (torch.randn(n, K // 2, generator=rng, dtype=dtype, device=device) for n in (M, N))
-    inputs, (values, scales) = quantize(x.repeat(1, 2)), quantize(torch.cat([weight, -weight], 1))
-    weights = Quantized(values, scales[::BLOCK].repeat_interleave(BLOCK, 0), BLOCK)
-    ours = _in_order(inputs, weights, None, x.new_empty(M, N))
-    return torch.equal(_library(inputs, weights, x.new_empty(M, N)), ours)
+    x = torch.randn(M, K // 2, generator=rng, dtype=dtype, device=device)
+    weight = torch.randn(N, K // 2, generator=rng, dtype=dtype, device=device)
+    fp8_x = quantize(x.repeat(1, 2))
+    values, scales = quantize(torch.cat([weight, -weight], 1))
+    fp8_weight = Quantized(values, scales[::BLOCK].repeat_interleave(BLOCK, 0), BLOCK)
+    expected = _triton_matmul(fp8_x, fp8_weight, None, x.new_empty(M, N))
+    return torch.equal(_cublas_matmul(fp8_x, fp8_weight, x.new_empty(M, N)), expected)
 
 
-def grouped_matmul(x: Tensor, weights: Quantized, ends: Tensor) -> Tensor:
-    """As the one in bf16, with the bits of `matmul`."""
-    M, (E, N, K) = len(x), weights.values.shape
-    out, tile = x.new_empty(M, N), _tile(down := M // _ROWS.value + min(E, M), weights)
-    if M:
-        _fp8_grouped_kernel[(down, triton.cdiv(N, tile["COLUMNS"]))](
-            *quantize(x), *weights, out, ends, N, K, E, triton.next_power_of_2(E), **tile
-        )
+def grouped_matmul(
+    x: Tensor, weights: Quantized, expert_ends: Tensor, fp8_x: Quantized | None = None
+) -> Tensor:
+    """Compute `grouped.grouped_matmul` in FP8. Each row gets the bits that `matmul` gives it."""
+    M = len(x)
+    E, N, K = weights.values.shape
+    out = x.new_empty(M, N)
+    if M == 0:
+        return out
+    if fp8_x is None:
+        fp8_x = quantize(x)
+    grid_m = M // _BLOCK_M.value + min(E, M)  # each expert may end in a partial tile
+    options = _tile_options(grid_m, weights)
+    _fp8_grouped_kernel[(grid_m, triton.cdiv(N, options["BLOCK_N"]))](
+        *fp8_x, *weights, out, expert_ends, N, K, E, triton.next_power_of_2(E), **options
+    )
     return out
 
 
 def emulated(
-    x: Tensor, weight: Quantized, bias_or_ends: Tensor | None, product: Callable[..., Tensor]
+    x: Tensor,
+    weight: Quantized,
+    bias_or_expert_ends: Tensor | None,
+    fp8_x: Quantized | None = None,
+    *,
+    bf16_matmul: Callable[..., Tensor],
 ) -> Tensor:
-    """Either of those without FP8 instructions: `product`, an exact one, on the same numbers."""
-    return product(
-        dequantize(quantize_torch(x), x.dtype), dequantize(weight, x.dtype), bias_or_ends
-    )
+    """Emulate `matmul` or `grouped_matmul` on a device without FP8 instructions.
+
+    The quantised numbers are converted back, and multiplied by the batch-invariant `bf16_matmul`.
+    """
+    if fp8_x is None:
+        fp8_x = quantize_torch(x)
+    return bf16_matmul(dequantize(fp8_x, x.dtype), dequantize(weight, x.dtype), bias_or_expert_ends)
 
 
 def has_tensor_cores() -> bool:
-    """Hopper's, for which these kernels are written. Without a card, the interpreter is running."""
+    """Tell whether these kernels can run: on Hopper, or without a GPU in Triton's interpreter."""
     return not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9

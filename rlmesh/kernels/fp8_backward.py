@@ -1,74 +1,104 @@
-"""A projection's two gradient matmuls in FP8, by cuBLAS, with a scale for each 128 x 128 block.
+"""A linear layer's two gradient matmuls in FP8, by cuBLAS, with a scale for each 128 x 128 block.
 
-Gradients have to repeat, not to match across batches, so a block may span tokens.
+Gradients have to be deterministic, but not batch-invariant, so a block may span tokens.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlmesh.kernels.fp8 import LIBRARY_DEPTH
-from rlmesh.kernels.quantize import BLOCK, DTYPE, scale_for
+from rlmesh.kernels.fp8 import CUBLAS_K_MULTIPLE
+from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, scale_for
 
-# Below these, quantising takes longer than it saves.
-_MIN_TOKENS, _MIN_WIDTH = 2048, 2048
+# Below these sizes, quantising takes longer than it saves.
+_MIN_TOKENS = 2048
+_MIN_FEATURES = 2048
 
 
-@triton.jit(do_not_specialize=["R"])
-def _operands_kernel(
-    x_ptr, turned_ptr, turned_scales_ptr, values_ptr, scales_ptr, R, C, padded_rows, padded_columns
+class _Operand(NamedTuple):
+    """One side of a `torch._scaled_mm`, padded with zeros and laid out as cuBLAS needs it."""
+
+    values: Tensor
+    scales: Tensor
+
+
+@triton.jit(do_not_specialize=["M"])
+def _quantize_operand_kernel(
+    x_ptr, transposed_ptr, transposed_scales_ptr, values_ptr, scales_ptr, M, N, padded_m, padded_n
 ):
-    """Always x's transpose. Given `values_ptr` also x itself, and a scale for each row of both."""
-    row_block, column_block = tl.program_id(1), tl.program_id(0)
+    """Quantise one block of x [M, N], and store it transposed, with one scale for the block.
+
+    Given `values_ptr`, also store it untransposed, and repeat the scale for each row of both.
+    """
+    row_block = tl.program_id(1)
+    column_block = tl.program_id(0)
     rows = row_block.to(tl.int64) * 128 + tl.arange(0, 128)
     columns = column_block.to(tl.int64) * 128 + tl.arange(0, 128)
-    inside = (rows < R)[:, None] & (columns < C)[None, :]
-    x = tl.load(x_ptr + rows[:, None] * C + columns[None, :], inside, 0.0).to(tl.float32)
+    mask = (rows < M)[:, None] & (columns < N)[None, :]
+    x = tl.load(x_ptr + rows[:, None] * N + columns[None, :], mask, 0.0).to(tl.float32)
     scale = scale_for(tl.max(tl.abs(x)))
     values = (x * (1 / scale)).to(tl.float8e4nv)
-    tl.store(turned_ptr + columns[:, None] * padded_rows + rows[None, :], tl.trans(values))
+    tl.store(transposed_ptr + columns[:, None] * padded_m + rows[None, :], tl.trans(values))
     if values_ptr is None:
-        tl.store(turned_scales_ptr + column_block * tl.num_programs(1) + row_block, scale)
+        tl.store(transposed_scales_ptr + column_block * tl.num_programs(1) + row_block, scale)
     else:
-        tl.store(turned_scales_ptr + row_block * padded_columns + columns, scale)
-        tl.store(values_ptr + rows[:, None] * padded_columns + columns[None, :], values)
-        tl.store(scales_ptr + column_block * padded_rows + rows, scale)
+        tl.store(transposed_scales_ptr + row_block * padded_n + columns, scale)
+        tl.store(values_ptr + rows[:, None] * padded_n + columns[None, :], values)
+        tl.store(scales_ptr + column_block * padded_m + rows, scale)
 
 
-def _operands(x: Tensor, on_the_left: bool) -> list[tuple[Tensor, Tensor]]:
-    """Values and scales, padded with zeros and laid out for cuBLAS.
+def _padded(size: int) -> int:
+    return triton.cdiv(size, CUBLAS_K_MULTIPLE) * CUBLAS_K_MULTIPLE
 
-    They are those of x.T and of x as left operands, or else those of x as a right one.
-    """
-    R, C = (triton.cdiv(size, LIBRARY_DEPTH) * LIBRARY_DEPTH for size in x.shape)
 
-    def room(rows: int, columns: int) -> tuple[Tensor, Tensor]:
-        shape = (columns // BLOCK, rows) if on_the_left else (rows // BLOCK, columns // BLOCK)
-        return x.new_empty(rows, columns, dtype=DTYPE), x.new_empty(shape, dtype=torch.float32)
-
-    turned, upright = room(C, R), room(R, C) if on_the_left else None
-    _operands_kernel[(C // BLOCK, R // BLOCK)](
-        x.contiguous(), *turned, *(upright or (None, None)), *x.shape, R, C, num_warps=8
+def _left_operands(x: Tensor) -> tuple[_Operand, _Operand]:
+    """Quantise x, and return x.T and x as left operands."""
+    M = _padded(x.shape[0])
+    N = _padded(x.shape[1])
+    transposed = x.new_empty(N, M, dtype=FP8_DTYPE)
+    transposed_scales = x.new_empty(M // BLOCK, N, dtype=torch.float32)
+    values = x.new_empty(M, N, dtype=FP8_DTYPE)
+    scales = x.new_empty(N // BLOCK, M, dtype=torch.float32)
+    _quantize_operand_kernel[(N // BLOCK, M // BLOCK)](
+        x.contiguous(), transposed, transposed_scales, values, scales, *x.shape, M, N, num_warps=8
     )
-    if upright is None:
-        return [(turned[0].T, turned[1].T)]
-    return [(values, scales.T) for values, scales in (turned, upright)]
+    return _Operand(transposed, transposed_scales.T), _Operand(values, scales.T)
 
 
-def pays(num_tokens: int, weight: Tensor) -> bool:
-    return num_tokens >= _MIN_TOKENS and min(weight.shape) >= _MIN_WIDTH
+def _right_operand(x: Tensor) -> _Operand:
+    """Quantise x, and return it as a right operand, which is column-major."""
+    M = _padded(x.shape[0])
+    N = _padded(x.shape[1])
+    transposed = x.new_empty(N, M, dtype=FP8_DTYPE)
+    transposed_scales = x.new_empty(N // BLOCK, M // BLOCK, dtype=torch.float32)
+    _quantize_operand_kernel[(N // BLOCK, M // BLOCK)](
+        x.contiguous(), transposed, transposed_scales, None, None, *x.shape, M, N, num_warps=8
+    )
+    return _Operand(transposed.T, transposed_scales.T)
+
+
+def _matmul(left: _Operand, right: _Operand, like: Tensor) -> Tensor:
+    """Return left @ right without the padding, with the shape and the dtype of `like`."""
+    out = torch._scaled_mm(
+        left.values, right.values, left.scales, right.scales, out_dtype=like.dtype
+    )
+    return out[: like.shape[0], : like.shape[1]]
+
+
+def is_faster(num_tokens: int, weight: Tensor) -> bool:
+    """Tell whether a layer's backward pass is faster in FP8 than in bf16."""
+    return num_tokens >= _MIN_TOKENS and min(weight.shape) >= _MIN_FEATURES
 
 
 def gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, for_weight: bool
+    d_out: Tensor, x: Tensor, weight: Tensor, needs_d_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Those of x [T, K] and weight [N, K], each in its dtype, from that of their product."""
-
-    def product(left: tuple[Tensor, Tensor], right: Tensor, like: Tensor) -> Tensor:
-        ((values, scales),) = _operands(right, on_the_left=False)
-        out = torch._scaled_mm(left[0], values, left[1], scales, out_dtype=like.dtype)
-        return out[: like.shape[0], : like.shape[1]]
-
-    turned, upright = _operands(grad, on_the_left=True)
-    return product(upright, weight, x), product(turned, x, weight) if for_weight else None
+    """Return the gradients of x [T, K] and weight [N, K], each in its dtype, from d_out [T, N]."""
+    fp8_d_out_transposed, fp8_d_out = _left_operands(d_out)
+    d_x = _matmul(fp8_d_out, _right_operand(weight), like=x)
+    if not needs_d_weight:
+        return d_x, None
+    return d_x, _matmul(fp8_d_out_transposed, _right_operand(x), like=weight)

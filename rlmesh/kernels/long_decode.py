@@ -1,7 +1,9 @@
-"""Attention's walk for a few decoding sequences, which would leave most of a card idle.
+"""Decode attention for a few long sequences, for which the flash kernel leaves most SMs idle.
 
-Only the running sums have to be taken in order. So all scores are computed side by side, then all
-weights, and last the sums, each program on some of a head's columns. Every bit stays as it was.
+Flash-decoding would split the keys and so change the bits. But only the online softmax's running
+sums have to be taken in order. So one kernel computes all scores in parallel, a second turns them
+into probabilities, and a third takes the sums, with a program for each slice of the head dimension.
+The result has the flash kernel's bits.
 """
 
 import math
@@ -11,112 +13,128 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlmesh.kernels import attention as walk
 from rlmesh.kernels.attention import (
     KEY_BLOCK,
-    absorb,
-    block_scores,
+    accumulate_block,
+    causal_scores,
     key_offsets,
-    load_vectors,
-    open_tile,
+    load_heads,
+    load_tile,
 )
+from rlmesh.kernels.attention import attention as flash_attention
 from rlmesh.kernels.matmul import device_limits
 from rlmesh.kernels.metadata import AttentionMetadata
 
-_SPLITS = 32  # programs that share a tile's scores
-_COLUMNS = 32
-_MIN_KEYS = 2048  # three launches cost more than they save over the first thousand
+_SCORE_SPLITS = 32  # the programs that share one tile's scores
+_OUTPUT_COLUMNS = 32  # the slice of the head dimension that one program sums
+_MIN_SEQ_LEN = 2048  # three launches cost more than they save over the first thousand keys
 
 
 @triton.jit
 def _scores_kernel(
-    q_ptr, k_ptr, scores_ptr, positions_ptr, pages_ptr, tiles_ptr, width, scale_log2,
-    H: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    q_ptr, k_ptr, scores_ptr, positions_ptr, pages_ptr, tiles_ptr, padded_len, scale_log2,
+    H: tl.constexpr, KV: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    heads, inside, positions, num_keys, page_start = open_tile(
-        tiles_ptr, positions_ptr, H, KV, ROWS
+    """Store a query tile's scores for this program's share of the key blocks."""
+    heads, valid, positions, num_keys, page_start = load_tile(
+        tiles_ptr, positions_ptr, H, KV, BLOCK_M
     )
-    q = load_vectors(q_ptr, heads, inside, DIM, BLOCK)
-    for start in range(tl.program_id(2) * KEYS, num_keys, tl.num_programs(2) * KEYS):
-        keys = start + tl.arange(0, KEYS)
-        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE)
-        k = load_vectors(k_ptr, offsets, keys < num_keys, DIM, BLOCK)
-        scores = block_scores(q, k, keys, positions, scale_log2)
-        tl.store(scores_ptr + heads[:, None] * width + keys[None, :], scores, inside[:, None])
+    q = load_heads(q_ptr, heads, valid, HEAD_DIM, BLOCK_D)
+    for start in range(tl.program_id(2) * BLOCK_N, num_keys, tl.num_programs(2) * BLOCK_N):
+        keys = start + tl.arange(0, BLOCK_N)
+        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE_SIZE)
+        k = load_heads(k_ptr, offsets, keys < num_keys, HEAD_DIM, BLOCK_D)
+        scores = causal_scores(q, k, keys, positions, scale_log2)
+        tl.store(scores_ptr + heads[:, None] * padded_len + keys[None, :], scores, valid[:, None])
 
 
 @triton.jit
-def _weights_kernel(
-    scores_ptr, weights_ptr, decays_ptr, positions_ptr, width, H: tl.constexpr, KEYS: tl.constexpr
-):
-    """For one head of one token, 64 blocks at a time."""
-    head, within = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
-    num_blocks = tl.load(positions_ptr + head // H) // KEYS + 1
-    peak = -float("inf")
-    for first in range(0, num_blocks, 64):
-        blocks = first + within
-        offsets = head * width + blocks[:, None] * KEYS + tl.arange(0, KEYS)[None, :]
+def _probs_kernel(
+    scores_ptr, probs_ptr, rescales_ptr, positions_ptr, padded_len,
+    H: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """Store the probs and the rescaling factor that the online softmax has at each key block.
+
+    A program does one head of one token, 64 blocks at a time.
+    """
+    head = tl.program_id(0).to(tl.int64)
+    index = tl.arange(0, 64)
+    num_blocks = tl.load(positions_ptr + head // H) // BLOCK_N + 1
+    row_max = -float("inf")
+    for first_block in range(0, num_blocks, 64):
+        blocks = first_block + index
+        offsets = head * padded_len + blocks[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         scores = tl.load(scores_ptr + offsets, blocks[:, None] < num_blocks, -float("inf"))
-        own = tl.max(scores, 1)
-        before = tl.max(tl.where(within[None, :] < within[:, None], own[None, :], peak), 1)
-        before = tl.maximum(before, peak)
-        after = tl.maximum(before, own)
+        block_max = tl.max(scores, 1)
+        # The running maximum before and after each block.
+        old_max = tl.max(tl.where(index[None, :] < index[:, None], block_max[None, :], row_max), 1)
+        old_max = tl.maximum(old_max, row_max)
+        new_max = tl.maximum(old_max, block_max)
         tl.store(
-            weights_ptr + offsets, tl.exp2(scores - after[:, None]), blocks[:, None] < num_blocks
+            probs_ptr + offsets, tl.exp2(scores - new_max[:, None]), blocks[:, None] < num_blocks
         )
         tl.store(
-            decays_ptr + head * (width // KEYS) + blocks,
-            tl.exp2(before - after),
+            rescales_ptr + head * (padded_len // BLOCK_N) + blocks,
+            tl.exp2(old_max - new_max),
             blocks < num_blocks,
         )
-        peak = tl.max(after)
+        row_max = tl.max(new_max)
 
 
 @triton.jit
-def _sums_kernel(
-    weights_ptr, decays_ptr, v_ptr, out_ptr, positions_ptr, pages_ptr, tiles_ptr, width,
-    H: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+def _output_kernel(
+    probs_ptr, rescales_ptr, v_ptr, out_ptr, positions_ptr, pages_ptr, tiles_ptr, padded_len,
+    H: tl.constexpr, KV: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    heads, inside, _, num_keys, page_start = open_tile(tiles_ptr, positions_ptr, H, KV, ROWS)
-    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    totals, out = tl.zeros((ROWS, 16), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for block in tl.range(tl.cdiv(num_keys, KEYS), num_stages=9):
-        keys = block * KEYS + tl.arange(0, KEYS)
-        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE)[:, None]
-        v = tl.load(
-            v_ptr + offsets * DIM + columns, (keys < num_keys)[:, None] & (columns < DIM), 0.0
-        )
-        weights = tl.load(
-            weights_ptr + heads[:, None] * width + keys[None, :], inside[:, None], 0.0
-        )
-        decay = tl.load(decays_ptr + heads * (width // KEYS) + block, inside, 0.0)
-        totals, out = absorb(weights, decay, v, totals, out)
-    out /= tl.where(inside, tl.max(totals, 1), 1.0)[:, None]
-    tl.store(out_ptr + heads[:, None] * DIM + columns, out, inside[:, None] & (columns < DIM))
+    """Take a tile's running sums in order, for BLOCK_D columns of the head dimension."""
+    heads, valid, _, num_keys, page_start = load_tile(tiles_ptr, positions_ptr, H, KV, BLOCK_M)
+    columns = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    row_sums = tl.zeros((BLOCK_M, 16), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for block in tl.range(tl.cdiv(num_keys, BLOCK_N), num_stages=9):
+        keys = block * BLOCK_N + tl.arange(0, BLOCK_N)
+        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE_SIZE)[:, None]
+        v_ptrs = v_ptr + offsets * HEAD_DIM + columns
+        v = tl.load(v_ptrs, (keys < num_keys)[:, None] & (columns < HEAD_DIM), 0.0)
+        probs_ptrs = probs_ptr + heads[:, None] * padded_len + keys[None, :]
+        probs = tl.load(probs_ptrs, valid[:, None], 0.0)
+        rescale = tl.load(rescales_ptr + heads * (padded_len // BLOCK_N) + block, valid, 0.0)
+        row_sums, acc = accumulate_block(probs, rescale, v, row_sums, acc)
+    acc /= tl.where(valid, tl.max(row_sums, 1), 1.0)[:, None]
+    out_ptrs = out_ptr + heads[:, None] * HEAD_DIM + columns
+    tl.store(out_ptrs, acc, valid[:, None] & (columns < HEAD_DIM))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionMetadata, scale: float) -> Tensor:
-    """As `attention.attention`, which is faster once half of the multiprocessors have a tile."""
-    (T, H, dim), KV, num_tiles = q.shape, k.shape[1], len(layout.tiles)
-    if layout.max_seq_len < _MIN_KEYS or 2 * KV * num_tiles > device_limits(q.device)[0]:
-        return walk.attention(q, k, v, layout, scale)
-    num_blocks = triton.cdiv(layout.max_seq_len, KEY_BLOCK)
-    width, out = num_blocks * KEY_BLOCK, q.new_empty(q.shape)
-    scores, decays = (q.new_empty(T * H, n, dtype=torch.float32) for n in (width, num_blocks))
-    weights = torch.empty_like(scores, dtype=q.dtype)
-    places = (layout.positions, layout.pages, layout.tiles, width)
-    sizes = (H, KV, dim, layout.page_size, layout.tile_rows, KEY_BLOCK)
-    _scores_kernel[(KV, num_tiles, min(_SPLITS, num_blocks))](
-        q.contiguous(), k, scores, *places, scale / math.log(2), *sizes,
-        max(triton.next_power_of_2(dim), 16), num_warps=2, num_stages=2, enable_fp_fusion=False,
+def attention(q: Tensor, k: Tensor, v: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
+    """Compute `attention.attention`, with the three kernels here where they are faster.
+
+    They are not for short sequences, or once the flash kernel has a tile for half of the SMs.
+    """
+    T, H, head_dim = q.shape
+    KV = k.shape[1]
+    num_tiles = len(metadata.tiles)
+    if metadata.max_seq_len < _MIN_SEQ_LEN or 2 * KV * num_tiles > device_limits(q.device).num_sms:
+        return flash_attention(q, k, v, metadata, scale)
+    num_blocks = triton.cdiv(metadata.max_seq_len, KEY_BLOCK)
+    padded_len = num_blocks * KEY_BLOCK
+    out = q.new_empty(q.shape)
+    scores = q.new_empty(T * H, padded_len, dtype=torch.float32)
+    rescales = q.new_empty(T * H, num_blocks, dtype=torch.float32)
+    probs = torch.empty_like(scores, dtype=q.dtype)
+    indices = (metadata.positions, metadata.pages, metadata.tiles, padded_len)
+    sizes = (H, KV, head_dim, metadata.page_size, metadata.tile_rows, KEY_BLOCK)
+    block_d = max(triton.next_power_of_2(head_dim), 16)
+    _scores_kernel[(KV, num_tiles, min(_SCORE_SPLITS, num_blocks))](
+        q.contiguous(), k, scores, *indices, scale / math.log(2), *sizes, block_d,
+        num_warps=2, num_stages=2, enable_fp_fusion=False,
     )  # fmt: skip
-    _weights_kernel[(T * H,)](
-        scores, weights, decays, layout.positions, width, H, KEY_BLOCK, num_warps=8
+    _probs_kernel[(T * H,)](
+        scores, probs, rescales, metadata.positions, padded_len, H, KEY_BLOCK, num_warps=8
     )
-    _sums_kernel[(KV, num_tiles, triton.cdiv(dim, _COLUMNS))](
-        weights, decays, v, out, *places, *sizes, _COLUMNS,
+    _output_kernel[(KV, num_tiles, triton.cdiv(head_dim, _OUTPUT_COLUMNS))](
+        probs, rescales, v, out, *indices, *sizes, _OUTPUT_COLUMNS,
         num_warps=2, enable_fp_fusion=False,
     )  # fmt: skip
     return out

@@ -1,7 +1,7 @@
-"""x @ weight.T in one pass over K, so that a row's bits do not depend on the other rows.
+"""x @ weight.T without split-K, so that a row's bits do not depend on the other rows.
 
-On a GPU the Triton kernel defines the result. cuBLAS is faster, and stands in for it at exactly
-those shapes at which it has been seen to give the same bits.
+On a GPU the Triton kernel defines the result. cuBLAS is faster, and is used instead at exactly
+those shapes at which a check at run time shows that it gives the same bits.
 """
 
 import os
@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The only row counts that the portable form hands to the library, so all of them can be checked.
+# The only values of M that the portable form passes to the library, so all of them can be checked.
 PORTABLE_ROWS = (16, 32, 64, 128, 256)
-# Wider weights are taken in pieces of this many rows, which keeps an upcast copy small.
+# The portable form takes N in chunks of this size, which keeps the weight's upcast copy small.
 PORTABLE_COLUMNS = 4096
 
 # On Intel's processors, only MKL's strict mode keeps the order of a long K whatever the rows and
@@ -24,13 +24,18 @@ PORTABLE_COLUMNS = 4096
 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""):
     os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
 
-_ALIGNMENT = 256  # bytes; cuBLAS may choose another kernel for operands that have less
+_ALIGNMENT = 256  # bytes; cuBLAS may choose another kernel for operands that are less aligned
+
+
+class DeviceLimits(NamedTuple):
+    num_sms: int
+    shared_memory_bytes: int  # the most that one program may use
 
 
 class _Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+    block_m: int
+    block_n: int
+    block_k: int
     num_warps: int
     num_stages: int
 
@@ -40,7 +45,7 @@ _TILES = (
     _Tile(128, 128, 64, 8, 3),
     _Tile(64, 128, 128, 4, 4),
     _Tile(64, 64, 128, 4, 6),
-    _Tile(64, 64, 128, 4, 3),  # for cards with less shared memory
+    _Tile(64, 64, 128, 4, 3),  # for GPUs with less shared memory
     _Tile(64, 32, 128, 4, 4),
     _Tile(16, 64, 128, 4, 4),
     _Tile(16, 32, 128, 4, 8),
@@ -51,170 +56,200 @@ _TILES = (
 @triton.jit(do_not_specialize=["M"])
 def _matmul_kernel(
     x_ptr, weight_ptr, bias_ptr, out_ptr, M, N, K,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    # Programs walk the output in bands of eight row tiles, which share weight tiles in L2.
-    band_size = 8 * tl.cdiv(N, COLUMNS)
-    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
-    band_height = tl.minimum(tl.cdiv(M, ROWS) - band * 8, 8)
-    rows = (band * 8 + within % band_height) * ROWS + tl.arange(0, ROWS)
-    columns = within // band_height * COLUMNS + tl.arange(0, COLUMNS)
-    depth = tl.arange(0, DEPTH)
+    """Compute one tile of the output, in a single pass over K."""
+    # Programs are ordered in groups of eight row tiles, which share weight tiles in the L2 cache.
+    group_size = 8 * tl.cdiv(N, BLOCK_N)
+    group = tl.program_id(0) // group_size
+    in_group = tl.program_id(0) % group_size
+    group_height = tl.minimum(tl.cdiv(M, BLOCK_M) - group * 8, 8)
+    rows = (group * 8 + in_group % group_height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = in_group // group_height * BLOCK_N + tl.arange(0, BLOCK_N)
+    ks = tl.arange(0, BLOCK_K)
 
     # Rows and columns past the edge repeat the last one, and are not stored.
-    x_ptrs = x_ptr + tl.minimum(rows, M - 1).to(tl.int64)[:, None] * K + depth[None, :]
-    weight_ptrs = weight_ptr + tl.minimum(columns, N - 1).to(tl.int64)[None, :] * K + depth[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, K, DEPTH):
-        x = tl.load(x_ptrs + k, depth[None, :] < K - k, 0.0)
-        weight = tl.load(weight_ptrs + k, depth[:, None] < K - k, 0.0)
-        total = tl.dot(x, weight, total)
+    x_ptrs = x_ptr + tl.minimum(rows, M - 1).to(tl.int64)[:, None] * K + ks[None, :]
+    weight_ptrs = weight_ptr + tl.minimum(columns, N - 1).to(tl.int64)[None, :] * K + ks[:, None]
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for k in range(0, K, BLOCK_K):
+        x = tl.load(x_ptrs + k, ks[None, :] < K - k, 0.0)
+        weight = tl.load(weight_ptrs + k, ks[:, None] < K - k, 0.0)
+        acc = tl.dot(x, weight, acc)
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + columns, columns < N, 0.0).to(tl.float32)[None, :]
-    inside = (rows < M)[:, None] & (columns < N)[None, :]
-    tl.store(out_ptr + rows.to(tl.int64)[:, None] * N + columns[None, :], total, inside)
+        acc += tl.load(bias_ptr + columns, columns < N, 0.0).to(tl.float32)[None, :]
+    mask = (rows < M)[:, None] & (columns < N)[None, :]
+    tl.store(out_ptr + rows.to(tl.int64)[:, None] * N + columns[None, :], acc, mask)
 
 
 @cache
-def device_limits(device: torch.device) -> tuple[int, int]:
-    """Multiprocessors, and bytes of shared memory a program may use."""
+def device_limits(device: torch.device) -> DeviceLimits:
+    """Return the limits by which the launchers choose their tiles."""
     if device.type != "cuda":  # Triton's interpreter
-        return 1, 1 << 20
+        return DeviceLimits(1, 1 << 20)
     properties: Any = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return DeviceLimits(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
 @cache
-def _choose_tile(M: int, N: int, limits: tuple[int, int]) -> _Tile:
-    """The largest tile that fits the card and still gives most multiprocessors a program."""
-    multiprocessors, shared_bytes = limits
-    usable = [
-        tile
-        for tile in _TILES
-        if (tile.rows + tile.columns) * tile.depth * 2 * tile.num_stages <= shared_bytes
-        and (tile.rows == 16 if M <= 32 else 16 < tile.rows <= max(M, 64))
-    ]
+def _choose_tile(M: int, N: int, limits: DeviceLimits) -> _Tile:
+    """Return the largest tile that fits in shared memory and still gives most SMs a program."""
+    usable = []
+    for tile in _TILES:
+        shared_bytes = (tile.block_m + tile.block_n) * tile.block_k * 2 * tile.num_stages
+        suits_m = tile.block_m == 16 if M <= 32 else 16 < tile.block_m <= max(M, 64)
+        if suits_m and shared_bytes <= limits.shared_memory_bytes:
+            usable.append(tile)
     for tile in usable:
-        if triton.cdiv(M, tile.rows) * triton.cdiv(N, tile.columns) >= 0.7 * multiprocessors:
+        if triton.cdiv(M, tile.block_m) * triton.cdiv(N, tile.block_n) >= 0.7 * limits.num_sms:
             return tile
     return usable[-1]
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x [M, K] @ weight [N, K].T + bias [N], added in fp32 and rounded once."""
-    x, M, done = x.contiguous(), len(x), 0
+    """Return x [M, K] @ weight [N, K].T + bias [N], accumulated in fp32 and rounded once."""
+    x = x.contiguous()
+    M = len(x)
     out = x.new_empty(M, len(weight))
-    if x.is_cuda and bias is None and not (x.data_ptr() | weight.data_ptr()) % _ALIGNMENT:
+    cublas_rows = 0
+    if x.is_cuda and bias is None and (x.data_ptr() | weight.data_ptr()) % _ALIGNMENT == 0:
         rows = M - M % (64 if M <= 1024 else 256)  # so that there are few shapes to check
-        if rows and _library_agrees(rows, *weight.shape, x.dtype, x.device):
+        if rows and _cublas_agrees(rows, *weight.shape, x.dtype, x.device):
             torch.mm(x[:rows], weight.T, out=out[:rows])
-            done = rows
-    if done < M:
-        _one_pass(x[done:], weight, bias, out[done:])
+            cublas_rows = rows
+    if cublas_rows < M:
+        _triton_matmul(x[cublas_rows:], weight, bias, out[cublas_rows:])
     return out
 
 
-def _one_pass(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    (M, K), N = x.shape, len(weight)
+def _triton_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    M, K = x.shape
+    N = len(weight)
     tile = _choose_tile(triton.cdiv(M, 16) * 16, N, device_limits(x.device))
-    _matmul_kernel[(triton.cdiv(M, tile.rows) * triton.cdiv(N, tile.columns),)](
-        x, weight, bias, out, M, N, K, tile.rows, tile.columns, tile.depth,
+    _matmul_kernel[(triton.cdiv(M, tile.block_m) * triton.cdiv(N, tile.block_n),)](
+        x, weight, bias, out, M, N, K, tile.block_m, tile.block_n, tile.block_k,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
     return out
 
 
 @cache
-def _library_agrees(M: int, N: int, K: int, dtype: torch.dtype, device: torch.device) -> bool:
+def _cublas_agrees(M: int, N: int, K: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Tell whether cuBLAS gives the Triton kernel's bits at this shape."""
     x, weight = cancelling_operands(M, N, K, dtype, device)
-    return torch.equal(torch.mm(x, weight.T), _one_pass(x, weight, None, x.new_empty(M, N)))
+    return torch.equal(torch.mm(x, weight.T), _triton_matmul(x, weight, None, x.new_empty(M, N)))
 
 
 def cancelling_operands(
     M: int, N: int, K: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """x and weight in which each product meets its own negative.
+    """Return x [M, K] and weight [N, K] such that each term of their matmul has its own negative.
 
-    Their matmul is nothing but rounding error, in which any change of order shows. On ordinary
-    values, rounding the result to bf16 would hide most.
+    The matmul is then nothing but rounding error, in which any change of order shows. On ordinary
+    values, rounding the result to bf16 would hide most such changes.
     """
-    rng, half = torch.Generator(device).manual_seed(0), (K + 1) // 2
+    rng = torch.Generator(device).manual_seed(0)
+    half = (K + 1) // 2
     order = torch.randperm(K, generator=rng, device=device)
-    x, weight = (torch.randn(n, half, generator=rng, dtype=dtype, device=device) for n in (M, N))
+    x = torch.randn(M, half, generator=rng, dtype=dtype, device=device)
+    weight = torch.randn(N, half, generator=rng, dtype=dtype, device=device)
     x *= 2.0 ** torch.randint(-6, 6, (half,), generator=rng, device=device)
-    signs = torch.where(order < half, 1, -1) * (
-        order != half - 1 if K % 2 else 1
-    )  # the odd one out
+    signs = torch.where(order < half, 1, -1)
+    if K % 2:  # one term has no partner, and is left out
+        signs *= order != half - 1
     return x.index_select(1, order % half), weight.index_select(1, order % half).mul_(signs)
 
 
-def matmul_torch(x: Tensor, weight: Tensor, bias: Tensor | None, operands: torch.dtype) -> Tensor:
-    """The same through the device's own library, which gets its operands as `operands`."""
+def matmul_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, operand_dtype: torch.dtype
+) -> Tensor:
+    """Compute `matmul` with the device's own library, on chunks padded to a few fixed shapes."""
+    M, K = x.shape
+    N = weight.shape[0]
     # An accelerator's library has a kernel for every shape, so it is given one shape for each K.
-    heights, width = (PORTABLE_ROWS, 16) if x.is_cpu else (PORTABLE_ROWS[-1:], PORTABLE_COLUMNS)
-    (M, _), N = x.shape, weight.shape[0]
-    out, pieces = x.new_empty(M, N), []
-    for rows, height in _pieces(M, heights):
-        piece = x.new_zeros(height, x.shape[1], dtype=operands)
-        piece[: rows.stop - rows.start] = x[rows]
-        pieces.append((rows, piece))
+    allowed_rows = PORTABLE_ROWS if x.is_cpu else PORTABLE_ROWS[-1:]
+    column_multiple = 16 if x.is_cpu else PORTABLE_COLUMNS
+    out = x.new_empty(M, N)
+    x_chunks = []
+    for rows, padded_rows in _row_chunks(M, allowed_rows):
+        x_chunk = x.new_zeros(padded_rows, K, dtype=operand_dtype)
+        x_chunk[: rows.stop - rows.start] = x[rows]
+        x_chunks.append((rows, x_chunk))
     for start in range(0, N, PORTABLE_COLUMNS):
-        columns = slice(start, end := min(start + PORTABLE_COLUMNS, N))
-        weight_piece = weight[columns].to(operands)
-        if spare := (start - end) % width:  # libraries have other code for a few columns too
-            weight_piece = F.pad(weight_piece, (0, 0, 0, spare))
-        for rows, piece in pieces:
-            result = _library_product(piece, weight_piece)[: rows.stop - rows.start, : end - start]
+        num_columns = min(PORTABLE_COLUMNS, N - start)
+        columns = slice(start, start + num_columns)
+        weight_chunk = weight[columns].to(operand_dtype)
+        padding = -num_columns % column_multiple
+        if padding:  # libraries have other code for a few leftover columns too
+            weight_chunk = F.pad(weight_chunk, (0, 0, 0, padding))
+        for rows, x_chunk in x_chunks:
+            result = _library_matmul(x_chunk, weight_chunk)[: rows.stop - rows.start, :num_columns]
             out[rows, columns] = result if bias is None else result + bias[columns]
     return out
 
 
-def _library_product(x: Tensor, weight: Tensor) -> Tensor:
-    """With few rows, a CPU's library is up to a quarter faster at the transposed product."""
-    is_few = x.is_cpu and x.dtype == torch.float32 and len(x) <= 64
-    if is_few and _transposed_agrees(len(x), *weight.shape, torch.get_num_threads()):
+def _library_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x @ weight.T from the device's library."""
+    # With few rows, a CPU's library is up to a quarter faster at the transposed product.
+    prefers_transposed = x.is_cpu and x.dtype == torch.float32 and len(x) <= 64
+    if prefers_transposed and _transposed_agrees(len(x), *weight.shape, torch.get_num_threads()):
         return F.linear(weight, x).T
     return F.linear(x, weight)
 
 
 @cache
 def _transposed_agrees(M: int, N: int, K: int, num_threads: int) -> bool:
-    operands = cancelling_operands(M, N, K, torch.bfloat16, torch.device("cpu"))
-    x, weight = (operand.float() for operand in operands)
+    """Tell whether the transposed product has the same bits. `num_threads` only keys the cache."""
+    x, weight = cancelling_operands(M, N, K, torch.bfloat16, torch.device("cpu"))
+    x = x.float()
+    weight = weight.float()
     return torch.equal(F.linear(weight, x).T, F.linear(x, weight))
 
 
 @lru_cache(1024)
-def _pieces(M: int, heights: tuple[int, ...]) -> list[tuple[slice, int]]:
-    """Each one's rows, and its padded height. A further piece costs about 32 rows of padding."""
-    pieces, done = [], 0
-    while heights[0] < M - done and not any(0 <= rows - M + done <= 32 for rows in heights):
-        height = max(rows for rows in heights if rows < M - done)
-        pieces.append((slice(done, done := done + height), height))
-    return [*pieces, (slice(done, M), next(rows for rows in heights if rows >= M - done))]
+def _row_chunks(M: int, allowed_rows: tuple[int, ...]) -> list[tuple[slice, int]]:
+    """Split M rows into chunks, and return each chunk's rows and the size that it is padded to."""
+    chunks: list[tuple[slice, int]] = []
+    start = 0
+    while True:
+        remaining = M - start
+        # A further chunk costs about as much as 32 rows of padding.
+        is_cheap_to_pad = any(0 <= rows - remaining <= 32 for rows in allowed_rows)
+        if remaining <= allowed_rows[0] or is_cheap_to_pad:
+            padded_rows = min(rows for rows in allowed_rows if rows >= remaining)
+            return [*chunks, (slice(start, M), padded_rows)]
+        num_rows = max(rows for rows in allowed_rows if rows < remaining)
+        chunks.append((slice(start, start + num_rows), num_rows))
+        start += num_rows
 
 
 def backward_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """a @ b as `dtype`. Gradients have to repeat, not to match across batches: any order does."""
+    """Return a @ b as `dtype`, summed in any order.
+
+    Gradients have to be deterministic, but not batch-invariant.
+    """
     return torch.mm(a, b) if a.dtype == dtype else torch.mm(a, b, out_dtype=dtype)
 
 
-def accumulate_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Add a gradient a @ b to an fp32 total, without storing it first."""
-    torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-
-
-def accumulate_matmul_torch(total: Tensor, a: Tensor, b: Tensor, operands: torch.dtype) -> None:
-    b = b.to(operands)
-    for part, rows in zip(total.split(PORTABLE_COLUMNS), a.split(PORTABLE_COLUMNS), strict=True):
-        part += torch.mm(rows.to(operands), b).to(total.dtype)
-
-
 def backward_matmul_torch(
-    a: Tensor, b: Tensor, dtype: torch.dtype, operands: torch.dtype
+    a: Tensor, b: Tensor, dtype: torch.dtype, operand_dtype: torch.dtype
 ) -> Tensor:
-    if operands.itemsize < 4:  # too coarse for partial sums, and nothing is upcast
-        return torch.mm(a.to(operands), b.to(operands)).to(dtype)
-    pieces = zip(a.split(PORTABLE_COLUMNS, 1), b.split(PORTABLE_COLUMNS), strict=True)
-    products = (torch.mm(left.to(operands), right.to(operands)) for left, right in pieces)
+    """Compute `backward_matmul` in chunks of K, which keeps the upcast copies small."""
+    if operand_dtype.itemsize < 4:  # too coarse for partial sums, and nothing is upcast
+        return torch.mm(a.to(operand_dtype), b.to(operand_dtype)).to(dtype)
+    chunks = zip(a.split(PORTABLE_COLUMNS, 1), b.split(PORTABLE_COLUMNS), strict=True)
+    products = (torch.mm(left.to(operand_dtype), right.to(operand_dtype)) for left, right in chunks)
     return reduce(Tensor.add_, products).to(dtype)
+
+
+def accumulate_matmul(acc: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add the gradient a @ b to the fp32 tensor `acc` in place, without storing it first."""
+    torch.addmm(acc, a, b, out_dtype=acc.dtype, out=acc)
+
+
+def accumulate_matmul_torch(acc: Tensor, a: Tensor, b: Tensor, operand_dtype: torch.dtype) -> None:
+    """Compute `accumulate_matmul` in chunks of rows, which keeps the temporaries small."""
+    b = b.to(operand_dtype)
+    chunks = zip(acc.split(PORTABLE_COLUMNS), a.split(PORTABLE_COLUMNS), strict=True)
+    for acc_chunk, a_chunk in chunks:
+        acc_chunk += torch.mm(a_chunk.to(operand_dtype), b).to(acc.dtype)

@@ -1,4 +1,4 @@
-"""Add a layer's output to the fp32 residual stream, and RMS-normalise the sum."""
+"""Fused add and RMS norm: add a block's output to the fp32 residual stream, and normalise it."""
 
 from typing import Any
 
@@ -8,35 +8,36 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.ordered import ordered_sum
-from rlmesh.kernels.quantize import reserve, store_quantized
+from rlmesh.kernels.quantize import Quantized, quantize_torch, store_quantized
 
-_BACKWARD_ROWS = 16
+_BACKWARD_ROWS = 16  # a backward program sums the weight's gradient over this many tokens
 
 
 @triton.jit
-def _add_norm_kernel(
-    update_ptr, residual_ptr, weight_ptr, normed_ptr, total_ptr, values_ptr, scales_ptr, eps,
+def _add_rms_norm_kernel(
+    x_ptr, residual_ptr, weight_ptr, out_ptr, new_residual_ptr, fp8_values_ptr, fp8_scales_ptr, eps,
     D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)
-    inside = columns < D
+    mask = columns < D
     row = tl.program_id(0).to(tl.int64)
     offsets = row * D + columns
-    total = tl.load(residual_ptr + offsets, inside, 0.0)
-    total += tl.load(update_ptr + offsets, inside, 0.0).to(tl.float32)
-    weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
-    tl.store(total_ptr + offsets, total, inside)
-    normed = total * tl.rsqrt(tl.sum(total * total) / D + eps) * weight
-    normed = normed.to(normed_ptr.dtype.element_ty)
-    tl.store(normed_ptr + offsets, normed, inside)
-    if values_ptr is not None:
-        store_quantized(normed, values_ptr, scales_ptr, row, 0, D, BLOCK)
+    residual = tl.load(residual_ptr + offsets, mask, 0.0)
+    residual += tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + columns, mask, 0.0).to(tl.float32)
+    tl.store(new_residual_ptr + offsets, residual, mask)
+    out = residual * tl.rsqrt(tl.sum(residual * residual) / D + eps) * weight
+    out = out.to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + offsets, out, mask)
+    if fp8_values_ptr is not None:
+        store_quantized(out, fp8_values_ptr, fp8_scales_ptr, row, 0, D, BLOCK)
 
 
 @triton.jit(do_not_specialize=["T"])
-def _add_norm_backward_kernel(
-    d_normed_ptr, d_total_ptr, total_ptr, weight_ptr, d_update_ptr, d_residual_ptr, d_weight_ptr,
-    T, eps, D: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+def _add_rms_norm_backward_kernel(
+    d_out_ptr, d_new_residual_ptr, new_residual_ptr, weight_ptr,
+    d_x_ptr, d_residual_ptr, d_weight_ptr, T, eps,
+    D: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
@@ -44,64 +45,86 @@ def _add_norm_backward_kernel(
     d_weight = tl.zeros((BLOCK,), tl.float32)
     for i in range(ROWS):
         row = program * ROWS + i
-        offsets, inside = row * D + columns, (columns < D) & (row < T)
-        total = tl.load(total_ptr + offsets, inside, 0.0)
-        d_normed = tl.load(d_normed_ptr + offsets, inside, 0.0).to(tl.float32)
-        d_total = tl.load(d_total_ptr + offsets, inside, 0.0)
-        scale = tl.rsqrt(tl.sum(total * total) / D + eps)
-        unit, d_unit = total * scale, d_normed * weight
-        d_weight += d_normed * unit
-        d_total += scale * (d_unit - unit * (tl.sum(d_unit * unit) / D))
-        tl.store(d_update_ptr + offsets, d_total, inside)
-        tl.store(d_residual_ptr + offsets, d_total, inside)
+        offsets = row * D + columns
+        mask = (columns < D) & (row < T)
+        residual = tl.load(new_residual_ptr + offsets, mask, 0.0)
+        d_out = tl.load(d_out_ptr + offsets, mask, 0.0).to(tl.float32)
+        d_residual = tl.load(d_new_residual_ptr + offsets, mask, 0.0)
+        rstd = tl.rsqrt(tl.sum(residual * residual) / D + eps)
+        normed = residual * rstd
+        d_normed = d_out * weight
+        d_weight += d_out * normed
+        d_residual += rstd * (d_normed - normed * (tl.sum(d_normed * normed) / D))
+        tl.store(d_x_ptr + offsets, d_residual, mask)
+        tl.store(d_residual_ptr + offsets, d_residual, mask)
     tl.store(d_weight_ptr + program * D + columns, d_weight, columns < D)
 
 
-def _row_launch(D: int) -> dict[str, int]:
+def _launch_options(D: int) -> dict[str, int]:
     block = triton.next_power_of_2(D)
     return {"D": D, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
 
-class _AddNorm(torch.autograd.Function):
+class _AddRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, update: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8: bool
+        ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8_out: Quantized | None
     ) -> tuple[Tensor, Tensor]:
-        T, D = update.shape
-        normed, total = torch.empty_like(update), torch.empty_like(residual)
-        _add_norm_kernel[(T,)](
-            update, residual, weight, normed, total, *reserve(normed, fp8), eps, **_row_launch(D)
-        )
-        ctx.save_for_backward(total, weight)
+        T, D = x.shape
+        out = torch.empty_like(x)
+        new_residual = torch.empty_like(residual)
+        fp8_values, fp8_scales = fp8_out or (None, None)
+        _add_rms_norm_kernel[(T,)](
+            x, residual, weight, out, new_residual, fp8_values, fp8_scales, eps,
+            **_launch_options(D),
+        )  # fmt: skip
+        ctx.save_for_backward(new_residual, weight)
         ctx.eps = eps
-        return normed, total
+        return out, new_residual
 
     @staticmethod
-    def backward(ctx: Any, d_normed: Tensor, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        total, weight = ctx.saved_tensors
-        T, D = total.shape
-        d_update, d_residual = d_normed.new_empty(T, D), torch.empty_like(total)
-        d_weights = total.new_empty(triton.cdiv(T, _BACKWARD_ROWS), D)
-        _add_norm_backward_kernel[(len(d_weights),)](
-            d_normed.contiguous(), d_total.contiguous(), total, weight,
-            d_update, d_residual, d_weights, T, ctx.eps, ROWS=_BACKWARD_ROWS, **_row_launch(D),
+    def backward(ctx: Any, d_out: Tensor, d_new_residual: Tensor) -> tuple[Tensor | None, ...]:
+        new_residual, weight = ctx.saved_tensors
+        T, D = new_residual.shape
+        num_programs = triton.cdiv(T, _BACKWARD_ROWS)
+        d_x = d_out.new_empty(T, D)
+        d_residual = torch.empty_like(new_residual)
+        partial_d_weights = new_residual.new_empty(num_programs, D)
+        _add_rms_norm_backward_kernel[(num_programs,)](
+            d_out.contiguous(), d_new_residual.contiguous(), new_residual, weight,
+            d_x, d_residual, partial_d_weights, T, ctx.eps,
+            ROWS=_BACKWARD_ROWS, **_launch_options(D),
         )  # fmt: skip
-        return d_update, d_residual, d_weights.sum(0), None, None
+        return d_x, d_residual, partial_d_weights.sum(0), None, None
 
 
 def add_rms_norm(
-    update: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8: bool = False
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, fp8_out: Quantized | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The normalised sum of update and residual [T, D], in update's dtype, and that sum in fp32."""
-    return _AddNorm.apply(update.contiguous(), residual.contiguous(), weight, eps, fp8)
+    """Return rms_norm(residual + x) [T, D] in x's dtype, and the new residual, that sum, in fp32.
+
+    If `fp8_out` is given, the first result is also quantised into it.
+    """
+    return _AddRMSNorm.apply(x.contiguous(), residual.contiguous(), weight, eps, fp8_out)
 
 
 def add_rms_norm_torch(
-    update: Tensor, residual: Tensor, weight: Tensor, eps: float, wide: torch.dtype
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    fp8_out: Quantized | None = None,
+    *,
+    compute_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    total = residual + update
-    return rms_norm_torch(total.to(wide), weight, eps).to(update.dtype), total
+    """Compute `add_rms_norm` in torch."""
+    residual = residual + x
+    out = rms_norm_torch(residual.to(compute_dtype), weight, eps).to(x.dtype)
+    if fp8_out is not None:
+        fp8_out.copy_(quantize_torch(out.detach()))
+    return out, residual
 
 
 def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS-normalise the last dimension, with a sum whose order does not depend on the batch."""
     return x * torch.rsqrt(ordered_sum(x * x) / x.shape[-1] + eps) * weight

@@ -1,4 +1,4 @@
-"""All that only NVIDIA's cards are asked for, besides the Triton kernels: graphs and CUDA IPC."""
+"""The features besides the Triton kernels that need an NVIDIA GPU: CUDA graphs and CUDA IPC."""
 
 import ctypes
 from collections.abc import Callable
@@ -12,54 +12,55 @@ CAPTURABLE_BACKEND = "nccl"
 
 
 def is_present() -> bool:
-    """torch calls AMD's cards "cuda" too."""
+    """Tell whether this machine has an NVIDIA GPU. torch calls AMD's GPUs "cuda" too."""
     return torch.cuda.is_available() and not torch.version.hip
 
 
 def has_bf16() -> bool:
+    """Tell whether the first GPU has bf16 instructions, as Ampere and later ones do."""
     return torch.cuda.get_device_capability(0) >= (8, 0)
 
 
 def free_bytes(index: int) -> int:
-    """Without a context, which would take memory from the run."""
+    """Return a GPU's free memory, without creating a CUDA context, which would use some of it."""
     total = torch.cuda.get_device_properties(index).total_memory
     return total - torch.cuda.device_memory_used(index)
 
 
 class Graphs:
-    """They share one pool of memory, so only one may run at a time."""
+    """Captures CUDA graphs that share one memory pool, so that only one may run at a time."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Do it once, and return what replays it."""
-        work()  # kernels compile here, which they may not do in a capture
+    def capture(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Run `function` once, capture it in a graph, and return a function that replays it."""
+        function()  # kernels compile here, which they may not do in a capture
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            work()
+            function()
         return graph.replay
 
 
 def allocate_shared(num_bytes: int) -> tuple[Tensor, bytes]:
-    """uint8 on the current device, and a handle with which another process can map it."""
+    """Allocate uint8 memory on the current GPU. Return it and its IPC handle for `map_shared`."""
     from cuda.bindings import runtime
 
     pointer = _checked(runtime.cudaMalloc(num_bytes))
     handle = _checked(runtime.cudaIpcGetMemHandle(pointer))
-    return _wrap(pointer, num_bytes), ctypes.string_at(
-        handle.getPtr(), runtime.CUDA_IPC_HANDLE_SIZE
-    )
+    handle_bytes = ctypes.string_at(handle.getPtr(), runtime.CUDA_IPC_HANDLE_SIZE)
+    return _as_tensor(pointer, num_bytes), handle_bytes
 
 
-def map_shared(address: bytes, num_bytes: int, index: int) -> Tensor:
+def map_shared(handle_bytes: bytes, num_bytes: int, index: int) -> Tensor:
+    """Map the memory that another process has allocated on GPU `index`, as a uint8 tensor."""
     from cuda.bindings import runtime
 
     handle = runtime.cudaIpcMemHandle_t()
-    ctypes.memmove(handle.getPtr(), address, len(address))
+    ctypes.memmove(handle.getPtr(), handle_bytes, len(handle_bytes))
     flags = runtime.cudaIpcMemLazyEnablePeerAccess
-    with torch.cuda.device(index):  # the owner's, so that no peer access is needed
-        return _wrap(_checked(runtime.cudaIpcOpenMemHandle(handle, flags)), num_bytes)
+    with torch.cuda.device(index):  # the owner's GPU, so that no peer access is needed
+        return _as_tensor(_checked(runtime.cudaIpcOpenMemHandle(handle, flags)), num_bytes)
 
 
 def _checked(result: tuple[Any, Any]) -> Any:
@@ -69,6 +70,6 @@ def _checked(result: tuple[Any, Any]) -> Any:
     return value
 
 
-def _wrap(pointer: int, num_bytes: int) -> Tensor:
+def _as_tensor(pointer: int, num_bytes: int) -> Tensor:
     array = {"shape": (num_bytes,), "typestr": "|u1", "data": (pointer, False), "version": 2}
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array))

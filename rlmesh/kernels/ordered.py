@@ -1,4 +1,4 @@
-"""A sum whose order is fixed by the row's width, for the portable kernels."""
+"""Operations whose sums, in the forward or the backward pass, have a fixed order."""
 
 from typing import Any
 
@@ -10,17 +10,18 @@ from torch import Tensor
 class _OrderedSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        width = ctx.width = x.shape[-1]
-        half = 1 << (width - 1).bit_length()
-        if half != width:
-            x = F.pad(x, (0, half - width))
-        while half := half // 2:
+        size = x.shape[-1]
+        ctx.size = size
+        padded_size = 1 << (size - 1).bit_length()  # the next power of two
+        if padded_size != size:
+            x = F.pad(x, (0, padded_size - size))
+        while x.shape[-1] > 1:
             x = torch.add(*x.chunk(2, -1))
         return x
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad.expand(*grad.shape[:-1], ctx.width)
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        return d_out.expand(*d_out.shape[:-1], ctx.size)
 
 
 def ordered_sum(x: Tensor) -> Tensor:
@@ -29,3 +30,8 @@ def ordered_sum(x: Tensor) -> Tensor:
     `torch.sum` picks its order from the whole tensor's shape; elementwise adds leave no choice.
     """
     return _OrderedSum.apply(x)
+
+
+def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """Return x[rows], with a backward pass that sums repeated rows in a fixed order."""
+    return F.embedding(rows, x.flatten(1)).unflatten(-1, x.shape[1:])

@@ -1,4 +1,7 @@
-"""E4M3 values with an fp32 scale for each 128 of a row: their largest magnitude over 448."""
+"""Quantisation to FP8 (E4M3), with an fp32 scale for each 128 elements of a row.
+
+A block's scale is its largest magnitude (amax) over 448, the largest E4M3 value.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,66 +13,80 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = 128
-DTYPE = torch.float8_e4m3fn
-_LARGEST = tl.constexpr(448.0)
-_LEAST_PEAK = tl.constexpr(2.0**-100)  # so that a block of zeros has a scale to divide by
-_COLUMNS = 1024
+FP8_DTYPE = torch.float8_e4m3fn
+_FP8_MAX = tl.constexpr(448.0)
+_MIN_AMAX = tl.constexpr(2.0**-100)  # so that a block of zeros has a scale to divide by
+_COLUMNS_PER_PROGRAM = 1024
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A weight's block of 128 rows has its scale in each, so any rows of it stand alone."""
+    """FP8 values and their scales. It unpacks as that pair.
+
+    A weight has one scale for 128 x 128 values, but repeats it for each row. So any range of rows
+    is a valid `Quantized` of its own.
+    """
 
     values: Tensor  # [..., rows, K]
     scales: Tensor  # [..., rows, ceil(K / 128)]
-    alike: int = 1  # a hint for speed: the rows come in runs of so many that have the same scales
+    rows_per_scale: int = 1  # a hint for speed: each run of this many rows has the same scales
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.values, self.scales))
 
     @staticmethod
-    def empty(shape: tuple[int, ...], device: torch.device, alike: int = 1) -> "Quantized":
-        scales = (*shape[:-1], triton.cdiv(shape[-1], BLOCK))
+    def empty(shape: tuple[int, ...], device: torch.device, rows_per_scale: int = 1) -> "Quantized":
+        """Allocate the values and scales for a tensor of this shape, uninitialised."""
+        scales_shape = (*shape[:-1], triton.cdiv(shape[-1], BLOCK))
         return Quantized(
-            torch.empty(shape, dtype=DTYPE, device=device),
-            torch.empty(scales, dtype=torch.float32, device=device),
-            alike,
+            torch.empty(shape, dtype=FP8_DTYPE, device=device),
+            torch.empty(scales_shape, dtype=torch.float32, device=device),
+            rows_per_scale,
         )
 
+    def copy_(self, source: "Quantized") -> None:
+        """Overwrite the values and scales in place."""
+        self.values.copy_(source.values)
+        self.scales.copy_(source.scales)
+
 
 @triton.jit
-def scale_for(peak):
-    return tl.div_rn(tl.maximum(peak, _LEAST_PEAK), _LARGEST)
+def scale_for(amax):
+    """Return the scale of a block whose largest magnitude is `amax`."""
+    return tl.div_rn(tl.maximum(amax, _MIN_AMAX), _FP8_MAX)
 
 
 @triton.jit
-def _rounded(x, scales):
+def _to_fp8(x, scales):
+    """Return x / scales, rounded to the nearest E4M3 value, with ties to even."""
     x = tl.div_rn(x, tl.broadcast_to(scales, x.shape))
-    # Adding 1.5 * 2^23 of a value's steps rounds it to them, to even. The cast is then exact, and
-    # so the same on a card and in the interpreter, whose own rounding is wrong.
+    # Adding and subtracting 1.5 * 2^23 times E4M3's spacing at x rounds x to that spacing. The cast
+    # is then exact, and so the same on a GPU and in the interpreter, whose own rounding is wrong.
     exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, (127 - 6) << 23)
-    large = (exponent + (20 << 23) + (1 << 22)).to(tl.float32, bitcast=True)
-    return ((x + large) - large).to(tl.float8e4nv)
+    magic = (exponent + (20 << 23) + (1 << 22)).to(tl.float32, bitcast=True)
+    return ((x + magic) - magic).to(tl.float8e4nv)
 
 
 @triton.jit
-def store_quantized(x, values_ptr, scales_ptr, row, first, K, COLUMNS: tl.constexpr):
-    """x [COLUMNS] is a row's columns from `first` on, and zero past K."""
-    WIDTH: tl.constexpr = min(COLUMNS, 128)
-    x = tl.reshape(x.to(tl.float32), (COLUMNS // WIDTH, WIDTH))
+def store_quantized(x, values_ptr, scales_ptr, row, first_column, K, COLUMNS: tl.constexpr):
+    """Quantise and store x [COLUMNS]: a row's columns from `first_column` on, and zero past K."""
+    BLOCK_SIZE: tl.constexpr = min(COLUMNS, 128)
+    x = tl.reshape(x.to(tl.float32), (COLUMNS // BLOCK_SIZE, BLOCK_SIZE))
     scales = scale_for(tl.max(tl.abs(x), 1))
-    blocks, num_blocks = first // 128 + tl.arange(0, COLUMNS // WIDTH), tl.cdiv(K, 128)
-    columns = blocks[:, None] * 128 + tl.arange(0, WIDTH)[None, :]
-    tl.store(values_ptr + row * K + columns, _rounded(x, scales[:, None]), columns < K)
+    blocks = first_column // 128 + tl.arange(0, COLUMNS // BLOCK_SIZE)
+    num_blocks = tl.cdiv(K, 128)
+    columns = blocks[:, None] * 128 + tl.arange(0, BLOCK_SIZE)[None, :]
+    tl.store(values_ptr + row * K + columns, _to_fp8(x, scales[:, None]), columns < K)
     tl.store(scales_ptr + row * num_blocks + blocks, scales, blocks < num_blocks)
 
 
 @triton.jit
 def _quantize_kernel(x_ptr, values_ptr, scales_ptr, K, COLUMNS: tl.constexpr):
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
-    columns = first + tl.arange(0, COLUMNS)
+    row = tl.program_id(0).to(tl.int64)
+    first_column = tl.program_id(1) * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)
     x = tl.load(x_ptr + row * K + columns, columns < K, 0.0)
-    store_quantized(x, values_ptr, scales_ptr, row, first, K, COLUMNS)
+    store_quantized(x, values_ptr, scales_ptr, row, first_column, K, COLUMNS)
 
 
 @triton.jit
@@ -79,54 +96,54 @@ def _quantize_blocks_kernel(weight_ptr, values_ptr, scales_ptr, K):
     offsets = rows[:, None] * K + columns
     weight = tl.load(weight_ptr + offsets, columns < K, 0.0).to(tl.float32)
     scale = scale_for(tl.max(tl.abs(weight)))
-    tl.store(values_ptr + offsets, _rounded(weight, scale), columns < K)
+    tl.store(values_ptr + offsets, _to_fp8(weight, scale), columns < K)
     tl.store(scales_ptr + rows * tl.num_programs(1) + tl.program_id(1), scale)
 
 
 def quantize_blocks(weight: Tensor, out: Quantized) -> None:
-    """A weight whose rows are whole blocks of 128 x 128."""
+    """Quantise a weight into `out` in blocks of 128 x 128. Its rows must be a multiple of 128."""
     K = weight.shape[-1]
     grid = (weight.numel() // K // BLOCK, triton.cdiv(K, BLOCK))
     _quantize_blocks_kernel[grid](weight.contiguous(), *out, K, num_warps=8)
 
 
-def reserve(x: Tensor, wanted: bool) -> tuple[Tensor | None, Tensor | None]:
-    """Room in which the kernel that makes x also leaves it quantised, for `quantize` to find."""
-    if not wanted:
-        return None, None
-    vars(x)["quantized"] = room = Quantized.empty(x.shape, x.device)
-    return room.values, room.scales
-
-
 def quantize(x: Tensor) -> Quantized:
-    """Activations [T, K]."""
-    if (ready := vars(x).pop("quantized", None)) is not None:
-        return ready
-    (T, K), out = x.shape, Quantized.empty(x.shape, x.device)
-    _quantize_kernel[(T, triton.cdiv(K, _COLUMNS))](x.contiguous(), *out, K, _COLUMNS)
+    """Quantise activations [T, K], with a scale for each 128 elements of a token."""
+    T, K = x.shape
+    out = Quantized.empty(x.shape, x.device)
+    grid = (T, triton.cdiv(K, _COLUMNS_PER_PROGRAM))
+    _quantize_kernel[grid](x.contiguous(), *out, K, _COLUMNS_PER_PROGRAM)
     return out
 
 
-def quantize_torch(x: Tensor, peaks: Tensor | None = None) -> Quantized:
-    """`peaks` are by default `row_peaks`."""
-    peaks = (row_peaks(x) if peaks is None else peaks).clamp(min=_LEAST_PEAK.value)
-    scales = peaks / torch.full_like(peaks, _LARGEST.value)  # a GPU would multiply by 1 / 448
-    values = (_blocks(x) / scales[..., None]).to(DTYPE).flatten(-2)
+def quantize_torch(x: Tensor, amax: Tensor | None = None) -> Quantized:
+    """Compute `quantize` in torch. The scales follow `amax`, by default `block_amax(x)`."""
+    if amax is None:
+        amax = block_amax(x)
+    amax = amax.clamp(min=_MIN_AMAX.value)
+    # Given a scalar divisor, a GPU would multiply by 1 / 448, which rounds differently.
+    scales = amax / torch.full_like(amax, _FP8_MAX.value)
+    values = (_in_blocks(x) / scales[..., None]).to(FP8_DTYPE).flatten(-2)
     return Quantized(values[..., : x.shape[-1]].contiguous(), scales)
 
 
-def row_peaks(x: Tensor) -> Tensor:
-    return _blocks(x).abs().amax(-1).float()
+def block_amax(x: Tensor) -> Tensor:
+    """Return the largest magnitude in each 128 elements of each row: fp32 [..., ceil(K / 128)]."""
+    return _in_blocks(x).abs().amax(-1).float()
 
 
 def dequantize(x: Quantized, dtype: torch.dtype) -> Tensor:
-    """Through fp32. Quantising the bf16 result gives x again."""
-    # E4M3's bits are those of an fp16 that is 256 times smaller. A CPU's own cast is far slower.
+    """Return values * scales, computed in fp32. Quantising the bf16 result gives x again."""
+    # Shifted, E4M3's bits are those of an fp16 that is 256 times smaller. A CPU's own cast is far
+    # slower than this.
     bits = x.values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
-    blocks = _blocks(bits.view(torch.float16)).float().mul_(256 * x.scales[..., None])
+    blocks = _in_blocks(bits.view(torch.float16)).float().mul_(256 * x.scales[..., None])
     return blocks.flatten(-2)[..., : x.values.shape[-1]].to(dtype).contiguous()
 
 
-def _blocks(x: Tensor) -> Tensor:
-    spare = -x.shape[-1] % BLOCK
-    return (F.pad(x, (0, spare)) if spare else x).unflatten(-1, (-1, BLOCK))
+def _in_blocks(x: Tensor) -> Tensor:
+    """Reshape [..., K] to [..., ceil(K / 128), 128], padded with zeros."""
+    padding = -x.shape[-1] % BLOCK
+    if padding:
+        x = F.pad(x, (0, padding))
+    return x.unflatten(-1, (-1, BLOCK))

@@ -1,4 +1,4 @@
-"""The kernel sets a model can run on, and which of them a device gets."""
+"""The sets of kernels that a model can run on, and the choice of one for a device."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -27,18 +27,25 @@ from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.quantize import Quantized
 
 
+def _unchanged(metadata: AttentionMetadata) -> AttentionMetadata:
+    return metadata
+
+
 @dataclass(frozen=True)
 class Kernels:
-    """One form of every operation. Two sets round differently, so all roles of a run share one."""
+    """One implementation of every operation. Each is documented at its Triton launcher.
+
+    Two sets round differently, so all roles of a run use the same one.
+    """
 
     matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     backward_matmul: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     accumulate_matmul: Callable[[Tensor, Tensor, Tensor], None]
     grouped_matmul: Callable[[Tensor, Tensor, Tensor], Tensor]
     grouped_weight_grad: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
-    fp8_matmul: Callable[[Tensor, Quantized, Tensor | None], Tensor]
-    fp8_grouped_matmul: Callable[[Tensor, Quantized, Tensor], Tensor]
-    sort: Callable[[Tensor, int], routing.Sorted]
+    fp8_matmul: Callable[..., Tensor]
+    fp8_grouped_matmul: Callable[..., Tensor]
+    sort: Callable[[Tensor, int], routing.SortResult]
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
@@ -49,51 +56,52 @@ class Kernels:
     entropy: Callable[[Tensor, float, Tensor], Tensor]
     find_cutoff: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cutoff]
     adamw: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], None]
-    tile_rows: int  # of an attention tile, where a span has many tokens
-    capturable: bool  # nothing waits for the device, so a CUDA graph can hold a forward pass
+    tile_rows: int  # of an attention tile in prefill and training
+    capturable: bool  # nothing syncs with the host, so a CUDA graph can hold a forward pass
     fused: bool  # an operation keeps nothing but its inputs and outputs for the backward pass
-    fp8_tensor_cores: bool = False  # the model is in FP8, and its matmuls run on these
-    operand_dtype: torch.dtype = torch.bfloat16  # what the device's own matmul is given
-    compute_dtype: torch.dtype = torch.float32  # of the arithmetic between two roundings
+    fp8_tensor_cores: bool = False  # the model is in FP8, and its matmuls are not emulated
+    operand_dtype: torch.dtype = torch.bfloat16  # in which the device's own matmul gets its inputs
+    compute_dtype: torch.dtype = torch.float32  # of the arithmetic between two roundings to `dtype`
     dtype: torch.dtype = torch.bfloat16  # of weights and activations
-    prepare_attention: Callable[[AttentionMetadata], Any] = lambda layout: (
-        layout
-    )  # as `attention` wants it, once a pass
+    # Converts the metadata to the form that `attention` takes, once for each forward pass.
+    prepare_attention: Callable[[AttentionMetadata], Any] = _unchanged
 
-    @property
-    def quantizing(self) -> dict[str, bool]:
-        """Options for `add_rms_norm` and `swiglu`, where an FP8 matmul reads their very result."""
-        return {"fp8": True} if self.fp8_tensor_cores else {}
+    def fp8_buffer(self, num_tokens: int, size: int, device: torch.device) -> Quantized | None:
+        """Allocate an `fp8_out` for `add_rms_norm` or `swiglu`, to pass on to an FP8 matmul.
+
+        That saves the matmul a kernel launch. Returns None if matmuls are in bf16 or emulated.
+        """
+        return Quantized.empty((num_tokens, size), device) if self.fp8_tensor_cores else None
 
 
-def _portable(operands: torch.dtype) -> Kernels:
-    wide = torch.promote_types(operands, torch.float32)
-    product = partial(matmul.matmul_torch, operands=operands)
-    grouped_product = partial(grouped.grouped_matmul_torch, matmul=product)
+def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
+    compute_dtype = torch.promote_types(operand_dtype, torch.float32)
+    dense_matmul = partial(matmul.matmul_torch, operand_dtype=operand_dtype)
+    grouped_matmul = partial(grouped.grouped_matmul_torch, matmul=dense_matmul)
     return Kernels(
-        matmul=product,
-        backward_matmul=partial(matmul.backward_matmul_torch, operands=operands),
-        accumulate_matmul=partial(matmul.accumulate_matmul_torch, operands=operands),
-        grouped_matmul=grouped_product,
-        grouped_weight_grad=partial(grouped.grouped_weight_grad_torch, operands=operands),
-        fp8_matmul=partial(fp8.emulated, product=product),
-        fp8_grouped_matmul=partial(fp8.emulated, product=grouped_product),
+        matmul=dense_matmul,
+        backward_matmul=partial(matmul.backward_matmul_torch, operand_dtype=operand_dtype),
+        accumulate_matmul=partial(matmul.accumulate_matmul_torch, operand_dtype=operand_dtype),
+        grouped_matmul=grouped_matmul,
+        grouped_weight_grad=partial(grouped.grouped_weight_grad_torch, operand_dtype=operand_dtype),
+        fp8_matmul=partial(fp8.emulated, bf16_matmul=dense_matmul),
+        fp8_grouped_matmul=partial(fp8.emulated, bf16_matmul=grouped_matmul),
         sort=routing.sort_torch,
         combine=routing.combine_torch,
-        add_rms_norm=partial(norm.add_rms_norm_torch, wide=wide),
-        rope=partial(rope.rope_torch, wide=wide),
-        attention=partial(attention.attention_torch, operands=wide),
-        swiglu=partial(swiglu.swiglu_torch, wide=wide),
-        block_sums=partial(softmax.block_sums_torch, wide=wide),
-        weighted_softmax=partial(softmax.weighted_softmax_torch, wide=wide),
+        add_rms_norm=partial(norm.add_rms_norm_torch, compute_dtype=compute_dtype),
+        rope=partial(rope.rope_torch, compute_dtype=compute_dtype),
+        attention=partial(attention.attention_torch, operand_dtype=compute_dtype),
+        swiglu=partial(swiglu.swiglu_torch, compute_dtype=compute_dtype),
+        block_sums=partial(softmax.block_sums_torch, compute_dtype=compute_dtype),
+        weighted_softmax=partial(softmax.weighted_softmax_torch, compute_dtype=compute_dtype),
         entropy=softmax.entropy_torch,
-        find_cutoff=partial(truncation.find_cutoff_torch, wide=wide),
-        adamw=adamw.adamw_torch if operands == torch.float64 else adamw.adamw,
+        find_cutoff=partial(truncation.find_cutoff_torch, compute_dtype=compute_dtype),
+        adamw=adamw.adamw_torch if operand_dtype == torch.float64 else adamw.adamw,
         tile_rows=attention.SMALL_TILE_ROWS,
         capturable=False,
         fused=False,
-        operand_dtype=operands,
-        compute_dtype=wide,
+        operand_dtype=operand_dtype,
+        compute_dtype=compute_dtype,
     )
 
 
@@ -104,8 +112,8 @@ KERNELS = {
         accumulate_matmul=matmul.accumulate_matmul,
         grouped_matmul=grouped.grouped_matmul,
         grouped_weight_grad=grouped.grouped_weight_grad,
-        fp8_matmul=partial(fp8.emulated, product=matmul.matmul),
-        fp8_grouped_matmul=partial(fp8.emulated, product=grouped.grouped_matmul),
+        fp8_matmul=partial(fp8.emulated, bf16_matmul=matmul.matmul),
+        fp8_grouped_matmul=partial(fp8.emulated, bf16_matmul=grouped.grouped_matmul),
         sort=routing.sort,
         combine=routing.combine,
         add_rms_norm=norm.add_rms_norm,
@@ -121,14 +129,14 @@ KERNELS = {
         capturable=True,
         fused=True,
     ),
-    "torch-bf16": _portable(torch.bfloat16),
-    "torch-fp32": _portable(torch.float32),
-    "torch-fp64": _portable(torch.float64),
+    "torch-bf16": _portable_kernels(torch.bfloat16),
+    "torch-fp32": _portable_kernels(torch.float32),
+    "torch-fp64": _portable_kernels(torch.float64),
 }
 
 
 def get_kernels(name: str, attention_backend: str = "varlen", in_fp8: bool = False) -> Kernels:
-    """For the current device."""
+    """Return the named set for the current device, with this attention backend and precision."""
     kernels = KERNELS[name]
     if in_fp8 and kernels.fused and fp8.has_tensor_cores():
         kernels = replace(
@@ -141,26 +149,29 @@ def get_kernels(name: str, attention_backend: str = "varlen", in_fp8: bool = Fal
         return kernels
     if attention_backend == "xformers":
         return replace(
-            kernels, attention=xformers.attention, prepare_attention=xformers.Sequences.of
+            kernels, attention=xformers.attention, prepare_attention=xformers.XformersMetadata.of
         )
     from rlmesh.kernels import flex  # it imports torch's compiler, which takes seconds
 
-    attend = (
-        flex.flex if kernels.fused else partial(flex.flex_torch, operands=kernels.compute_dtype)
+    portable_flex = partial(flex.flex_torch, operand_dtype=kernels.compute_dtype)
+    return replace(
+        kernels,
+        attention=flex.flex if kernels.fused else portable_flex,
+        prepare_attention=flex.FlexMetadata.of,
+        capturable=False,
     )
-    return replace(kernels, attention=attend, prepare_attention=flex.Blocks.of, capturable=False)
 
 
 def choose_cpu_kernels(weight_shapes: Collection[tuple[int, int]]) -> str:
-    """The fastest portable set that keeps its bits for these matmuls on this processor.
+    """Name the fastest portable set that is batch-invariant for these weights on this processor.
 
-    Speed is judged by the instructions there are, not by a clock: a busy machine must not change
+    Speed is judged by the processor's instructions, not by a clock: a busy machine must not change
     a run's arithmetic.
     """
-    for name in ("torch-bf16", "torch-fp32") if _cpu_has_bf16() else ("torch-fp32",):
-        if all(
-            is_batch_invariant(KERNELS[name], shape, torch.device("cpu")) for shape in weight_shapes
-        ):
+    cpu = torch.device("cpu")
+    candidates = ["torch-bf16", "torch-fp32"] if _cpu_has_bf16() else ["torch-fp32"]
+    for name in candidates:
+        if all(is_batch_invariant(KERNELS[name], shape, cpu) for shape in weight_shapes):
             return name
     return "torch-fp64"
 
@@ -174,27 +185,26 @@ def _cpu_has_bf16() -> bool:
 def is_batch_invariant(
     kernels: Kernels, weight_shape: tuple[int, int], device: torch.device
 ) -> bool:
-    """Whether the matmul gives an element the same bits in any batch, shard and thread count."""
+    """Tell whether the matmul gives the same bits in any batch, shard and thread count."""
     N, K = weight_shape
-    if N > 2 * matmul.PORTABLE_COLUMNS:  # further whole pieces only repeat the first
+    if N > 2 * matmul.PORTABLE_COLUMNS:  # further whole chunks only repeat the first
         N = matmul.PORTABLE_COLUMNS + N % matmul.PORTABLE_COLUMNS
     x, weight = matmul.cancelling_operands(matmul.PORTABLE_ROWS[-1], N, K, kernels.dtype, device)
-    together = kernels.matmul(x, weight, None)
+    expected = kernels.matmul(x, weight, None)
 
-    def agrees(rows: int, columns: int) -> bool:
-        alone = kernels.matmul(x[5 : 5 + rows], weight[:columns], None)
-        return torch.equal(alone, together[5 : 5 + rows, :columns])
+    def agrees(num_rows: int, num_columns: int) -> bool:
+        rows = slice(5, 5 + num_rows)
+        actual = kernels.matmul(x[rows], weight[:num_columns], None)
+        return torch.equal(actual, expected[rows, :num_columns])
 
-    # Every shard is held against its own first column, which all shards compute alike.
-    cases, threads = (
-        [(1, 1), *((rows, N) for rows in matmul.PORTABLE_ROWS)],
-        torch.get_num_threads(),
-    )
+    # Every shard is compared with its own first column alone, which all shards compute alike.
+    cases = [(1, 1), *((num_rows, N) for num_rows in matmul.PORTABLE_ROWS)]
+    original_threads = torch.get_num_threads()
     try:
-        for count in {threads, 1}:
-            torch.set_num_threads(count)
+        for num_threads in {original_threads, 1}:
+            torch.set_num_threads(num_threads)
             if not all(agrees(*case) for case in cases):
                 return False
         return True
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(original_threads)

@@ -1,4 +1,4 @@
-"""Put tokens' copies in the order of their experts, and add up what the experts make of them."""
+"""MoE routing: sort the tokens' copies by expert, and combine the experts' outputs for a token."""
 
 from typing import NamedTuple
 
@@ -10,73 +10,79 @@ from torch import Tensor
 _BLOCK = 1024
 
 
-class Sorted(NamedTuple):
-    """A stable sort of keys [M]."""
+class SortResult(NamedTuple):
+    """The result of a stable sort of ids [M]."""
 
-    places: Tensor  # [M], int64: where each key goes
-    order: Tensor  # [M], int64: which key each place gets
-    ends: Tensor  # [num_keys], int32: the place at which each value ends
+    inverse_order: Tensor  # [M], int64: where each element goes
+    order: Tensor  # [M], int64: the argsort, which element each position gets
+    ends: Tensor  # [num_ids], int32: the position at which each id's elements end
 
 
 @triton.jit(do_not_specialize=["M"])
-def _sort_kernel(keys_ptr, places_ptr, order_ptr, ends_ptr, M, BLOCK: tl.constexpr):
-    """A program for each value: it counts the smaller keys, and then numbers its own."""
-    value, smaller = tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
+def _sort_kernel(ids_ptr, inverse_order_ptr, order_ptr, ends_ptr, M, BLOCK: tl.constexpr):
+    """Counting sort with a program for each id: it counts the smaller ids, then places its own."""
+    own_id = tl.program_id(0)
+    num_smaller = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, M, BLOCK):
         rows = start + tl.arange(0, BLOCK)
-        smaller += (tl.load(keys_ptr + rows, rows < M, value) < value).to(tl.int32)
-    end = tl.sum(smaller)
+        num_smaller += (tl.load(ids_ptr + rows, rows < M, own_id) < own_id).to(tl.int32)
+    end = tl.sum(num_smaller)
     for start in range(0, M, BLOCK):
         rows = start + tl.arange(0, BLOCK)
-        mine = tl.load(keys_ptr + rows, rows < M, -1) == value
-        places = end + tl.cumsum(mine.to(tl.int32)) - 1
-        tl.store(places_ptr + rows, places, mine)
-        tl.store(order_ptr + places, rows, mine)
-        end += tl.sum(mine.to(tl.int32))
-    tl.store(ends_ptr + value, end)
+        is_own = tl.load(ids_ptr + rows, rows < M, -1) == own_id
+        positions = end + tl.cumsum(is_own.to(tl.int32)) - 1
+        tl.store(inverse_order_ptr + rows, positions, is_own)
+        tl.store(order_ptr + positions, rows, is_own)
+        end += tl.sum(is_own.to(tl.int32))
+    tl.store(ends_ptr + own_id, end)
 
 
 @triton.jit
 def _combine_kernel(
-    rows_ptr, places_ptr, weights_ptr, out_ptr, D, K: tl.constexpr, BLOCK: tl.constexpr
+    x_ptr, token_rows_ptr, weights_ptr, out_ptr, D, TOP_K: tl.constexpr, BLOCK: tl.constexpr
 ):
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for j in tl.static_range(K):
-        row = tl.load(
-            rows_ptr + tl.load(places_ptr + token * K + j) * D + columns, columns < D, 0.0
-        )
-        total = tl.fma(row.to(tl.float32), tl.load(weights_ptr + token * K + j), total)
-    tl.store(out_ptr + token * D + columns, total, columns < D)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.zeros((BLOCK,), tl.float32)
+    for j in tl.static_range(TOP_K):
+        row = tl.load(token_rows_ptr + token * TOP_K + j)
+        x = tl.load(x_ptr + row * D + columns, columns < D, 0.0)
+        acc = tl.fma(x.to(tl.float32), tl.load(weights_ptr + token * TOP_K + j), acc)
+    tl.store(out_ptr + token * D + columns, acc, columns < D)
 
 
-def sort(keys: Tensor, num_keys: int) -> Sorted:
-    """A key may also be `num_keys`, which goes after the last end."""
-    places, order = torch.empty_like(keys), torch.empty_like(keys)
-    ends = keys.new_zeros(num_keys + 1, dtype=torch.int32)
-    if len(keys):
-        _sort_kernel[(num_keys + 1,)](keys.contiguous(), places, order, ends, len(keys), _BLOCK)
-    return Sorted(places, order, ends[:-1])
+def sort(ids: Tensor, num_ids: int) -> SortResult:
+    """Stably sort ids [M] in range(num_ids). The id `num_ids` is padding, and goes after them."""
+    inverse_order = torch.empty_like(ids)
+    order = torch.empty_like(ids)
+    ends = ids.new_zeros(num_ids + 1, dtype=torch.int32)
+    if len(ids):
+        _sort_kernel[(num_ids + 1,)](ids.contiguous(), inverse_order, order, ends, len(ids), _BLOCK)
+    return SortResult(inverse_order, order, ends[:-1])
 
 
-def sort_torch(keys: Tensor, num_keys: int) -> Sorted:
-    ordered, order = keys.sort(stable=True)
-    values = torch.arange(num_keys, device=keys.device)
-    ends = torch.searchsorted(ordered, values, right=True, out_int32=True)
-    return Sorted(order.argsort(), order, ends)
+def sort_torch(ids: Tensor, num_ids: int) -> SortResult:
+    """Compute `sort` in torch."""
+    sorted_ids, order = ids.sort(stable=True)
+    all_ids = torch.arange(num_ids, device=ids.device)
+    ends = torch.searchsorted(sorted_ids, all_ids, right=True, out_int32=True)
+    return SortResult(order.argsort(), order, ends)
 
 
-def combine(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    """For places and weights [T, k]: each token's rows [M, D], weighted and added in order."""
-    (T, k), D = places.shape, rows.shape[1]
-    out = rows.new_empty(T, D)
+def combine(x: Tensor, token_rows: Tensor, weights: Tensor) -> Tensor:
+    """Sum each token's rows of x [M, D] in order, given `token_rows` and their `weights` [T, k]."""
+    T, top_k = token_rows.shape
+    D = x.shape[1]
+    out = x.new_empty(T, D)
     if T:
         _combine_kernel[(T, triton.cdiv(D, _BLOCK))](
-            rows.contiguous(), places.contiguous(), weights.contiguous(), out, D, k, _BLOCK
+            x.contiguous(), token_rows.contiguous(), weights.contiguous(), out, D, top_k, _BLOCK
         )
     return out
 
 
-def combine_torch(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    terms = [rows[p] * w[:, None] for p, w in zip(places.T, weights.T, strict=True)]
-    return sum(terms[1:], terms[0]).to(rows.dtype)
+def combine_torch(x: Tensor, token_rows: Tensor, weights: Tensor) -> Tensor:
+    """Compute `combine` in torch."""
+    pairs = zip(token_rows.T, weights.T, strict=True)
+    terms = [x[rows] * row_weights[:, None] for rows, row_weights in pairs]
+    return sum(terms[1:], terms[0]).to(x.dtype)

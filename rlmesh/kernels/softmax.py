@@ -9,28 +9,28 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.ordered import ordered_sum
-from rlmesh.kernels.truncation import Cutoff, mask, mask_torch
+from rlmesh.kernels.truncation import Cutoff, apply_cutoff, apply_cutoff_torch
 
-VOCAB_BLOCK = 1024
-_NO_CUT = (None, None, None)
+VOCAB_BLOCK = 1024  # TP shards hold whole blocks, so a block's sum is the same on any sharding
+_NO_CUTOFF = (None, None, None)
 
 
 class SoftmaxTerm(NamedTuple):
-    """It stands for exp(logits * scale - lse) * factors, and 0 wherever `cut` drops the logit."""
+    """Stands for exp(logits * scale - lse) * weights, and 0 where `cutoff` drops the logit."""
 
     lse: Tensor  # [R]
-    factors: Tensor  # [R]
-    cut: Cutoff | None = None
+    weights: Tensor  # [R]
+    cutoff: Cutoff | None = None
 
 
 @triton.jit
 def _block_sums_kernel(
     logits_ptr,
     scales_ptr,
-    cut_ptr,
-    last_ptr,
-    spared_ptr,
-    peaks_ptr,
+    cutoff_ptr,
+    last_column_ptr,
+    keep_column_ptr,
+    maxima_ptr,
     sums_ptr,
     checksums_ptr,
     BLOCK: tl.constexpr,
@@ -41,18 +41,20 @@ def _block_sums_kernel(
     checksum = tl.sum(logits.to(tl.int32, bitcast=True) >> 16) & 0x7FFF
     tl.store(checksums_ptr + block, checksum.to(tl.float32))
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    logits = mask(logits, row, columns, cut_ptr, last_ptr, spared_ptr)
+    logits = apply_cutoff(logits, row, columns, cutoff_ptr, last_column_ptr, keep_column_ptr)
     logits *= tl.load(scales_ptr + row)
-    peak = tl.max(logits)
-    tl.store(peaks_ptr + block, peak)
-    tl.store(sums_ptr + block, tl.sum(tl.exp(logits - tl.where(peak == -float("inf"), 0.0, peak))))
+    block_max = tl.max(logits)
+    tl.store(maxima_ptr + block, block_max)
+    sum_ptr = sums_ptr + block
+    shift = tl.where(block_max == -float("inf"), 0.0, block_max)
+    tl.store(sum_ptr, tl.sum(tl.exp(logits - shift)))
 
 
 @triton.jit
-def _softmax_times_kernel(
+def _weighted_softmax_kernel(
     logits_ptr, out_ptr, scale,
-    lse_ptr, factors_ptr, cut_ptr, last_ptr, spared_ptr,
-    lse2_ptr, factors2_ptr, cut2_ptr, last2_ptr, spared2_ptr,
+    lse_ptr, weights_ptr, cutoff_ptr, last_column_ptr, keep_column_ptr,
+    lse2_ptr, weights2_ptr, cutoff2_ptr, last_column2_ptr, keep_column2_ptr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -60,13 +62,13 @@ def _softmax_times_kernel(
     offsets = row * tl.num_programs(1) * BLOCK + columns
     logits = tl.load(logits_ptr + offsets).to(tl.float32)
     dtype = out_ptr.dtype.element_ty
-    kept = mask(logits, row, columns, cut_ptr, last_ptr, spared_ptr)
-    total = (tl.exp(kept * scale - tl.load(lse_ptr + row)) * tl.load(factors_ptr + row)).to(dtype)
+    kept = apply_cutoff(logits, row, columns, cutoff_ptr, last_column_ptr, keep_column_ptr)
+    out = (tl.exp(kept * scale - tl.load(lse_ptr + row)) * tl.load(weights_ptr + row)).to(dtype)
     if lse2_ptr is not None:
-        kept = mask(logits, row, columns, cut2_ptr, last2_ptr, spared2_ptr)
-        term = tl.exp(kept * scale - tl.load(lse2_ptr + row)) * tl.load(factors2_ptr + row)
-        total += term.to(dtype)
-    tl.store(out_ptr + offsets, total)
+        kept = apply_cutoff(logits, row, columns, cutoff2_ptr, last_column2_ptr, keep_column2_ptr)
+        term = tl.exp(kept * scale - tl.load(lse2_ptr + row)) * tl.load(weights2_ptr + row)
+        out += term.to(dtype)
+    tl.store(out_ptr + offsets, out)
 
 
 @triton.jit
@@ -78,22 +80,24 @@ def _entropy_kernel(logits_ptr, lse_ptr, out_ptr, scale, BLOCK: tl.constexpr):
     tl.store(out_ptr + block, -tl.sum(tl.exp(logprobs) * logprobs))
 
 
-def block_sums(logits: Tensor, scales: Tensor, cut: Cutoff | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the peak, sum(exp(logit - peak)) and a checksum of each VOCAB_BLOCK of logits [R, V].
+def block_sums(
+    logits: Tensor, scales: Tensor, cutoff: Cutoff | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the max, sum(exp(logit - max)) and a checksum of each VOCAB_BLOCK of logits [R, V].
 
     All are fp32 [R, V / VOCAB_BLOCK]. The first two are of logits * scales [R], where a logit that
-    `cut` drops counts as -inf, and a block that is -inf throughout has sum 0. The checksum adds up
-    the bf16 bits of all logits modulo 2^15, which makes it 0 for -0.0 and for a block of -inf.
+    `cutoff` drops counts as -inf, and a block that is -inf throughout has sum 0. The checksum adds
+    up the bf16 bits of all logits modulo 2^15, which makes it 0 for -0.0 and for a block of -inf.
     """
-    peaks = scales.new_empty(len(logits), logits.shape[1] // VOCAB_BLOCK)
-    sums = torch.empty_like(peaks)
-    checksums = torch.empty_like(peaks)
-    _block_sums_kernel[peaks.shape](
-        logits.contiguous(), scales.contiguous(), *(cut or _NO_CUT), peaks, sums, checksums,
-        VOCAB_BLOCK,
+    maxima = scales.new_empty(len(logits), logits.shape[1] // VOCAB_BLOCK)
+    sums = torch.empty_like(maxima)
+    checksums = torch.empty_like(maxima)
+    _block_sums_kernel[maxima.shape](
+        logits.contiguous(), scales.contiguous(), *(cutoff or _NO_CUTOFF),
+        maxima, sums, checksums, VOCAB_BLOCK,
         num_warps=2, enable_fp_fusion=False,
     )  # fmt: skip
-    return peaks, sums, checksums
+    return maxima, sums, checksums
 
 
 def _scaled(logits: Tensor, scale: Tensor | float) -> Tensor:
@@ -101,43 +105,50 @@ def _scaled(logits: Tensor, scale: Tensor | float) -> Tensor:
 
 
 def block_sums_torch(
-    logits: Tensor, scales: Tensor, cut: Cutoff | None, wide: torch.dtype
+    logits: Tensor, scales: Tensor, cutoff: Cutoff | None, compute_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    blocks = _scaled(mask_torch(logits, cut), scales[:, None]).unflatten(1, (-1, VOCAB_BLOCK))
-    peaks = blocks.amax(-1)
-    shift = peaks.masked_fill(peaks == -torch.inf, 0.0)
-    sums = ordered_sum(blocks.sub_(shift[..., None]).to(wide).exp_())[..., 0].float()
+    """Compute `block_sums` in torch."""
+    blocks = _scaled(apply_cutoff_torch(logits, cutoff), scales[:, None]).unflatten(
+        1, (-1, VOCAB_BLOCK)
+    )
+    maxima = blocks.amax(-1)
+    shift = maxima.masked_fill(maxima == -torch.inf, 0.0)
+    sums = ordered_sum(blocks.sub_(shift[..., None]).to(compute_dtype).exp_())[..., 0].float()
     bits = logits.bfloat16().view(torch.int16).unflatten(1, (-1, VOCAB_BLOCK))
-    return peaks, sums, (bits.sum(-1, dtype=torch.int16) & 0x7FFF).float()
+    return maxima, sums, (bits.sum(-1, dtype=torch.int16) & 0x7FFF).float()
 
 
 def weighted_softmax(logits: Tensor, scale: float, terms: Sequence[SoftmaxTerm]) -> Tensor:
-    """Add up one or two terms over logits [R, V], each first rounded to the logits' dtype."""
+    """Return the sum [R, V] of one or two terms, each first rounded to the logits' dtype.
+
+    This is the dense part of the log-probs' gradient with respect to the logits.
+    """
     out = torch.empty_like(logits)
-    tensors: list[tuple[Tensor | None, ...]] = [
-        (t.lse.contiguous(), t.factors.contiguous(), *(t.cut or _NO_CUT)) for t in terms
+    term_args: list[tuple[Tensor | None, ...]] = [
+        (t.lse.contiguous(), t.weights.contiguous(), *(t.cutoff or _NO_CUTOFF)) for t in terms
     ]
     if len(terms) == 1:
-        tensors.append((None, None, *_NO_CUT))
-    first, second = tensors
-    _softmax_times_kernel[(len(logits), logits.shape[1] // VOCAB_BLOCK)](
+        term_args.append((None, None, *_NO_CUTOFF))
+    first, second = term_args
+    _weighted_softmax_kernel[(len(logits), logits.shape[1] // VOCAB_BLOCK)](
         logits.contiguous(), out, scale, *first, *second, VOCAB_BLOCK
     )
     return out
 
 
 def weighted_softmax_torch(
-    logits: Tensor, scale: float, terms: Sequence[SoftmaxTerm], wide: torch.dtype
+    logits: Tensor, scale: float, terms: Sequence[SoftmaxTerm], compute_dtype: torch.dtype
 ) -> Tensor:
+    """Compute `weighted_softmax` in torch."""
     values = []
-    for lse, factors, cut in terms:
-        shifted = _scaled(mask_torch(logits, cut), scale).sub_(lse[:, None])
-        values.append(shifted.to(wide).exp_().mul_(factors[:, None]).to(logits.dtype))
+    for lse, weights, cutoff in terms:
+        shifted = _scaled(apply_cutoff_torch(logits, cutoff), scale).sub_(lse[:, None])
+        values.append(shifted.to(compute_dtype).exp_().mul_(weights[:, None]).to(logits.dtype))
     return sum(values[1:], values[0])
 
 
 def entropy(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
-    """Each row's sum of -p log p, for log p = logits [R, V] * scale - lse [R]."""
+    """Return each row's sum of -p log p, for log p = logits [R, V] * scale - lse [R]."""
     out = lse.new_empty(len(logits), logits.shape[1] // VOCAB_BLOCK)
     _entropy_kernel[out.shape](
         logits.contiguous(), lse.contiguous(), out, scale, VOCAB_BLOCK, num_warps=2
@@ -146,5 +157,6 @@ def entropy(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
 
 
 def entropy_torch(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
+    """Compute `entropy` in torch."""
     logprobs = _scaled(logits, scale).sub_(lse[:, None]).clamp_(min=-1e4)
     return -logprobs.exp().mul_(logprobs).sum(1)

@@ -1,61 +1,77 @@
-"""xformers' memory-efficient attention, which adds in its own order: not the generator's bits."""
+"""xformers' memory-efficient attention. It sums in its own order, so it is not exact."""
 
 import ctypes
 from functools import cache
-from importlib import metadata
+from importlib.metadata import PackageNotFoundError, distribution
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlmesh.errors import ConfigError
-from rlmesh.kernels.metadata import AttentionMetadata, take_rows
+from rlmesh.kernels.metadata import AttentionMetadata
+from rlmesh.kernels.ordered import gather_rows
 
-_RUNTIME = "nvidia-cuda-runtime-cu12"
+_CUDA_RUNTIME = "nvidia-cuda-runtime-cu12"
 
 
 def check_installed() -> None:
+    """Raise ConfigError unless the xformers extra is installed."""
     try:
-        for package in ("xformers", _RUNTIME):
-            metadata.distribution(package)
-    except metadata.PackageNotFoundError:
+        for package in ("xformers", _CUDA_RUNTIME):
+            distribution(package)
+    except PackageNotFoundError:
         raise ConfigError(
             "attention='xformers' needs the extra: uv sync --extra xformers"
         ) from None
 
 
 @cache
-def _operations() -> Any:
+def _import_fmha() -> Any:
     # Its wheel is built for CUDA 12, whose runtime torch does not bring.
-    runtime = metadata.distribution(_RUNTIME).locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")
+    runtime = distribution(_CUDA_RUNTIME).locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")
     ctypes.CDLL(str(runtime))
     from xformers.ops import fmha
 
     return fmha
 
 
-class Sequences(NamedTuple):
-    """A trainer's layout, in which each span has a copy of all the keys that it reads."""
+class XformersMetadata(NamedTuple):
+    """A training batch as separate sequences, each with its own copy of the keys that it reads."""
 
-    key_rows: Tensor
-    mask: Any
+    key_rows: Tensor  # rows of k and v, for one sequence after another
+    mask: Any  # xformers' block-diagonal causal mask
 
     @staticmethod
-    def of(layout: AttentionMetadata) -> "Sequences":
-        assert layout.page_size == 1
-        starts = layout.positions[[first for first, _, _ in layout.spans]].tolist()
-        queries = [count for _, count, _ in layout.spans]
-        keys = [start + count for start, count in zip(starts, queries, strict=True)]
-        rows = [layout.pages[at : at + n] for (_, _, at), n in zip(layout.spans, keys, strict=True)]
-        masks = _operations().attn_bias.BlockDiagonalMask
-        mask = masks.from_seqlens(queries, keys, device=layout.pages.device)
-        return Sequences(torch.cat(rows).long(), mask.make_causal_from_bottomright())
+    def of(metadata: AttentionMetadata) -> "XformersMetadata":
+        """Convert a trainer's metadata. A paged KV cache is not supported."""
+        assert metadata.page_size == 1
+        first_tokens = [first_token for first_token, _, _ in metadata.spans]
+        starts = metadata.positions[first_tokens].tolist()
+        query_lens = []
+        key_lens = []
+        key_rows = []
+        for start, (_, num_tokens, page_start) in zip(starts, metadata.spans, strict=True):
+            num_keys = start + num_tokens
+            query_lens.append(num_tokens)
+            key_lens.append(num_keys)
+            key_rows.append(metadata.pages[page_start : page_start + num_keys])
+        mask_class = _import_fmha().attn_bias.BlockDiagonalMask
+        mask = mask_class.from_seqlens(query_lens, key_lens, device=metadata.pages.device)
+        return XformersMetadata(torch.cat(key_rows).long(), mask.make_causal_from_bottomright())
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
-    """As `attention.attention`. Its backward pass needs a key head for each query head."""
-    group = q.shape[1] // k.shape[1]
-    k, v = (take_rows(x, sequences.key_rows) for x in (k, v))
-    k, v = (x[None, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
-    attend = _operations().memory_efficient_attention
-    return attend(q[None], k, v, sequences.mask, scale=scale)[0]
+def attention(q: Tensor, k: Tensor, v: Tensor, metadata: XformersMetadata, scale: float) -> Tensor:
+    """Attend from q [T, H, head_dim] to k and v [rows, KV, head_dim] with xformers."""
+    num_queries_per_kv = q.shape[1] // k.shape[1]
+
+    def repeat_kv(x: Tensor) -> Tensor:
+        """Give each query head a KV head of its own, which xformers' backward pass needs."""
+        x = gather_rows(x, metadata.key_rows)[None, :, :, None]
+        return x.expand(-1, -1, -1, num_queries_per_kv, -1).flatten(2, 3)  # [1, keys, H, head_dim]
+
+    fmha = _import_fmha()
+    out = fmha.memory_efficient_attention(
+        q[None], repeat_kv(k), repeat_kv(v), metadata.mask, scale=scale
+    )
+    return out[0]

@@ -1,1 +1,1 @@
-"""One decoder for every role, and its way from and to Hugging Face folders."""
+"""The decoder that every role runs, and its conversion from and to Hugging Face folders."""

@@ -1,9 +1,7 @@
-"""Whether each operation gives a token the same bits alone and in a batch, on this device."""
+"""Check that each operation gives a token the same bits alone and in a batch, on this device."""
 
 import logging
-from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
@@ -21,104 +19,145 @@ from rlmesh.parallel.collectives import RankGroup
 
 logger = logging.getLogger(__name__)
 
-
-_TOKENS = 300
-_PARTS = (slice(0, 1), slice(5, 22), slice(_TOKENS - 1, _TOKENS), slice(37, 237))
+_NUM_TOKENS = 300
+# Each of these is run as a batch of its own, and compared with its rows of the whole batch.
+_SUB_BATCHES = (slice(0, 1), slice(5, 22), slice(_NUM_TOKENS - 1, _NUM_TOKENS), slice(37, 237))
 
 
 @torch.no_grad()
 def check_batch_invariance(
     kernels: Kernels, weight_shapes: Collection[tuple[int, int]], device: torch.device
 ) -> dict[str, str | None]:
-    """By operation: what is wrong with it, if anything."""
-    rng = torch.Generator().manual_seed(0)
-
-    # The portable kernels take fp32 too, and then no rounding to bf16 hides a difference.
-    narrow = kernels.dtype if kernels.fused else torch.float32
-
-    def noise(*shape: int, dtype: torch.dtype = narrow) -> Tensor:
-        return torch.randn(shape, generator=rng).to(device, dtype)
-
-    T, weight, qk_norm = _TOKENS, noise(1000), QKNorm(noise(2, 128), 1e-6)
-    wide = partial(noise, dtype=torch.float32)
-    checks: dict[str, Callable[[], bool]] = {
-        "matmul": lambda: all(
-            is_batch_invariant(kernels, shape, device) for shape in weight_shapes
-        ),
-        "experts' matmul": partial(_experts_agree, kernels, device),
-        "attention": lambda: all(
-            _attention_agrees(kernels, noise(T, 8, dim), *noise(2, T, 4, dim)) for dim in (32, 128)
-        ),
-        "norm": lambda: _rows_agree(
-            lambda *x: kernels.add_rms_norm(*x, weight, 1e-6), noise(T, 1000), wide(T, 1000)
-        ),
-        "rope": lambda: _rows_agree(
-            lambda x, *turns: kernels.rope(x, 4, Rotation(*turns), qk_norm, None),
-            *(noise(T, 8, 128), wide(T, 64), wide(T, 64)),
-        ),
-        "activation": lambda: _rows_agree(lambda x: [kernels.swiglu(x)], noise(T, 2002) * 3),
-        "log-softmax": lambda: _rows_agree(
-            partial(_logprobs, kernels), noise(T, 5 * VOCAB_BLOCK) * 3
-        ),
+    """Run each operation on `device`. Return what is wrong with each, or None, by its name."""
+    checks = _Checks(kernels, weight_shapes, device)
+    operations = {
+        "matmul": checks.matmul,
+        "experts' matmul": checks.grouped_matmul,
+        "attention": checks.attention,
+        "norm": checks.norm,
+        "rope": checks.rope,
+        "activation": checks.activation,
+        "log-softmax": checks.log_softmax,
     }
-    found: dict[str, str | None] = {}
-    for name, holds in checks.items():
+    problems: dict[str, str | None] = {}
+    for name, is_invariant in operations.items():
         try:
-            found[name] = None if holds() else "its bits depend on the batch"
+            problems[name] = None if is_invariant() else "its bits depend on the batch"
         except Exception as error:  # such as an operation that the device lacks
-            found[name] = f"it fails with {type(error).__name__}: {error}".splitlines()[0]
-    return found
+            problems[name] = f"it fails with {type(error).__name__}: {error}".splitlines()[0]
+    return problems
 
 
-def require_exactness(found: dict[str, str | None], device_name: str, exact: bool) -> None:
-    """`found` are the `faults`. Without `exact` they only get a warning."""
-    if causes := "; ".join(f"{name}: {fault}" for name, fault in found.items() if fault):
-        message = f"exact mode does not hold on the {device_name} ({causes})"
-        if exact:
-            raise ConfigError(f"{message}. Try other kernels, or go on with exact=False")
-        logger.warning(message)
+def require_exactness(problems: dict[str, str | None], device_name: str, exact: bool) -> None:
+    """Raise ConfigError if `check_batch_invariance` found problems. Without `exact`, only warn."""
+    causes = "; ".join(f"{name}: {problem}" for name, problem in problems.items() if problem)
+    if not causes:
+        return
+    message = f"exact mode does not hold on the {device_name} ({causes})"
+    if exact:
+        raise ConfigError(f"{message}. Try other kernels, or go on with exact=False")
+    logger.warning(message)
 
 
-def _rows_agree(operation: Callable[..., Any], *inputs: Tensor) -> bool:
-    together = operation(*inputs)
-    return all(
-        torch.equal(alone, whole[rows])
-        for rows in _PARTS
-        for alone, whole in zip(
-            operation(*(x[rows].clone() for x in inputs)), together, strict=True
+class _Checks:
+    """Each public method tells whether one operation is batch-invariant, on seeded inputs."""
+
+    def __init__(
+        self, kernels: Kernels, weight_shapes: Collection[tuple[int, int]], device: torch.device
+    ) -> None:
+        self.kernels = kernels
+        self.weight_shapes = weight_shapes
+        self.device = device
+        self.rng = torch.Generator().manual_seed(0)
+        # The portable kernels take fp32 too, and then no rounding to bf16 hides a difference.
+        self.dtype = kernels.dtype if kernels.fused else torch.float32
+        self.norm_weight = self._randn(1000)
+        self.qk_norm = QKNorm(self._randn(2, 128), 1e-6)
+
+    def matmul(self) -> bool:
+        return all(
+            is_batch_invariant(self.kernels, shape, self.device) for shape in self.weight_shapes
         )
-    )
+
+    def grouped_matmul(self) -> bool:
+        """Three experts with the same weight must give the bits of one plain matmul."""
+        x, weight = cancelling_operands(_NUM_TOKENS, 256, 1024, self.kernels.dtype, self.device)
+        expert_ends = torch.tensor([1, 18, _NUM_TOKENS], dtype=torch.int32, device=self.device)
+        grouped = self.kernels.grouped_matmul(x, weight.repeat(3, 1, 1), expert_ends)
+        return torch.equal(grouped, self.kernels.matmul(x, weight, None))
+
+    def attention(self) -> bool:
+        return self._attention(head_dim=32) and self._attention(head_dim=128)
+
+    def norm(self) -> bool:
+        def norm(hidden: Tensor, residual: Tensor) -> Sequence[Tensor]:
+            return self.kernels.add_rms_norm(hidden, residual, self.norm_weight, 1e-6)
+
+        hidden = self._randn(_NUM_TOKENS, 1000)
+        residual = self._randn(_NUM_TOKENS, 1000, dtype=torch.float32)
+        return _rows_agree(norm, hidden, residual)
+
+    def rope(self) -> bool:
+        def rope(qkv: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+            return self.kernels.rope(qkv, 4, Rotation(cos, sin), self.qk_norm, None)
+
+        qkv = self._randn(_NUM_TOKENS, 8, 128)
+        cos = self._randn(_NUM_TOKENS, 64, dtype=torch.float32)
+        sin = self._randn(_NUM_TOKENS, 64, dtype=torch.float32)
+        return _rows_agree(rope, qkv, cos, sin)
+
+    def activation(self) -> bool:
+        gate_up = self._randn(_NUM_TOKENS, 2002) * 3
+        return _rows_agree(lambda x: [self.kernels.swiglu(x)], gate_up)
+
+    def log_softmax(self) -> bool:
+        logits = self._randn(_NUM_TOKENS, 5 * VOCAB_BLOCK) * 3
+        return _rows_agree(self._top_logprobs, logits)
+
+    def _randn(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self.rng).to(self.device, dtype or self.dtype)
+
+    def _top_logprobs(self, logits: Tensor) -> list[Tensor]:
+        """Return the log-probs of the likeliest tokens, without and with top-k and top-p."""
+        tp = RankGroup()
+        ones = logits.new_ones(len(logits), dtype=torch.float32)
+        tokens = logits.argmax(1)
+        cutoff = find_cutoff(logits, ones, 50 * ones.long(), 0.9 * ones, self.kernels, tp)
+        untruncated = Softmax.of(logits, ones, self.kernels, tp)
+        truncated = Softmax.of(logits, ones, self.kernels, tp, cutoff)
+        return [untruncated.logprobs(tokens), truncated.logprobs(tokens)]
+
+    def _attention(self, head_dim: int) -> bool:
+        """Compare a whole sequence with chunks and single tokens of it, and shards of its heads."""
+        q = self._randn(_NUM_TOKENS, 8, head_dim)
+        k, v = self._randn(2, _NUM_TOKENS, 4, head_dim)
+
+        def attend(rows: slice, num_kv_heads: int) -> Tensor:
+            span = Span(rows.start, rows.stop - rows.start, np.arange(_NUM_TOKENS))
+            tile_rows = self.kernels.tile_rows if span.num_tokens > 1 else SMALL_TILE_ROWS
+            metadata = AttentionMetadata.of([span], 1, 2, tile_rows, self.device)
+            return self.kernels.attention(
+                q[rows, : 2 * num_kv_heads].contiguous(),
+                k[:, :num_kv_heads].contiguous(),
+                v[:, :num_kv_heads].contiguous(),
+                metadata,
+                0.1,
+            )
+
+        whole = attend(slice(0, _NUM_TOKENS), num_kv_heads=4)
+        return all(
+            torch.equal(attend(rows, num_kv_heads), whole[rows, : 2 * num_kv_heads])
+            for rows in _SUB_BATCHES
+            for num_kv_heads in (4, 2, 1)
+        )
 
 
-def _logprobs(kernels: Kernels, logits: Tensor) -> list[Tensor]:
-    """Of the likeliest token, with and without truncation."""
-    ones, likeliest = logits.new_ones(len(logits), dtype=torch.float32), logits.argmax(1)
-    cut = find_cutoff(logits, ones, 50 * ones.long(), 0.9 * ones, kernels, RankGroup())
-    return [
-        Softmax.of(logits, ones, kernels, RankGroup(), c).logprobs(likeliest) for c in (None, cut)
-    ]
-
-
-def _experts_agree(kernels: Kernels, device: torch.device) -> bool:
-    x, weight = cancelling_operands(_TOKENS, 256, 1024, kernels.dtype, device)
-    ends = torch.tensor([1, 18, _TOKENS], dtype=torch.int32, device=device)
-    grouped = kernels.grouped_matmul(x, weight.repeat(3, 1, 1), ends)
-    return torch.equal(grouped, kernels.matmul(x, weight, None))
-
-
-def _attention_agrees(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """A whole sequence, against chunks and single tokens of it and shards of its heads."""
-
-    def attend(rows: slice, num_kv_heads: int) -> Tensor:
-        span = Span(rows.start, rows.stop - rows.start, np.arange(len(k)))
-        tile_rows = kernels.tile_rows if span.num_tokens > 1 else SMALL_TILE_ROWS
-        layout = AttentionMetadata.of([span], 1, 2, tile_rows, q.device)
-        keys = (x[:, :num_kv_heads].contiguous() for x in (k, v))
-        return kernels.attention(q[rows, : 2 * num_kv_heads].contiguous(), *keys, layout, 0.1)
-
-    whole = attend(slice(0, len(q)), 4)
-    return all(
-        torch.equal(attend(rows, count), whole[rows, : 2 * count])
-        for rows in _PARTS
-        for count in (4, 2, 1)
-    )
+def _rows_agree(operation: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> bool:
+    """Tell whether each sub-batch of the inputs gets the outputs that it has in the whole batch."""
+    batch_outputs = operation(*inputs)
+    for rows in _SUB_BATCHES:
+        outputs = operation(*(x[rows].clone() for x in inputs))
+        for output, batch_output in zip(outputs, batch_outputs, strict=True):
+            if not torch.equal(output, batch_output[rows]):
+                return False
+    return True

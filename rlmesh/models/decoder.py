@@ -1,278 +1,228 @@
 """The decoder that the generator, the trainer and the reference all run, on any sharding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from rlmesh.kernels import quantize
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.registry import Kernels
-from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
+from rlmesh.kernels.rope import CacheWrite, Rotation
 from rlmesh.kernels.softmax import VOCAB_BLOCK
-from rlmesh.models.layers.experts import Experts, MixtureOfExperts
-from rlmesh.models.layers.linear import Linear, Matrices, Shard
+from rlmesh.models.layers.experts import Experts
+from rlmesh.models.layers.linear import Linear, QuantizableModule
+from rlmesh.models.layers.transformer import (
+    MLP,
+    Attention,
+    DecoderLayer,
+    ForwardContext,
+    RMSNorm,
+    scaled,
+)
 from rlmesh.models.spec import ModelSpec
-from rlmesh.models.vision.encoder import Vision
-from rlmesh.models.vision.inputs import Part
+from rlmesh.models.vision.encoder import VisionEncoder
+from rlmesh.models.vision.inputs import ImageSlice
+from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """Packed tokens, for one forward pass. All ranks of a `tp` group are given the same."""
+    """The T packed tokens of one forward pass. All ranks of a TP group are given the same batch."""
 
     input_ids: Tensor  # [T], int64
     attn_metadata: AttentionMetadata
-    logits_indices: Tensor | None = None  # the rows whose hidden state is wanted; None is all
-    kv_cache: Tensor | None = (
-        None  # [layers, 2, slots, KV, head_dim]: the generator's keys and values
-    )
-    slot_mapping: Tensor | None = None  # [T], int64: where in the cache each token belongs
+    logits_indices: Tensor | None = None  # the tokens whose hidden state is wanted; None is all
+    kv_cache: Tensor | None = None  # [layers, 2, slots, KV, head_dim], on the generator only
+    slot_mapping: Tensor | None = None  # [T], int64: each token's slot in the KV cache
     static_shapes: bool = False  # no shape may depend on the tokens, as in a CUDA graph
-    images: Sequence[Part] = ()
-    mrope_positions: Tensor | None = (
-        None  # [T, 3], int64: RoPE's positions, if not those of the layout
-    )
-
-
-@dataclass(frozen=True)
-class _Context:
-    """What a layer needs besides its input."""
-
-    layout: Any  # as the kernels arrange it
-    rotation: Rotation
-    cache: CacheWrite | None
-    static_shapes: bool
-
-
-class Norm(nn.Module):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, feeds_matmul: bool) -> None:
-        super().__init__()
-        self.spec, self.kernels, self.options = (
-            spec,
-            kernels,
-            kernels.quantizing if feeds_matmul else {},
-        )
-        self.weight = nn.Parameter(torch.empty(spec.hidden_size))
-
-    def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        weight, spec = self.weight.to(update.dtype), self.spec
-        return self.kernels.add_rms_norm(
-            _times(update, spec.residual_scale), residual, weight, spec.norm_eps, **self.options
-        )
-
-
-class Attention(nn.Module):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
-        super().__init__()
-        self.spec, self.kernels, self.tp = spec, kernels, ranks.tp
-        queries = Shard.of(spec.num_heads * spec.head_dim, ranks.tp)
-        keys = Shard.of(spec.num_kv_heads * spec.head_dim, ranks.tp, ranks.kv_copies)
-        self.qkv = Linear(spec.hidden_size, [queries, keys, keys], spec.qkv_bias, kernels, ranks.tp)
-        self.qk_norm = nn.Parameter(torch.empty(2, spec.head_dim)) if spec.qk_norm else None
-        self.out = Linear(
-            queries.total, [Shard.of(spec.hidden_size, ranks.tp)], spec.out_bias, kernels, ranks.tp
-        )
-
-    def forward(self, x: Tensor, context: _Context) -> Tensor:
-        spec, tp, norm = self.spec, self.tp, None
-        if self.qk_norm is not None:
-            norm = QKNorm(self.qk_norm.to(x.dtype), spec.norm_eps)
-        qkv = self.qkv(x).unflatten(1, (-1, spec.head_dim))  # this rank's [T, H + 2 KV, head_dim]
-        q, k, v = self.kernels.rope(
-            qkv, spec.num_heads // tp.size, context.rotation, norm, context.cache
-        )
-        heads = self.kernels.attention(q, k, v, context.layout, spec.attention_scale)
-        return tp.all_gather_columns(self.out(tp.all_gather_columns(heads.flatten(1))))
-
-
-class MLP(nn.Module):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
-        super().__init__()
-        self.kernels, self.tp = kernels, ranks.tp
-        inner, outer = (
-            Shard.of(spec.intermediate_size, ranks.tp),
-            Shard.of(spec.hidden_size, ranks.tp),
-        )
-        self.gate_up = Linear(spec.hidden_size, [inner, inner], spec.mlp_bias, kernels, ranks.tp)
-        self.down = Linear(spec.intermediate_size, [outer], spec.mlp_bias, kernels, ranks.tp)
-
-    def forward(self, x: Tensor, static_shapes: bool) -> Tensor:
-        options = self.kernels.quantizing if self.tp.size == 1 else {}  # or after the gather
-        x = self.tp.all_gather_columns(self.kernels.swiglu(self.gate_up(x), **options))
-        return self.tp.all_gather_columns(self.down(x))
-
-
-class Layer(nn.Module):
-    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks, sparse: bool) -> None:
-        super().__init__()
-        self.attention_norm, self.attention = (
-            Norm(spec, kernels, True),
-            Attention(spec, kernels, ranks),
-        )
-        self.mlp_norm = Norm(spec, kernels, not sparse)
-        self.mlp = (MixtureOfExperts if sparse else MLP)(spec, kernels, ranks)
-
-    def forward(
-        self, update: Tensor, residual: Tensor, context: _Context, recompute: bool
-    ) -> tuple[Tensor, Tensor]:
-        """`update` [T, D] is the last block's output, which the next norm adds to `residual`."""
-        if not recompute:
-            return self._blocks(update, residual, context)
-        # Stopping early would leave the experts, which FSDP wraps on their own, in mid-call.
-        return checkpoint(
-            self._blocks, update, residual, context, use_reentrant=False,
-            preserve_rng_state=False, early_stop=isinstance(self.mlp, MLP),
-        )  # fmt: skip
-
-    def _blocks(self, update: Tensor, residual: Tensor, context: _Context) -> tuple[Tensor, Tensor]:
-        x, residual = self.attention_norm(update, residual)
-        x, residual = self.mlp_norm(self.attention(x, context), residual)
-        return self.mlp(x, context.static_shapes), residual
+    images: Sequence[ImageSlice] = ()
+    mrope_positions: Tensor | None = None  # [T, 3], int64; None is the positions in attn_metadata
 
 
 class Decoder(nn.Module):
-    """One rank's shard of a model. It is built without storage, and `allocate` gives it some."""
+    """One rank's shard of a causal language model.
 
-    rotations: Tensor  # [2, positions, head_dim / 2]: cos and sin, always fp32
-    mrope_axes: Tensor | None  # [head_dim / 2]: which of a token's three positions turns each pair
+    It is built on the meta device, which is enough to measure it. `allocate` gives it storage.
+    """
+
+    cos_sin_cache: Tensor  # [2, positions, head_dim / 2], always fp32
+    mrope_axes: Tensor | None  # [head_dim / 2]: which of a token's 3 positions each frequency uses
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks = Ranks()) -> None:
         super().__init__()
-        self.spec, self.kernels, self.ranks = spec, kernels, ranks
-        self.recompute = False
-        self.num_kv_heads = max(spec.num_kv_heads // ranks.tp.size, 1)
-        self.num_queries_per_kv = (
-            spec.num_heads // ranks.tp.size // self.num_kv_heads
-        )  # query heads to each
-        # Each rank has whole blocks of the vocabulary, so the last ones' tables end in padding.
-        rows = -(-spec.vocab_size // (VOCAB_BLOCK * ranks.tp.size)) * VOCAB_BLOCK
-        self.vocab_shard = Shard.of(rows * ranks.tp.size, ranks.tp)
+        tp = ranks.tp
+        self.spec = spec
+        self.kernels = kernels
+        self.ranks = ranks
+        self.recompute = False  # activation checkpointing, layer by layer
+        self.num_kv_heads = max(spec.num_kv_heads // tp.size, 1)  # on this rank
+        self.num_queries_per_kv = spec.num_heads // tp.size // self.num_kv_heads
+        # Each rank has whole blocks of the vocabulary, so the last ranks' tables end in padding.
+        vocab_rows = -(-spec.vocab_size // (VOCAB_BLOCK * tp.size)) * VOCAB_BLOCK
+        self.vocab_shard = ShardSpec.split(vocab_rows * tp.size, tp)
         with torch.device("meta"):
-            self.embedding = nn.Parameter(torch.empty(rows, spec.hidden_size))
+            self.embed_tokens = nn.Parameter(torch.empty(vocab_rows, spec.hidden_size))
             self.layers = nn.ModuleList(
-                Layer(spec, kernels, ranks, index in spec.moe_layers)
+                DecoderLayer(spec, kernels, ranks, is_moe=index in spec.moe_layers)
                 for index in range(spec.num_layers)
             )
-            self.norm = Norm(spec, kernels, False)
-            self.untied_head = (
-                None if spec.tied_head else nn.Parameter(torch.empty(rows, spec.hidden_size))
+            self.norm = RMSNorm(spec, kernels)
+            self.untied_lm_head = (
+                None if spec.tied_head else nn.Parameter(torch.empty(vocab_rows, spec.hidden_size))
             )
-            self.vision = Vision(spec, kernels) if spec.vision else None
+            self.vision = VisionEncoder(spec, kernels) if spec.vision else None
             if spec.lora_rank:
                 self.to(kernels.dtype).requires_grad_(False)
-                for linear in (m for m in self.matrices() if isinstance(m, Linear)):
+                for linear in self._projections():
                     linear.add_adapters(spec.lora_rank, spec.lora_scale)
         for module in self.fp8_modules():
             module.allocate_fp8(self.device)
 
-    def matrices(self) -> list[Matrices]:
-        """Those of attention, MLPs and experts, and not the routers."""
-        blocks = (m for m in self.modules() if isinstance(m, Attention | MLP))
-        linears = [m for block in blocks for m in block.children() if isinstance(m, Linear)]
-        return [*linears, *(m for m in self.modules() if isinstance(m, Experts))]
+    @property
+    def lm_head(self) -> Tensor:
+        """This rank's rows of the LM head's weight."""
+        return self.embed_tokens if self.untied_lm_head is None else self.untied_lm_head
 
-    def fp8_modules(self) -> list[Matrices]:
-        return self.matrices() if self.spec.fp8 else []
+    @property
+    def device(self) -> torch.device:
+        return self.embed_tokens.device
 
     def allocate(
         self, device: torch.device, max_positions: int, trainable: bool = False
     ) -> "Decoder":
-        """Zero the weights on `device`. Those that are to be trained are fp32."""
+        """Allocate the weights on `device`, filled with zeros, and return the decoder.
+
+        Weights that are trained are fp32 masters, sharded with FSDP where the ranks call for it.
+        """
         if not trainable:
             self.to(self.kernels.dtype).requires_grad_(False)
-            for weight in (m.get_parameter(name) for m in self.fp8_modules() for name in m.rows):
-                weight.data = weight.data.to(quantize.DTYPE)
+            for module in self.fp8_modules():
+                module.cast_weights_to_fp8()
         elif self.ranks.need_fsdp:
-            from rlmesh.parallel.fsdp import apply_fsdp
+            from rlmesh.parallel.fsdp import apply_fsdp  # slow to import
 
-            experts = [m for m in self.modules() if isinstance(m, Experts)]
-            apply_fsdp(self, list(self.layers), experts, self.ranks, self.kernels.dtype, device)
-        for parameter in self.to_empty(device=device).parameters():
+            layers = list(self.layers)
+            apply_fsdp(self, layers, self._experts(), self.ranks, self.kernels.dtype, device)
+        self.to_empty(device=device)
+        for parameter in self.parameters():
             parameter.detach().zero_()
         for module in self.fp8_modules():
             module.allocate_fp8(device)
-        # The angle is rounded to fp32 as it was when the model was trained.
-        frequencies = np.array(self.spec.rope_frequencies, np.float32)
-        angles = np.outer(np.arange(max_positions, dtype=np.float32), frequencies).astype(
-            np.float64
-        )
-        rotations = np.stack([np.cos(angles), np.sin(angles)]) * self.spec.rope_scale
-        self.rotations = torch.from_numpy(rotations).float().to(device)
-        axes = self.spec.vision and self.spec.vision.mrope_axes
-        self.mrope_axes = torch.tensor(axes, device=device) if axes else None
+        self.cos_sin_cache = _cos_sin_cache(self.spec, max_positions).to(device)
+        vision = self.spec.vision
+        self.mrope_axes = None
+        if vision is not None and vision.mrope_axes:
+            self.mrope_axes = torch.tensor(vision.mrope_axes, device=device)
         return self
 
-    @property
-    def lm_head(self) -> Tensor:
-        return self.embedding if self.untied_head is None else self.untied_head
-
-    @property
-    def device(self) -> torch.device:
-        return self.embedding.device
+    def fp8_modules(self) -> list[QuantizableModule]:
+        """Return the modules that multiply in FP8, if any. Routers and the LM head never do."""
+        return [*self._projections(), *self._experts()] if self.spec.fp8 else []
 
     def matmul_shapes(self) -> set[tuple[int, int]]:
-        weights = [
-            self.lm_head,
-            *(w for m in self.modules() if isinstance(m, Experts) for w in m.parameters()),
-        ]
-        shapes = {
-            shape for m in self.modules() if isinstance(m, Linear) for shape in m.matmul_shapes()
-        }
-        return shapes | {(weight.shape[-2], weight.shape[-1]) for weight in weights}
+        """Return the shape [N, K] of every weight that this rank's text model multiplies by."""
+        weights = [self.lm_head]
+        for experts in self._experts():
+            weights += experts.parameters()
+        shapes = {(weight.shape[-2], weight.shape[-1]) for weight in weights}
+        for linear in self._linears():
+            shapes.update(linear.matmul_shapes())
+        return shapes
+
+    @contextmanager
+    def fused_grad_accumulation(self) -> Iterator[None]:
+        """Let linear layers add their weight gradients straight into an existing fp32 `.grad`.
+
+        This is Megatron's gradient accumulation fusion, which saves storing each gradient before
+        adding it. Autograd then never sees those gradients, so a forward pass that is made in this
+        context must be followed by `backward()`, and not by `torch.autograd.grad`.
+        """
+        linears = self._linears()
+        for linear in linears:
+            linear.fuse_grad_accumulation = True
+        try:
+            yield
+        finally:
+            for linear in linears:
+                linear.fuse_grad_accumulation = False
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        """The final hidden states of `batch.logits_indices`: [rows, D]."""
+        """Return the final hidden states [rows, D] of the tokens in `batch.logits_indices`."""
         rotation = self._rotation(batch)
-        layout, recompute = (
-            self.kernels.prepare_attention(batch.attn_metadata),
-            self.recompute and torch.is_grad_enabled(),
-        )
-        residual = _times(self._embed(batch.input_ids).float(), self.spec.embedding_scale)
-        rows, deep = batch.input_ids, list[Tensor]()
+        attn_metadata = self.kernels.prepare_attention(batch.attn_metadata)
+        recompute = self.recompute and torch.is_grad_enabled()
+
+        residual = scaled(self._embed(batch.input_ids).float(), self.spec.embedding_scale)
+        deepstack_features: list[Tensor] = []  # added to the image tokens after the first layers
         if self.vision is not None and not batch.static_shapes:
-            residual, rows, deep = self.vision(residual, batch.images)
-        update = torch.zeros_like(residual, dtype=self.kernels.dtype)
+            residual, image_rows, deepstack_features = self.vision(residual, batch.images)
+        hidden = torch.zeros_like(residual, dtype=self.kernels.dtype)
         for index, layer in enumerate(self.layers):
             cache = None
             if batch.kv_cache is not None and batch.slot_mapping is not None:
-                cache = CacheWrite(
-                    batch.kv_cache[index, 0], batch.kv_cache[index, 1], batch.slot_mapping
-                )
-            context = _Context(layout, rotation, cache, batch.static_shapes)
-            update, residual = layer(update, residual, context, recompute)
-            if index < len(deep):
-                residual = residual.index_add(0, rows, deep[index])
-        hidden, _ = self.norm(update, residual)
-        if batch.logits_indices is not None:
-            # A group reads its prompt's last row. Embedding sums that gradient in a fixed order.
-            hidden = F.embedding(batch.logits_indices, hidden.float()).to(hidden.dtype)
-        return _times(hidden, self.spec.logit_scale)
+                keys = batch.kv_cache[index, 0]
+                values = batch.kv_cache[index, 1]
+                cache = CacheWrite(keys, values, batch.slot_mapping)
+            context = ForwardContext(attn_metadata, rotation, cache, batch.static_shapes)
+            hidden, residual = layer(hidden, residual, context, recompute)
+            if index < len(deepstack_features):
+                residual = residual.index_add(0, image_rows, deepstack_features[index])
+        hidden, _ = self.norm(hidden, residual)
 
-    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        """This rank's columns of the logits, and -inf past the tokenizer's last id."""
-        logits = self.kernels.matmul(hidden, head, None)
-        logits[:, max(self.spec.num_token_ids - self.vocab_shard.start, 0) :] = -torch.inf
+        if batch.logits_indices is not None:
+            # All samples of a group read their prompt's last row. Unlike indexing, F.embedding
+            # sums that row's gradient in a fixed order.
+            hidden = F.embedding(batch.logits_indices, hidden.float()).to(hidden.dtype)
+        return scaled(hidden, self.spec.logit_scale)
+
+    def logits(self, hidden: Tensor, lm_head: Tensor) -> Tensor:
+        """Return this rank's logits [rows, V / tp], with -inf past the tokenizer's last id."""
+        logits = self.kernels.matmul(hidden, lm_head, None)
+        num_valid = max(self.spec.num_token_ids - self.vocab_shard.start, 0)
+        logits[:, num_valid:] = -torch.inf
         return logits
 
     def _rotation(self, batch: ForwardBatch) -> Rotation:
+        """Look up each token's cos and sin."""
+        cos, sin = self.cos_sin_cache
         if batch.mrope_positions is None or self.mrope_axes is None:
-            return Rotation(*(table[batch.attn_metadata.positions] for table in self.rotations))
-        positions = batch.mrope_positions[:, self.mrope_axes]
-        return Rotation(*(table.gather(0, positions) for table in self.rotations))
+            positions = batch.attn_metadata.positions  # [T]
+            return Rotation(cos[positions], sin[positions])
+        positions = batch.mrope_positions[:, self.mrope_axes]  # [T, head_dim / 2]
+        return Rotation(cos.gather(0, positions), sin.gather(0, positions))
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        rows = tokens - self.vocab_shard.start
-        nearest = rows.clamp(0, self.vocab_shard.size - 1)
-        found = F.embedding(nearest, self.embedding).to(self.kernels.dtype)
-        return self.ranks.tp.all_reduce(found * (rows == nearest)[:, None])
+    def _embed(self, input_ids: Tensor) -> Tensor:
+        """Look up the embeddings. A TP rank contributes zeros for the ids that it does not hold."""
+        rows = input_ids - self.vocab_shard.start
+        clamped_rows = rows.clamp(0, self.vocab_shard.size - 1)
+        embeddings = F.embedding(clamped_rows, self.embed_tokens).to(self.kernels.dtype)
+        is_local = rows == clamped_rows
+        return self.ranks.tp.all_reduce(embeddings * is_local[:, None])
+
+    def _linears(self) -> list[Linear]:
+        return [module for module in self.modules() if isinstance(module, Linear)]
+
+    def _experts(self) -> list[Experts]:
+        return [module for module in self.modules() if isinstance(module, Experts)]
+
+    def _projections(self) -> list[Linear]:
+        """Return the linear layers of attention and of dense MLPs, which leaves out the routers."""
+        blocks = [module for module in self.modules() if isinstance(module, Attention | MLP)]
+        return [
+            child for block in blocks for child in block.children() if isinstance(child, Linear)
+        ]
 
 
-def _times(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
+def _cos_sin_cache(spec: ModelSpec, max_positions: int) -> Tensor:
+    """Return RoPE's cos and sin for every position: fp32 [2, max_positions, head_dim / 2]."""
+    # The angles are rounded to fp32, as they were when the model was trained.
+    positions = np.arange(max_positions, dtype=np.float32)
+    frequencies = np.array(spec.rope_frequencies, np.float32)
+    angles = np.outer(positions, frequencies).astype(np.float64)
+    cos_sin = np.stack([np.cos(angles), np.sin(angles)]) * spec.rope_scale
+    return torch.from_numpy(cos_sin).float()

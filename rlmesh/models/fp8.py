@@ -1,4 +1,4 @@
-"""Weights in FP8. Blocks of 128 x 128 follow each Hugging Face tensor, on any sharding.
+"""Weights in FP8, with a scale for each 128 x 128 block of a Hugging Face tensor, on any sharding.
 
 They are quantised from their bf16 values, so the reference, the trainer and an export all agree.
 """
@@ -9,20 +9,18 @@ from torch import Tensor
 from rlmesh.kernels.quantize import (
     BLOCK,
     Quantized,
+    block_amax,
     dequantize,
     quantize_blocks,
     quantize_torch,
-    row_peaks,
 )
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.layers.linear import Shard
 from rlmesh.models.state_dict import sharded_state_dict
 from rlmesh.parallel.collectives import RankGroup
-from rlmesh.parallel.sharded_tensor import ShardedTensor, all_rows, local_rows
+from rlmesh.parallel.sharded_tensor import ShardedTensor, ShardSpec, all_rows, local_rows
 
-SCALES = "_scale_inv"  # after a weight's name
-# A folder's `quantization_config`.
-BLOCK_FP8 = {
+SCALE_SUFFIX = "_scale_inv"  # a weight's scales are stored under its name followed by this
+QUANTIZATION_CONFIG = {
     "quant_method": "fp8",
     "fmt": "e4m3",
     "activation_scheme": "dynamic",
@@ -31,60 +29,71 @@ BLOCK_FP8 = {
 
 
 def quantize_weight(
-    weight: Tensor, shards: list[Shard] | None = None, group: RankGroup = RankGroup()
+    weight: Tensor, shards: list[ShardSpec] | None = None, group: RankGroup = RankGroup()
 ) -> Quantized:
-    """`weight` [..., rows, K] is one whole tensor, or else `shards` of several, end to end."""
-    blocks, num_blocks = [], 0
-    for shard in shards or [Shard.of(weight.shape[-2], group)]:
+    """Quantise `weight` [..., rows, K] in blocks of 128 x 128.
+
+    It is one whole tensor, or else this rank's `shards` of several, concatenated. A block may span
+    ranks, so all ranks of `group` call this together.
+    """
+    row_blocks = []  # the block that each row belongs to, numbered through all of the tensors
+    num_blocks = 0
+    for shard in shards or [ShardSpec.split(weight.shape[-2], group)]:
         rows = torch.arange(shard.start, shard.start + shard.size, device=weight.device)
-        blocks.append(num_blocks + rows // BLOCK)
+        row_blocks.append(num_blocks + rows // BLOCK)
         num_blocks += -(-shard.total // BLOCK)
     weight = weight.bfloat16()
-    peaks = row_peaks(weight)
-    owners = torch.cat(blocks)[:, None].expand_as(peaks)
-    highest = peaks.new_zeros(*peaks.shape[:-2], num_blocks, peaks.shape[-1])
-    group.all_reduce_max_(highest.scatter_reduce_(-2, owners, peaks, "amax"))
-    return quantize_torch(weight, highest.gather(-2, owners))
+    row_amax = block_amax(weight)  # [..., rows, K / 128]
+    block_index = torch.cat(row_blocks)[:, None].expand_as(row_amax)
+    amax = row_amax.new_zeros(*row_amax.shape[:-2], num_blocks, row_amax.shape[-1])
+    amax.scatter_reduce_(-2, block_index, row_amax, "amax")
+    group.all_reduce_max_(amax)
+    return quantize_torch(weight, amax.gather(-2, block_index))
 
 
 def requantize(decoder: Decoder, frozen_too: bool = False) -> None:
-    """Bring a trainer's FP8 weights up to its masters. All of its ranks call this together."""
+    """Recompute a trainer's FP8 weights from its masters. All of its ranks call this together."""
+    has_tensor_cores = decoder.kernels.fp8_tensor_cores
     for module in decoder.fp8_modules():
-        for name, target in module.fp8.items():
+        for name, fp8_weight in module.fp8.items():
             master = module.get_parameter(name)
-            if master.requires_grad or frozen_too:
-                weight = all_rows(master.detach().bfloat16())
-                if decoder.kernels.fp8_tensor_cores and target.alike == BLOCK:
-                    quantize_blocks(weight, target)
-                    continue
-                new = quantize_weight(weight, module.rows[name], module.group)
-                for old_part, new_part in zip(target, new, strict=True):
-                    old_part.copy_(new_part)
+            if not (master.requires_grad or frozen_too):
+                continue
+            weight = all_rows(master.detach().bfloat16())
+            if has_tensor_cores and fp8_weight.rows_per_scale == BLOCK:
+                quantize_blocks(weight, fp8_weight)
+            else:
+                fp8_weight.copy_(quantize_weight(weight, module.weight_shards[name], module.group))
 
 
 def inference_state_dict(decoder: Decoder) -> dict[str, ShardedTensor]:
-    """As `pieces`, but as a generator holds them: in FP8, with values and scales."""
-    found = sharded_state_dict(decoder)
+    """Return the sharded state dict as a generator holds it: with FP8 values and scales, if any."""
+    state_dict = sharded_state_dict(decoder)
     if not decoder.spec.fp8:
-        return found
-    values, scales = {}, {}
+        return state_dict
+    values = {}  # by the id of the parameter
+    scales = {}
     for module in decoder.fp8_modules():
-        for name, quantized in module.fp8.items():
-            key, rows = id(parameter := module.get_parameter(name)), local_rows(parameter)[1]
-            values[key], scales[key] = (part[rows.start : rows.stop] for part in quantized)
+        for name, fp8_weight in module.fp8.items():
+            parameter = module.get_parameter(name)
+            _, rows = local_rows(parameter)
+            values[id(parameter)] = fp8_weight.values[rows.start : rows.stop]
+            scales[id(parameter)] = fp8_weight.scales[rows.start : rows.stop]
+    state_dict |= sharded_state_dict(decoder, lambda parameter: values.get(id(parameter)))
     named_scales = sharded_state_dict(decoder, lambda parameter: scales.get(id(parameter)))
-    found |= sharded_state_dict(decoder, lambda parameter: values.get(id(parameter)))
-    return found | {name + SCALES: piece for name, piece in named_scales.items()}
+    return state_dict | {name + SCALE_SUFFIX: shard for name, shard in named_scales.items()}
 
 
-def inference_dtype(name: str, piece: ShardedTensor) -> torch.dtype:
-    """A master is served in bf16."""
-    is_quantized = name.endswith(SCALES) or piece.tensor.element_size() == 1
-    return piece.tensor.dtype if is_quantized else torch.bfloat16
+def inference_dtype(name: str, shard: ShardedTensor) -> torch.dtype:
+    """Return the dtype in which a generator holds this tensor. A master weight becomes bf16."""
+    is_quantized = name.endswith(SCALE_SUFFIX) or shard.tensor.element_size() == 1
+    return shard.tensor.dtype if is_quantized else torch.bfloat16
 
 
-def as_bf16(served: dict[str, ShardedTensor], name: str) -> Tensor:
-    """A weight that is served as that one is."""
-    if name + SCALES not in served:
-        return served[name].tensor
-    return dequantize(Quantized(served[name].tensor, served[name + SCALES].tensor), torch.bfloat16)
+def as_bf16(state_dict: dict[str, ShardedTensor], name: str) -> Tensor:
+    """Return a weight of an inference state dict in bf16. Quantising it gives the same FP8 back."""
+    values = state_dict[name].tensor
+    if name + SCALE_SUFFIX not in state_dict:
+        return values
+    scales = state_dict[name + SCALE_SUFFIX].tensor
+    return dequantize(Quantized(values, scales), torch.bfloat16)

@@ -1,1 +1,1 @@
-"""Scoring sampled sequences and learning from them."""
+"""The trainer and the reference: log-probs of sampled tokens, gradients and the optimizer."""

@@ -1,4 +1,4 @@
-"""Cut a batch into micro-batches, and split those across the data-parallel ranks."""
+"""Split a batch into micro-batches, and those across the data-parallel ranks."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -11,22 +11,25 @@ from rlmesh.types import Trajectory
 def added_positions(trajectories: Sequence[Trajectory], index: int) -> range:
     """Return the positions of a trajectory's inputs that it does not share with the one before.
 
-    What is shared may be a system message, a group's prompt, or some of an answer too. The last
-    sampled token is only ever a target.
+    The shared prefix may be a system message, a group's prompt, or part of an answer too. The last
+    sampled token is only ever a target, and never an input.
     """
-    this = trajectories[index]
+    current = trajectories[index]
     if index == 0:
-        return range(this.last_sampled)
+        return range(current.last_sampled)
     previous = trajectories[index - 1]
-    length = min(this.last_sampled, previous.last_sampled)
-    differs = this.tokens[:length] != previous.tokens[:length]
-    if this.images != previous.images:
-        differs |= this.tokens[:length] == (this.images or previous.images)[0].token
-    return range(differs.argmax() if differs.any() else length, this.last_sampled)
+    length = min(current.last_sampled, previous.last_sampled)
+    differs = current.tokens[:length] != previous.tokens[:length]
+    if current.images != previous.images:  # equal image tokens then stand for different images
+        differs |= current.tokens[:length] == (current.images or previous.images)[0].token
+    return range(differs.argmax() if differs.any() else length, current.last_sampled)
 
 
 def microbatches(trajectories: Sequence[Trajectory], max_tokens: int) -> Iterator[slice]:
-    """Yield runs of at most `max_tokens` inputs and as many targets. A longer one goes alone."""
+    """Yield slices of the trajectories with at most `max_tokens` inputs and as many targets.
+
+    A trajectory that is longer than that gets a micro-batch of its own.
+    """
     start = 0
     num_inputs = 0
     num_targets = 0
@@ -45,16 +48,16 @@ def microbatches(trajectories: Sequence[Trajectory], max_tokens: int) -> Iterato
 def split_across_ranks(
     trajectories: Sequence[Trajectory], max_tokens: int, num_ranks: int
 ) -> list[list[slice]]:
-    """Return each rank's micro-batches. The ranks get consecutive shares of about equal work.
+    """Return each rank's micro-batches. Ranks get consecutive shares with about as many tokens.
 
-    All get equally many, because FSDP and the experts' all-to-all need every rank in every pass.
-    So a rank's last ones may be empty.
+    All ranks get equally many micro-batches, because FSDP and the experts' all-to-all need every
+    rank in every pass. So a rank's last ones may be empty.
     """
     sizes = np.array([len(added_positions(trajectories, n)) for n in range(len(trajectories))])
-    middles = sizes.cumsum() - sizes / 2
-    inner_edges = np.searchsorted(middles, sizes.sum() * np.arange(1, num_ranks) / num_ranks)
+    midpoints = sizes.cumsum() - sizes / 2
+    boundaries = np.searchsorted(midpoints, sizes.sum() * np.arange(1, num_ranks) / num_ranks)
     shares = []
-    for first, end in pairwise([0, *inner_edges.tolist(), len(trajectories)]):
+    for first, end in pairwise([0, *boundaries.tolist(), len(trajectories)]):
         parts = microbatches(trajectories[first:end], max_tokens)
         shares.append([slice(first + part.start, first + part.stop) for part in parts])
     num_passes = max(map(len, shares))

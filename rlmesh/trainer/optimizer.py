@@ -1,63 +1,82 @@
-"""From each rank's gradients to a step of its own masters."""
+"""Gradient clipping and AdamW on one rank's shard of the master weights."""
 
 import torch
 from torch import Tensor
 
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.state_dict import deduplicated, sharded_gradients, sharded_state_dict
+from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardedTensor, local_rows
 
 
 class Optimizer:
-    """AdamW. With `offload`, its moments wait on the host, and visit the device one at a time."""
+    """AdamW. With `offload`, the moments stay on the host, and go to the device one at a time."""
 
     def __init__(self, decoder: Decoder, offload: bool) -> None:
-        self.decoder, self.num_steps = decoder, 0
-        home = torch.device("cpu") if offload else decoder.device
-        self.moments = [
-            torch.zeros(2, *local_rows(parameter)[0].shape, device=home)
-            for parameter in decoder.parameters()
-            if parameter.requires_grad
-        ]
+        self.decoder = decoder
+        self.kernels = decoder.kernels
+        self.ranks = decoder.ranks
+        self.num_steps = 0
+        device = torch.device("cpu") if offload else decoder.device
+        self.moments = []  # exp_avg and exp_avg_sq, stacked, for each trainable parameter
+        for parameter in self._trainable_parameters():
+            weight, _ = local_rows(parameter)
+            self.moments.append(torch.zeros(2, *weight.shape, device=device))
 
     def finish_gradient(self, max_norm: float) -> float:
-        """Add up what copies of a weight each hold a part of, clip, and return the norm before."""
-        decoder, ranks = self.decoder, self.decoder.ranks
-        gradients = sharded_gradients(decoder)
-        for group in dict.fromkeys([ranks.tp, ranks.kv_copies]):
-            if group.size > 1 and (
-                parts := [p.tensor for p in gradients.values() if p.copies == group]
-            ):
-                sums = group.all_reduce_sum_(torch.cat([part.flatten() for part in parts]))
-                for part, total in zip(parts, sums.split([p.numel() for p in parts]), strict=True):
-                    part.copy_(total.view_as(part))
-        once = [
-            piece.tensor.to(decoder.kernels.compute_dtype)
-            for piece in deduplicated(gradients).values()
-        ]
-        squares = ranks.world.all_gather_object(float(torch.nn.utils.get_total_norm(once)) ** 2)
-        norm = torch.tensor(sum(squares) ** 0.5, dtype=torch.float32).item()
+        """All-reduce the gradients of replicated weights, clip, and return the norm before that.
+
+        All ranks call this together.
+        """
+        tp = self.ranks.tp
+        kv_copies = self.ranks.kv_copies
+        gradients = sharded_gradients(self.decoder)
+        _all_reduce_replicated(gradients, tp)
+        if kv_copies != tp:
+            _all_reduce_replicated(gradients, kv_copies)
+        norm = self._global_norm(gradients)
         if norm > max_norm:
-            for _, gradient in self._tensors():
+            for _, gradient in self._weights_and_gradients():
                 gradient *= max_norm / norm
         return norm
 
     def step(self, lr: float) -> None:
+        """Take one AdamW step along the stored gradients."""
         self.num_steps += 1
-        for (weight, gradient), kept in zip(self._tensors(), self.moments, strict=True):
-            if weight.numel():
-                moments = kept.to(weight.device)
-                self.decoder.kernels.adamw(
-                    weight, gradient, moments[0], moments[1], self.num_steps, lr
-                )
-                kept.copy_(moments)
+        pairs = self._weights_and_gradients()
+        for (weight, gradient), stored_moments in zip(pairs, self.moments, strict=True):
+            if weight.numel():  # FSDP may leave a rank no rows of a small weight
+                moments = stored_moments.to(weight.device)
+                self.kernels.adamw(weight, gradient, moments[0], moments[1], self.num_steps, lr)
+                stored_moments.copy_(moments)
 
     def sharded_moments(self, order: int) -> dict[str, ShardedTensor]:
-        """The first or the second moments, under their weights' names."""
-        trained = (p for p in self.decoder.parameters() if p.requires_grad)
-        kept = {id(p): both[order - 1] for p, both in zip(trained, self.moments, strict=True)}
-        return sharded_state_dict(self.decoder, lambda parameter: kept.get(id(parameter)))
+        """Return views of Adam's first or second moments, under their weights' names."""
+        pairs = zip(self._trainable_parameters(), self.moments, strict=True)
+        by_parameter = {id(parameter): moments[order - 1] for parameter, moments in pairs}
+        return sharded_state_dict(self.decoder, lambda parameter: by_parameter.get(id(parameter)))
 
-    def _tensors(self) -> list[tuple[Tensor, Tensor]]:
-        trained = (p for p in self.decoder.parameters() if p.requires_grad)
-        return [(local_rows(p)[0], local_rows(p.grad)[0]) for p in trained]
+    def _global_norm(self, gradients: dict[str, ShardedTensor]) -> float:
+        """Return the norm of the whole model's gradient, rounded to fp32."""
+        dtype = self.kernels.compute_dtype
+        tensors = [shard.tensor.to(dtype) for shard in deduplicated(gradients).values()]
+        local_norm = float(torch.nn.utils.get_total_norm(tensors))
+        squares = self.ranks.world.all_gather_object(local_norm**2)
+        return torch.tensor(sum(squares) ** 0.5, dtype=torch.float32).item()
+
+    def _trainable_parameters(self) -> list[torch.nn.Parameter]:
+        return [parameter for parameter in self.decoder.parameters() if parameter.requires_grad]
+
+    def _weights_and_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        return [(local_rows(p)[0], local_rows(p.grad)[0]) for p in self._trainable_parameters()]
+
+
+def _all_reduce_replicated(gradients: dict[str, ShardedTensor], group: RankGroup) -> None:
+    """Sum the partial gradients of the weights that `group` replicates, in one collective."""
+    tensors = [shard.tensor for shard in gradients.values() if shard.copies == group]
+    if group.size == 1 or not tensors:
+        return
+    flat = group.all_reduce_sum_(torch.cat([tensor.flatten() for tensor in tensors]))
+    sums = flat.split([tensor.numel() for tensor in tensors])
+    for tensor, total in zip(tensors, sums, strict=True):
+        tensor.copy_(total.view_as(tensor))

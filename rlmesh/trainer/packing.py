@@ -1,4 +1,4 @@
-"""Pack a micro-batch without padding. Each trajectory shares its beginning with the one before."""
+"""Pack a micro-batch without padding, and with shared prefixes computed only once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from rlmesh.kernels.metadata import AttentionMetadata, Span, on_device
+from rlmesh.kernels.devices import to_device
+from rlmesh.kernels.metadata import AttentionMetadata, Span
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import ImagePositions, SpanImages, image_inputs
 from rlmesh.trainer.batching import added_positions
@@ -14,35 +15,49 @@ from rlmesh.types import Trajectory
 
 
 def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardBatch, Tensor]:
-    """One forward pass whose outputs predict the sampled tokens, and those tokens."""
+    """Return a batch whose outputs predict the sampled tokens, and those tokens, the targets.
+
+    Each trajectory reuses the rows of the prefix that it has in common with the one before it.
+    """
+    device = decoder.device
     spans: list[Span] = []
-    visuals: list[SpanImages | None] = []
-    tokens, outputs = [], []
+    span_images: list[SpanImages | None] = []
+    input_ids = []
+    logits_indices = []
     readers_end = np.empty(sum(t.last_sampled for t in trajectories), np.int32)
-    rows, end = np.arange(0), 0
+    rows = np.arange(0)  # the batch's row for each position of the current trajectory
+    num_rows = 0
     for index, trajectory in enumerate(trajectories):
         added = added_positions(trajectories, index)
-        rows = np.concatenate(
-            [rows[: added.start], np.arange(end, end + len(added))]
-        )  # by position
+        rows = np.concatenate([rows[: added.start], np.arange(num_rows, num_rows + len(added))])
+        num_rows += len(added)
         spans.append(Span(added.start, len(added), rows))
-        tokens.append(trajectory.tokens[added.start : added.stop])
-        shown = ImagePositions(trajectory.tokens, trajectory.images) if trajectory.images else None
-        visuals.append(shown.for_span(added.start, added.stop) if shown else None)
-        end += len(added)
-        readers_end[rows] = end
-        outputs.append(rows[trajectory.sampled - 1])  # a row predicts the token after it
+        input_ids.append(trajectory.tokens[added.start : added.stop])
+        if trajectory.images:
+            image_positions = ImagePositions(trajectory.tokens, trajectory.images)
+            span_images.append(image_positions.for_span(added.start, added.stop))
+        else:
+            span_images.append(None)
+        readers_end[rows] = num_rows
+        logits_indices.append(rows[trajectory.sampled - 1])  # a row predicts the token after it
 
-    def joined(arrays: list[np.ndarray]) -> Tensor:
-        return on_device(np.concatenate(arrays), decoder.device)
+    def concatenate(arrays: list[np.ndarray]) -> Tensor:
+        return to_device(np.concatenate(arrays), device)
 
-    layout = AttentionMetadata.of(
-        spans, 1, decoder.num_queries_per_kv, decoder.kernels.tile_rows, decoder.device
+    metadata = AttentionMetadata.of(
+        spans, 1, decoder.num_queries_per_kv, decoder.kernels.tile_rows, device
     )
-    common_prefix_len = int((rows == np.arange(len(rows))).sum())
-    layout = replace(
-        layout, readers_end=joined([readers_end[:end]]), common_prefix_len=common_prefix_len
+    metadata = replace(
+        metadata,
+        readers_end=to_device(readers_end[:num_rows], device),
+        # The rows at the batch's start that even the last trajectory reads.
+        common_prefix_len=int((rows == np.arange(len(rows))).sum()),
     )
-    targets = joined([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])
-    visual = image_inputs(spans, visuals, decoder.device)
-    return ForwardBatch(joined(tokens).long(), layout, joined(outputs), **visual), targets.long()
+    batch = ForwardBatch(
+        input_ids=concatenate(input_ids).long(),
+        attn_metadata=metadata,
+        logits_indices=concatenate(logits_indices),
+        **image_inputs(spans, span_images, device),
+    )
+    targets = concatenate([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])
+    return batch, targets.long()

@@ -1,4 +1,4 @@
-"""The frozen starting model, which the KL term measures against."""
+"""The reference model: the frozen initial policy, which the KL term measures against."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from rlmesh.types import Sampling, Trajectory
 
 @dataclass
 class Reference:
+    """One rank of the reference model."""
+
     decoder: Decoder
     microbatch_tokens: int
 
@@ -23,4 +25,7 @@ class Reference:
         parts = [trajectories[part] for part in microbatches(trajectories, self.microbatch_tokens)]
         # Nothing is read back until every pass has been launched.
         scores = [score(self.decoder, part, Sampling(temperature)) for part in parts]
-        return [one.logprobs for found in map(by_trajectory, scores, parts) for one in found]
+        logprobs = []
+        for part_scores, part in zip(scores, parts, strict=True):
+            logprobs += [item.logprobs for item in by_trajectory(part_scores, part)]
+        return logprobs

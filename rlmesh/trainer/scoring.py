@@ -1,4 +1,7 @@
-"""Log-probs of sampled tokens, with the logits made and dropped a chunk at a time."""
+"""Log-probs of sampled tokens, from a fused LM head and log-softmax that works in chunks.
+
+Only one chunk's logits exist at a time. The backward pass computes them again.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,29 +20,31 @@ from rlmesh.types import Sampling, TokenScores, Trajectory
 
 
 class Scores(NamedTuple):
-    """Of all sampled tokens, end to end."""
+    """The scores of a micro-batch's sampled tokens, concatenated."""
 
-    logprobs: Tensor  # as the sampler draws them
+    logprobs: Tensor  # under the sampler's distribution, with top-k and top-p
     untruncated_logprobs: Tensor
     logit_checksums: Tensor
-    entropy: Tensor  # the sum over the tokens of this rank's share; 0 without gradients
+    entropy: Tensor  # summed over the tokens, for this rank's vocabulary; 0 without gradients
 
 
 def chunk_logits(device_type: str) -> int:
-    """How many logits exist at one time."""
+    """Return how many logits one chunk may have."""
     return 1 << (23 if device_type == "cpu" else 28)
 
 
-def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
-    most = max(chunk_logits(hidden.device.type) // len(head), 16)
-    num_rows = most - most % min(1 << most.bit_length() - 1, 256)  # whole tiles
+def _chunks(hidden: Tensor, lm_head: Tensor) -> list[slice]:
+    """Return the rows of `hidden` in each chunk, which are whole tiles of the matmul."""
+    max_rows = max(chunk_logits(hidden.device.type) // len(lm_head), 16)
+    power_of_two = 1 << (max_rows.bit_length() - 1)  # the largest that fits
+    num_rows = max_rows - max_rows % min(power_of_two, 256)
     return [slice(start, start + num_rows) for start in range(0, len(hidden), num_rows)]
 
 
-class _Scored(NamedTuple):
+class _ChunkScores(NamedTuple):
     """What the backward pass needs of one distribution over a chunk, besides the logits."""
 
-    cut: Cutoff | None  # None if it is untruncated
+    cutoff: Cutoff | None  # None if it is untruncated
     lse: Tensor
     logprobs: Tensor
     logit_checksums: Tensor
@@ -47,7 +52,7 @@ class _Scored(NamedTuple):
 
 def _score_chunk(
     decoder: Decoder, logits: Tensor, targets: Tensor, sampling: Sampling
-) -> list[_Scored]:
+) -> list[_ChunkScores]:
     """Score the targets under the untruncated softmax, then the truncated one if they differ."""
     kernels = decoder.kernels
     tp = decoder.ranks.tp
@@ -57,58 +62,65 @@ def _score_chunk(
         top_k = torch.full_like(scales, sampling.top_k, dtype=torch.int64)
         top_p = torch.full_like(scales, sampling.top_p, dtype=widest_float(scales.device))
         # Older weights may have sampled a token that these would drop: it stays possible.
-        cut = find_cutoff(logits, scales, top_k, top_p, kernels, tp, targets)
-        softmaxes.append(Softmax.of(logits, scales, kernels, tp, cut))
+        cutoff = find_cutoff(logits, scales, top_k, top_p, kernels, tp, targets)
+        softmaxes.append(Softmax.of(logits, scales, kernels, tp, cutoff))
     return [
-        _Scored(s.cut, s.peak + s.log_total, s.logprobs(targets), s.logit_checksums())
+        _ChunkScores(s.cutoff, s.row_max + s.log_sum, s.logprobs(targets), s.logit_checksums())
         for s in softmaxes
     ]
 
 
 def _logit_gradient(
     decoder: Decoder, logits: Tensor, scale: float, targets: Tensor,
-    grads: list[tuple[_Scored, Tensor]],
+    grads: list[tuple[_ChunkScores, Tensor]],
 ) -> Tensor:  # fmt: skip
-    """Sum grad * scale * (one-hot - p) over the distributions, each with its log-probs' grad."""
+    """Return d_logits: the sum of grad * scale * (one-hot - p) over the given distributions."""
+    kernels = decoder.kernels
     terms = []
     at_targets = []
-    for scored, grad in grads:
-        factors = -grad * scale
-        terms.append(SoftmaxTerm(scored.lse, factors, scored.cut))
+    for scores, grad in grads:
+        weights = -grad * scale
+        terms.append(SoftmaxTerm(scores.lse, weights, scores.cutoff))
         # 1 - p is formed before anything is rounded.
-        at_target = factors * torch.expm1(scored.logprobs.to(decoder.kernels.compute_dtype))
+        at_target = weights * torch.expm1(scores.logprobs.to(kernels.compute_dtype))
         at_targets.append(at_target[:, None].to(logits.dtype))
-    d_logits = decoder.kernels.weighted_softmax(logits, scale, terms)
-    columns, here = local_columns(targets[:, None], logits.shape[1], decoder.ranks.tp)
-    values = sum(at_targets[1:], at_targets[0]).where(here, d_logits.gather(1, columns))
+    d_logits = kernels.weighted_softmax(logits, scale, terms)
+    columns, is_local = local_columns(targets[:, None], logits.shape[1], decoder.ranks.tp)
+    values = sum(at_targets[1:], at_targets[0]).where(is_local, d_logits.gather(1, columns))
     return d_logits.scatter_(1, columns, values)
 
 
 class _Logprobs(torch.autograd.Function):
-    """Its outputs are the entropy, the checksums, the untruncated log-probs and any truncated."""
+    """Maps hidden states [R, D] and the LM head to the scores of `targets` [R].
+
+    The outputs are the entropy, the checksums, the untruncated log-probs and, under top-k or
+    top-p, the truncated log-probs.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head: Tensor,
+        lm_head: Tensor,
         targets: Tensor,
         decoder: Decoder,
         sampling: Sampling,
     ) -> tuple[Tensor, ...]:
-        head = head.to(hidden.dtype)
+        kernels = decoder.kernels
+        lm_head = lm_head.to(hidden.dtype)
         entropy = hidden.new_zeros((), dtype=torch.float32)
-        chunks: list[list[_Scored]] = []
-        for rows in _chunks(hidden, head):
-            logits = decoder.logits(hidden[rows], head)
-            chunks.append(_score_chunk(decoder, logits, targets[rows], sampling))
+        chunks: list[list[_ChunkScores]] = []
+        for rows in _chunks(hidden, lm_head):
+            logits = decoder.logits(hidden[rows], lm_head)
+            chunk = _score_chunk(decoder, logits, targets[rows], sampling)
+            chunks.append(chunk)
             if ctx.needs_input_grad[0]:
-                entropy += decoder.kernels.entropy(logits, sampling.scale, chunks[-1][0].lse).sum()
-        ctx.save_for_backward(hidden, head, targets)
+                entropy += kernels.entropy(logits, sampling.scale, chunk[0].lse).sum()
+        ctx.save_for_backward(hidden, lm_head, targets)
         ctx.decoder = decoder
         ctx.scale = sampling.scale
         ctx.chunks = chunks
-        ctx.last_logits = [logits]  # the backward pass begins with the last chunk
+        ctx.last_logits = logits  # the backward pass begins with the last chunk
         checksums = torch.cat([chunk[0].logit_checksums for chunk in chunks])
         ctx.mark_non_differentiable(entropy, checksums)
         ctx.set_materialize_grads(False)  # log-probs that the loss does not use then cost nothing
@@ -120,25 +132,32 @@ class _Logprobs(torch.autograd.Function):
     def backward(
         ctx: Any, _entropy: None, _checksums: None, *grads: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, head, targets = ctx.saved_tensors
+        hidden, lm_head, targets = ctx.saved_tensors
         decoder = ctx.decoder
+        kernels = decoder.kernels
         d_hidden = torch.empty_like(hidden)
-        d_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, chunk in zip(_chunks(hidden, head)[::-1], ctx.chunks[::-1], strict=True):
-            is_kept = bool(ctx.last_logits)
-            logits = ctx.last_logits.pop() if is_kept else decoder.logits(hidden[rows], head)
+        d_lm_head = (
+            torch.zeros_like(lm_head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        )
+        for rows, chunk in zip(_chunks(hidden, lm_head)[::-1], ctx.chunks[::-1], strict=True):
+            if ctx.last_logits is not None:
+                logits = ctx.last_logits
+                ctx.last_logits = None
+            else:
+                logits = decoder.logits(hidden[rows], lm_head)
             pairs = zip(chunk, grads, strict=True)
-            used = [(scored, grad[rows]) for scored, grad in pairs if grad is not None]
+            used = [(scores, grad[rows]) for scores, grad in pairs if grad is not None]
             d_logits = _logit_gradient(decoder, logits, ctx.scale, targets[rows], used)
-            d_hidden[rows] = decoder.kernels.backward_matmul(d_logits, head, hidden.dtype)
-            if d_head is not None:
-                decoder.kernels.accumulate_matmul(d_head, d_logits.T, hidden[rows])
-        return d_hidden, d_head, None, None, None
+            d_hidden[rows] = kernels.backward_matmul(d_logits, lm_head, hidden.dtype)
+            if d_lm_head is not None:
+                kernels.accumulate_matmul(d_lm_head, d_logits.T, hidden[rows])
+        return d_hidden, d_lm_head, None, None, None
 
 
 def score(decoder: Decoder, trajectories: Sequence[Trajectory], sampling: Sampling) -> Scores:
+    """Run one micro-batch through the decoder, and return the scores of its sampled tokens."""
     batch, targets = pack(trajectories, decoder)
-    hidden = decoder(batch)  # first: under FSDP, this is what gathers the head
+    hidden = decoder(batch)  # under FSDP this gathers the LM head, so it has to come first
     entropy, checksums, *logprobs = _Logprobs.apply(
         hidden, decoder.lm_head, targets, decoder, sampling
     )

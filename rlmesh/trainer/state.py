@@ -1,7 +1,7 @@
-"""Pieces of tensors in torch.distributed.checkpoint's files, from and into any layout.
+"""Save sharded state dicts with torch.distributed.checkpoint, and load them on any sharding.
 
 The files are safetensors, whose headers say which rows each holds, so nothing is ever unpickled.
-Each rank works alone: writing needs no collective, and can go on beside a backward pass.
+Each rank works alone: saving needs no collective, and can overlap with a backward pass.
 """
 
 import warnings
@@ -21,49 +21,58 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from rlmesh.errors import RunError
 from rlmesh.parallel.sharded_tensor import ShardedTensor
 
-State = dict[
-    str, dict[str, ShardedTensor]
-]  # by kind, such as "master", and then by the weight's name
+# A state dict for each kind of tensor, such as "master" or "moment1".
+State = dict[str, dict[str, ShardedTensor]]
 
-_FILE_BYTES = 256 << 20  # one file at a time passes through a rank's host memory
+_MAX_FILE_BYTES = 256 << 20  # one file at a time passes through a rank's host memory
 
 
 def save(state: State, folder: Path, rank: int) -> list[Path]:
-    """Returns this rank's files, which have reached the disk."""
-    flat, numbers, number, size = _flat(state), {}, 1, 0
-    for key, piece in flat.items():
-        if size and size + piece.tensor.nbytes > _FILE_BYTES:
-            number, size = number + 1, 0
-        numbers[key], size = number, size + piece.tensor.nbytes
-    with _plain_errors():
-        writer = _Writer(folder, numbers, rank)
-        planner = _Saver(flatten_state_dict=False, flatten_sharded_tensors=False)
+    """Write this rank's shards. Return its files, which have reached the disk."""
+    flat = _flatten(state)
+    file_numbers = {}
+    file_number = 1
+    file_bytes = 0
+    for key, shard in flat.items():
+        if file_bytes and file_bytes + shard.tensor.nbytes > _MAX_FILE_BYTES:
+            file_number += 1
+            file_bytes = 0
+        file_numbers[key] = file_number
+        file_bytes += shard.tensor.nbytes
+    with _unwrapped_errors():
+        writer = _Writer(folder, file_numbers, rank)
+        planner = _SavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         dcp.save(flat, storage_writer=writer, planner=planner, no_dist=True)
     return sorted(folder.glob(f"shard-{rank + 1:05}-*"))
 
 
 def load(state: State, folder: Path) -> None:
-    with _plain_errors():
+    """Fill the shards of `state` in place, from files that any sharding may have written."""
+    with _unwrapped_errors():
         reader = dcp.HuggingFaceStorageReader(str(folder))
-        dcp.load(_flat(state), storage_reader=reader, planner=_Loader(folder), no_dist=True)
+        dcp.load(_flatten(state), storage_reader=reader, planner=_LoadPlanner(folder), no_dist=True)
 
 
-def _flat(state: State) -> dict[str, ShardedTensor]:
-    return {f"{kind}/{name}": p for kind, held in state.items() for name, p in held.items()}
+def _flatten(state: State) -> dict[str, ShardedTensor]:
+    return {
+        f"{kind}/{name}": shard
+        for kind, state_dict in state.items()
+        for name, shard in state_dict.items()
+    }
 
 
-def _chunk(piece: ShardedTensor) -> dcp.ChunkStorageMetadata:
-    offsets = torch.Size([piece.start] + [0] * (piece.tensor.dim() - 1))
-    return dcp.ChunkStorageMetadata(offsets, piece.tensor.shape)
+def _chunk(shard: ShardedTensor) -> dcp.ChunkStorageMetadata:
+    offsets = torch.Size([shard.start] + [0] * (shard.tensor.dim() - 1))
+    return dcp.ChunkStorageMetadata(offsets, shard.tensor.shape)
 
 
-def _whole_shape(piece: ShardedTensor) -> torch.Size:
-    return torch.Size([piece.total, *piece.tensor.shape[1:]])
+def _full_shape(shard: ShardedTensor) -> torch.Size:
+    return torch.Size([shard.total, *shard.tensor.shape[1:]])
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
-    """The library wraps every error in one that is not even an Exception."""
+def _unwrapped_errors() -> Iterator[None]:
+    """Raise the original error, which the library wraps in one that is not even an Exception."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
@@ -73,21 +82,26 @@ def _plain_errors() -> Iterator[None]:
 
 
 class _Writer(dcp.HuggingFaceStorageWriter):
+    """Names the files after this rank, which the library cannot know without a process group."""
+
     def __init__(self, folder: Path, file_numbers: dict[str, int], rank: int) -> None:
         super().__init__(str(folder), file_numbers, save_distributed=True)
-        self.shard_index, self.per_thread_copy_ahead = rank + 1, 0
+        self.shard_index = rank + 1
+        self.per_thread_copy_ahead = 0
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         [plan] = super().prepare_global_plan(plans)
         return [replace(plan, storage_data=plan.storage_data | {"shard_index": self.shard_index})]
 
 
-class _Saver(dcp.DefaultSavePlanner):
+class _SavePlanner(dcp.DefaultSavePlanner):
+    """Writes each ShardedTensor as one chunk of its full tensor."""
+
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for key, piece in self.state_dict.items():
-            chunk = _chunk(piece)
-            data = TensorWriteData(chunk, TensorProperties(piece.tensor.dtype), _whole_shape(piece))
+        for key, shard in self.state_dict.items():
+            chunk = _chunk(shard)
+            data = TensorWriteData(chunk, TensorProperties(shard.tensor.dtype), _full_shape(shard))
             index = MetadataIndex(key, chunk.offsets)
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
@@ -101,7 +115,9 @@ class _Saver(dcp.DefaultSavePlanner):
         return self.state_dict[index.fqn].tensor
 
 
-class _Loader(dcp.DefaultLoadPlanner):
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Reads each ShardedTensor's rows from the stored chunks that overlap them."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder
@@ -109,17 +125,20 @@ class _Loader(dcp.DefaultLoadPlanner):
     def set_up_planner(
         self, state_dict: Any, metadata: dcp.Metadata | None = None, is_coordinator: bool = False
     ) -> None:
-        self.state_dict, self.metadata = state_dict, metadata  # the library's would drop the pieces
+        # The library's own version would drop the values that are not tensors.
+        self.state_dict = state_dict
+        self.metadata = metadata
 
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata is not None
         items = []
-        for key, piece in self.state_dict.items():
-            stored, reads = self.metadata.state_dict_metadata.get(key), []
-            if isinstance(stored, dcp.TensorStorageMetadata) and stored.size == _whole_shape(piece):
-                reads = create_read_items_for_chunk_list(key, stored, [_chunk(piece)])
-            if sum(read.lengths.numel() for read in reads) != piece.tensor.numel():
-                raise RunError(f"{self.folder} has no {key} of shape {list(_whole_shape(piece))}")
+        for key, shard in self.state_dict.items():
+            stored = self.metadata.state_dict_metadata.get(key)
+            reads = []
+            if isinstance(stored, dcp.TensorStorageMetadata) and stored.size == _full_shape(shard):
+                reads = create_read_items_for_chunk_list(key, stored, [_chunk(shard)])
+            if sum(read.lengths.numel() for read in reads) != shard.tensor.numel():
+                raise RunError(f"{self.folder} has no {key} of shape {list(_full_shape(shard))}")
             items += reads
         return dcp.LoadPlan(items)
 

@@ -1,4 +1,4 @@
-"""One rank's part of the policy's fp32 master weights, and their update."""
+"""One trainer rank: its shard of the policy's fp32 master weights, and their update."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.losses import SampledTokens, kl_divergence
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
-from rlmesh.kernels.metadata import on_device
+from rlmesh.kernels.devices import to_device
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import as_bf16, requantize
 from rlmesh.models.state_dict import sharded_state_dict, trainable_only
@@ -33,10 +33,10 @@ Microbatch = Sequence[Trajectory]
 Loss = Callable[[SampledTokens], Tensor]
 
 # What a rank with an empty micro-batch computes, so that it takes part in the collectives.
-_FILLER = [Trajectory(np.zeros(2, np.int32), np.array([np.nan, 0], np.float32))]
+_DUMMY_MICROBATCH = [Trajectory(np.zeros(2, np.int32), np.array([np.nan, 0], np.float32))]
 
 
-class _Pass(NamedTuple):
+class _PendingResult(NamedTuple):
     """The result of one micro-batch, still on the device."""
 
     scores: Scores
@@ -46,13 +46,16 @@ class _Pass(NamedTuple):
 
 
 class Trainer:
-    """All ranks make each call together, with equally many micro-batches.
+    """Computes log-probs and gradients on one rank, and takes optimizer steps.
 
-    The ranks of a TP group are given the same ones, and each DP rank its own.
+    All ranks make each call together, with equally many micro-batches. The ranks of a TP group are
+    given the same ones, and each DP rank its own.
     """
 
     def __init__(self, decoder: Decoder, config: TrainerConfig, algorithm: AlgorithmConfig) -> None:
         self.decoder = decoder
+        self.kernels = decoder.kernels
+        self.tp = decoder.ranks.tp
         self.config = config
         self.algorithm = Algorithm.of(algorithm)
         self.kl_weight = algorithm.kl
@@ -73,34 +76,37 @@ class Trainer:
         not empty.
         """
         algorithm = self.algorithm if loss is None else replace(self.algorithm, loss=loss)
-        passes = []
-        for microbatch in microbatches:
-            if microbatch:
-                passes.append(self._accumulate(microbatch, sampling, size, algorithm))
-            else:
-                (score(self.decoder, _FILLER, sampling).logprobs * 0).sum().backward()
+        pending = []
+        with self.decoder.fused_grad_accumulation():
+            for microbatch in microbatches:
+                if microbatch:
+                    pending.append(self._accumulate(microbatch, sampling, size, algorithm))
+                else:
+                    (score(self.decoder, _DUMMY_MICROBATCH, sampling).logprobs * 0).sum().backward()
         # Nothing is read back until every pass has been launched.
         return [
             MicrobatchResult(
-                scores=self._on_first_rank(done.scores, microbatch),
-                loss=done.loss.cpu().numpy()[()],
-                kl=done.kl.cpu().numpy()[()],
-                entropy=float(done.scores.entropy),
-                num_clipped=int(done.num_clipped),
+                scores=self._scores_on_tp_rank_0(result.scores, microbatch),
+                loss=result.loss.cpu().numpy()[()],  # numpy scalars pickle smaller than 0-d arrays
+                kl=result.kl.cpu().numpy()[()],
+                entropy=float(result.scores.entropy),
+                num_clipped=int(result.num_clipped),
             )
-            for done, microbatch in zip(passes, filter(None, microbatches), strict=True)
+            for result, microbatch in zip(pending, filter(None, microbatches), strict=True)
         ]
 
     def optim_step(self, lr: float) -> OptimStepResult:
         """Clip the stored gradient, take an AdamW step if it is finite, and clear it."""
         norm = self.optimizer.finish_gradient(self.config.max_grad_norm)
-        if is_finite := math.isfinite(norm):
+        is_finite = math.isfinite(norm)
+        if is_finite:
             self.optimizer.step(lr)
             requantize(self.decoder)
         self.zero_grad()
         return OptimStepResult(grad_norm=norm, applied=is_finite)
 
     def zero_grad(self) -> None:
+        """Drop the stored gradient."""
         self.decoder.zero_grad()
 
     @torch.no_grad()
@@ -110,37 +116,41 @@ class Trainer:
         """Return the scores that `forward_backward` would, for each micro-batch that has any."""
         decoder = self.decoder
         try:
-            found = [score(decoder, part or _FILLER, sampling) for part in microbatches]
+            all_scores = [
+                score(decoder, part or _DUMMY_MICROBATCH, sampling) for part in microbatches
+            ]
         finally:
             if hasattr(decoder, "reshard"):  # FSDP leaves the root gathered for a backward pass
                 decoder.reshard()  # type: ignore[operator]
-        pairs = zip(found, microbatches, strict=True)
-        return [self._on_first_rank(scores, part) for scores, part in pairs if part]
+        pairs = zip(all_scores, microbatches, strict=True)
+        return [self._scores_on_tp_rank_0(scores, part) for scores, part in pairs if part]
 
     @contextmanager
     def using_weights(self, weights: dict[str, ShardedTensor]) -> Iterator[None]:
-        """Put earlier `weights` in the masters' place. Each rank has the pieces that it owns.
+        """Replace the master weights with earlier `weights` for the duration of the context.
 
-        The masters wait in a copy, which fits where the gradient will be.
+        `weights` is this rank's deduplicated inference state dict. The masters are kept in a copy,
+        which fits in the memory that the gradient will need.
         """
         decoder = self.decoder
         masters = trainable_only(sharded_state_dict(decoder), decoder.spec)
-        kept = {name: piece.tensor.clone() for name, piece in masters.items()}
+        saved = {name: shard.tensor.clone() for name, shard in masters.items()}
         try:
-            for name, piece in masters.items():
-                piece.tensor[:] = as_bf16(weights, name) if name in weights else 0
-                if piece.copies.size > 1:
-                    piece.tensor.copy_(piece.copies.all_reduce(piece.tensor))
+            for name, shard in masters.items():
+                shard.tensor[:] = as_bf16(weights, name) if name in weights else 0
+                if shard.copies.size > 1:  # only the first of these ranks has the weight
+                    shard.tensor.copy_(shard.copies.all_reduce(shard.tensor))
             requantize(decoder)
             yield
         finally:
-            for name, piece in trainable_only(sharded_state_dict(decoder), decoder.spec).items():
-                piece.tensor.copy_(kept[name])
+            for name, shard in trainable_only(sharded_state_dict(decoder), decoder.spec).items():
+                shard.tensor.copy_(saved[name])
             requantize(decoder)
 
     def _accumulate(
         self, microbatch: Microbatch, sampling: Sampling, size: BatchSize, algorithm: Algorithm
-    ) -> _Pass:
+    ) -> _PendingResult:
+        """Run one micro-batch forward and backward."""
         scores = score(self.decoder, microbatch, sampling)
         tokens = self._sampled_tokens(microbatch, scores)
         loss = algorithm.aggregate_loss(algorithm.token_losses(tokens), microbatch, size)
@@ -151,42 +161,43 @@ class Trainer:
         loss.backward()
         with torch.no_grad():
             ratios = algorithm.step_ratios(tokens)
-            outside = (ratios < 1 - algorithm.clip_low) | (ratios > 1 + algorithm.clip_high)
+            is_clipped = (ratios < 1 - algorithm.clip_low) | (ratios > 1 + algorithm.clip_high)
         detached = Scores(*(value.detach() for value in scores))
-        return _Pass(detached, loss.detach(), kl.detach(), outside.sum())
+        return _PendingResult(detached, loss.detach(), kl.detach(), is_clipped.sum())
 
     def _sampled_tokens(self, microbatch: Microbatch, scores: Scores) -> SampledTokens:
         """Gather what the loss needs, with one value for each sampled token."""
-        wide = self.decoder.kernels.compute_dtype
+        dtype = self.kernels.compute_dtype
         positions = [trajectory.sampled for trajectory in microbatch]
-        logprobs = scores.logprobs.to(wide)
+        logprobs = scores.logprobs.to(dtype)
 
         def gather(values: Sequence[np.ndarray | float | None]) -> Tensor:
-            """Each trajectory has an array, one number for all of its tokens, or None for NaN."""
-            parts = [
-                value[sampled] if isinstance(value, np.ndarray) else np.full(len(sampled), value)
-                for value, sampled in zip(
-                    [np.nan if value is None else value for value in values], positions, strict=True
-                )
-            ]
-            return on_device(np.concatenate(parts), self.decoder.device).to(wide)
+            """Concatenate each trajectory's values: an array, one number, or None for NaN."""
+            parts = []
+            for value, sampled in zip(values, positions, strict=True):
+                if isinstance(value, np.ndarray):
+                    parts.append(value[sampled])
+                else:
+                    parts.append(np.full(len(sampled), np.nan if value is None else value))
+            return to_device(np.concatenate(parts), self.decoder.device).to(dtype)
 
-        def or_trainers(values: Tensor) -> Tensor:
+        def fill_nan(values: Tensor) -> Tensor:
+            """Replace each NaN with the trainer's own log-prob."""
             return torch.where(values.isnan(), logprobs.detach(), values)
 
         generator = gather([t.logprobs if t.is_sampled else None for t in microbatch])
         if not all(trajectory.is_sampled for trajectory in microbatch):
-            generator = or_trainers(generator)
+            generator = fill_nan(generator)
         proximal = None
         if any(t.is_off_policy or t.proximal_logprobs is not None for t in microbatch):
-            proximal = or_trainers(gather(list(map(_proximal_logprobs, microbatch))))
+            proximal = fill_nan(gather(list(map(_proximal_logprobs, microbatch))))
         reference = None
         if microbatch[0].reference_logprobs is not None:
             reference = gather([t.reference_logprobs for t in microbatch])
         return SampledTokens(
             trainer_logprobs=logprobs,
             generator_logprobs=generator,
-            untruncated_logprobs=scores.untruncated_logprobs.to(wide),
+            untruncated_logprobs=scores.untruncated_logprobs.to(dtype),
             reference_logprobs=reference,
             advantages=gather([trajectory.advantages for trajectory in microbatch]),
             sequence_lengths=list(map(len, positions)),
@@ -195,9 +206,9 @@ class Trainer:
             proximal_logprobs=proximal,
         )
 
-    def _on_first_rank(self, scores: Scores, microbatch: Microbatch) -> list[TokenScores]:
-        """The ranks of a TP group have the same scores, so only the first returns them."""
-        return by_trajectory(scores, microbatch) if self.decoder.ranks.tp.rank == 0 else []
+    def _scores_on_tp_rank_0(self, scores: Scores, microbatch: Microbatch) -> list[TokenScores]:
+        """Split the scores by trajectory on TP rank 0. The other ranks' would be equal."""
+        return by_trajectory(scores, microbatch) if self.tp.rank == 0 else []
 
 
 def _proximal_logprobs(trajectory: Trajectory) -> np.ndarray | None:

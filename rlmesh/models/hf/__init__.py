@@ -1,1 +1,1 @@
-"""Hugging Face folders: weights, tokenizers and the export."""
+"""Load weights and tokenizers from Hugging Face folders, and export to them."""

@@ -16,64 +16,79 @@ from torch import Tensor
 from rlmesh.durable import set_aside, sync
 from rlmesh.kernels.quantize import BLOCK
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.fp8 import BLOCK_FP8, SCALES, inference_state_dict, quantize_weight
-from rlmesh.models.hf.weights import INDEX, SMALL_FILES
+from rlmesh.models.fp8 import (
+    QUANTIZATION_CONFIG,
+    SCALE_SUFFIX,
+    inference_state_dict,
+    quantize_weight,
+)
+from rlmesh.models.hf.weights import CONFIG_FILES, INDEX_FILE
 from rlmesh.models.spec import ModelSpec
-from rlmesh.models.state_dict import HEAD, deduplicated, is_adapter, sharded_state_dict
+from rlmesh.models.state_dict import LM_HEAD, deduplicated, is_adapter, sharded_state_dict
+from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardedTensor
 
 logger = logging.getLogger(__name__)
 
-
 _STEP_FILE = "step.txt"
-_FILE_BYTES = 4 << 30  # one file at a time passes through the first rank's host memory
+_MAX_FILE_BYTES = 4 << 30  # one file at a time passes through rank 0's host memory
 
 
 class ExportOptions(NamedTuple):
-    chat_template: str | None = None  # in place of the model's own
+    chat_template: str | None = None  # replaces the model's own
     in_fp8: bool = False
     step: int = 0
-    end_tokens: Sequence[int] = ()  # at which turns have ended in training
+    end_tokens: Sequence[int] = ()  # the tokens that ended turns in training
     adapters_inside: bool = False  # LoRA's adapter/ goes into the folder, and not beside it
 
 
 def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOptions()) -> None:
-    """Write the model, with any adapters merged. All ranks call this, and the first writes."""
-    spec, writes = decoder.spec, decoder.ranks.world.rank == 0
-    model, mine = (
-        Decoder(replace(spec, fp8=options.in_fp8), decoder.kernels),
-        deduplicated(sharded_state_dict(decoder)),
-    )
-    whole, served = sharded_state_dict(model), inference_state_dict(model)
-    adapters = _gather(decoder, mine, list(filter(is_adapter, whole)))
+    """Write the model, with any adapters merged. All ranks call this, and rank 0 writes."""
+    spec = decoder.spec
+    world = decoder.ranks.world
+    is_writer = world.rank == 0
+    local_weights = deduplicated(sharded_state_dict(decoder))
+    # An unsharded model without storage gives the names and shapes of what is written.
+    meta_model = Decoder(replace(spec, fp8=options.in_fp8), decoder.kernels)
+    meta_weights = sharded_state_dict(meta_model)
+    meta_exported = inference_state_dict(meta_model)
+
+    adapters = _gather(local_weights, list(filter(is_adapter, meta_weights)), world)
     if adapters and not options.adapters_inside:
-        with _replacing(folder.with_name("adapter"), True) as new:
-            _write_adapters(adapters, spec, new)
-    with _replacing(folder, writes) as new:
+        with _atomic_folder(folder.with_name("adapter"), is_writer=True) as staging:
+            _write_adapters(adapters, spec, staging)
+
+    with _atomic_folder(folder, is_writer) as staging:
         if adapters and options.adapters_inside:
-            (new / "adapter").mkdir()
-            _write_adapters(adapters, spec, new / "adapter")
-        if writes:
-            _copy_small_files(spec.folder, new, options.chat_template)
-            _describe_end_tokens(new, options.end_tokens)
-            _describe_processor(new, spec.vision.processor_args if spec.vision else {})
-            (new / _STEP_FILE).write_text(f"{options.step}\n")
-            _describe_precision(new / "config.json", served)
-        files = _files({name: piece for name, piece in whole.items() if not is_adapter(name)})
-        weight_map, total_bytes = dict[str, str](), 0
+            (staging / "adapter").mkdir()
+            _write_adapters(adapters, spec, staging / "adapter")
+        if is_writer:
+            _copy_config_files(spec.folder, staging, options.chat_template)
+            _add_end_tokens(staging, options.end_tokens)
+            if spec.vision is not None:
+                _update_processor_config(staging, spec.vision.processor_args)
+            (staging / _STEP_FILE).write_text(f"{options.step}\n")
+            _update_precision(staging / "config.json", meta_exported)
+
+        files = _assign_files(meta_weights)
+        weight_map: dict[str, str] = {}
+        total_bytes = 0
         for file, names in files.items():
-            if tensors := _gather(decoder, mine, names):
-                for name in names:
-                    tensors[name] = _merged(name, tensors[name], adapters, spec)
-                    if name + SCALES in served:
-                        tensors[name], scales = quantize_weight(tensors[name])
-                        tensors[name + SCALES] = scales[..., ::BLOCK, :].contiguous()
-                _save(tensors, new / file)
-                weight_map |= dict.fromkeys(tensors, file)
-                total_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        if writes and len(files) > 1:
+            tensors = _gather(local_weights, names, world)
+            if not is_writer:
+                continue
+            for name in names:
+                tensors[name] = _merge_adapter(name, tensors[name], adapters, spec)
+                if name + SCALE_SUFFIX in meta_exported:
+                    values, scales = quantize_weight(tensors[name])
+                    tensors[name] = values
+                    tensors[name + SCALE_SUFFIX] = scales[..., ::BLOCK, :].contiguous()
+            _save_tensors(tensors, staging / file)
+            weight_map |= dict.fromkeys(tensors, file)
+            total_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        if is_writer and len(files) > 1:
             index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-            (new / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+            _write_json(index, staging / INDEX_FILE)
 
 
 def is_export(folder: Path) -> bool:
@@ -82,39 +97,44 @@ def is_export(folder: Path) -> bool:
 
 
 def set_aside_if_later(folder: Path, step: int) -> None:
-    """A run that has gone back must not overwrite what may be the only copy of a later step."""
+    """Rename an export, and its adapter, if it is of a later step than `step`.
+
+    A run that has gone back must not overwrite what may be the only copy of that later step.
+    """
     try:
-        theirs = int((folder / _STEP_FILE).read_text())
+        exported_step = int((folder / _STEP_FILE).read_text())
     except (OSError, ValueError):
         return
-    for old in (folder.with_name("adapter"), folder) if theirs > step else ():
+    if exported_step <= step:
+        return
+    for old in (folder.with_name("adapter"), folder):
         if old.exists():
-            logger.warning(
-                f"{old} is of step {theirs}, and is now {set_aside(old, f'step-{theirs}').name}"
-            )
+            renamed = set_aside(old, f"step-{exported_step}")
+            logger.warning(f"{old} is of step {exported_step}, and is now {renamed.name}")
 
 
 @contextmanager
-def _replacing(folder: Path, writes: bool) -> Iterator[Path]:
-    """Another folder to write in, so that this one is never half written."""
-    new, old = folder.with_name(f".{folder.name}.new"), folder.with_name(f".{folder.name}.old")
-    if writes:
-        for left in (new, old):  # by a process that was killed
-            shutil.rmtree(left, ignore_errors=True)
-        new.mkdir(parents=True)
-    yield new
-    if writes:
-        for path in (*new.rglob("*"), new):
+def _atomic_folder(folder: Path, is_writer: bool) -> Iterator[Path]:
+    """Yield a staging folder that then replaces `folder`, which is thus never half written."""
+    staging = folder.with_name(f".{folder.name}.new")
+    previous = folder.with_name(f".{folder.name}.old")
+    if is_writer:
+        for leftover in (staging, previous):  # from a process that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        staging.mkdir(parents=True)
+    yield staging
+    if is_writer:
+        for path in (*staging.rglob("*"), staging):
             sync(path)
         if folder.exists():
-            folder.rename(old)
-        new.rename(folder)
+            folder.rename(previous)
+        staging.rename(folder)
         sync(folder.parent)
-        shutil.rmtree(old, ignore_errors=True)
+        shutil.rmtree(previous, ignore_errors=True)
 
 
-def _copy_small_files(source: Path, target: Path, chat_template: str | None) -> None:
-    for pattern in SMALL_FILES:
+def _copy_config_files(source: Path, target: Path, chat_template: str | None) -> None:
+    for pattern in CONFIG_FILES:
         for file in source.glob(pattern):
             shutil.copyfile(file, target / file.name)
     if chat_template is not None:
@@ -122,81 +142,102 @@ def _copy_small_files(source: Path, target: Path, chat_template: str | None) -> 
         (target / "chat_template.json").unlink(missing_ok=True)
 
 
-def _describe_end_tokens(folder: Path, end_tokens: Sequence[int]) -> None:
+def _add_end_tokens(folder: Path, end_tokens: Sequence[int]) -> None:
     """Make generation stop where it did in training. A base model lists only the end of a text."""
     file = folder / "generation_config.json"
-    settings = json.loads(file.read_bytes()) if file.exists() else {}
-    listed = settings.get("eos_token_id")
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    listed = config.get("eos_token_id")
     listed = [listed] if isinstance(listed, int) else listed or []
-    if missing := [token for token in end_tokens if token not in listed]:
-        settings["eos_token_id"] = listed + missing
-        settings.pop("_from_model_config", None)  # or transformers would go by config.json
-        file.write_text(json.dumps(settings, indent=2) + "\n")
+    missing = [token for token in end_tokens if token not in listed]
+    if missing:
+        config["eos_token_id"] = listed + missing
+        config.pop("_from_model_config", None)  # or transformers would go by config.json
+        _write_json(config, file)
 
 
-def _describe_processor(folder: Path, image_args: dict[str, Any]) -> None:
-    """So that the model is shown pictures as it was in training."""
+def _update_processor_config(folder: Path, processor_args: dict[str, Any]) -> None:
+    """Store the image processor's arguments, so that images are processed as in training."""
     for file in (folder / "preprocessor_config.json", folder / "processor_config.json"):
-        if image_args and file.exists():
-            settings = json.loads(file.read_bytes())
-            own = settings if file.name.startswith("pre") else settings.get("image_processor", {})
-            own.update(image_args)
-            file.write_text(json.dumps(settings, indent=2) + "\n")
+        if processor_args and file.exists():
+            config = json.loads(file.read_bytes())
+            if file.name == "preprocessor_config.json":
+                config.update(processor_args)
+            else:
+                config.get("image_processor", {}).update(processor_args)
+            _write_json(config, file)
 
 
-def _describe_precision(file: Path, served: dict[str, ShardedTensor]) -> None:
+def _update_precision(file: Path, exported: dict[str, ShardedTensor]) -> None:
+    """Make config.json state the dtype and the quantisation of the exported tensors."""
     config = json.loads(file.read_bytes())
     config.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config})
     config.pop("quantization_config", None)
-    if any(name.endswith(SCALES) for name in served):
-        matrices = (
-            n for n, piece in served.items() if piece.tensor.dim() == 2 and n.endswith(".weight")
-        )
-        plain = {HEAD, *(n for n in matrices if n + SCALES not in served and not is_adapter(n))}
-        kept = sorted(name.removesuffix(".weight") for name in plain)
-        config["quantization_config"] = BLOCK_FP8 | {"modules_to_not_convert": kept}
-    file.write_text(json.dumps(config, indent=2) + "\n")
+    if any(name.endswith(SCALE_SUFFIX) for name in exported):
+        unquantized = {LM_HEAD}
+        for name, shard in exported.items():
+            is_matrix = shard.tensor.dim() == 2 and name.endswith(".weight")
+            if is_matrix and name + SCALE_SUFFIX not in exported and not is_adapter(name):
+                unquantized.add(name)
+        modules = sorted(name.removesuffix(".weight") for name in unquantized)
+        config["quantization_config"] = QUANTIZATION_CONFIG | {"modules_to_not_convert": modules}
+    _write_json(config, file)
 
 
-def _files(whole: dict[str, ShardedTensor]) -> dict[str, list[str]]:
-    """The names of the tensors in each file."""
-    parts, part_bytes = [list[str]()], 0
-    for name, piece in whole.items():
-        size = piece.tensor.numel() * torch.bfloat16.itemsize
-        if parts[-1] and part_bytes + size > _FILE_BYTES:
-            parts.append([])
-            part_bytes = 0
-        parts[-1].append(name)
-        part_bytes += size
-    if len(parts) == 1:
-        return {"model.safetensors": parts[0]}
-    return {f"model-{n:05}-of-{len(parts):05}.safetensors": part for n, part in enumerate(parts, 1)}
+def _assign_files(weights: dict[str, ShardedTensor]) -> dict[str, list[str]]:
+    """Return the names of the tensors that go into each safetensors file. Adapters go in none."""
+    files: list[list[str]] = [[]]
+    file_bytes = 0
+    for name, shard in weights.items():
+        if is_adapter(name):
+            continue
+        num_bytes = shard.tensor.numel() * torch.bfloat16.itemsize
+        if files[-1] and file_bytes + num_bytes > _MAX_FILE_BYTES:
+            files.append([])
+            file_bytes = 0
+        files[-1].append(name)
+        file_bytes += num_bytes
+    if len(files) == 1:
+        return {"model.safetensors": files[0]}
+    return {
+        f"model-{number:05}-of-{len(files):05}.safetensors": names
+        for number, names in enumerate(files, 1)
+    }
 
 
 def _gather(
-    decoder: Decoder, mine: dict[str, ShardedTensor], names: list[str]
+    local_weights: dict[str, ShardedTensor], names: list[str], world: RankGroup
 ) -> dict[str, Tensor]:
-    """Whole tensors on the first rank, and none on the others."""
-    held = {
-        n: (mine[n].start, mine[n].tensor.to("cpu", torch.bfloat16, copy=True))
-        for n in names
-        if n in mine
-    }
-    if not (everyones := decoder.ranks.world.gather_object(held)):
+    """Return the full bf16 tensors of these names on rank 0, and none on the other ranks."""
+    local = {}
+    for name in names:
+        if name in local_weights:
+            shard = local_weights[name]
+            local[name] = (shard.start, shard.tensor.to("cpu", torch.bfloat16, copy=True))
+    gathered = world.gather_object(local)
+    if not gathered:
         return {}
-    parts = {name: sorted(rank[name] for rank in everyones if name in rank) for name in names}
-    return {name: torch.cat([rows for _, rows in parts[name]]) for name in names}
+    tensors = {}
+    for name in names:
+        by_start = sorted(shards[name] for shards in gathered if name in shards)
+        tensors[name] = torch.cat([rows for _, rows in by_start])
+    return tensors
 
 
-def _merged(name: str, weight: Tensor, adapters: dict[str, Tensor], spec: ModelSpec) -> Tensor:
-    a, b = (adapters.get(f"{name.removesuffix('.weight')}.lora_{side}.weight") for side in "AB")
-    if a is None or b is None:
+def _merge_adapter(
+    name: str, weight: Tensor, adapters: dict[str, Tensor], spec: ModelSpec
+) -> Tensor:
+    """Return weight + scale * B @ A, or the weight itself if it has no adapter."""
+    module = name.removesuffix(".weight")
+    lora_a = adapters.get(f"{module}.lora_A.weight")
+    lora_b = adapters.get(f"{module}.lora_B.weight")
+    if lora_a is None or lora_b is None:
         return weight
-    return torch.addmm(weight.float(), b.float(), a.float(), alpha=spec.lora_scale).bfloat16()
+    merged = torch.addmm(weight.float(), lora_b.float(), lora_a.float(), alpha=spec.lora_scale)
+    return merged.bfloat16()
 
 
 def _write_adapters(adapters: dict[str, Tensor], spec: ModelSpec, folder: Path) -> None:
-    """As PEFT does."""
+    """Write the adapters and their config in PEFT's format."""
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -206,11 +247,15 @@ def _write_adapters(adapters: dict[str, Tensor], spec: ModelSpec, folder: Path) 
         # By full name, as a layer with experts has no adapter where a dense one does.
         "target_modules": sorted({name.partition(".lora_")[0] for name in adapters}),
     }
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    _write_json(config, folder / "adapter_config.json")
     tensors = {f"base_model.model.{name}": tensor for name, tensor in adapters.items()}
-    _save(tensors, folder / "adapter_model.safetensors")
+    _save_tensors(tensors, folder / "adapter_model.safetensors")
 
 
-def _save(tensors: dict[str, Tensor], file: Path) -> None:
+def _write_json(value: dict[str, Any], file: Path) -> None:
+    file.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
     save_file(tensors, file, metadata={"format": "pt"})
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask

@@ -1,4 +1,4 @@
-"""A model folder's tokenizer, which also decides the ids that can be sampled."""
+"""Load a model folder's tokenizer, which also decides the ids that can be sampled."""
 
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,16 @@ from rlmesh.models.hf.weights import find_model
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.towers import load_processor
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCAB_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def open_model(model: str | Path) -> tuple[Any, ModelSpec]:
-    """Its tokenizer and its shape. No weights are downloaded."""
+    """Return a model's tokenizer and its spec, without downloading its weights."""
     folder = find_model(model, with_weights=False)
     read_config(folder)  # an unknown family should be named before its tokenizer is tried
     tokenizer = load_tokenizer(folder)
-    spec = read_spec(folder, max(tokenizer.get_vocab().values()) + 1)
+    num_token_ids = max(tokenizer.get_vocab().values()) + 1
+    spec = read_spec(folder, num_token_ids)
     if spec.vision is not None:
         tokenizer.chat_template = (
             load_processor(folder, {}).chat_template or tokenizer.chat_template
@@ -28,9 +29,10 @@ def open_model(model: str | Path) -> tuple[Any, ModelSpec]:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    # Without any of these, transformers makes up an empty tokenizer.
-    if not any((folder / name).exists() for name in _VOCABULARIES):
-        raise ConfigError(f"{folder} has no tokenizer: expected {' or '.join(_VOCABULARIES)}")
+    """Return the folder's tokenizer, or raise ConfigError."""
+    # Without any of these files, transformers makes up an empty tokenizer.
+    if not any((folder / name).exists() for name in _VOCAB_FILES):
+        raise ConfigError(f"{folder} has no tokenizer: expected {' or '.join(_VOCAB_FILES)}")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Hugging Face folders: find one, check its tensors, and load them."""
+"""Find a Hugging Face folder, check its tensors against the model, and load them."""
 
 import hashlib
 import json
@@ -13,37 +13,40 @@ from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized, dequantize
+from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized, dequantize
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.fp8 import SCALES, inference_state_dict, quantize_weight
-from rlmesh.models.state_dict import HEAD, embedding_name, sharded_state_dict
+from rlmesh.models.fp8 import SCALE_SUFFIX, inference_state_dict, quantize_weight
+from rlmesh.models.state_dict import LM_HEAD, embedding_name, sharded_state_dict
+from rlmesh.parallel.sharded_tensor import ShardedTensor
 
-INDEX = "model.safetensors.index.json"
-# The config, the tokenizer and the processor. No Python file is ever fetched or run.
-SMALL_FILES = [
-    *("config.json", "generation_config.json", "chat_template.jinja", "tokenizer*.json"),
-    *(
-        "tokenizer.model",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.json",
-        "merges.txt",
-    ),
-    *("*processor_config.json", "chat_template.json"),
+INDEX_FILE = "model.safetensors.index.json"
+# The files of the config, the tokenizer and the processor. No Python file is ever fetched or run.
+CONFIG_FILES = [
+    "config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "*processor_config.json",
+    "chat_template.json",
 ]
-_PLAIN_DTYPES = ("BF16", "F16", "F32")
-_WEIGHT_FILES = ["model*.safetensors", INDEX]
+_FLOAT_DTYPES = ("BF16", "F16", "F32")
+_WEIGHT_FILES = ["model*.safetensors", INDEX_FILE]
 
 
-class _LateBar(tqdm):
-    """Appears only once a download takes a while, so a cached model prints nothing."""
+class _DelayedProgressBar(tqdm):
+    """A progress bar that appears only after a while, so that a cached model prints nothing."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs, delay=2)
 
 
 def find_model(model: str | Path, with_weights: bool) -> Path:
-    """The folder that `model` names, downloaded if it is a hub name."""
+    """Return the folder that `model` names, after downloading it if it is a hub name."""
     path = Path(model).expanduser()
     if (path / "metrics.jsonl").exists() and (path / "model").is_dir():
         raise ConfigError(f"model={str(model)!r} is a run's folder; use {str(path / 'model')!r}")
@@ -58,9 +61,9 @@ def find_model(model: str | Path, with_weights: bool) -> Path:
     ):
         raise ConfigError(f"model={str(model)!r} is not a folder")
     try:
-        patterns = SMALL_FILES + _WEIGHT_FILES * with_weights
+        patterns = CONFIG_FILES + _WEIGHT_FILES if with_weights else CONFIG_FILES
         folder = snapshot_download(
-            model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_LateBar
+            model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_DelayedProgressBar
         )
         return Path(folder)
     except Exception as error:
@@ -71,72 +74,83 @@ def find_model(model: str | Path, with_weights: bool) -> Path:
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
-    if not (folder / INDEX).exists():
-        raise ConfigError(f"{folder} has no model.safetensors or {INDEX}; no other format is read")
+    if not (folder / INDEX_FILE).exists():
+        raise ConfigError(
+            f"{folder} has no model.safetensors or {INDEX_FILE}; no other format is read"
+        )
     try:
-        names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+        names = set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values())
         return [folder / Path(name).name for name in sorted(names)]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{folder / INDEX} is damaged: {error!r}") from None
+        raise ConfigError(f"{folder / INDEX_FILE} is damaged: {error!r}") from None
 
 
 def _open_tensors(folder: Path) -> dict[str, Any]:
-    """The reader of each tensor's file."""
-    found = {}
+    """Return the open safetensors file of each tensor, by the tensor's name."""
+    readers = {}
     for file in _weight_files(folder):
         try:
             reader = safe_open(file, "pt")
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {file}: {error}") from None
-        found.update(dict.fromkeys(reader.keys(), reader))
-    return found
+        readers.update(dict.fromkeys(reader.keys(), reader))
+    return readers
 
 
 def check_weights(decoder: Decoder) -> None:
-    """Refuse a folder whose tensors are not exactly the decoder's. This needs no storage."""
-    folder, expected = decoder.spec.folder, sharded_state_dict(decoder)
-    found = _open_tensors(folder)
-    quantized = {
-        name for name in expected.keys() & found.keys() if _has_scales(found, name, folder)
-    }
+    """Raise ConfigError unless the folder's tensors are exactly the decoder's.
+
+    The decoder must be unsharded, and need not be allocated.
+    """
+    spec = decoder.spec
+    folder = spec.folder
+    expected = sharded_state_dict(decoder)
+    readers = _open_tensors(folder)
+    present = expected.keys() & readers.keys()
+    quantized = {name for name in present if _is_block_fp8(readers, name, folder)}
     for name in quantized:
-        del found[name + SCALES]
-    if missing := sorted(expected.keys() - found.keys()):
+        del readers[name + SCALE_SUFFIX]
+    missing = sorted(expected.keys() - readers.keys())
+    if missing:
         raise ConfigError(
             f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
         )
-    for name, reader in found.items():
-        stored = reader.get_slice(name)
-        if name == HEAD and decoder.spec.tied_head:
-            embedding = embedding_name(decoder.spec)
-            if not torch.equal(reader.get_tensor(name), found[embedding].get_tensor(embedding)):
+    for name, reader in readers.items():
+        if name == LM_HEAD and spec.tied_head:
+            embedding = embedding_name(spec)
+            if not torch.equal(reader.get_tensor(name), readers[embedding].get_tensor(embedding)):
                 raise ConfigError(f"{folder}: tie_word_embeddings is set, but {name} differs")
-        elif name not in expected:
-            if not name.endswith(
-                "rotary_emb.inv_freq"
-            ):  # old folders store what the config implies
-                raise ConfigError(f"{folder}: the model in config.json has no tensor {name}")
-        elif stored.get_shape() != (shape := list(expected[name].tensor.shape)):
+            continue
+        if name not in expected:
+            if name.endswith("rotary_emb.inv_freq"):  # old folders store what the config implies
+                continue
+            raise ConfigError(f"{folder}: the model in config.json has no tensor {name}")
+        stored = reader.get_slice(name)
+        shape = list(expected[name].tensor.shape)
+        if stored.get_shape() != shape:
             raise ConfigError(f"{folder}: {name} is {stored.get_shape()}, config.json says {shape}")
-        elif stored.get_dtype() not in _PLAIN_DTYPES and name not in quantized:
+        if stored.get_dtype() not in _FLOAT_DTYPES and name not in quantized:
             raise ConfigError(f"{folder}: {name} is {stored.get_dtype()}, which is not supported")
 
 
-def _has_scales(found: dict[str, Any], name: str, folder: Path) -> bool:
-    """Whether it is in block FP8."""
-    if (stored := found[name].get_slice(name)).get_dtype() != "F8_E4M3":
+def _is_block_fp8(readers: dict[str, Any], name: str, folder: Path) -> bool:
+    """Tell whether a tensor is stored in FP8. Raise ConfigError if it is, but lacks its scales."""
+    stored = readers[name].get_slice(name)
+    if stored.get_dtype() != "F8_E4M3":
         return False
     shape = [*stored.get_shape()[:-2], *(-(-size // BLOCK) for size in stored.get_shape()[-2:])]
-    scales = found[name + SCALES].get_slice(name + SCALES) if name + SCALES in found else None
-    if scales is None or scales.get_shape() != shape or scales.get_dtype() not in _PLAIN_DTYPES:
-        raise ConfigError(f"{folder}: {name} is FP8, and needs {name + SCALES}: floats {shape}")
+    scale_name = name + SCALE_SUFFIX
+    scales = readers[scale_name].get_slice(scale_name) if scale_name in readers else None
+    if scales is None or scales.get_shape() != shape or scales.get_dtype() not in _FLOAT_DTYPES:
+        raise ConfigError(f"{folder}: {name} is FP8, and needs {scale_name}: floats {shape}")
     return True
 
 
 def fingerprint(folder: Path) -> str:
-    """Of each tensor's name and its first and last row, wherever the folder is and in any files.
+    """Return a hash of each tensor's name and its first and last row.
 
-    Run folders hold it, so it must never change.
+    It does not depend on where the folder is, or on how the tensors are split into files. Run
+    folders store it, so its definition must never change.
     """
     digests = {}
     for name, reader in _open_tensors(folder).items():
@@ -147,42 +161,53 @@ def fingerprint(folder: Path) -> str:
 
 
 def load_weights(decoder: Decoder) -> Decoder:
-    """Fill an allocated decoder from its folder. A rank reads only the rows that it holds."""
+    """Fill an allocated decoder from its folder, and return it. A rank reads only its own rows."""
     spec = decoder.spec
     if spec.fingerprint and spec.fingerprint != fingerprint(spec.folder):
         raise RunError(f"the weights in {spec.folder} have changed since the run began")
-    mine, served, found = (
-        sharded_state_dict(decoder),
-        inference_state_dict(decoder),
-        _open_tensors(decoder.spec.folder),
-    )
-    for name in mine.keys() & found.keys():
-        piece, rows = mine[name], mine[name].rows
-        if piece.tensor.dtype != DTYPE:
-            piece.tensor.copy_(_read(found, name, rows))
-            continue
-        height = BLOCK if piece.tensor.dim() == 2 else 1  # a row of stacked experts is a matrix
-        blocks = range(
-            rows.start // height * height, min(-(-rows.stop // height) * height, piece.total)
-        )
-        quantized = quantize_weight(_read(found, name, blocks).to(decoder.device))
-        for target, part in zip((piece, served[name + SCALES]), quantized, strict=True):
-            target.tensor.copy_(part.narrow(0, rows.start - blocks.start, len(rows)))
-    # An adapter starts as PEFT's does, with B at zero. A depends on no layout.
-    for name, piece in mine.items():
-        if name.endswith("lora_A.weight"):
-            rng = np.random.default_rng([zlib.crc32(name.encode()), decoder.spec.lora_seed])
-            inputs = piece.tensor.shape[1]
-            whole = rng.uniform(-1, 1, (piece.total, inputs)) * inputs**-0.5
-            piece.tensor.copy_(torch.from_numpy(whole[piece.rows]).float())
+    weights = sharded_state_dict(decoder)
+    inference_weights = inference_state_dict(decoder)
+    readers = _open_tensors(spec.folder)
+    for name in weights.keys() & readers.keys():
+        shard = weights[name]
+        if shard.tensor.dtype == FP8_DTYPE:
+            _load_fp8(readers, name, shard, inference_weights[name + SCALE_SUFFIX])
+        else:
+            shard.tensor.copy_(_read_rows(readers, name, shard.rows))
+    for name, shard in weights.items():
+        if name.endswith("lora_A.weight"):  # B stays at zero, as in PEFT
+            _init_lora_a(name, shard, spec.lora_seed)
     return decoder
 
 
-def _read(found: dict[str, Any], name: str, rows: range) -> torch.Tensor:
-    """Block FP8 is read as bf16."""
-    values = found[name].get_slice(name)[rows.start : rows.stop]
-    if values.dtype != DTYPE:
+def _load_fp8(
+    readers: dict[str, Any], name: str, values: ShardedTensor, scales: ShardedTensor
+) -> None:
+    """Fill a shard's FP8 values and scales, by quantising the whole blocks that it touches."""
+    rows = values.rows
+    block_rows = BLOCK if values.tensor.dim() == 2 else 1  # a row of stacked experts is a matrix
+    start = rows.start // block_rows * block_rows
+    stop = min(-(-rows.stop // block_rows) * block_rows, values.total)
+    blocks = _read_rows(readers, name, range(start, stop))
+    quantized = quantize_weight(blocks.to(values.tensor.device))
+    values.tensor.copy_(quantized.values.narrow(0, rows.start - start, len(rows)))
+    scales.tensor.copy_(quantized.scales.narrow(0, rows.start - start, len(rows)))
+
+
+def _init_lora_a(name: str, shard: ShardedTensor, seed: int) -> None:
+    """Draw A from PEFT's distribution. All of it is drawn, so that no sharding changes it."""
+    rng = np.random.default_rng([zlib.crc32(name.encode()), seed])
+    in_features = shard.tensor.shape[1]
+    full = rng.uniform(-1, 1, (shard.total, in_features)) * in_features**-0.5
+    shard.tensor.copy_(torch.from_numpy(full[shard.rows]).float())
+
+
+def _read_rows(readers: dict[str, Any], name: str, rows: range) -> torch.Tensor:
+    """Read these rows of a stored tensor. One in block FP8 is dequantised to bf16."""
+    values = readers[name].get_slice(name)[rows.start : rows.stop]
+    if values.dtype != FP8_DTYPE:
         return values
-    scales = found[name + SCALES].get_tensor(name + SCALES).float()
+    scale_name = name + SCALE_SUFFIX
+    scales = readers[scale_name].get_tensor(scale_name).float()
     scales = scales.repeat_interleave(BLOCK, -2)[rows.start : rows.stop]
     return dequantize(Quantized(values, scales[..., : values.shape[-2], :]), torch.bfloat16)

@@ -1,4 +1,7 @@
-"""The mixture-of-experts block. A token's route depends on its own hidden state alone."""
+"""The mixture-of-experts block. A token's routing depends on its own hidden state alone.
+
+Shapes: T tokens, k experts for each token, D the hidden size, E this rank's experts.
+"""
 
 from typing import Any
 
@@ -9,153 +12,209 @@ from torch import Tensor, nn
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
-from rlmesh.models.layers.linear import Linear, Matrices, Shard
+from rlmesh.models.layers.linear import Linear, QuantizableModule
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
 
 class _GroupedMatmul(torch.autograd.Function):
+    """Multiplies rows that are sorted by expert, each by its expert's weight.
+
+    As in a linear layer, master weights are rounded on the way in and get an unrounded gradient.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, ends: Tensor, kernels: Kernels, fp8: Quantized | None
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        expert_ends: Tensor,
+        kernels: Kernels,
+        fp8_weights: Quantized | None,
+        fp8_x: Quantized | None,
     ) -> Tensor:
-        ctx.kernels, ctx.weight_dtype = kernels, weights.dtype
-        ctx.save_for_backward(x, weights := weights if fp8 else weights.to(x.dtype), ends)
-        return (
-            kernels.fp8_grouped_matmul(x, fp8, ends)
-            if fp8
-            else kernels.grouped_matmul(x, weights, ends)
-        )
+        ctx.kernels = kernels
+        ctx.weight_dtype = weights.dtype
+        if fp8_weights is not None:
+            ctx.save_for_backward(x, weights, expert_ends)
+            return kernels.fp8_grouped_matmul(x, fp8_weights, expert_ends, fp8_x)
+        weights = weights.to(x.dtype)
+        ctx.save_for_backward(x, weights, expert_ends)
+        return kernels.grouped_matmul(x, weights, expert_ends)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, ends = ctx.saved_tensors
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weights, expert_ends = ctx.saved_tensors
+        kernels = ctx.kernels
         d_weights = None
         if ctx.needs_input_grad[1]:
-            d_weights = ctx.kernels.grouped_weight_grad(grad, x, ends, ctx.weight_dtype)
-        d_x = ctx.kernels.grouped_matmul(grad, weights.to(x.dtype).mT, ends)
-        return d_x, d_weights, None, None, None
+            d_weights = kernels.grouped_weight_grad(d_out, x, expert_ends, ctx.weight_dtype)
+        d_x = kernels.grouped_matmul(d_out, weights.to(x.dtype).mT, expert_ends)
+        return d_x, d_weights, None, None, None, None
 
 
-class _Spread(torch.autograd.Function):
-    """x at `sources`, among which its row t stands at places[t] and counts nowhere else."""
+class _Permute(torch.autograd.Function):
+    """Returns x[source_tokens], in which token t's copies are the rows token_rows[t].
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor, kernels: Kernels) -> Tensor:
-        ctx.places, ctx.kernels = places, kernels
-        return x.index_select(0, sources)
+    The backward pass adds those rows in a fixed order. Any other row is padding, and is ignored.
+    """
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ones = torch.ones_like(ctx.places, dtype=ctx.kernels.compute_dtype)
-        return ctx.kernels.combine(grad, ctx.places, ones), None, None, None
+    def forward(
+        ctx: Any, x: Tensor, source_tokens: Tensor, token_rows: Tensor, kernels: Kernels
+    ) -> Tensor:
+        ctx.token_rows = token_rows
+        ctx.kernels = kernels
+        return x.index_select(0, source_tokens)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        kernels = ctx.kernels
+        ones = torch.ones_like(ctx.token_rows, dtype=kernels.compute_dtype)
+        return kernels.combine(d_out, ctx.token_rows, ones), None, None, None
 
 
 class _Combine(torch.autograd.Function):
+    """Adds up each token's rows of the experts' outputs, times its routing weights [T, k]."""
+
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, places: Tensor, weights: Tensor, kernels: Kernels
+        ctx: Any, outputs: Tensor, token_rows: Tensor, weights: Tensor, kernels: Kernels
     ) -> Tensor:
-        ctx.save_for_backward(rows, places, weights)
-        return kernels.combine(rows, places, weights)
+        ctx.save_for_backward(outputs, token_rows, weights)
+        return kernels.combine(outputs, token_rows, weights)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, places, weights = ctx.saved_tensors
-        grad, d_rows = grad[:, None].to(weights.dtype), torch.zeros_like(rows)
-        d_rows[places] = (grad * weights[..., None]).to(rows.dtype)
-        return d_rows, None, (rows[places] * grad).sum(2), None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        outputs, token_rows, weights = ctx.saved_tensors
+        d_out = d_out[:, None].to(weights.dtype)  # [T, 1, D]
+        d_outputs = torch.zeros_like(outputs)
+        d_outputs[token_rows] = (d_out * weights[..., None]).to(outputs.dtype)
+        d_weights = (outputs[token_rows] * d_out).sum(2)
+        return d_outputs, None, d_weights, None
 
 
-class Experts(Matrices):
-    """This rank's experts."""
+class Experts(QuantizableModule):
+    """This rank's experts: SwiGLU MLPs whose weights are stacked on a first dimension."""
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
-        widths = (
-            [2 * spec.moe_intermediate_size]
-            if spec.stacked_experts
-            else [spec.moe_intermediate_size] * 2
+        hidden_size = spec.hidden_size
+        intermediate_size = spec.moe_intermediate_size
+        # FP8 blocks follow the folder's tensors, in which gate and up are either one or two.
+        if spec.stacked_experts:
+            gate_up_shards = [ShardSpec.replicated(2 * intermediate_size)]
+        else:
+            gate_up_shards = [ShardSpec.replicated(intermediate_size)] * 2
+        down_shards = [ShardSpec.replicated(hidden_size)]
+        super().__init__({"gate_up_proj": gate_up_shards, "down_proj": down_shards}, RankGroup())
+        self.kernels = kernels
+        self.shard = ShardSpec.split(spec.num_experts, ranks.ep)
+        num_experts = self.shard.size
+        self.gate_up_proj = nn.Parameter(
+            torch.empty(num_experts, 2 * intermediate_size, hidden_size)
         )
-        gate_up, down = (
-            [Shard.of(width, RankGroup()) for width in widths],
-            Shard.of(spec.hidden_size, RankGroup()),
-        )
-        super().__init__({"gate_up": gate_up, "down": [down]}, RankGroup())
-        self.kernels, self.shard = kernels, Shard.of(spec.num_experts, ranks.ep)
-        self.gate_up = nn.Parameter(
-            torch.empty(self.shard.size, 2 * spec.moe_intermediate_size, spec.hidden_size)
-        )
-        self.down = nn.Parameter(
-            torch.empty(self.shard.size, spec.hidden_size, spec.moe_intermediate_size)
-        )
+        self.down_proj = nn.Parameter(torch.empty(num_experts, hidden_size, intermediate_size))
 
-    def forward(self, x: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row of x through its experts [T, k]: the outputs, and where each is among them.
+    def forward(self, x: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Run each token of x [T, D] through its experts, `expert_ids` [T, k].
 
-        The output is undefined for an expert that is one past the last.
+        Returns the outputs [T * k, D], sorted by expert, and each token's rows of them [T, k].
+        The id E marks padding, whose output is undefined.
         """
-        places, order, ends = self.kernels.sort(experts.flatten(), self.shard.size)
-        places = places.view_as(experts)
-        x = _Spread.apply(x, order // experts.shape[1], places, self.kernels)
-        x = _GroupedMatmul.apply(x, self.gate_up, ends, self.kernels, self.fp8.get("gate_up"))
-        x = self.kernels.swiglu(x, **self.kernels.quantizing)
-        return _GroupedMatmul.apply(x, self.down, ends, self.kernels, self.fp8.get("down")), places
+        kernels = self.kernels
+        token_rows, order, expert_ends = kernels.sort(expert_ids.flatten(), self.shard.size)
+        token_rows = token_rows.view_as(expert_ids)
+        x = _Permute.apply(x, order // expert_ids.shape[1], token_rows, kernels)
+        x = _GroupedMatmul.apply(
+            x, self.gate_up_proj, expert_ends, kernels, self.fp8.get("gate_up_proj"), None
+        )
+        fp8_x = kernels.fp8_buffer(len(x), x.shape[1] // 2, x.device)
+        x = kernels.swiglu(x, fp8_x)
+        x = _GroupedMatmul.apply(
+            x, self.down_proj, expert_ends, kernels, self.fp8.get("down_proj"), fp8_x
+        )
+        return x, token_rows
 
 
 class MixtureOfExperts(nn.Module):
+    """A top-k router, which every rank has whole, and experts that are sharded over EP."""
+
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
         super().__init__()
-        self.spec, self.kernels, self.ranks = spec, kernels, ranks
-        whole = Shard.of(spec.num_experts, ranks.tp, copies=ranks.tp)
-        self.router = Linear(spec.hidden_size, [whole], False, kernels, ranks.tp)
+        self.spec = spec
+        self.kernels = kernels
+        self.tp = ranks.tp
+        self.ep = ranks.ep
+        self.num_local_experts = spec.num_experts // ranks.ep.size
+        router_shard = ShardSpec.replicated(spec.num_experts, ranks.tp)
+        self.router = Linear(spec.hidden_size, [router_shard], False, kernels, ranks.tp)
         self.experts = Experts(spec, kernels, ranks)
 
     def forward(self, x: Tensor, static_shapes: bool) -> Tensor:
-        """The ranks of `tp`, which all have x [T, D], each see a share of its tokens through."""
-        tp, T = self.ranks.tp, len(x)
+        """Return the block's output for x [T, D].
+
+        All TP ranks have the same x. Each handles a share of its tokens, and then they all-gather.
+        """
+        tp = self.tp
+        num_tokens = len(x)
         if tp.size > 1:
-            share = -(-T // tp.size)
-            x = F.pad(x, (0, 0, 0, share * tp.size - T)).narrow(0, tp.rank * share, share)
-        weights, experts = self._route(x)
-        if self.ranks.ep.size == 1:
-            outputs, places = self.experts(x, experts)
+            tokens_per_rank = -(-num_tokens // tp.size)
+            x = F.pad(x, (0, 0, 0, tokens_per_rank * tp.size - num_tokens))
+            x = x.narrow(0, tp.rank * tokens_per_rank, tokens_per_rank)
+        weights, expert_ids = self._route(x)
+        if self.ep.size == 1:
+            outputs, token_rows = self.experts(x, expert_ids)
         else:
-            outputs, places = self._dispatch(x, experts, static_shapes)
-        # Summed in routing order, on the token's own rank.
-        return tp.all_gather(_Combine.apply(outputs, places, weights, self.kernels)).flatten(0, 1)[
-            :T
-        ]
+            outputs, token_rows = self._dispatch(x, expert_ids, static_shapes)
+        # A token's outputs are summed on its own rank, in routing order, so EP changes no bit.
+        combined = _Combine.apply(outputs, token_rows, weights, self.kernels)
+        return tp.all_gather(combined).flatten(0, 1)[:num_tokens]
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Weights and experts [T, k], the best first. A tie goes to the lower index."""
-        k, logits = self.spec.experts_per_token, self.router(x)
-        ranked, experts = (logits + 0.0).sort(dim=1, descending=True, stable=True)  # no -0.0
-        ranked = (ranked[:, :k] if self.spec.normalize_routing else ranked).to(
-            self.kernels.compute_dtype
-        )
-        masses = torch.exp(ranked - ranked[:, :1].detach())
-        return masses[:, :k] / ordered_sum(masses), experts[:, :k]
+        """Return routing weights and expert ids [T, k], best first. A tie goes to the lower id."""
+        k = self.spec.experts_per_token
+        logits = self.router(x) + 0.0  # this turns -0.0 into 0.0, so that the two tie in a sort
+        logits, expert_ids = logits.sort(dim=1, descending=True, stable=True)
+        if self.spec.normalize_routing:
+            logits = logits[:, :k]
+        logits = logits.to(self.kernels.compute_dtype)
+        exps = torch.exp(logits - logits[:, :1].detach())
+        return exps[:, :k] / ordered_sum(exps), expert_ids[:, :k]
 
-    def _dispatch(self, x: Tensor, experts: Tensor, static_shapes: bool) -> tuple[Tensor, Tensor]:
-        """As `Experts`, but a row's copies go to their experts' ranks and back."""
-        ep, per_rank, (T, k) = self.ranks.ep, self.experts.shard.size, experts.shape
-        owners = experts.flatten() // per_rank
-        places, _, ends = self.kernels.sort(owners, ep.size)
-        counts = ends.diff(prepend=ends.new_zeros(1))
-        if static_shapes:  # room for the most that one rank could get, so nothing is counted
-            room = T * min(k, per_rank)
-            places = places - (ends - counts)[owners] + owners * room
-            sent = received = [room] * ep.size
+    def _dispatch(
+        self, x: Tensor, expert_ids: Tensor, static_shapes: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Send each token to its experts' ranks, and return what `Experts.forward` would."""
+        ep = self.ep
+        num_local = self.num_local_experts
+        T, k = expert_ids.shape
+        target_ranks = expert_ids.flatten() // num_local
+        send_rows, _, rank_ends = self.kernels.sort(target_ranks, ep.size)
+        counts = rank_ends.diff(prepend=rank_ends.new_zeros(1))
+        if static_shapes:
+            # Pad to the most that one rank could get, so that the host need not read the counts.
+            capacity = T * min(k, num_local)
+            rank_starts = rank_ends - counts
+            send_rows = send_rows - rank_starts[target_ranks] + target_ranks * capacity
+            send_counts = [capacity] * ep.size
+            recv_counts = send_counts
         else:
-            each = [1] * ep.size
-            sent, received = counts.tolist(), ep.all_to_all(counts, each, each).tolist()
+            one_each = [1] * ep.size
+            send_counts = counts.tolist()
+            recv_counts = ep.all_to_all(counts, one_each, one_each).tolist()
 
-        def placed(values: Tensor, spare: int) -> Tensor:
-            return values.new_full((sum(sent),), spare).index_copy_(0, places, values)
+        def in_send_order(values: Tensor, padding: int) -> Tensor:
+            return values.new_full((sum(send_counts),), padding).index_copy_(0, send_rows, values)
 
-        sources = placed(torch.arange(T * k, device=x.device) // k, 0)
-        wanted = ep.all_to_all(placed(experts.flatten() % per_rank, per_rank), sent, received)
-        rows = _Spread.apply(x, sources, places.view(T, k), self.kernels)
-        outputs, at = self.experts(ep.all_to_all(rows, sent, received), wanted[:, None])
-        return ep.all_to_all(outputs.index_select(0, at[:, 0]), received, sent), places.view(T, k)
+        token_rows = send_rows.view(T, k)
+        source_tokens = in_send_order(torch.arange(T * k, device=x.device) // k, padding=0)
+        send_ids = in_send_order(expert_ids.flatten() % num_local, padding=num_local)
+        recv_ids = ep.all_to_all(send_ids, send_counts, recv_counts)
+        send_x = _Permute.apply(x, source_tokens, token_rows, self.kernels)
+        outputs, output_rows = self.experts(
+            ep.all_to_all(send_x, send_counts, recv_counts), recv_ids[:, None]
+        )
+        in_recv_order = outputs.index_select(0, output_rows[:, 0])
+        return ep.all_to_all(in_recv_order, recv_counts, send_counts), token_rows

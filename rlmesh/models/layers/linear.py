@@ -1,54 +1,57 @@
-"""Projections, sharded on their outputs, so that each output is one rank's own sum."""
+"""Column-parallel linear layers: each output is summed on one rank, so TP changes no bit."""
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlmesh.kernels import fp8_backward
-from rlmesh.kernels.quantize import BLOCK, DTYPE, Quantized
+from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.sharded_tensor import ShardSpec
 
 
-class Shard(NamedTuple):
-    """This rank's rows of a weight that has `total`."""
+class QuantizableModule(nn.Module):
+    """A module whose weights [..., out_features, in_features] may be multiplied in FP8.
 
-    total: int
-    start: int
-    size: int
-    copies: RankGroup  # the ranks that have the same rows
+    A weight's rows may fuse several Hugging Face tensors, such as q, k and v. For each weight's
+    name, `weight_shards` lists this rank's rows of those tensors, which are sharded over `group`.
+    """
 
-    @staticmethod
-    def of(total: int, group: RankGroup, copies: RankGroup = RankGroup()) -> "Shard":
-        size = total * copies.size // group.size
-        return Shard(total, group.rank // copies.size * size, size, copies)
-
-
-class Matrices(nn.Module):
-    """A module whose weights [..., outputs, inputs] may be multiplied in FP8."""
-
-    def __init__(self, rows: dict[str, list[Shard]], group: RankGroup) -> None:
-        """`rows` has, for each weight, the Hugging Face tensors that `group` divides it into."""
+    def __init__(self, weight_shards: dict[str, list[ShardSpec]], group: RankGroup) -> None:
         super().__init__()
-        self.rows, self.group = rows, group
-        self.fp8: dict[str, Quantized] = {}  # by the weight's name. FSDP does not shard these
+        self.weight_shards = weight_shards
+        self.group = group
+        # The quantised weights by name, or none in a bf16 model. FSDP does not shard these.
+        self.fp8: dict[str, Quantized] = {}
+
+    def cast_weights_to_fp8(self) -> None:
+        """Make FP8 the dtype of the parameters themselves, for a model that is not trained."""
+        for name in self.weight_shards:
+            weight = self.get_parameter(name)
+            weight.data = weight.data.to(FP8_DTYPE)
 
     def allocate_fp8(self, device: torch.device) -> None:
-        for name, shards in self.rows.items():
+        """Allocate each weight's FP8 values and scales, uninitialised."""
+        for name, shards in self.weight_shards.items():
             weight = self.get_parameter(name)
-            alike = math.gcd(BLOCK, *(edge for s in shards for edge in (s.start, s.size)))
-            self.fp8[name] = Quantized.empty(weight.shape, device, alike)
-            if weight.dtype == DTYPE:  # a frozen model has nothing else
-                self.fp8[name] = replace(self.fp8[name], values=weight.detach())
+            starts = [shard.start for shard in shards]
+            sizes = [shard.size for shard in shards]
+            quantized = Quantized.empty(weight.shape, device, math.gcd(BLOCK, *starts, *sizes))
+            if weight.dtype == FP8_DTYPE:  # a frozen model keeps no other copy of the weight
+                quantized = replace(quantized, values=weight.detach())
+            self.fp8[name] = quantized
 
 
 class _Matmul(torch.autograd.Function):
-    """Rounds master weights on the way in, and gives them an unrounded gradient.
+    """x @ weight.T + bias, where the weight may be an fp32 master.
 
-    The gradient passes straight through any quantisation.
+    The weight is rounded to x's dtype on the way in, and gets an unrounded gradient. With
+    `fp8_weight` the product is of quantised numbers, and the gradient passes straight through the
+    quantisation. For `fuse_grad_accumulation`, see `Decoder.fused_grad_accumulation`.
     """
 
     @staticmethod
@@ -58,60 +61,99 @@ class _Matmul(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         kernels: Kernels,
-        fp8: Quantized | None,
+        fp8_weight: Quantized | None,
+        fp8_x: Quantized | None,
+        fuse_grad_accumulation: bool,
     ) -> Tensor:
-        ctx.kernels, ctx.master, bias = kernels, weight, None if bias is None else bias.to(x.dtype)
-        ctx.in_fp8 = fp8 and kernels.fp8_tensor_cores and fp8_backward.pays(len(x), weight)
-        ctx.save_for_backward(x, weight := weight if fp8 else weight.to(x.dtype))
-        return kernels.fp8_matmul(x, fp8, bias) if fp8 else kernels.matmul(x, weight, bias)
+        ctx.kernels = kernels
+        ctx.master_weight = weight
+        ctx.fuse_grad_accumulation = fuse_grad_accumulation
+        ctx.use_fp8_backward = (
+            fp8_weight is not None
+            and kernels.fp8_tensor_cores
+            and fp8_backward.is_faster(len(x), weight)
+        )
+        if bias is not None:
+            bias = bias.to(x.dtype)
+        if fp8_weight is not None:
+            ctx.save_for_backward(x, weight)
+            return kernels.fp8_matmul(x, fp8_weight, bias, fp8_x)
+        weight = weight.to(x.dtype)
+        ctx.save_for_backward(x, weight)
+        return kernels.matmul(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        _, for_weight, for_bias, *_ = ctx.needs_input_grad
-        d_bias = grad.sum(0, dtype=ctx.kernels.compute_dtype) if for_bias else None
-        if ctx.in_fp8:
-            return *fp8_backward.gradients(grad, x, weight, for_weight), d_bias, None, None
-        d_x = ctx.kernels.backward_matmul(grad, weight.to(x.dtype), x.dtype)
-        d_weight, master = None, ctx.master
-        # With FSDP the weight is a rounded copy, and FSDP keeps the sum itself.
-        if master.is_leaf and master.grad is not None and master.dtype != x.dtype:
-            ctx.kernels.accumulate_matmul(master.grad, grad.T, x)
-        elif for_weight:
-            d_weight = ctx.kernels.backward_matmul(grad.T, x, master.dtype)
-        return d_x, d_weight, d_bias, None, None
+        kernels = ctx.kernels
+        master = ctx.master_weight
+        _, needs_d_weight, needs_d_bias, *_ = ctx.needs_input_grad
+        d_bias = d_out.sum(0, dtype=kernels.compute_dtype) if needs_d_bias else None
+        if ctx.use_fp8_backward:
+            d_x, d_weight = fp8_backward.gradients(d_out, x, weight, needs_d_weight)
+            return d_x, d_weight, d_bias, None, None, None, None
+
+        d_x = kernels.backward_matmul(d_out, weight.to(x.dtype), x.dtype)
+        d_weight = None
+        # Under FSDP the weight is a rounded copy, and FSDP accumulates the gradient itself.
+        has_fp32_grad = master.is_leaf and master.grad is not None and master.dtype != x.dtype
+        if ctx.fuse_grad_accumulation and has_fp32_grad:
+            kernels.accumulate_matmul(master.grad, d_out.T, x)
+        elif needs_d_weight:
+            d_weight = kernels.backward_matmul(d_out.T, x, master.dtype)
+        return d_x, d_weight, d_bias, None, None, None, None
 
 
-class Linear(Matrices):
-    """This rank's outputs of several projections of one input, fused."""
+class Linear(QuantizableModule):
+    """One or more projections of the same input, fused, with this rank's outputs of each.
+
+    This is vLLM's MergedColumnParallelLinear, with optional LoRA adapters.
+    """
 
     def __init__(
-        self, inputs: int, shards: list[Shard], bias: bool, kernels: Kernels, tp: RankGroup
+        self, in_features: int, shards: list[ShardSpec], bias: bool, kernels: Kernels, tp: RankGroup
     ) -> None:
         super().__init__({"weight": shards}, tp)
-        self.shards, self.kernels = shards, kernels
-        outputs = sum(shard.size for shard in shards)
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
-        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.shards = shards
+        self.kernels = kernels
+        out_features = sum(shard.size for shard in shards)
+        self.weight = nn.Parameter(torch.empty(out_features, in_features))
+        self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
         self.lora_scale: float | None = None
+        self.fuse_grad_accumulation = False
 
     def add_adapters(self, rank: int, scale: float) -> None:
-        """One for each projection. Every rank has all of A, and its own rows of B."""
-        outputs, inputs = self.weight.shape
-        self.lora_a = nn.Parameter(torch.empty(len(self.shards) * rank, inputs))
-        self.lora_b = nn.Parameter(torch.empty(outputs, rank))
+        """Add a LoRA adapter to each projection. A TP rank has all of A and its own rows of B."""
+        out_features, in_features = self.weight.shape
+        self.lora_a = nn.Parameter(torch.empty(len(self.shards) * rank, in_features))
+        self.lora_b = nn.Parameter(torch.empty(out_features, rank))
         self.lora_scale = scale
 
     def matmul_shapes(self) -> list[tuple[int, int]]:
-        outputs, inputs = self.weight.shape
-        if self.lora_scale is None:
-            return [(outputs, inputs)]
-        return [(outputs, inputs), (len(self.lora_a), inputs), (outputs, len(self.lora_a))]
+        """Return the shape of each matrix that `forward` multiplies by."""
+        out_features, in_features = self.weight.shape
+        shapes = [(out_features, in_features)]
+        if self.lora_scale is not None:
+            shapes += [(len(self.lora_a), in_features), (out_features, len(self.lora_a))]
+        return shapes
 
-    def forward(self, x: Tensor) -> Tensor:
-        out = _Matmul.apply(x, self.weight, self.bias, self.kernels, self.fp8.get("weight"))
+    def forward(self, x: Tensor, fp8_x: Quantized | None = None) -> Tensor:
+        """Project x [T, in_features]. `fp8_x` is x in FP8, if it has been quantised already."""
+        out = self._matmul(x, self.weight, self.bias, self.fp8.get("weight"), fp8_x)
         if self.lora_scale is None:
             return out
-        narrow = _Matmul.apply(x, self.lora_a, None, self.kernels, None) * self.lora_scale
-        b = torch.block_diag(*self.lora_b.split([shard.size for shard in self.shards]))
-        return out + _Matmul.apply(narrow, b, None, self.kernels, None)
+        low_rank = self._matmul(x, self.lora_a) * self.lora_scale
+        lora_b = torch.block_diag(*self.lora_b.split([shard.size for shard in self.shards]))
+        return out + self._matmul(low_rank, lora_b)
+
+    def _matmul(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        fp8_weight: Quantized | None = None,
+        fp8_x: Quantized | None = None,
+    ) -> Tensor:
+        return _Matmul.apply(
+            x, weight, bias, self.kernels, fp8_weight, fp8_x, self.fuse_grad_accumulation
+        )

@@ -1,1 +1,1 @@
-"""Vision towers, and the images that they take."""
+"""The vision encoders of vision-language models, and their image inputs."""

@@ -1,6 +1,7 @@
-"""Images to features. Each is encoded alone and whole, by every rank that needs any of it.
+"""Encode images into the decoder's embedding space.
 
-So every role gives its libraries the same shapes, and gets the same bits.
+Each image is encoded alone and whole, by every rank that needs any part of it. So every role calls
+the libraries with the same shapes, and gets the same bits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,115 +15,132 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from rlmesh.kernels.metadata import on_device
+from rlmesh.kernels.devices import to_device
 from rlmesh.kernels.registry import Kernels
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.images import open_image, to_rgb
-from rlmesh.models.vision.inputs import Part
+from rlmesh.models.vision.inputs import ImageSlice
 from rlmesh.models.vision.towers import load_modules, load_processor
 from rlmesh.types import Image
 
-# A process's own, before its rank takes a share: on a CPU their number decides some bits.
-_THREADS = torch.get_num_threads()
-CACHE_BYTES_PER_WEIGHT = 4  # of the tower's, for what it has made of recent images
+# On a CPU the number of threads decides some bits, so images are always encoded with the number
+# that the process had at import, before its rank took a share of the cores.
+_NUM_THREADS = torch.get_num_threads()
+CACHE_BYTES_PER_WEIGHT = 4  # the encoder cache's size, for each element of the tower's weights
 
 
-class Vision(nn.Module):
-    """The weights of the tower and the projector, whole on every rank of a `tp` group."""
+class VisionEncoder(nn.Module):
+    """The vision tower and the projector, whose weights every TP rank has whole.
+
+    This module owns the weights, and runs transformers' modules on them with `functional_call`.
+    """
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         super().__init__()
         assert spec.vision is not None
-        self.folder, self.spec, self.kernels = spec.folder, spec.vision, kernels
-        self.parts = load_modules(spec.folder)
-        self.tower, self.projector = (
-            nn.ParameterList(torch.empty(p.shape) for p in part.parameters()) for part in self.parts
-        )
+        self.folder = spec.folder
+        self.spec = spec.vision
+        self.dtype = kernels.dtype
+        self.operand_dtype = torch.promote_types(kernels.operand_dtype, kernels.dtype)
+        self.hf_modules = load_modules(spec.folder)
+        self.tower = _empty_parameters(self.hf_modules.tower)
+        self.projector = _empty_parameters(self.hf_modules.projector)
         for name, weight in self.named_weights():
             if self.spec.is_frozen(name):
-                weight.requires_grad_(False).data = weight.data.to(kernels.dtype)
-        self._recent: dict[str, list[Tensor]] = {}  # by digest, the oldest first
+                weight.requires_grad_(False)
+                weight.data = weight.data.to(self.dtype)
+        # The tower's outputs by image digest, the least recently used first.
+        self._cache: dict[str, list[Tensor]] = {}
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """By their names in the folder."""
-        for part, weights in zip(self.parts, (self.tower, self.projector), strict=True):
-            for (name, _), weight in zip(part.named_parameters(), weights, strict=True):
+        """Yield the weights under their names in the model's folder."""
+        for module, weights in zip(self.hf_modules, (self.tower, self.projector), strict=True):
+            for (name, _), weight in zip(module.named_parameters(), weights, strict=True):
                 yield f"model.{name}", weight
 
     def invalidate_cache(self) -> None:
-        """For whoever overwrites the weights that learn."""
+        """Drop cached outputs if the tower is trained. Call this after overwriting the weights."""
         if self.spec.trains == "all":
-            self._recent.clear()
+            self._cache.clear()
 
     def forward(
-        self, embeddings: Tensor, parts: Sequence[Part]
+        self, embeddings: Tensor, slices: Sequence[ImageSlice]
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The embeddings [T, D] with the images', their rows, and what each layer adds to those."""
-        rows = np.concatenate([np.arange(0), *(part.rows for part in parts)])
-        index = on_device(rows, embeddings.device)
-        if not parts:
+        """Replace the image tokens' rows of `embeddings` [T, D] with the images' features.
+
+        Returns the new embeddings, the indices of those rows, and the DeepStack features, which
+        are added to those rows after each of the decoder's first layers.
+        """
+        rows = np.concatenate([np.arange(0), *(part.rows for part in slices)])
+        image_rows = to_device(rows, embeddings.device)
+        if not slices:
             # FSDP and the optimizer need a gradient for each weight from each pass.
-            learning = [p for p in self.parameters() if p.requires_grad and torch.is_grad_enabled()]
-            return embeddings + 0 * sum(p.flatten()[0] for p in learning), index, []
-        images = {part.image.digest: part.image for part in parts}
+            trained = [p for p in self.parameters() if p.requires_grad and torch.is_grad_enabled()]
+            return embeddings + 0 * sum(p.flatten()[0] for p in trained), image_rows, []
+
+        images = {part.image.digest: part.image for part in slices}
         features = {digest: self._features(image) for digest, image in images.items()}
-        pieces = (
-            [level[first : first + len(rows)] for level in features[image.digest]]
-            for image, first, rows in parts
-        )
-        first, *deep = (torch.cat(level) for level in zip(*pieces, strict=True))
-        return embeddings.index_copy(0, index, first), index, deep
+        sliced_features = []
+        for part in slices:
+            wanted = slice(part.first_feature, part.first_feature + len(part.rows))
+            sliced_features.append([level[wanted] for level in features[part.image.digest]])
+        levels = [torch.cat(level) for level in zip(*sliced_features, strict=True)]
+        return embeddings.index_copy(0, image_rows, levels[0]), image_rows, levels[1:]
 
     def _features(self, image: Image) -> list[Tensor]:
+        """Return an image's embeddings and then its DeepStack features, each fp32 [tokens, D]."""
         if not self.tower[0].requires_grad:
-            states = self._recent.pop(image.digest, None) or self._encode(image)
-            self._remember(image.digest, states)
-        elif torch.is_grad_enabled():  # one image's activations at a time
+            states = self._cache.pop(image.digest, None) or self._encode(image)
+            self._add_to_cache(image.digest, states)
+        elif torch.is_grad_enabled():  # so that only one image's activations exist at a time
             states = checkpoint(self._encode, image, use_reentrant=False, preserve_rng_state=False)
         else:
             states = self._encode(image)
-        states = [state.to(self._operands) for state in states]
-        return [x.float() for x in self._call(self.parts.projector, self.projector, states)]
+        states = [state.to(self.operand_dtype) for state in states]
+        return [x.float() for x in self._call(self.hf_modules.projector, self.projector, states)]
 
     def _encode(self, image: Image) -> list[Tensor]:
-        picture, device = to_rgb(open_image(image.data)), self.tower[0].device
-        inputs = self._processor(images=[picture], return_tensors="pt")
+        """Run the image processor and the tower."""
+        device = self.tower[0].device
+        inputs = self._processor(images=[to_rgb(open_image(image.data))], return_tensors="pt")
         inputs = {name: x.to(device) for name, x in inputs.items()}
-        inputs["pixel_values"] = inputs["pixel_values"].to(self._operands)
-        return self._call(self.parts.tower, self.tower, **inputs)
+        inputs["pixel_values"] = inputs["pixel_values"].to(self.operand_dtype)
+        return self._call(self.hf_modules.tower, self.tower, **inputs)
 
     def _call(
-        self, part: nn.Module, weights: nn.ParameterList, *args: Any, **kwargs: Any
+        self, module: nn.Module, weights: nn.ParameterList, *args: Any, **kwargs: Any
     ) -> list[Tensor]:
-        """Weights and results are rounded as the decoder's are."""
-        dtype, device = self.kernels.dtype, weights[0].device
-        tensors = {name: buffer.to(device) for name, buffer in part.named_buffers()}
-        for (name, _), weight in zip(part.named_parameters(), weights, strict=True):
-            tensors[name] = weight.to(dtype).to(self._operands)
+        """Run `module` on `weights`. Weights and results are rounded to the decoder's dtype."""
+        device = weights[0].device
+        tensors = {name: buffer.to(device) for name, buffer in module.named_buffers()}
+        for (name, _), weight in zip(module.named_parameters(), weights, strict=True):
+            tensors[name] = weight.to(self.dtype).to(self.operand_dtype)
         with _all_threads():
-            return [x.to(dtype) for x in functional_call(part, tensors, args, kwargs)]
+            return [x.to(self.dtype) for x in functional_call(module, tensors, args, kwargs)]
 
-    def _remember(self, digest: str, states: list[Tensor]) -> None:
-        room = CACHE_BYTES_PER_WEIGHT * sum(weight.numel() for weight in self.tower)
-        room -= sum(x.nbytes for kept in (states, *self._recent.values()) for x in kept)
-        while room < 0 and self._recent:
-            room += sum(x.nbytes for x in self._recent.pop(next(iter(self._recent))))
-        self._recent[digest] = states
-
-    @property
-    def _operands(self) -> torch.dtype:
-        return torch.promote_types(self.kernels.operand_dtype, self.kernels.dtype)
+    def _add_to_cache(self, digest: str, states: list[Tensor]) -> None:
+        """Cache an image's tower outputs, after evicting the oldest entries to make room."""
+        free_bytes = CACHE_BYTES_PER_WEIGHT * sum(weight.numel() for weight in self.tower)
+        free_bytes -= sum(x.nbytes for entry in (states, *self._cache.values()) for x in entry)
+        while free_bytes < 0 and self._cache:
+            oldest = next(iter(self._cache))
+            free_bytes += sum(x.nbytes for x in self._cache.pop(oldest))
+        self._cache[digest] = states
 
     @cached_property
     def _processor(self) -> Any:
         return load_processor(self.folder, self.spec.processor_args).image_processor
 
 
+def _empty_parameters(module: nn.Module) -> nn.ParameterList:
+    return nn.ParameterList(torch.empty(parameter.shape) for parameter in module.parameters())
+
+
 @contextmanager
 def _all_threads() -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(_THREADS)
+    previous = torch.get_num_threads()
+    torch.set_num_threads(_NUM_THREADS)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous)

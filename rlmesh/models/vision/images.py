@@ -1,4 +1,4 @@
-"""An image file as the upright RGB picture that a person would see."""
+"""Decode an image file into the upright RGB image that a person would see."""
 
 import io
 import warnings
@@ -12,25 +12,26 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 def open_image(data: bytes) -> PIL.Image.Image:
-    """Only its header is read so far."""
+    """Open an image file's bytes. Only the header is read until the pixels are used."""
     with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
         return PIL.Image.open(io.BytesIO(data), formats=FORMATS)
 
 
-def to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Turned as its EXIF data says, and on white where it is transparent."""
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I;16"):  # Pillow would clip it at 255
-        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.has_transparency_data:
-        white = PIL.Image.new("RGBA", picture.size, "white")
-        picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+def to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Convert to RGB, rotated as the EXIF data says, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Pillow would clip it at 255
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
 
 
-def encode_image(picture: PIL.Image.Image, kind: str) -> bytes:
-    """Its pixels, without any metadata."""
-    plain = picture.copy()
-    plain.info = {}
-    plain.save(file := io.BytesIO(), kind)
+def encode_image(image: PIL.Image.Image, file_format: str) -> bytes:
+    """Return a file in this format that has the image's pixels and none of its metadata."""
+    stripped = image.copy()
+    stripped.info = {}
+    file = io.BytesIO()
+    stripped.save(file, file_format)
     return file.getvalue()

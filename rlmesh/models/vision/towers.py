@@ -1,4 +1,4 @@
-"""transformers' vision towers, projectors and image processors. The modules hold no weights."""
+"""Build transformers' vision towers and projectors, without weights, and its image processors."""
 
 from functools import cache
 from pathlib import Path
@@ -13,11 +13,11 @@ from rlmesh.errors import ConfigError, suggest
 # transformers is imported where it is used, so that the ranks of a text model never load it.
 
 
-class Modules(NamedTuple):
-    """Each module's parameters have the folder's names, after a common "model."."""
+class VisionModules(NamedTuple):
+    """A model's vision modules. The folder names their parameters with the prefix `model.`."""
 
-    tower: nn.Module  # from the processor's output to a list of hidden states
-    projector: nn.Module  # from those to the embeddings, and to what is added after each layer
+    tower: nn.Module  # maps the image processor's output to a list of hidden states
+    projector: nn.Module  # maps those to the embeddings, followed by any DeepStack features
 
 
 class _SmolTower(nn.Module):
@@ -28,7 +28,7 @@ class _SmolTower(nn.Module):
         self.vision_model = Idefics3VisionTransformer(config.vision_config)
 
     def forward(self, pixel_values: Tensor, **_: Tensor) -> list[Tensor]:
-        """One image's tiles are all full squares, and need no mask."""
+        """Encode one image's tiles, which are all full squares and so need no mask."""
         return [self.vision_model(pixel_values[0]).last_hidden_state]
 
 
@@ -57,36 +57,39 @@ class _QwenTower(nn.Module):
 
 class _QwenProjector(nn.Module):
     def __init__(self, tower: _QwenTower) -> None:
-        """It takes the mergers out of the tower, which then returns their inputs."""
+        """Move the patch mergers out of the tower, which from then on returns their inputs."""
         super().__init__()
-        visual, deep = tower.visual, tower.visual.deepstack_merger_list
-        self.visual = nn.ModuleDict({"merger": visual.merger, "deepstack_merger_list": deep})
-        self.mergers = [visual.merger, *deep]
+        visual = tower.visual
+        deepstack = visual.deepstack_merger_list
+        self.visual = nn.ModuleDict({"merger": visual.merger, "deepstack_merger_list": deepstack})
+        self.mergers = [visual.merger, *deepstack]
         visual.merger = nn.Identity()
-        visual.deepstack_merger_list = nn.ModuleList(nn.Identity() for _ in deep)
+        visual.deepstack_merger_list = nn.ModuleList(nn.Identity() for _ in deepstack)
 
     def forward(self, states: list[Tensor]) -> list[Tensor]:
         return [merge(state) for merge, state in zip(self.mergers, states, strict=True)]
 
 
-def _without_storage(module: nn.Module, name: str, parameter: Tensor) -> Any:
+def _to_meta(module: nn.Module, name: str, parameter: Tensor) -> Any:
     return nn.Parameter(parameter.to("meta"))
 
 
 @cache
-def load_modules(folder: Path) -> Modules:
+def load_modules(folder: Path) -> VisionModules:
+    """Build the folder's tower and projector, with their parameters on the meta device."""
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    # Not on the meta device throughout: buffers, such as RoPE's, are computed and not stored.
-    with register_module_parameter_registration_hook(_without_storage), torch.device("cpu"):
+    # Buffers, such as RoPE's, are computed and not stored in the folder, so they need real memory.
+    with register_module_parameter_registration_hook(_to_meta), torch.device("cpu"):
         if config.model_type == "idefics3":
-            return Modules(_SmolTower(config).eval(), _SmolProjector(config).eval())
+            return VisionModules(_SmolTower(config).eval(), _SmolProjector(config).eval())
         tower = _QwenTower(config).eval()
-        return Modules(tower, _QwenProjector(tower))
+        return VisionModules(tower, _QwenProjector(tower))
 
 
 def load_processor(folder: Path, image_args: dict[str, Any]) -> Any:
+    """Return the folder's processor, with `image_args` applied to its image processor."""
     from transformers import AutoImageProcessor, AutoProcessor
 
     try:
@@ -94,7 +97,8 @@ def load_processor(folder: Path, image_args: dict[str, Any]) -> Any:
         known = processor.image_processor.valid_kwargs.__annotations__
     except Exception as error:
         raise ConfigError(f"cannot load the processor in {folder}: {error}") from None
-    if unknown := [name for name in image_args if name not in known]:
+    unknown = [name for name in image_args if name not in known]
+    if unknown:
         raise ConfigError(
             f"images.processor_args: there is no {unknown[0]!r}; {suggest(unknown[0], known)}"
         )

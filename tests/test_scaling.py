@@ -145,7 +145,8 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
     with rlmesh.Experiment(config) as run:
         run.train()
         manager = run._supervisor.loop.rollout_manager
-        ask, numbers = manager.rollout([], None, 1, 0).ask, count()
+        ask = manager.rollout([], None, 1, 0).ask_judge
+        numbers = count()
         judge = manager.judges.local["judge"]
 
         async def keep_asking():

@@ -1,4 +1,4 @@
-"""Where each span of a packed batch finds the state of a recurrent layer, and where it leaves it."""
+"""Where each span of a packed batch finds and leaves the state of a recurrent layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -27,6 +27,10 @@ KEY_BLOCK = 64
 SMALL_TILE_ROWS = 16  # of a query tile in decoding, and always in the portable form
 SHARED_TILE_ROWS = 64  # of a query tile in the pass over a shared prefix
 
+# The logit of the sink in a layer without sinks. Any real key leaves it a weight of exactly 0.
+# With -inf, a block that lies wholly before a query's window would give NaN.
+NO_SINK = -1e30
+
 # The backward pass splits the queries of a key block that the whole batch reads between programs.
 _QUERIES_PER_SPLIT = 1024
 _MAX_SPLIT_PROGRAMS = 64  # for all such blocks together
@@ -337,18 +341,27 @@ def attention_torch(
     v: Tensor,
     metadata: AttentionMetadata,
     scale: float,
+    window: int = 0,
+    sinks: Tensor | None = None,
+    *,
     operand_dtype: torch.dtype,
 ) -> Tensor:
     """Compute `attention` with the same online softmax, in batched matmuls of one fixed shape."""
-    assert metadata.tile_rows == SMALL_TILE_ROWS
     T, H, head_dim = q.shape
     KV = k.shape[1]
-    first_row, num_rows, page_start = metadata.tiles.long()[:, :, None].unbind(1)
+    G = H // KV
+    all_tiles = metadata.tiles_for(G, SMALL_TILE_ROWS)
+    first_row, num_rows, page_start = all_tiles.long()[:, :, None].unbind(1)
     row_in_tile = torch.arange(int(num_rows.max()), device=q.device)
     rows = first_row + torch.minimum(row_in_tile, num_rows - 1)  # padding repeats a tile's last row
-    positions = metadata.positions[rows // (H // KV)].long()  # [tiles, rows]
+    positions = metadata.positions[rows // G].long()  # [tiles, rows]
     q_rows = q.view(T, KV, -1, head_dim).transpose(1, 2).reshape(-1, KV, head_dim)
     queries = _gather_tiles(q_rows.to(operand_dtype), rows, operand_dtype)
+    if sinks is None:
+        row_sinks = queries.new_full((*queries.shape[:3], 1), NO_SINK)
+    else:
+        sinks_by_row = sinks.to(q.dtype).to(operand_dtype).view(KV, G, 1).transpose(0, 1)
+        row_sinks = _gather_tiles(sinks_by_row, rows % G, operand_dtype)
     if k.requires_grad:  # so that a key's gradient is summed before it is rounded
         k = k.to(operand_dtype)
         v = v.to(operand_dtype)
@@ -356,38 +369,46 @@ def attention_torch(
     outs = []
     for start in range(0, len(queries), _PORTABLE_TILES):
         tiles = slice(start, start + _PORTABLE_TILES)
-        inputs = (queries[tiles], positions[tiles], page_start[tiles], k, v, metadata, scale)
+        tile_inputs = (queries[tiles], row_sinks[tiles], positions[tiles], page_start[tiles])
+        inputs = (*tile_inputs, k, v, metadata, scale, window)
         # Past two blocks the backward pass recomputes, or memory would grow quadratically.
         if k.requires_grad and positions[tiles].max() >= 2 * KEY_BLOCK:
             outs.append(checkpoint(_online_softmax, *inputs, use_reentrant=False))
         else:
             outs.append(_online_softmax(*inputs))
     out = torch.cat(outs).to(q.dtype).transpose(1, 2)
-    out = out[row_in_tile < num_rows]  # [T * H / KV, KV, head_dim]
-    return out.view(T, -1, KV, head_dim).transpose(1, 2).reshape(T, H, head_dim)
+    out = out[row_in_tile < num_rows]  # [T * G, KV, value_dim]
+    return out.view(T, G, KV, -1).transpose(1, 2).reshape(T, H, -1)
 
 
 def _online_softmax(
     queries: Tensor,
+    sinks: Tensor,
     positions: Tensor,
     page_start: Tensor,
     k: Tensor,
     v: Tensor,
     metadata: AttentionMetadata,
     scale: float,
+    window: int,
 ) -> Tensor:
     """Attend from queries [tiles, KV, rows, head_dim] at positions [tiles, rows] to their keys."""
     page_size = metadata.page_size
-    row_max = queries.new_full((*queries.shape[:3], 1), -math.inf)
-    row_sum = torch.zeros_like(row_max)
-    acc = torch.zeros_like(queries)
-    for start in range(0, int(positions.max()) + 1, KEY_BLOCK):
-        keys = torch.arange(start, start + KEY_BLOCK, device=k.device)
-        written_keys = torch.minimum(keys, positions[:, -1:])  # later slots may hold anything
+    row_max = sinks.detach()
+    row_sum = torch.exp(sinks - row_max)  # exactly 1, with the sink's gradient
+    acc = queries.new_zeros(*queries.shape[:3], v.shape[2])
+    first_keys = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
+    tile_first_key = first_keys[:, :1]
+    tile_last_key = positions[:, -1:]
+    first_block = tile_first_key // KEY_BLOCK * KEY_BLOCK + torch.arange(KEY_BLOCK, device=k.device)
+    for offset in range(0, int((tile_last_key - first_block[:, :1]).max()) + 1, KEY_BLOCK):
+        keys = first_block + offset  # [tiles, KEY_BLOCK]
+        written_keys = keys.clamp(tile_first_key, tile_last_key)  # other slots may hold anything
         pages = metadata.pages[page_start + written_keys // page_size].long()
         slots = pages * page_size + written_keys % page_size
         scores = _fixed_shape_bmm(queries, _gather_tiles(k, slots, queries.dtype).mT) * scale
-        scores = scores.masked_fill((keys > positions[..., None])[:, None], -math.inf)
+        is_hidden = (keys[:, None] < first_keys[..., None]) | (keys[:, None] > positions[..., None])
+        scores = scores.masked_fill(is_hidden[:, None], -math.inf)
         new_max = torch.maximum(row_max, scores.detach().amax(-1, keepdim=True))
         rescale = torch.exp(row_max - new_max)
         probs = torch.exp(scores - new_max)

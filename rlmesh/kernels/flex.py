@@ -155,4 +155,4 @@ def flex_torch(
     paged = AttentionMetadata.of(
         metadata.query_blocks, _BLOCK, num_queries_per_kv, SMALL_TILE_ROWS, q.device
     )
-    return attention_torch(q, in_blocks(k), in_blocks(v), paged, scale, operand_dtype)
+    return attention_torch(q, in_blocks(k), in_blocks(v), paged, scale, operand_dtype=operand_dtype)

@@ -1,7 +1,7 @@
 """Which keys each query of a packed batch attends to, with a paged KV cache or in training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,7 @@ class AttentionMetadata:
     page_size: int
     tiles: Tensor  # [tiles, 3], int32: first row, number of rows, start of the span's page list
     tile_rows: int
+    num_queries_per_kv: int  # the G for which `tiles` were cut
     spans: list[tuple[int, int, int]]  # first token, number of tokens, start of the page list
     # [T], int32, for the backward pass: exactly the tokens in range(t, readers_end[t]) read key t.
     readers_end: Tensor | None = None
@@ -51,6 +52,8 @@ class AttentionMetadata:
     shared_prefix: SharedPrefix | None = None
     max_seq_len: int = 0  # unless it is 0, every span is one token with at most this many keys
     common_prefix_len: int = 0  # this many keys at the batch's start are read up to its end
+
+    _other_tiles: dict[tuple[int, int], Tensor] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def of(
@@ -61,17 +64,13 @@ class AttentionMetadata:
         device: torch.device,
     ) -> "AttentionMetadata":
         """Return the metadata of a batch that consists of these spans, in order."""
-        tiles = []
         span_offsets = []
-        first_row = 0
+        first_token = 0
         page_start = 0
         for span in spans:
-            end_row = first_row + span.num_tokens * num_queries_per_kv
-            for row in range(first_row, end_row, tile_rows):
-                tiles.append((row, min(tile_rows, end_row - row), page_start))
             if span.num_tokens:
-                span_offsets.append((first_row // num_queries_per_kv, span.num_tokens, page_start))
-            first_row = end_row
+                span_offsets.append((first_token, span.num_tokens, page_start))
+            first_token += span.num_tokens
             page_start += len(span.pages)
         positions = np.concatenate([np.arange(s.start, s.start + s.num_tokens) for s in spans])
         pages = np.concatenate([span.pages for span in spans])
@@ -79,7 +78,31 @@ class AttentionMetadata:
             positions=to_device(np.array(positions, np.int32), device),
             pages=to_device(np.array(pages, np.int32), device),
             page_size=page_size,
-            tiles=to_device(np.array(tiles, np.int32), device),
+            tiles=_cut_tiles(span_offsets, num_queries_per_kv, tile_rows, device),
             tile_rows=tile_rows,
+            num_queries_per_kv=num_queries_per_kv,
             spans=span_offsets,
         )
+
+    def tiles_for(self, num_queries_per_kv: int, tile_rows: int) -> Tensor:
+        """Return the tiles for a layer with other heads, or for a kernel with another tile height.
+
+        Each kind is cut once, so a CUDA graph finds what the run before its capture has made.
+        """
+        kind = (num_queries_per_kv, tile_rows)
+        if kind == (self.num_queries_per_kv, self.tile_rows):
+            return self.tiles
+        if kind not in self._other_tiles:
+            self._other_tiles[kind] = _cut_tiles(self.spans, *kind, self.tiles.device)
+        return self._other_tiles[kind]
+
+
+def _cut_tiles(
+    spans: list[tuple[int, int, int]], num_queries_per_kv: int, tile_rows: int, device: torch.device
+) -> Tensor:
+    tiles = []
+    for first_token, num_tokens, page_start in spans:
+        end_row = (first_token + num_tokens) * num_queries_per_kv
+        for row in range(first_token * num_queries_per_kv, end_row, tile_rows):
+            tiles.append((row, min(tile_rows, end_row - row), page_start))
+    return to_device(np.array(tiles, np.int32), device)

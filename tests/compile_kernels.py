@@ -18,6 +18,7 @@ from rlmesh.kernels.quantize import Quantized, quantize_blocks
 from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
 from rlmesh.kernels.softmax import SoftmaxTerm
+from rlmesh.kernels.swiglu import GELU_TANH, SIGMOID, SILU, Activation
 
 # By compute capability.
 CARDS = {86: matmul.DeviceLimits(80, 101_376), 90: matmul.DeviceLimits(132, 232_448)}
@@ -54,7 +55,13 @@ def launch_everything():
     kernels.grouped_weight_grad(zeros(8, 64), zeros(8, 64), ends, torch.float32)
     kernels.sort(ends.long(), 4)
     kernels.combine(zeros(4, 64), ends.long().view(2, 2), torch.zeros(2, 2))
-    backward(kernels.swiglu(zeros(2, 64)))
+    for activation in (SILU, GELU_TANH, SIGMOID, Activation("clamped", 1.702, 7.0)):
+        backward(kernels.swiglu(zeros(2, 64), None, activation))
+    backward(kernels.rms_norm(zeros(2, 2560), zeros(2560), 1e-6, 1.0))
+    backward(kernels.rms_norm(zeros(2, 128), None, 1e-6))
+    partial_rotation = Rotation(torch.zeros(2, 32), torch.zeros(2, 32))
+    qkv_norm = QKNorm(zeros(2, 256), 1e-6, 1.0, values=True)
+    backward(*kernels.rope(zeros(2, 16, 256), 8, partial_rotation, qkv_norm, None))
     for dim in (64, 128):
         rotation = Rotation(torch.zeros(2, dim // 2), torch.zeros(2, dim // 2))
         cache = CacheWrite(zeros(16, 8, dim), zeros(16, 8, dim), torch.arange(2))

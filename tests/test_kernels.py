@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from rlmesh.generator.shared_prefix import shared_keys
 from rlmesh.kernels import attention, long_decode, matmul
@@ -19,6 +20,7 @@ from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels, get_kernels, is_batch_invariant
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
 from rlmesh.kernels.softmax import SoftmaxTerm
+from rlmesh.kernels.swiglu import GELU_TANH, SIGMOID, SILU, Activation
 from tests.tiny import CPU
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -152,13 +154,58 @@ def test_grouped_matmul_is_each_experts_own_matmul(counts):
 def test_add_norm_matches_torch(T, D):
     inputs = randn(T, D), randn(T, D, dtype=torch.float32), randn(D)
     assert_forms_agree(lambda kernels, *x: kernels.add_rms_norm(*x, 1e-5), *inputs)
+    assert_forms_agree(lambda kernels, *x: kernels.add_rms_norm(*x, 1e-5, offset=1.0), *inputs)
 
 
-@pytest.mark.parametrize(("T", "F"), [(1, 7), (5, 1536)])
-def test_swiglu_matches_torch(T, F):
-    gate_up = randn(T, 2 * F) * 3
+@pytest.mark.parametrize("shape", [(1, 24), (50, 3, 128), (19, 1100)])
+def test_rms_norm_matches_torch(shape):
+    x = randn(*shape)
+    weight = randn(shape[-1])
+    assert_forms_agree(lambda kernels, *x: kernels.rms_norm(*x, 1e-5, 1.0), x, weight)
+    assert_forms_agree(lambda kernels, x: kernels.rms_norm(x[..., 8:], None, 1e-5), x)
+    expected = F.rms_norm(x.double(), shape[-1:], 1 + weight.double(), 1e-5)
+    assert_equal_to_rounding(ORACLE.rms_norm(x, weight, 1e-5, 1.0), expected)
+
+
+@pytest.mark.parametrize("kernels", [TRITON, KERNELS["torch-fp32"]])
+@pytest.mark.parametrize(("start", "size"), [(0, 128), (3, 128), (16, 512), (16, 24)])
+def test_a_rows_norm_depends_on_neither_its_batch_nor_its_alignment(kernels, start, size):
+    x = randn(11, 640, dtype=torch.float32)[:, start : start + size]
+    expected = kernels.rms_norm(x.contiguous(), None, 1e-6)
+    assert torch.equal(kernels.rms_norm(x, None, 1e-6), expected)
+    assert torch.equal(kernels.rms_norm(x[9:10], None, 1e-6), expected[9:10])
+
+
+def clamped_activation(x):
+    gate = x[:, 0::2].clamp(max=4)
+    return gate * torch.sigmoid(1.7 * gate) * (x[:, 1::2].clamp(-4, 4) + 1)
+
+
+ACTIVATIONS = {
+    SILU: lambda x: F.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],
+    GELU_TANH: lambda x: F.gelu(x.chunk(2, 1)[0], approximate="tanh") * x.chunk(2, 1)[1],
+    SIGMOID: lambda x: F.sigmoid(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],
+    Activation("clamped", alpha=1.7, limit=4.0): clamped_activation,
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
+@pytest.mark.parametrize(("T", "size"), [(1, 7), (5, 1536)])
+def test_swiglu_matches_torch(T, size, activation):
+    gate_up = randn(T, 2 * size) * 3
     gate_up[0, 0] = -200  # where exp(-gate) is past fp32
-    assert_forms_agree(lambda kernels, x: kernels.swiglu(x), gate_up)
+    assert_forms_agree(lambda kernels, x: kernels.swiglu(x, None, activation), gate_up)
+    expected = ACTIVATIONS[activation](gate_up.double())
+    assert_equal_to_rounding(ORACLE.swiglu(gate_up, None, activation), expected)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
+def test_an_activation_does_not_depend_on_the_elements_place(activation):
+    pairs = randn(37, 2, dtype=torch.float32) * 3
+    in_one_row = (pairs if activation.kind == "clamped" else pairs.T).reshape(1, -1)
+    for kernels in (TRITON, KERNELS["torch-fp32"]):
+        alone = torch.cat([kernels.swiglu(pair[None], None, activation) for pair in pairs[:8]], 1)
+        assert torch.equal(kernels.swiglu(in_one_row, None, activation)[:, :8], alone)
 
 
 def rotation(T, dim):
@@ -175,6 +222,24 @@ def test_rope_matches_torch(H, KV, dim):
         qkv,
         randn(2, dim),
     )
+
+
+@pytest.mark.parametrize(
+    ("KV", "dim", "rotated", "values"),
+    [(2, 256, 64, False), (1, 24, 18, True), (2, 16, 0, False), (0, 512, 512, True)],
+)
+def test_rope_may_rotate_a_part_of_the_head_or_none_of_it(KV, dim, rotated, values):
+    qkv = randn(3, 5 + 2 * KV, dim)
+    angles = rotation(3, rotated) if rotated else None
+
+    def normalised(kernels, x, weight):
+        heads = kernels.rope(x, 5, angles, QKNorm(weight, 1e-6, 1.0, values), None)
+        return torch.cat(heads, 1)
+
+    assert_forms_agree(normalised, qkv, randn(2, dim))
+    for kernels in (TRITON, ORACLE):
+        heads = torch.cat(kernels.rope(qkv, 5, angles, None, None), 1)
+        assert torch.equal(heads[..., rotated:], qkv[..., rotated:])
 
 
 @pytest.mark.parametrize("kernels", [TRITON, ORACLE])
@@ -345,7 +410,7 @@ def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):
     assert is_batch_invariant(ORACLE, (64, 96), CPU)
 
 
-@pytest.mark.parametrize(("capability", "count"), [(86, 21), (90, 26)])
+@pytest.mark.parametrize(("capability", "count"), [(86, 23), (90, 28)])
 def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability, count):
     result = subprocess.run(
         [sys.executable, "-m", "tests.compile_kernels", str(capability)],

@@ -48,6 +48,7 @@ class Kernels:
     sort: Callable[[Tensor, int], routing.SortResult]
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
+    rms_norm: Callable[..., Tensor]
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
@@ -89,6 +90,7 @@ def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
         sort=routing.sort_torch,
         combine=routing.combine_torch,
         add_rms_norm=partial(norm.add_rms_norm_torch, compute_dtype=compute_dtype),
+        rms_norm=partial(norm.rms_norm_torch, compute_dtype=compute_dtype),
         rope=partial(rope.rope_torch, compute_dtype=compute_dtype),
         attention=partial(attention.attention_torch, operand_dtype=compute_dtype),
         swiglu=partial(swiglu.swiglu_torch, compute_dtype=compute_dtype),
@@ -117,6 +119,7 @@ KERNELS = {
         sort=routing.sort,
         combine=routing.combine,
         add_rms_norm=norm.add_rms_norm,
+        rms_norm=norm.rms_norm,
         rope=rope.rope,
         attention=long_decode.attention,
         swiglu=swiglu.swiglu,

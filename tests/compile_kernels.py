@@ -74,6 +74,8 @@ def launch_everything():
         kernels.attention(q, k, v, replace(metadata, max_seq_len=4096), 0.1)
         metadata = AttentionMetadata.of(span, 1, 2, kernels.tile_rows, cpu)
         backward(kernels.attention(q, k, v, replace(metadata, readers_end=metadata.positions), 0.1))
+    kernels.softcap_(zeros(2, 2048), 30.0)
+    kernels.softcap_backward_(zeros(2, 2048), zeros(2, 2048), 30.0)
     kernels.entropy(zeros(2, 2048), 1.0, torch.ones(2))
     logits = zeros(4, 2048)
     ones = torch.ones(4)

@@ -208,6 +208,22 @@ def test_an_activation_does_not_depend_on_the_elements_place(activation):
         assert torch.equal(kernels.swiglu(in_one_row, None, activation)[:, :8], alone)
 
 
+@pytest.mark.parametrize("kernels", [TRITON, ORACLE])
+def test_the_soft_cap_is_a_scaled_tanh_and_masked_logits_get_no_gradient(kernels):
+    logits = randn(3, 2100) * 20
+    logits[0, 0] = 6e4  # where the exponential is past fp32
+    wide = logits.double().requires_grad_()
+    expected = 30 * torch.tanh(wide / 30)
+    kernels.softcap_(logits, 30.0)
+    assert_equal_to_rounding(logits, expected)
+
+    gradient = randn(3, 2100)
+    expected[:, :2000].backward(gradient[:, :2000].double())
+    logits[:, 2000:] = -torch.inf
+    kernels.softcap_backward_(gradient, logits, 30.0)
+    assert_equal_to_rounding(gradient, wide.grad)
+
+
 def rotation(T, dim):
     angles = randn(T, dim // 2, dtype=torch.float32)
     return Rotation(angles.cos(), angles.sin())
@@ -410,7 +426,7 @@ def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):
     assert is_batch_invariant(ORACLE, (64, 96), CPU)
 
 
-@pytest.mark.parametrize(("capability", "count"), [(86, 23), (90, 28)])
+@pytest.mark.parametrize(("capability", "count"), [(86, 25), (90, 30)])
 def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability, count):
     result = subprocess.run(
         [sys.executable, "-m", "tests.compile_kernels", str(capability)],

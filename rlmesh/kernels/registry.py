@@ -18,6 +18,7 @@ from rlmesh.kernels import (
     norm,
     rope,
     routing,
+    softcap,
     softmax,
     swiglu,
     truncation,
@@ -52,6 +53,8 @@ class Kernels:
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
+    softcap_: Callable[[Tensor, float], None]
+    softcap_backward_: Callable[[Tensor, Tensor, float], None]
     block_sums: Callable[[Tensor, Tensor, truncation.Cutoff | None], tuple[Tensor, Tensor, Tensor]]
     weighted_softmax: Callable[[Tensor, float, Sequence[softmax.SoftmaxTerm]], Tensor]
     entropy: Callable[[Tensor, float, Tensor], Tensor]
@@ -94,6 +97,8 @@ def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
         rope=partial(rope.rope_torch, compute_dtype=compute_dtype),
         attention=partial(attention.attention_torch, operand_dtype=compute_dtype),
         swiglu=partial(swiglu.swiglu_torch, compute_dtype=compute_dtype),
+        softcap_=partial(softcap.softcap_torch_, compute_dtype=compute_dtype),
+        softcap_backward_=partial(softcap.softcap_backward_torch_, compute_dtype=compute_dtype),
         block_sums=partial(softmax.block_sums_torch, compute_dtype=compute_dtype),
         weighted_softmax=partial(softmax.weighted_softmax_torch, compute_dtype=compute_dtype),
         entropy=softmax.entropy_torch,
@@ -123,6 +128,8 @@ KERNELS = {
         rope=rope.rope,
         attention=long_decode.attention,
         swiglu=swiglu.swiglu,
+        softcap_=softcap.softcap_,
+        softcap_backward_=softcap.softcap_backward_,
         block_sums=softmax.block_sums,
         weighted_softmax=softmax.weighted_softmax,
         entropy=softmax.entropy,

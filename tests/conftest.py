@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from scripts.random_models import save_model
-from tests import distributed, tiny
+from tests import distributed, family_shapes, tiny
 
 settings.register_profile(
     "seeded",
@@ -53,11 +53,13 @@ def _ranks():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    """The folder of a small random model, by its name in `tiny.MODELS`."""
+    """The folder of a small random model, by its name in `tiny` or in `family_shapes`."""
 
     @cache
     def saved(name, num_token_ids):
-        shape = tiny.MODELS[name] | ({"vocab_size": num_token_ids + 100} if num_token_ids else {})
+        shape = (tiny.MODELS | family_shapes.SHAPES)[name] | (
+            {"vocab_size": num_token_ids + 100} if num_token_ids else {}
+        )
         file_size = "100KB" if name == "qwen2" else "5GB"  # so that one is sharded
         folder = save_model(tmp_path_factory.mktemp(name), shape, num_token_ids, file_size)
         return distributed.WORLD.broadcast_object(

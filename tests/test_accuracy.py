@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.hf.weights import find_model
+from rlmesh.models.state_dict import as_stored, stored_rows
 from rlmesh.trainer.scoring import score
 from rlmesh.types import Sampling
 from tests import tiny
@@ -42,16 +43,17 @@ def weighted(logprobs):
 def from_rlmesh(model, batch, sampling):
     logprobs = score(model, batch, sampling).logprobs
     weighted(logprobs).backward()
-    return logprobs.detach(), named_tensors(model, gradients=True)
+    return logprobs.detach(), as_stored(named_tensors(model, gradients=True), stored_rows(model))
 
 
 def from_transformers(folder, dtype, device, batch, sampling):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    model = tiny.in_transformers(folder, dtype).to(device)
     pieces = []
     for trajectory in batch:
         tokens = torch.tensor(trajectory.tokens, device=device)
         logits = (
-            model(tokens[None]).logits[0, trajectory.sampled - 1].float() / sampling.temperature
+            model(input_ids=tokens[None]).logits[0, trajectory.sampled - 1].float()
+            / sampling.temperature
         )
         logits, targets = (
             logits[:, : tiny.spec_of(folder).num_token_ids],
@@ -66,7 +68,7 @@ def from_transformers(folder, dtype, device, batch, sampling):
     logprobs = torch.cat(pieces)
     weighted(logprobs).backward()
     return logprobs.detach(), tiny.as_saved(
-        model, {name: p.grad.float() for name, p in model.named_parameters()}
+        model, {name: p.grad.float() for name, p in model.named_parameters() if p.grad is not None}
     )
 
 

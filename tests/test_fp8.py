@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -18,6 +19,7 @@ from rlmesh.kernels import fp8, fp8_backward
 from rlmesh.kernels.quantize import Quantized, dequantize, quantize, quantize_blocks, quantize_torch
 from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.families import read_spec
 from rlmesh.models.fp8 import inference_state_dict, quantize_weight
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import check_weights
@@ -26,7 +28,7 @@ from rlmesh.trainer.packing import pack
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
 from rlmesh.weights.flat_buffer import FlatIndex
-from scripts.random_models import save_model
+from scripts.random_models import SHAPES, save_model
 from scripts.small_run import shrunk
 from tests import tiny
 from tests.test_kernels import DEVICE, DTYPE, randn
@@ -198,19 +200,10 @@ def test_all_roles_agree_and_the_gradient_is_near_that_of_bf16(model_folder, dev
     }
 
 
-def test_qwen3_8b_is_held_and_sent_in_three_fifths_of_the_bytes(model_folder):
-    sizes = {
-        "num_layers": 36,
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "vocab_size": 151_936,
-    }
-    spec = replace(
-        tiny.spec_of(model_folder()), **sizes, num_heads=32, num_kv_heads=8, head_dim=128
-    )
-    models = (
-        Decoder(replace(spec, tied_head=False, fp8=fp8), KERNELS["triton"]) for fp8 in (True, False)
-    )
+def test_qwen3_8b_is_held_and_sent_in_three_fifths_of_the_bytes(tmp_path):
+    transformers.AutoConfig.for_model(**SHAPES["Qwen/Qwen3-8B"]).save_pretrained(tmp_path)
+    spec = read_spec(tmp_path, tiny.NUM_TOKEN_IDS)
+    models = (Decoder(replace(spec, fp8=fp8), KERNELS["triton"]) for fp8 in (True, False))
     small, large = (2 * FlatIndex.of(inference_state_dict(model)).size for model in models)
     assert (large, round(small / large, 3)) == (2 * 8_190_735_360, 0.589)
 

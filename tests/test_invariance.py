@@ -112,7 +112,8 @@ def test_a_batch_large_enough_to_read_its_prompts_once_has_the_bits_of_training(
     generator = tiny.generator(tiny.decoder(model_folder(), device))
     samples = generator.generate(requests)
     (decode_loop,) = generator.runner.decode_loops.values()
-    assert set(decode_loop.attn_metadata.shared_prefix.num_blocks[:42].tolist()) == {1, 2}
+    [metadata] = decode_loop.attn_metadata.values()
+    assert set(metadata.shared_prefix.num_blocks[:42].tolist()) == {1, 2}
     batch, trainer = tiny.trajectories(requests, samples), tiny.trainer(model_folder(), device)
     scored = tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs
     assert tiny.same_bits(scored, [sample.logprobs for sample in samples])

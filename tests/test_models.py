@@ -72,10 +72,7 @@ def test_a_config_in_the_older_style_gives_the_same_rotations(copy_of, model_fol
     old = copy_of(
         "llama3-rope", rope_parameters=None, rope_theta=rope.pop("rope_theta"), rope_scaling=rope
     )
-    assert (
-        tiny.spec_of(old).rope_frequencies
-        == tiny.spec_of(model_folder("llama3-rope")).rope_frequencies
-    )
+    assert tiny.spec_of(old).layers == tiny.spec_of(model_folder("llama3-rope")).layers
 
 
 def test_damaged_or_missing_weight_files_are_named(copy_of):

@@ -71,7 +71,7 @@ def test_roles_fill_one_host_after_another():
         (
             "llama",
             (1, 3, None),
-            r"trainer.tp=3 does not divide this model \(6 heads, 2 KV.*use 1 or 2$",
+            r"trainer.tp=3 does not divide this model \(heads: 6, .*KV heads: 2\); use 1 or 2$",
         ),
         ("qwen3", (1, 2, 2), "trainer.ep=2, but the model has no experts"),
         ("qwen3-moe", (1, 4, 8), "8 experts and the trainer's 4 ranks; use 1, 2 or 4$"),

@@ -7,7 +7,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from rlmesh.models.flops import forward_flops
 from rlmesh.trainer import scoring
 from rlmesh.trainer.batching import microbatches
 from rlmesh.trainer.packing import pack
@@ -62,7 +61,7 @@ def test_flops_are_those_that_torch_counts_in_transformers(model_folder, name):
     )
     with FlopCounterMode(display=False) as counter:
         model(torch.tensor([[5]]))  # one token, as eager attention also pays for masked keys
-    assert forward_flops(tiny.spec_of(model_folder(name)), range(1), 1) == counter.get_total_flops()
+    assert tiny.spec_of(model_folder(name)).forward_flops(range(1), 1) == counter.get_total_flops()
 
 
 def test_the_entropy_is_that_of_the_untruncated_distribution(model_folder, device):
@@ -82,12 +81,14 @@ def test_a_groups_prompt_is_packed_once(model_folder):
     ]
     packed, targets = pack([*group, sequence([9, 10], [1])], tiny.decoder(model_folder()))
     assert packed.input_ids.tolist() == [1, 2, 3, 4, 7, 9]
-    assert packed.attn_metadata.positions.tolist() == [0, 1, 2, 3, 2, 0]
-    assert packed.attn_metadata.readers_end.tolist() == [5, 5, 4, 4, 5, 6]
+    [metadata] = packed.attn_metadata.values()
+    assert packed.positions.tolist() == [0, 1, 2, 3, 2, 0]
+    assert metadata.readers_end.tolist() == [5, 5, 4, 4, 5, 6]
     assert packed.logits_indices.tolist() == [1, 2, 3, 1, 1, 4, 5]
     assert targets.tolist() == [3, 4, 5, 6, 7, 8, 10]
-    assert packed.attn_metadata.common_prefix_len == 0
-    assert pack(group, tiny.decoder(model_folder()))[0].attn_metadata.common_prefix_len == 2
+    assert metadata.common_prefix_len == 0
+    [metadata] = pack(group, tiny.decoder(model_folder()))[0].attn_metadata.values()
+    assert metadata.common_prefix_len == 2
 
 
 def test_only_sampled_tokens_are_targets_and_an_end_token_that_also_pads_is_one(model_folder):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
@@ -62,6 +63,11 @@ MODELS = {
     | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6}
     | {"attention_multiplier": 0.2, "logits_scaling": 1.5},
 }
+
+
+def in_transformers(folder, dtype):
+    [architecture] = transformers.AutoConfig.from_pretrained(folder).architectures
+    return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype)
 
 
 def as_saved(model, tensors):

@@ -18,6 +18,7 @@ from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Decoder, ForwardBatch
+from rlmesh.models.layers.block import AttentionKind
 from rlmesh.types import Sampling
 
 # A smaller batch leaves the device enough idle capacity to read the prompt once for each sequence.
@@ -40,21 +41,30 @@ class DecodeLoop:
     def __init__(
         self,
         decoder: Decoder,
-        kv_cache: Tensor,
+        caches: list[tuple[Tensor, ...]],
         limits: Limits,
         batch_size: int,
         truncates: bool,
         graphs: Graphs | None,
     ) -> None:
         self.decoder = decoder
-        self.kv_cache = kv_cache
+        self.caches = caches
+        self.page_size = limits.page_size
         self.batch_size = batch_size
         self.truncates = truncates
         device = decoder.device
 
         # The inputs, which `launch` fills.
-        self.attn_metadata = _padding_metadata(decoder, limits, batch_size)
-        self.page_table = self.attn_metadata.pages.view(batch_size, -1)
+        self.positions = torch.zeros(batch_size, dtype=torch.int32, device=device)
+        self.page_table = self.positions.new_zeros(batch_size, limits.pages_per_sequence)
+        self.attn_metadata = {
+            kind: replace(
+                _padding_metadata(kind, limits, batch_size, device),
+                positions=self.positions,
+                pages=self.page_table.flatten(),
+            )
+            for kind in decoder.attention_kinds
+        }
         self.tokens = torch.zeros(batch_size, dtype=torch.int64, device=device)
         self.rope_offsets = torch.zeros_like(self.tokens)  # how far images have shifted M-RoPE
         self.sampling = SamplingTensors.of([Sampling()] * batch_size, device)
@@ -88,14 +98,15 @@ class DecodeLoop:
     def _decode_step(self) -> None:
         """Sample one token for each row, and make it that row's next input."""
         decoder = self.decoder
-        positions = self.attn_metadata.positions
-        page_size = self.attn_metadata.page_size
+        positions = self.positions
+        page_size = self.page_size
         pages = self.page_table.gather(1, (positions // page_size).long()[:, None])[:, 0]
         slots = pages.long() * page_size + positions % page_size
         batch = ForwardBatch(
             self.tokens,
+            positions,
             self.attn_metadata,
-            kv_cache=self.kv_cache,
+            caches=self.caches,
             slot_mapping=slots,
             static_shapes=True,
         )
@@ -118,7 +129,6 @@ class DecodeLoop:
 
     def _copy_inputs(self, chunks: list[Chunk]) -> None:
         """Pad the chunks to the batch size, and copy them into the static buffers."""
-        metadata = self.attn_metadata
         num_padding = self.batch_size - len(chunks)
         tokens = np.zeros(self.batch_size, np.int64)
         positions = np.zeros(self.batch_size, np.int32)
@@ -133,7 +143,7 @@ class DecodeLoop:
 
         copies: list[tuple[Tensor, np.ndarray | Tensor]] = [
             (self.tokens, tokens),
-            (metadata.positions, positions),
+            (self.positions, positions),
             (self.page_table, page_table),
             (self.uniforms, uniforms),
             *zip(self.sampling, SamplingTensors.of(samplings, torch.device("cpu")), strict=True),
@@ -141,12 +151,14 @@ class DecodeLoop:
         if self.decoder.mrope_axes is not None:
             offsets = [_rope_offset(chunk) for chunk in chunks]
             copies.append((self.rope_offsets, np.pad(offsets, (0, num_padding))))
-        if metadata.shared_prefix is not None:
+        for kind, metadata in self.attn_metadata.items():
+            if metadata.shared_prefix is None:
+                continue
             tiles, num_blocks = shared_keys(
                 page_table[: len(chunks)],
                 self.batch_size,
                 metadata.page_size,
-                self.decoder.num_queries_per_kv,
+                kind.queries_per_kv,
             )
             copies.append((metadata.shared_prefix.tiles, tiles))
             copies.append((metadata.shared_prefix.num_blocks, num_blocks))
@@ -154,11 +166,13 @@ class DecodeLoop:
             buffer.copy_(torch.as_tensor(values))
 
 
-def _padding_metadata(decoder: Decoder, limits: Limits, batch_size: int) -> AttentionMetadata:
+def _padding_metadata(
+    kind: AttentionKind, limits: Limits, batch_size: int, device: torch.device
+) -> AttentionMetadata:
     """Allocate the attention metadata of a decode batch in which every row is still padding."""
     spans = [Span(0, 1, np.zeros(limits.pages_per_sequence))] * batch_size
     metadata = AttentionMetadata.of(
-        spans, limits.page_size, decoder.num_queries_per_kv, SMALL_TILE_ROWS, decoder.device
+        spans, limits.page_size, kind.queries_per_kv, SMALL_TILE_ROWS, device
     )
     shared = None
     if batch_size >= _MIN_SHARED_PREFIX_BATCH:

@@ -9,7 +9,7 @@ from rlmesh.generator.decoding import DecodeLoop, graph_batch_size
 from rlmesh.generator.sampler import SamplingTensors, sample
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
 from rlmesh.kernels.devices import widest_float
-from rlmesh.kernels.metadata import AttentionMetadata, Span
+from rlmesh.kernels.metadata import AttentionMetadata, Span, positions_of
 from rlmesh.kernels.nvidia import Graphs
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import image_inputs
@@ -36,8 +36,13 @@ class ModelRunner:
         self.limits = limits
         self._world = decoder.ranks.world
         num_slots = limits.num_pages * limits.page_size
-        shape = (decoder.spec.num_layers, 2, num_slots, decoder.num_kv_heads, decoder.spec.head_dim)
-        self.kv_cache = torch.empty(shape, dtype=decoder.kernels.dtype, device=decoder.device)
+        self.caches = [
+            tuple(
+                torch.empty(num_slots, *shape, dtype=decoder.kernels.dtype, device=decoder.device)
+                for shape in (cache.shapes if cache else ())
+            )
+            for cache in decoder.cache_specs()
+        ]
         self.graphs = Graphs() if _supports_cuda_graphs(decoder) else None
         self.decode_loops: dict[tuple[int, bool], DecodeLoop] = {}  # by batch size and truncation
 
@@ -85,11 +90,15 @@ class ModelRunner:
         last_rows = np.cumsum([span.num_tokens for span in spans]) - 1
         batch = ForwardBatch(
             torch.tensor(tokens, device=device),
-            AttentionMetadata.of(
-                spans, page_size, decoder.num_queries_per_kv, decoder.kernels.tile_rows, device
-            ),
+            torch.from_numpy(positions_of(spans)).to(device),
+            {
+                kind: AttentionMetadata.of(
+                    spans, page_size, kind.queries_per_kv, decoder.kernels.tile_rows, device
+                )
+                for kind in decoder.attention_kinds
+            },
             logits_indices=torch.from_numpy(last_rows[to_sample]).to(device),
-            kv_cache=self.kv_cache,
+            caches=self.caches,
             slot_mapping=torch.from_numpy(_slot_mapping(spans, page_size)).to(device),
             **image_inputs(spans, [chunk.images for chunk in chunks], device),
         )
@@ -117,7 +126,7 @@ class ModelRunner:
                 # Batches are then not padded, and buffers for every size would pile up.
                 self.decode_loops.clear()
             self.decode_loops[key] = DecodeLoop(
-                self.decoder, self.kv_cache, self.limits, batch_size, truncates, self.graphs
+                self.decoder, self.caches, self.limits, batch_size, truncates, self.graphs
             )
         loop = self.decode_loops[key]
         loop.launch(chunks)

@@ -19,6 +19,13 @@ class Span(NamedTuple):
     pages: Sequence[int] | np.ndarray  # the sequence's block table, from position 0 on
 
 
+def positions_of(spans: Sequence[Span]) -> np.ndarray:
+    """Return the position of each of the spans' tokens, as int32."""
+    return np.concatenate(
+        [np.arange(s.start, s.start + s.num_tokens) for s in spans], dtype=np.int32
+    )
+
+
 class SharedPrefix(NamedTuple):
     """Whole key blocks that neighbouring decoding sequences begin with, and that are read once."""
 
@@ -72,10 +79,9 @@ class AttentionMetadata:
                 span_offsets.append((first_token, span.num_tokens, page_start))
             first_token += span.num_tokens
             page_start += len(span.pages)
-        positions = np.concatenate([np.arange(s.start, s.start + s.num_tokens) for s in spans])
         pages = np.concatenate([span.pages for span in spans])
         return AttentionMetadata(
-            positions=to_device(np.array(positions, np.int32), device),
+            positions=to_device(positions_of(spans), device),
             pages=to_device(np.array(pages, np.int32), device),
             page_size=page_size,
             tiles=_cut_tiles(span_offsets, num_queries_per_kv, tile_rows, device),

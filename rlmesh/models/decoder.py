@@ -1,8 +1,9 @@
 """The decoder that the generator, the trainer and the reference all run, on any sharding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,18 +12,22 @@ from torch import Tensor, nn
 
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.registry import Kernels
-from rlmesh.kernels.rope import CacheWrite, Rotation
+from rlmesh.kernels.rope import Rotation
 from rlmesh.kernels.softmax import VOCAB_BLOCK
-from rlmesh.models.layers.experts import Experts
-from rlmesh.models.layers.linear import Linear, QuantizableModule
-from rlmesh.models.layers.transformer import (
-    MLP,
-    Attention,
-    DecoderLayer,
+from rlmesh.models.layers.block import (
+    AttentionKind,
+    Block,
     ForwardContext,
-    RMSNorm,
+    RopeSpec,
+    StateCache,
+    TokenCache,
     scaled,
 )
+from rlmesh.models.layers.decoder_layer import DecoderLayer
+from rlmesh.models.layers.experts import Experts
+from rlmesh.models.layers.linear import Linear, QuantizableModule
+from rlmesh.models.layers.locations import Location, replicated, under
+from rlmesh.models.layers.norm import RMSNorm
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.encoder import VisionEncoder
 from rlmesh.models.vision.inputs import ImageSlice
@@ -35,13 +40,14 @@ class ForwardBatch:
     """The T packed tokens of one forward pass. All ranks of a TP group are given the same batch."""
 
     input_ids: Tensor  # [T], int64
-    attn_metadata: AttentionMetadata
+    positions: Tensor  # [T], int32
+    attn_metadata: Mapping[AttentionKind, AttentionMetadata]  # for each of the decoder's kinds
     logits_indices: Tensor | None = None  # the tokens whose hidden state is wanted; None is all
-    kv_cache: Tensor | None = None  # [layers, 2, slots, KV, head_dim], on the generator only
+    caches: Sequence[tuple[Tensor, ...]] | None = None  # each layer's, on the generator only
     slot_mapping: Tensor | None = None  # [T], int64: each token's slot in the KV cache
     static_shapes: bool = False  # no shape may depend on the tokens, as in a CUDA graph
     images: Sequence[ImageSlice] = ()
-    mrope_positions: Tensor | None = None  # [T, 3], int64; None is the positions in attn_metadata
+    mrope_positions: Tensor | None = None  # [T, 3], int64; None is `positions`
 
 
 class Decoder(nn.Module):
@@ -50,8 +56,8 @@ class Decoder(nn.Module):
     It is built on the meta device, which is enough to measure it. `allocate` gives it storage.
     """
 
-    cos_sin_cache: Tensor  # [2, positions, head_dim / 2], always fp32
-    mrope_axes: Tensor | None  # [head_dim / 2]: which of a token's 3 positions each frequency uses
+    cos_sin_caches: dict[RopeSpec, Tensor]  # [2, positions, frequencies], always fp32
+    mrope_axes: Tensor | None  # [frequencies]: which of a token's 3 positions each frequency uses
 
     def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks = Ranks()) -> None:
         super().__init__()
@@ -60,28 +66,28 @@ class Decoder(nn.Module):
         self.kernels = kernels
         self.ranks = ranks
         self.recompute = False  # activation checkpointing, layer by layer
-        self.num_kv_heads = max(spec.num_kv_heads // tp.size, 1)  # on this rank
-        self.num_queries_per_kv = spec.num_heads // tp.size // self.num_kv_heads
         # Each rank has whole blocks of the vocabulary, so the last ranks' tables end in padding.
         vocab_rows = -(-spec.vocab_size // (VOCAB_BLOCK * tp.size)) * VOCAB_BLOCK
         self.vocab_shard = ShardSpec.split(vocab_rows * tp.size, tp)
         with torch.device("meta"):
             self.embed_tokens = nn.Parameter(torch.empty(vocab_rows, spec.hidden_size))
-            self.layers = nn.ModuleList(
-                DecoderLayer(spec, kernels, ranks, is_moe=index in spec.moe_layers)
-                for index in range(spec.num_layers)
+            self.layers = cast(
+                Sequence[DecoderLayer],
+                nn.ModuleList(layer.build(kernels, ranks) for layer in spec.layers),
             )
-            self.norm = RMSNorm(spec, kernels)
+            self.norm = RMSNorm(spec.final_norm, kernels, tp)
             self.untied_lm_head = (
                 None if spec.tied_head else nn.Parameter(torch.empty(vocab_rows, spec.hidden_size))
             )
             self.vision = VisionEncoder(spec, kernels) if spec.vision else None
             if spec.lora_rank:
-                self.to(kernels.dtype).requires_grad_(False)
+                self._freeze()
                 for linear in self._projections():
                     linear.add_adapters(spec.lora_rank, spec.lora_scale)
         for module in self.fp8_modules():
             module.allocate_fp8(self.device)
+        kinds = (block.attention_kind for block in self._blocks())
+        self.attention_kinds = list(dict.fromkeys(kind for kind in kinds if kind is not None))
 
     @property
     def lm_head(self) -> Tensor:
@@ -100,34 +106,59 @@ class Decoder(nn.Module):
         Weights that are trained are fp32 masters, sharded with FSDP where the ranks call for it.
         """
         if not trainable:
-            self.to(self.kernels.dtype).requires_grad_(False)
+            self._freeze()
             for module in self.fp8_modules():
                 module.cast_weights_to_fp8()
         elif self.ranks.need_fsdp:
             from rlmesh.parallel.fsdp import apply_fsdp  # slow to import
 
             layers = list(self.layers)
-            apply_fsdp(self, layers, self._experts(), self.ranks, self.kernels.dtype, device)
+            apply_fsdp(self, layers, self.experts(), self.ranks, self.kernels.dtype, device)
         self.to_empty(device=device)
         for parameter in self.parameters():
             parameter.detach().zero_()
         for module in self.fp8_modules():
             module.allocate_fp8(device)
-        self.cos_sin_cache = _cos_sin_cache(self.spec, max_positions).to(device)
+        ropes = {block.rope for block in self._blocks() if block.rope is not None}
+        self.cos_sin_caches = {
+            rope: _cos_sin_cache(rope, max_positions).to(device) for rope in ropes
+        }
         vision = self.spec.vision
         self.mrope_axes = None
         if vision is not None and vision.mrope_axes:
             self.mrope_axes = torch.tensor(vision.mrope_axes, device=device)
         return self
 
+    def locations(self) -> Iterator[Location]:
+        """Yield the Hugging Face tensors, in the order in which the gradient's norm is summed."""
+        spec = self.spec
+        vocab_shard = self.vocab_shard._replace(total=spec.vocab_size)
+        yield Location(spec.embedding_name, self.embed_tokens, 0, vocab_shard)
+        for index, layer in enumerate(self.layers):
+            yield from under(f"{spec.prefix}.layers.{index}", layer.locations())
+        yield from under(spec.prefix, self.norm.locations())
+        if self.untied_lm_head is not None:
+            yield Location(spec.lm_head_name, self.untied_lm_head, 0, vocab_shard)
+        if self.vision is not None:
+            for name, weight in self.vision.named_weights():
+                yield replicated(name, weight, self.ranks.tp)
+
+    def cache_specs(self) -> list[TokenCache | StateCache | None]:
+        """Return what each layer keeps on the generator."""
+        return [layer.mixer.cache for layer in self.layers]
+
+    def experts(self) -> list[Experts]:
+        """Return the modules that are sharded over EP, and not over TP."""
+        return [module for module in self.modules() if isinstance(module, Experts)]
+
     def fp8_modules(self) -> list[QuantizableModule]:
         """Return the modules that multiply in FP8, if any. Routers and the LM head never do."""
-        return [*self._projections(), *self._experts()] if self.spec.fp8 else []
+        return [*self._projections(), *self.experts()] if self.spec.fp8 else []
 
     def matmul_shapes(self) -> set[tuple[int, int]]:
         """Return the shape [N, K] of every weight that this rank's text model multiplies by."""
         weights = [self.lm_head]
-        for experts in self._experts():
+        for experts in self.experts():
             weights += experts.parameters()
         shapes = {(weight.shape[-2], weight.shape[-1]) for weight in weights}
         for linear in self._linears():
@@ -153,8 +184,11 @@ class Decoder(nn.Module):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Return the final hidden states [rows, D] of the tokens in `batch.logits_indices`."""
-        rotation = self._rotation(batch)
-        attn_metadata = self.kernels.prepare_attention(batch.attn_metadata)
+        rotations = {rope: self._rotation(rope, batch) for rope in self.cos_sin_caches}
+        attn_metadata = {
+            kind: self.kernels.prepare_attention(metadata)
+            for kind, metadata in batch.attn_metadata.items()
+        }
         recompute = self.recompute and torch.is_grad_enabled()
 
         residual = scaled(self._embed(batch.input_ids).float(), self.spec.embedding_scale)
@@ -163,12 +197,13 @@ class Decoder(nn.Module):
             residual, image_rows, deepstack_features = self.vision(residual, batch.images)
         hidden = torch.zeros_like(residual, dtype=self.kernels.dtype)
         for index, layer in enumerate(self.layers):
-            cache = None
-            if batch.kv_cache is not None and batch.slot_mapping is not None:
-                keys = batch.kv_cache[index, 0]
-                values = batch.kv_cache[index, 1]
-                cache = CacheWrite(keys, values, batch.slot_mapping)
-            context = ForwardContext(attn_metadata, rotation, cache, batch.static_shapes)
+            context = ForwardContext(
+                attn_metadata=attn_metadata,
+                rotations=rotations,
+                static_shapes=batch.static_shapes,
+                cache=None if batch.caches is None else batch.caches[index],
+                slot_mapping=batch.slot_mapping,
+            )
             hidden, residual = layer(hidden, residual, context, recompute)
             if index < len(deepstack_features):
                 residual = residual.index_add(0, image_rows, deepstack_features[index])
@@ -187,13 +222,12 @@ class Decoder(nn.Module):
         logits[:, num_valid:] = -torch.inf
         return logits
 
-    def _rotation(self, batch: ForwardBatch) -> Rotation:
+    def _rotation(self, rope: RopeSpec, batch: ForwardBatch) -> Rotation:
         """Look up each token's cos and sin."""
-        cos, sin = self.cos_sin_cache
+        cos, sin = self.cos_sin_caches[rope]
         if batch.mrope_positions is None or self.mrope_axes is None:
-            positions = batch.attn_metadata.positions  # [T]
-            return Rotation(cos[positions], sin[positions])
-        positions = batch.mrope_positions[:, self.mrope_axes]  # [T, head_dim / 2]
+            return Rotation(cos[batch.positions], sin[batch.positions])
+        positions = batch.mrope_positions[:, self.mrope_axes]  # [T, frequencies]
         return Rotation(cos.gather(0, positions), sin.gather(0, positions))
 
     def _embed(self, input_ids: Tensor) -> Tensor:
@@ -204,25 +238,27 @@ class Decoder(nn.Module):
         is_local = rows == clamped_rows
         return self.ranks.tp.all_reduce(embeddings * is_local[:, None])
 
+    def _freeze(self) -> None:
+        """Round the parameters to the kernels' dtype, and train none. Buffers stay as they are."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(False)
+            parameter.data = parameter.data.to(self.kernels.dtype)
+
+    def _blocks(self) -> list[Block]:
+        return [block for layer in self.layers for block in layer.blocks]
+
     def _linears(self) -> list[Linear]:
         return [module for module in self.modules() if isinstance(module, Linear)]
 
-    def _experts(self) -> list[Experts]:
-        return [module for module in self.modules() if isinstance(module, Experts)]
-
     def _projections(self) -> list[Linear]:
-        """Return the linear layers of attention and of dense MLPs, which leaves out the routers."""
-        blocks = [module for module in self.modules() if isinstance(module, Attention | MLP)]
-        return [
-            child for block in blocks for child in block.children() if isinstance(child, Linear)
-        ]
+        return [linear for block in self._blocks() for linear in block.projections()]
 
 
-def _cos_sin_cache(spec: ModelSpec, max_positions: int) -> Tensor:
-    """Return RoPE's cos and sin for every position: fp32 [2, max_positions, head_dim / 2]."""
+def _cos_sin_cache(rope: RopeSpec, max_positions: int) -> Tensor:
+    """Return RoPE's cos and sin for every position: fp32 [2, max_positions, frequencies]."""
     # The angles are rounded to fp32, as they were when the model was trained.
     positions = np.arange(max_positions, dtype=np.float32)
-    frequencies = np.array(spec.rope_frequencies, np.float32)
+    frequencies = np.array(rope.frequencies, np.float32)
     angles = np.outer(positions, frequencies).astype(np.float64)
-    cos_sin = np.stack([np.cos(angles), np.sin(angles)]) * spec.rope_scale
+    cos_sin = np.stack([np.cos(angles), np.sin(angles)]) * rope.scale
     return torch.from_numpy(cos_sin).float()

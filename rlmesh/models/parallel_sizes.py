@@ -11,15 +11,12 @@ _MAX_TP = 64
 
 def possible_tp(spec: ModelSpec) -> list[int]:
     """Return the TP sizes that divide every sharded dimension. KV heads may be replicated."""
-    dims = [spec.num_heads, spec.hidden_size]
-    has_dense_layers = len(spec.moe_layers) < spec.num_layers
-    if has_dense_layers:
-        dims.append(spec.intermediate_size)
+    sizes = {size for block in spec.blocks for size in block.sharded_sizes().values()}
     return [
         tp
         for tp in range(1, _MAX_TP + 1)
-        if all(dim % tp == 0 for dim in dims)
-        and (spec.num_kv_heads % tp == 0 or tp % spec.num_kv_heads == 0)
+        if all(size % tp == 0 for size in sizes)
+        and all(count % tp == 0 or tp % count == 0 for count in spec.kv_head_counts)
     ]
 
 
@@ -36,10 +33,11 @@ def make_sharding(role: str, spec: ModelSpec, dp: int, tp: int, ep: int | None) 
     """
     tp_sizes = possible_tp(spec)
     if tp not in tp_sizes:
+        sizes = [item for block in spec.blocks for item in block.sharded_sizes().items()]
+        sizes += [("KV heads", count) for count in sorted(spec.kv_head_counts)]
+        listed = ", ".join(dict.fromkeys(f"{name}: {size}" for name, size in sizes))
         raise ConfigError(
-            f"{role}.tp={tp} does not divide this model ({spec.num_heads} heads, "
-            f"{spec.num_kv_heads} KV heads, widths {spec.hidden_size} and "
-            f"{spec.intermediate_size}); use {_join_with_or(tp_sizes)}"
+            f"{role}.tp={tp} does not divide this model ({listed}); use {_join_with_or(tp_sizes)}"
         )
     ep_sizes = possible_ep(spec, dp * tp)
     if ep is not None and ep not in ep_sizes:

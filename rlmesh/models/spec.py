@@ -1,8 +1,15 @@
 """A model's architecture and sizes, as plain values that can be sent to any process."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from rlmesh.models.layers.block import BlockSpec
+from rlmesh.models.layers.decoder_layer import LayerSpec
+from rlmesh.models.layers.norm import NormSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,37 +37,55 @@ class ModelSpec:
     folder: Path
     hub_name: str | None = None
     fingerprint: str | None = None  # a hash of the folder's weights when the run began
-    num_layers: int
+    layers: tuple[LayerSpec, ...] = field(repr=False)
+    final_norm: NormSpec
     hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     vocab_size: int  # rows of the embedding table in the folder
     num_token_ids: int  # ids that the tokenizer knows: no others are ever sampled
     max_positions: int
-    norm_eps: float
     tied_head: bool  # the LM head is the input embedding
-    qk_norm: bool = False  # queries and keys are RMS-normalised
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    rope_frequencies: tuple[float, ...] = field(repr=False)
-    rope_scale: float  # multiplies cos and sin
-    attention_scale: float
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # multiplies each block's output
     logit_scale: float = 1.0
-    moe_layers: tuple[int, ...] = ()  # the layers that have experts in place of the MLP
-    num_experts: int = 0
-    experts_per_token: int = 0
-    moe_intermediate_size: int = 0
-    normalize_routing: bool = True  # the chosen experts' weights add up to 1
-    stacked_experts: bool = False  # the folder has one tensor for all experts, as Granite's does
+    # Patterns for the starts of the names of tensors that are never trained, such as an MTP head.
+    # The decoder need not hold them, and an export copies them from the folder.
+    carried: tuple[str, ...] = ()
     prefix: str = "model"  # of the names of the decoder's tensors in the folder
+    lm_head_name: str = "lm_head.weight"
     vision: VisionSpec | None = None
     fp8: bool = False  # attention, MLP and experts multiply quantised numbers
     # If this is not 0, attention and dense MLPs get adapters, and nothing else is trained.
     lora_rank: int = 0
     lora_scale: float = 1.0
     lora_seed: int = 0
+
+    @property
+    def embedding_name(self) -> str:
+        return f"{self.prefix}.embed_tokens.weight"
+
+    @cached_property
+    def blocks(self) -> Counter[BlockSpec]:
+        """The distinct blocks, and how often each occurs."""
+        return Counter(block for layer in self.layers for block in layer.blocks)
+
+    @property
+    def kv_head_counts(self) -> set[int]:
+        return {count for block in self.blocks for count in block.kv_head_counts()}
+
+    @property
+    def num_experts(self) -> int:
+        """The experts of a layer that has any, or else 0."""
+        return max(block.expert_count() for block in self.blocks)
+
+    def is_carried(self, name: str) -> bool:
+        return any(re.match(pattern, name) for pattern in self.carried)
+
+    def num_layer_parameters(self, active_only: bool) -> int:
+        """Count the elements of all layers' matrices, or of those that one token meets."""
+        return sum(n * block.num_parameters(active_only) for block, n in self.blocks.items())
+
+    def forward_flops(self, positions: range, num_outputs: int) -> int:
+        """Count the FLOPs of a sequence's tokens at `positions`, of which some get logits."""
+        projections = len(positions) * self.num_layer_parameters(active_only=True)
+        lm_head = num_outputs * self.vocab_size * self.hidden_size
+        context = sum(n * block.context_flops(positions) for block, n in self.blocks.items())
+        return 2 * (projections + lm_head) + context

@@ -4,33 +4,25 @@ These names are the same for every sharding, so loading, saving, exporting and w
 by copying the rows that two state dicts have in common.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.layers.experts import Experts
-from rlmesh.models.layers.linear import Linear
+from rlmesh.models.layers.locations import stored_name
 from rlmesh.models.spec import ModelSpec
-from rlmesh.parallel.collectives import RankGroup
-from rlmesh.parallel.sharded_tensor import ShardedTensor, ShardSpec, local_rows, overlap
-
-LM_HEAD = "lm_head.weight"
-_PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
+from rlmesh.parallel.sharded_tensor import ShardedTensor, local_rows, overlap
 
 
-class _Location(NamedTuple):
-    """Where in one of the decoder's parameters this rank's shard of a Hugging Face tensor lies.
-
-    It is `parameter[row : row + shard.size]`, or `parameter[row, inner]` if `inner` is given.
-    """
+class StoredRows(NamedTuple):
+    """Where a folder has the tensor that a state dict lists."""
 
     name: str
-    parameter: Tensor
-    row: int
-    shard: ShardSpec
-    inner: slice | None = None
+    first_row: int  # not 0 for the later parts of a fused tensor
+    transposed: bool
 
 
 def sharded_state_dict(
@@ -42,7 +34,7 @@ def sharded_state_dict(
     the parameter's local shape, or is None to leave the parameter out.
     """
     state_dict = {}
-    for name, parameter, row, shard, inner in _locations(decoder):
+    for name, parameter, row, shard, inner, _ in decoder.locations():
         selected = select(parameter)
         if selected is None:
             continue
@@ -80,6 +72,8 @@ def trainable_only(
     def is_trainable(name: str) -> bool:
         if spec.lora_rank:
             return is_adapter(name)
+        if spec.is_carried(name):
+            return False
         return spec.vision is None or not spec.vision.is_frozen(name)
 
     return {name: shard for name, shard in state_dict.items() if is_trainable(name)}
@@ -90,90 +84,20 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def embedding_name(spec: ModelSpec) -> str:
-    """Return the name of the input embedding in the model's folder."""
-    return f"{spec.prefix}.embed_tokens.weight"
+def stored_rows(decoder: Decoder) -> dict[str, StoredRows]:
+    """Return where a folder has each tensor of the decoder's state dict."""
+    found = {}
+    num_rows = Counter[str]()
+    for location in decoder.locations():
+        name = stored_name(location.name)
+        found[location.name] = StoredRows(name, num_rows[name], location.transposed)
+        num_rows[name] += location.shard.total
+    return found
 
 
-def _locations(decoder: Decoder) -> Iterator[_Location]:
-    """Yield every tensor's location. The gradient's norm is summed in this order."""
-    spec = decoder.spec
-    tp = decoder.ranks.tp
-    vocab_shard = decoder.vocab_shard._replace(total=spec.vocab_size)
-    yield _Location(embedding_name(spec), decoder.embed_tokens, 0, vocab_shard)
-    for index, layer in enumerate(decoder.layers):
-        yield from _layer_locations(layer, f"{spec.prefix}.layers.{index}", spec, tp)
-    yield _replicated(f"{spec.prefix}.norm.weight", decoder.norm.weight, tp)
-    if decoder.untied_lm_head is not None:
-        yield _Location(LM_HEAD, decoder.untied_lm_head, 0, vocab_shard)
-    if decoder.vision is not None:
-        for name, weight in decoder.vision.named_weights():
-            yield _replicated(name, weight, tp)
-
-
-def _replicated(name: str, parameter: Tensor, tp: RankGroup) -> _Location:
-    return _Location(name, parameter, 0, ShardSpec.replicated(len(parameter), tp))
-
-
-def _layer_locations(
-    layer: Any, prefix: str, spec: ModelSpec, tp: RankGroup
-) -> Iterator[_Location]:
-    def linear(module: Linear, *names: str) -> Iterator[_Location]:
-        return _linear_locations(module, [f"{prefix}.{name}" for name in names], tp)
-
-    attention = layer.self_attn
-    yield _replicated(f"{prefix}.input_layernorm.weight", layer.input_layernorm.weight, tp)
-    if spec.qk_norm:
-        shard = ShardSpec.replicated(spec.head_dim, tp)
-        for row, norm in enumerate(["q_norm", "k_norm"]):
-            name = f"{prefix}.self_attn.{norm}.weight"
-            yield _Location(name, attention.qk_norm, row, shard, inner=slice(None))
-    yield from linear(
-        attention.qkv_proj, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
-    )
-    yield from linear(attention.o_proj, "self_attn.o_proj")
-
-    mlp = layer.mlp
-    mlp_norm = layer.post_attention_layernorm
-    yield _replicated(f"{prefix}.post_attention_layernorm.weight", mlp_norm.weight, tp)
-    if not layer.is_moe:
-        yield from linear(mlp.gate_up_proj, "mlp.gate_proj", "mlp.up_proj")
-        yield from linear(mlp.down_proj, "mlp.down_proj")
-    elif spec.stacked_experts:
-        yield from linear(mlp.router, "block_sparse_moe.router.layer")
-        yield from _stacked_expert_locations(mlp.experts, f"{prefix}.block_sparse_moe")
-    else:
-        yield from linear(mlp.router, "mlp.gate")
-        yield from _expert_locations(mlp.experts, f"{prefix}.mlp.experts")
-
-
-def _linear_locations(linear: Linear, names: list[str], tp: RankGroup) -> Iterator[_Location]:
-    """Split each parameter of a fused linear layer into the projections that `names` lists."""
-    for parameter_name, parameter in linear.named_parameters():
-        suffix = _PEFT_NAMES.get(parameter_name, parameter_name)
-        row = 0
-        for name, shard in zip(names, linear.shards, strict=True):
-            if parameter_name == "lora_a":
-                shard = ShardSpec.replicated(len(parameter) // len(names), tp)
-            yield _Location(f"{name}.{suffix}", parameter, row, shard)
-            row += shard.size
-
-
-def _stacked_expert_locations(experts: Experts, prefix: str) -> Iterator[_Location]:
-    yield _Location(f"{prefix}.input_linear.weight", experts.gate_up_proj, 0, experts.shard)
-    yield _Location(f"{prefix}.output_linear.weight", experts.down_proj, 0, experts.shard)
-
-
-def _expert_locations(experts: Experts, prefix: str) -> Iterator[_Location]:
-    gate_up = experts.gate_up_proj
-    down = experts.down_proj
-    num_experts, hidden_size, intermediate_size = down.shape
-    up_shard = ShardSpec.replicated(intermediate_size)
-    down_shard = ShardSpec.replicated(hidden_size)
-    gate_rows = slice(intermediate_size)
-    up_rows = slice(intermediate_size, None)
-    for index in range(num_experts):
-        name = f"{prefix}.{experts.shard.start + index}"
-        yield _Location(f"{name}.gate_proj.weight", gate_up, index, up_shard, gate_rows)
-        yield _Location(f"{name}.up_proj.weight", gate_up, index, up_shard, up_rows)
-        yield _Location(f"{name}.down_proj.weight", down, index, down_shard, slice(None))
+def as_stored(tensors: dict[str, Tensor], rows: dict[str, StoredRows]) -> dict[str, Tensor]:
+    """Join and transpose whole tensors, which are in the state dict's order, as a folder does."""
+    parts = defaultdict(list)
+    for name, tensor in tensors.items():
+        parts[rows[name].name].append(tensor.mT if rows[name].transposed else tensor)
+    return {name: torch.cat(some) if len(some) > 1 else some[0] for name, some in parts.items()}

@@ -14,7 +14,7 @@ class ModelSizes(Protocol):
     """The sizes of a model that decide which ranks hold the same weights."""
 
     @property
-    def num_kv_heads(self) -> int: ...
+    def kv_head_counts(self) -> set[int]: ...
 
     @property
     def num_experts(self) -> int: ...
@@ -39,21 +39,18 @@ class Sharding:
         sizes = [f"{name}={size}" for name, size in asdict(self).items() if size > 1]
         return " ".join(sizes) or "tp=1"
 
-    def members(self, rank: int, model: ModelSizes) -> dict[str, range]:
-        """Return the ranks of each group that `rank` belongs to, by its field in `Ranks`."""
-
-        def consecutive(size: int) -> range:
-            first = rank // size * size
-            return range(first, first + size)
-
-        expert_stride = self.ep if model.num_experts else self.size
+    def members(self, rank: int) -> dict[str, range]:
+        """Return the ranks of the TP, DP and EP groups that `rank` belongs to."""
         return {
-            "tp": consecutive(self.tp),
+            "tp": _consecutive(rank, self.tp),
             "dp": range(rank % self.tp, self.size, self.tp),
-            "ep": consecutive(self.ep),
-            "kv_copies": consecutive(max(self.tp // model.num_kv_heads, 1)),
-            "expert_copies": range(rank % expert_stride, self.size, expert_stride),
+            "ep": _consecutive(rank, self.ep),
         }
+
+
+def _consecutive(rank: int, size: int) -> range:
+    first = rank // size * size
+    return range(first, first + size)
 
 
 @dataclass(frozen=True)
@@ -64,13 +61,19 @@ class Ranks:
     tp: RankGroup = RankGroup()
     dp: RankGroup = RankGroup()
     ep: RankGroup = RankGroup()
-    kv_copies: RankGroup = RankGroup()  # the ranks of `tp` that hold the same KV head
+    # The ranks of `tp` that hold the same KV head, for each number of heads that is below its size.
+    kv_copies: tuple[RankGroup, ...] = ()
     expert_copies: RankGroup = RankGroup()  # the ranks that are assigned the same experts
 
     @property
     def need_fsdp(self) -> bool:
         """Tell whether several trainer ranks would hold the same master weights without FSDP."""
         return self.dp.size > 1 or self.expert_copies.size > 1
+
+    def copies_of(self, num_kv_heads: int) -> RankGroup:
+        """Return the ranks that hold the same one of so many KV heads."""
+        size = self.tp.size // num_kv_heads
+        return next((group for group in self.kv_copies if group.size == size), RankGroup())
 
     @staticmethod
     def of(
@@ -83,11 +86,22 @@ class Ranks:
 
         Without `process_group_of` they cannot communicate, which is enough to measure a shard.
         """
-        groups = {
-            name: RankGroup(len(members), members.index(rank), process_group_of(members))
-            for name, members in sharding.members(rank, model).items()
-        }
-        return Ranks(RankGroup(sharding.size, rank), **groups)
+
+        def group(members: range) -> RankGroup:
+            return RankGroup(len(members), members.index(rank), process_group_of(members))
+
+        members = sharding.members(rank)
+        tp = sharding.tp
+        expert_stride = sharding.ep if model.num_experts else sharding.size
+        few_heads = sorted(count for count in model.kv_head_counts if count < tp)
+        return Ranks(
+            world=RankGroup(sharding.size, rank),
+            tp=group(members["tp"]),
+            dp=group(members["dp"]),
+            ep=group(members["ep"]),
+            kv_copies=tuple(group(_consecutive(rank, tp // count)) for count in few_heads),
+            expert_copies=group(range(rank % expert_stride, sharding.size, expert_stride)),
+        )
 
     @staticmethod
     def connect(sharding: Sharding, model: ModelSizes, backend: Callable[[range], str]) -> "Ranks":
@@ -103,6 +117,5 @@ class Ranks:
 
         # torch needs every rank to create every group, and in the same order.
         for rank in range(sharding.size):
-            for members in sharding.members(rank, model).values():
-                process_group_of(members)
+            Ranks.of(sharding, rank, model, process_group_of)
         return Ranks.of(sharding, dist.get_rank(), model, process_group_of)

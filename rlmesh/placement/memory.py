@@ -1,6 +1,7 @@
 """Upper estimates of the peak memory of one rank of each role."""
 
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from rlmesh.generator.types import Limits
@@ -45,7 +46,8 @@ class MemoryEstimator:
     @property
     def kv_bytes_per_token(self) -> int:
         """The size of one token's keys and values in all layers, in bf16."""
-        return self._spec.num_layers * 2 * self._decoder.num_kv_heads * self._spec.head_dim * 2
+        caches = [cache for cache in self._decoder.cache_specs() if cache is not None]
+        return 2 * sum(prod(shape) for cache in caches for shape in cache.shapes)
 
     def generator_bytes(self, limits: Limits) -> int:
         kv_cache = limits.num_pages * limits.page_size * self.kv_bytes_per_token
@@ -64,12 +66,12 @@ class MemoryEstimator:
         spec = self._spec
         # The head and one layer also exist unsharded: in bf16, and as fp32 gradients in flight.
         head = self._decoder.lm_head.numel() // (4 if spec.lora_rank else 1)
-        unsharded = 14 * head + 8 * self._num_parameters.total // spec.num_layers
+        unsharded = 14 * head + 8 * self._num_parameters.total // len(spec.layers)
 
         if recompute:
-            saved_for_backward = num_tokens * spec.num_layers * 6 * spec.hidden_size
+            saved_for_backward = num_tokens * len(spec.layers) * 6 * spec.hidden_size
         else:
-            saved_for_backward = num_tokens * spec.num_layers * self._activation_bytes_per_token
+            saved_for_backward = num_tokens * len(spec.layers) * self._activation_bytes_per_token
             if not spec.lora_rank and not spec.fp8:  # the master weights, rounded to bf16
                 saved_for_backward += 2 * self._num_parameters.total
 
@@ -131,11 +133,9 @@ class MemoryEstimator:
 
     @cached_property
     def _num_parameters(self) -> _ParameterCounts:
-        parameters = list(self._decoder.parameters())
-        return _ParameterCounts(
-            dense=sum(p.numel() for p in parameters if p.dim() != 3),
-            experts=sum(p.numel() for p in parameters if p.dim() == 3),
-        )
+        total = sum(p.numel() for p in self._decoder.parameters())
+        experts = sum(p.numel() for module in self._decoder.experts() for p in module.parameters())
+        return _ParameterCounts(dense=total - experts, experts=experts)
 
     @cached_property
     def _fp8(self) -> _Fp8Sizes:
@@ -149,26 +149,10 @@ class MemoryEstimator:
             conversion_bytes=8 * max(sizes, default=0),
         )
 
-    @property
+    @cached_property
     def _activation_bytes_per_token(self) -> int:
-        """What one layer saves of one token for the backward pass."""
-        spec = self._spec
-        tp = self._ranks.tp.size
-        q_size = spec.num_heads * spec.head_dim
-        kv_size = self._decoder.num_kv_heads * spec.head_dim
-        attention = 12 * spec.hidden_size + 8 * kv_size + 6 * q_size // tp
-        if tp > 1:
-            attention += 2 * q_size
-
-        dense_mlp = 0
-        if len(spec.moe_layers) < spec.num_layers:
-            dense_mlp = 4 * spec.intermediate_size // tp + 2 * spec.intermediate_size
-        # A token is copied for each of its experts, there and back. That is doubled here, as the
-        # experts' loads are uneven.
-        per_expert = 6 * spec.hidden_size + 6 * spec.moe_intermediate_size
-        moe = 2 * spec.experts_per_token * per_expert // tp
-
-        fused = attention + max(dense_mlp, moe)
+        """The most that any layer saves of one token for the backward pass."""
+        fused = max(layer.activation_bytes_per_token() for layer in self._decoder.layers)
         if self._kernels.fused:
             return fused
         # The portable kernels are many small operations, each of which saves its input.

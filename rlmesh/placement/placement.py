@@ -136,10 +136,9 @@ class Placement:
 
     def _describe_backends(self, role: Role) -> str:
         """Return a text such as " (dp over nccl, tp over gloo)", or none for a single rank."""
-        spec = self.for_role(role).spec
         backends = []
         for rank in range(role.sharding.size):
-            for group, ranks in role.sharding.members(rank, spec).items():
-                if group in ("dp", "tp", "ep") and len(ranks) > 1:
+            for group, ranks in role.sharding.members(rank).items():
+                if len(ranks) > 1:
                     backends.append(f"{group} over {role.backend(self.hardware.device, ranks)}")
         return f" ({', '.join(dict.fromkeys(backends))})" if backends else ""

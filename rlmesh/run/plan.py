@@ -196,12 +196,8 @@ def _check_device(placement: Placement, config: Config) -> None:
 
 def _warn_of_partial_blocks(spec: ModelSpec) -> None:
     """Warn if a weight's size is no multiple of the FP8 block, which transformers needs."""
-    sizes = (
-        spec.hidden_size,
-        spec.moe_intermediate_size or spec.intermediate_size,
-        spec.num_heads * spec.head_dim,
-        spec.num_kv_heads * spec.head_dim,
-    )
+    modules = Decoder(replace(spec, fp8=True), KERNELS["torch-fp32"]).fp8_modules()
+    sizes = [size for module in modules for size in module.stored_sizes()]
     if partial := [size for size in sizes if size > BLOCK and size % BLOCK]:
         logger.warning(
             f"transformers cannot load this FP8 export on a CPU, as {partial[0]} is no multiple of "

@@ -10,7 +10,6 @@ import numpy as np
 
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
-from rlmesh.models.flops import forward_flops
 from rlmesh.samples import Sample
 from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.parity import ParityCheck
@@ -178,7 +177,7 @@ class Policy:
     def _flops(self, trajectories: Sequence[Trajectory]) -> int:
         spec = self._meshes.placement.spec
         forward = sum(
-            forward_flops(spec, added_positions(trajectories, index), trajectory.num_sampled)
+            spec.forward_flops(added_positions(trajectories, index), trajectory.num_sampled)
             for index, trajectory in enumerate(trajectories)
         )
         return (2 if spec.lora_rank else 3) * forward

@@ -28,12 +28,9 @@ class Optimizer:
 
         All ranks call this together.
         """
-        tp = self.ranks.tp
-        kv_copies = self.ranks.kv_copies
         gradients = sharded_gradients(self.decoder)
-        _all_reduce_replicated(gradients, tp)
-        if kv_copies != tp:
-            _all_reduce_replicated(gradients, kv_copies)
+        for copies in dict.fromkeys([self.ranks.tp, *self.ranks.kv_copies]):
+            _all_reduce_replicated(gradients, copies)
         norm = self._global_norm(gradients)
         if norm > max_norm:
             for _, gradient in self._weights_and_gradients():

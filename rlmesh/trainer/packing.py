@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from rlmesh.kernels.devices import to_device
-from rlmesh.kernels.metadata import AttentionMetadata, Span
+from rlmesh.kernels.metadata import AttentionMetadata, Span, positions_of
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import ImagePositions, SpanImages, image_inputs
 from rlmesh.trainer.batching import added_positions
@@ -44,18 +44,21 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardB
     def concatenate(arrays: list[np.ndarray]) -> Tensor:
         return to_device(np.concatenate(arrays), device)
 
-    metadata = AttentionMetadata.of(
-        spans, 1, decoder.num_queries_per_kv, decoder.kernels.tile_rows, device
-    )
-    metadata = replace(
-        metadata,
-        readers_end=to_device(readers_end[:num_rows], device),
-        # The rows at the batch's start that even the last trajectory reads.
-        common_prefix_len=int((rows == np.arange(len(rows))).sum()),
-    )
+    readers_end_on_device = to_device(readers_end[:num_rows], device)
+    # The rows at the batch's start that even the last trajectory reads.
+    common_prefix_len = int((rows == np.arange(len(rows))).sum())
+    attn_metadata = {
+        kind: replace(
+            AttentionMetadata.of(spans, 1, kind.queries_per_kv, decoder.kernels.tile_rows, device),
+            readers_end=readers_end_on_device,
+            common_prefix_len=common_prefix_len,
+        )
+        for kind in decoder.attention_kinds
+    }
     batch = ForwardBatch(
         input_ids=concatenate(input_ids).long(),
-        attn_metadata=metadata,
+        positions=to_device(positions_of(spans), device),
+        attn_metadata=attn_metadata,
         logits_indices=concatenate(logits_indices),
         **image_inputs(spans, span_images, device),
     )

@@ -59,7 +59,7 @@ def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int 
                     ]
     ours = seconds.pop("rlmesh", [])
     for n, (work, target, time) in enumerate(zip(works, targets.values(), ours, strict=False)):
-        label = f"Generation, {name.split('/')[1]}, {spec.num_layers} layers, {work}"
+        label = f"Generation, {name.split('/')[1]}, {len(spec.layers)} layers, {work}"
         for peer, theirs in seconds.items():
             bench.race(label, peer, time, theirs[n], target if peer == "vllm" else 1.0, floors[n])
         if not seconds:

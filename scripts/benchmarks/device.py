@@ -1,5 +1,6 @@
 """Timing on the device, and the least time that its memory and its tensor cores allow."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +8,9 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.work import Timing, Work
-from rlmesh.models.flops import forward_flops, num_layer_parameters
+from rlmesh.kernels.registry import KERNELS
+from rlmesh.models.decoder import Decoder
+from rlmesh.models.layers.block import TokenCache
 from rlmesh.models.spec import ModelSpec
 
 ON_GPU = torch.cuda.is_available()
@@ -26,12 +29,14 @@ def timed(action: Callable[[], object]) -> Timing:
 
 
 def cache_bytes(spec: ModelSpec, num_tokens: int) -> int:
-    return num_tokens * spec.num_layers * 4 * spec.num_kv_heads * spec.head_dim
+    caches = Decoder(spec, KERNELS["triton"]).cache_specs()
+    shapes = [shape for cache in caches if isinstance(cache, TokenCache) for shape in cache.shapes]
+    return num_tokens * 2 * sum(map(math.prod, shapes))
 
 
 def weight_bytes(spec: ModelSpec) -> int:
     """What a decoding step reads if it uses every expert."""
-    layers = num_layer_parameters(spec, spec.num_experts)
+    layers = spec.num_layer_parameters(active_only=False)
     return (1 if spec.fp8 else 2) * layers + 2 * spec.vocab_size * spec.hidden_size
 
 
@@ -76,7 +81,7 @@ def _flops(spec: ModelSpec, work: Work) -> tuple[int, int]:
 
     One in FP8 counts as half, as the tensor cores are rated at twice the speed there.
     """
-    spared = num_layer_parameters(spec, spec.experts_per_token) * spec.fp8  # for each token
-    prompt = forward_flops(spec, range(work.prompt_tokens), 0) - spared * work.prompt_tokens
-    sample = forward_flops(spec, range(work.prompt_tokens, work.context), work.new_tokens)
+    spared = spec.num_layer_parameters(active_only=True) * spec.fp8  # for each token
+    prompt = spec.forward_flops(range(work.prompt_tokens), 0) - spared * work.prompt_tokens
+    sample = spec.forward_flops(range(work.prompt_tokens, work.context), work.new_tokens)
     return work.prompts * prompt, work.prompts * work.samples * (sample - spared * work.new_tokens)

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,9 +23,16 @@ from rlmesh.models.fp8 import (
     inference_state_dict,
     quantize_weight,
 )
-from rlmesh.models.hf.weights import CONFIG_FILES, INDEX_FILE
+from rlmesh.models.hf.weights import CONFIG_FILES, INDEX_FILE, carried_tensors
+from rlmesh.models.layers.locations import stored_name
 from rlmesh.models.spec import ModelSpec
-from rlmesh.models.state_dict import LM_HEAD, deduplicated, is_adapter, sharded_state_dict
+from rlmesh.models.state_dict import (
+    as_stored,
+    deduplicated,
+    is_adapter,
+    sharded_state_dict,
+    stored_rows,
+)
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardedTensor
 
@@ -51,9 +59,13 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
     # An unsharded model without storage gives the names and shapes of what is written.
     meta_model = Decoder(replace(spec, fp8=options.in_fp8), decoder.kernels)
     meta_weights = sharded_state_dict(meta_model)
-    meta_exported = inference_state_dict(meta_model)
+    meta_exported = {
+        stored_name(name): shard for name, shard in inference_state_dict(meta_model).items()
+    }
+    rows = stored_rows(meta_model)
 
-    adapters = _gather(local_weights, list(filter(is_adapter, meta_weights)), world)
+    adapter_names = list(filter(is_adapter, meta_weights))
+    adapters = as_stored(_gather(local_weights, adapter_names, world), rows)
     if adapters and not options.adapters_inside:
         with _atomic_folder(folder.with_name("adapter"), is_writer=True) as staging:
             _write_adapters(adapters, spec, staging)
@@ -68,23 +80,35 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
             if spec.vision is not None:
                 _update_processor_config(staging, spec.vision.processor_args)
             (staging / _STEP_FILE).write_text(f"{options.step}\n")
-            _update_precision(staging / "config.json", meta_exported)
+            _update_precision(staging / "config.json", meta_exported, spec.lm_head_name)
 
-        files = _assign_files(meta_weights)
+        trained = {
+            name: shard
+            for name, shard in meta_weights.items()
+            if not (is_adapter(name) or spec.is_carried(name))
+        }
+        # A stored tensor is mapped, and not read until it is written.
+        carried = dict(carried_tensors(spec))
+        sizes = Counter({name: tensor.nbytes for name, tensor in carried.items()})
+        for name, shard in trained.items():
+            sizes[rows[name].name] += shard.tensor.numel() * torch.bfloat16.itemsize
+        files = _assign_files(sizes)
         weight_map: dict[str, str] = {}
         total_bytes = 0
         for file, names in files.items():
-            tensors = _gather(local_weights, names, world)
+            parts = [name for name in trained if rows[name].name in names]
+            tensors = as_stored(_gather(local_weights, parts, world), rows)
             if not is_writer:
                 continue
-            for name in names:
+            for name in list(tensors):
                 tensors[name] = _merge_adapter(name, tensors[name], adapters, spec)
                 if name + SCALE_SUFFIX in meta_exported:
                     values, scales = quantize_weight(tensors[name])
                     tensors[name] = values
-                    tensors[name + SCALE_SUFFIX] = scales[..., ::BLOCK, :].contiguous()
+                    tensors[name + SCALE_SUFFIX] = scales[..., ::BLOCK, :]
+            tensors |= {name: carried[name] for name in names & carried.keys()}
             _save_tensors(tensors, staging / file)
-            weight_map |= dict.fromkeys(tensors, file)
+            weight_map |= dict.fromkeys(sorted(tensors), file)
             total_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if is_writer and len(files) > 1:
             index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
@@ -167,13 +191,13 @@ def _update_processor_config(folder: Path, processor_args: dict[str, Any]) -> No
             _write_json(config, file)
 
 
-def _update_precision(file: Path, exported: dict[str, ShardedTensor]) -> None:
+def _update_precision(file: Path, exported: dict[str, ShardedTensor], lm_head: str) -> None:
     """Make config.json state the dtype and the quantisation of the exported tensors."""
     config = json.loads(file.read_bytes())
     config.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config})
     config.pop("quantization_config", None)
     if any(name.endswith(SCALE_SUFFIX) for name in exported):
-        unquantized = {LM_HEAD}
+        unquantized = {lm_head}
         for name, shard in exported.items():
             is_matrix = shard.tensor.dim() == 2 and name.endswith(".weight")
             if is_matrix and name + SCALE_SUFFIX not in exported and not is_adapter(name):
@@ -183,18 +207,15 @@ def _update_precision(file: Path, exported: dict[str, ShardedTensor]) -> None:
     _write_json(config, file)
 
 
-def _assign_files(weights: dict[str, ShardedTensor]) -> dict[str, list[str]]:
-    """Return the names of the tensors that go into each safetensors file. Adapters go in none."""
-    files: list[list[str]] = [[]]
+def _assign_files(sizes: dict[str, int]) -> dict[str, set[str]]:
+    """Return the names of the tensors that go into each safetensors file, given their bytes."""
+    files: list[set[str]] = [set()]
     file_bytes = 0
-    for name, shard in weights.items():
-        if is_adapter(name):
-            continue
-        num_bytes = shard.tensor.numel() * torch.bfloat16.itemsize
+    for name, num_bytes in sizes.items():
         if files[-1] and file_bytes + num_bytes > _MAX_FILE_BYTES:
-            files.append([])
+            files.append(set())
             file_bytes = 0
-        files[-1].append(name)
+        files[-1].add(name)
         file_bytes += num_bytes
     if len(files) == 1:
         return {"model.safetensors": files[0]}
@@ -257,5 +278,9 @@ def _write_json(value: dict[str, Any], file: Path) -> None:
 
 
 def _save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
-    save_file(tensors, file, metadata={"format": "pt"})
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()},
+        file,
+        metadata={"format": "pt"},
+    )
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from rlmesh.errors import ConfigError, RunError
 from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized, dequantize
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import SCALE_SUFFIX, inference_state_dict, quantize_weight
-from rlmesh.models.state_dict import LM_HEAD, embedding_name, sharded_state_dict
+from rlmesh.models.spec import ModelSpec
+from rlmesh.models.state_dict import StoredRows, as_stored, sharded_state_dict, stored_rows
 from rlmesh.parallel.sharded_tensor import ShardedTensor
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -104,7 +106,8 @@ def check_weights(decoder: Decoder) -> None:
     """
     spec = decoder.spec
     folder = spec.folder
-    expected = sharded_state_dict(decoder)
+    held = {name: shard.tensor for name, shard in sharded_state_dict(decoder).items()}
+    expected = as_stored(held, stored_rows(decoder))
     readers = _open_tensors(folder)
     present = expected.keys() & readers.keys()
     quantized = {name for name in present if _is_block_fp8(readers, name, folder)}
@@ -116,17 +119,18 @@ def check_weights(decoder: Decoder) -> None:
             f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
         )
     for name, reader in readers.items():
-        if name == LM_HEAD and spec.tied_head:
-            embedding = embedding_name(spec)
+        if name == spec.lm_head_name and spec.tied_head:
+            embedding = spec.embedding_name
             if not torch.equal(reader.get_tensor(name), readers[embedding].get_tensor(embedding)):
                 raise ConfigError(f"{folder}: tie_word_embeddings is set, but {name} differs")
             continue
         if name not in expected:
-            if name.endswith("rotary_emb.inv_freq"):  # old folders store what the config implies
+            # Old folders store the frequencies that the config implies.
+            if spec.is_carried(name) or name.endswith("rotary_emb.inv_freq"):
                 continue
             raise ConfigError(f"{folder}: the model in config.json has no tensor {name}")
         stored = reader.get_slice(name)
-        shape = list(expected[name].tensor.shape)
+        shape = list(expected[name].shape)
         if stored.get_shape() != shape:
             raise ConfigError(f"{folder}: {name} is {stored.get_shape()}, config.json says {shape}")
         if stored.get_dtype() not in _FLOAT_DTYPES and name not in quantized:
@@ -168,27 +172,42 @@ def load_weights(decoder: Decoder) -> Decoder:
     weights = sharded_state_dict(decoder)
     inference_weights = inference_state_dict(decoder)
     readers = _open_tensors(spec.folder)
-    for name in weights.keys() & readers.keys():
-        shard = weights[name]
+    for name, stored in stored_rows(decoder).items():
+        shard = weights.get(name)
+        if shard is None or stored.name not in readers:
+            continue
         if shard.tensor.dtype == FP8_DTYPE:
-            _load_fp8(readers, name, shard, inference_weights[name + SCALE_SUFFIX])
+            _load_fp8(readers, stored, shard, inference_weights[name + SCALE_SUFFIX])
         else:
-            shard.tensor.copy_(_read_rows(readers, name, shard.rows))
+            shard.tensor.copy_(_read_part(readers, stored, shard.rows))
     for name, shard in weights.items():
         if name.endswith("lora_A.weight"):  # B stays at zero, as in PEFT
             _init_lora_a(name, shard, spec.lora_seed)
     return decoder
 
 
+def carried_tensors(spec: ModelSpec) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the folder's tensors that are never trained, as they are, except that none is FP8."""
+    if not spec.carried:
+        return
+    readers = _open_tensors(spec.folder)
+    for name, reader in sorted(readers.items()):
+        if spec.is_carried(name) and not name.endswith(SCALE_SUFFIX):
+            tensor = reader.get_tensor(name)
+            if tensor.dtype == FP8_DTYPE:
+                tensor = _read_rows(readers, name, range(len(tensor)))
+            yield name, tensor
+
+
 def _load_fp8(
-    readers: dict[str, Any], name: str, values: ShardedTensor, scales: ShardedTensor
+    readers: dict[str, Any], stored: StoredRows, values: ShardedTensor, scales: ShardedTensor
 ) -> None:
     """Fill a shard's FP8 values and scales, by quantising the whole blocks that it touches."""
     rows = values.rows
     block_rows = BLOCK if values.tensor.dim() == 2 else 1  # a row of stacked experts is a matrix
     start = rows.start // block_rows * block_rows
     stop = min(-(-rows.stop // block_rows) * block_rows, values.total)
-    blocks = _read_rows(readers, name, range(start, stop))
+    blocks = _read_part(readers, stored, range(start, stop))
     quantized = quantize_weight(blocks.to(values.tensor.device))
     values.tensor.copy_(quantized.values.narrow(0, rows.start - start, len(rows)))
     scales.tensor.copy_(quantized.scales.narrow(0, rows.start - start, len(rows)))
@@ -200,6 +219,13 @@ def _init_lora_a(name: str, shard: ShardedTensor, seed: int) -> None:
     in_features = shard.tensor.shape[1]
     full = rng.uniform(-1, 1, (shard.total, in_features)) * in_features**-0.5
     shard.tensor.copy_(torch.from_numpy(full[shard.rows]).float())
+
+
+def _read_part(readers: dict[str, Any], stored: StoredRows, rows: range) -> torch.Tensor:
+    """Read these rows of a tensor as a state dict has it."""
+    first_row = stored.first_row
+    tensor = _read_rows(readers, stored.name, range(first_row + rows.start, first_row + rows.stop))
+    return tensor.mT if stored.transposed else tensor
 
 
 def _read_rows(readers: dict[str, Any], name: str, rows: range) -> torch.Tensor:

@@ -3,6 +3,8 @@
 Shapes: T tokens, k experts for each token, D the hidden size, E this rank's experts.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,11 +14,37 @@ from torch import Tensor, nn
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext
 from rlmesh.models.layers.linear import Linear, QuantizableModule
-from rlmesh.models.spec import ModelSpec
+from rlmesh.models.layers.locations import Location
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoESpec(BlockSpec):
+    name: str = "mlp"
+    intermediate_size: int  # of one expert
+    num_experts: int
+    experts_per_token: int
+    normalize_routing: bool = True  # the chosen experts' weights add up to 1
+    router_name: str = "gate"
+    # If the folder has one tensor for all experts: the names of that for gate and up, and for down.
+    stacked_names: tuple[str, str] | None = None
+
+    def build(self, kernels: Kernels, ranks: Ranks) -> "MixtureOfExperts":
+        return MixtureOfExperts(self, kernels, ranks)
+
+    def sharded_sizes(self) -> dict[str, int]:
+        return {}
+
+    def expert_count(self) -> int:
+        return self.num_experts
+
+    def num_parameters(self, active_only: bool) -> int:
+        num_experts = self.experts_per_token if active_only else self.num_experts
+        return (self.num_experts + 3 * num_experts * self.intermediate_size) * self.hidden_size
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -99,17 +127,18 @@ class _Combine(torch.autograd.Function):
 class Experts(QuantizableModule):
     """This rank's experts: SwiGLU MLPs whose weights are stacked on a first dimension."""
 
-    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
+    def __init__(self, spec: MoESpec, kernels: Kernels, ranks: Ranks) -> None:
         hidden_size = spec.hidden_size
-        intermediate_size = spec.moe_intermediate_size
+        intermediate_size = spec.intermediate_size
         # FP8 blocks follow the folder's tensors, in which gate and up are either one or two.
-        if spec.stacked_experts:
+        if spec.stacked_names:
             gate_up_shards = [ShardSpec.replicated(2 * intermediate_size)]
         else:
             gate_up_shards = [ShardSpec.replicated(intermediate_size)] * 2
         down_shards = [ShardSpec.replicated(hidden_size)]
         super().__init__({"gate_up_proj": gate_up_shards, "down_proj": down_shards}, RankGroup())
         self.kernels = kernels
+        self.spec = spec
         self.shard = ShardSpec.split(spec.num_experts, ranks.ep)
         num_experts = self.shard.size
         self.gate_up_proj = nn.Parameter(
@@ -137,11 +166,31 @@ class Experts(QuantizableModule):
         )
         return x, token_rows
 
+    def locations(self) -> Iterator[Location]:
+        """Yield the experts' tensors, with names relative to their block's."""
+        gate_up = self.gate_up_proj
+        down = self.down_proj
+        if self.spec.stacked_names:
+            for name, parameter in zip(self.spec.stacked_names, (gate_up, down), strict=True):
+                yield Location(name, parameter, 0, self.shard)
+            return
+        up_shard = ShardSpec.replicated(self.spec.intermediate_size)
+        down_shard = ShardSpec.replicated(self.spec.hidden_size)
+        gate_rows = slice(up_shard.size)
+        up_rows = slice(up_shard.size, None)
+        for index in range(self.shard.size):
+            name = f"experts.{self.shard.start + index}"
+            yield Location(f"{name}.gate_proj.weight", gate_up, index, up_shard, gate_rows)
+            yield Location(f"{name}.up_proj.weight", gate_up, index, up_shard, up_rows)
+            yield Location(f"{name}.down_proj.weight", down, index, down_shard, slice(None))
 
-class MixtureOfExperts(nn.Module):
+
+class MixtureOfExperts(Block):
     """A top-k router, which every rank has whole, and experts that are sharded over EP."""
 
-    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks) -> None:
+    takes_fp8_input = False  # the router is not quantised, and the experts get permuted tokens
+
+    def __init__(self, spec: MoESpec, kernels: Kernels, ranks: Ranks) -> None:
         super().__init__()
         self.spec = spec
         self.kernels = kernels
@@ -152,7 +201,7 @@ class MixtureOfExperts(nn.Module):
         self.router = Linear(spec.hidden_size, [router_shard], False, kernels, ranks.tp)
         self.experts = Experts(spec, kernels, ranks)
 
-    def forward(self, x: Tensor, static_shapes: bool) -> Tensor:
+    def forward(self, x: Tensor, fp8_x: Quantized | None, context: ForwardContext) -> Tensor:
         """Return the block's output for x [T, D].
 
         All TP ranks have the same x. Each handles a share of its tokens, and then they all-gather.
@@ -167,10 +216,23 @@ class MixtureOfExperts(nn.Module):
         if self.ep.size == 1:
             outputs, token_rows = self.experts(x, expert_ids)
         else:
-            outputs, token_rows = self._dispatch(x, expert_ids, static_shapes)
+            outputs, token_rows = self._dispatch(x, expert_ids, context.static_shapes)
         # A token's outputs are summed on its own rank, in routing order, so EP changes no bit.
         combined = _Combine.apply(outputs, token_rows, weights, self.kernels)
         return tp.all_gather(combined).flatten(0, 1)[:num_tokens]
+
+    def locations(self) -> Iterator[Location]:
+        yield from self.router.locations(self.spec.router_name)
+        yield from self.experts.locations()
+
+    def projections(self) -> list[Linear]:
+        return []
+
+    def activation_bytes_per_token(self) -> int:
+        # A token is copied for each of its experts, there and back. That is doubled here, as the
+        # experts' loads are uneven.
+        per_expert = 6 * self.spec.hidden_size + 6 * self.spec.intermediate_size
+        return 2 * self.spec.experts_per_token * per_expert // self.tp.size
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return routing weights and expert ids [T, k], best first. A tie goes to the lower id."""

@@ -1,6 +1,11 @@
-"""Column-parallel linear layers: each output is summed on one rank, so TP changes no bit."""
+"""Column-parallel linear layers: each output is summed on one rank, so TP changes no bit.
+
+That goes even for the projections that Megatron makes row-parallel. A block all-gathers their
+inputs and their outputs.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +15,11 @@ from torch import Tensor, nn
 from rlmesh.kernels import fp8_backward
 from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.models.layers.locations import Location, part_of
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardSpec
+
+_PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 
 
 class QuantizableModule(nn.Module):
@@ -27,6 +35,11 @@ class QuantizableModule(nn.Module):
         self.group = group
         # The quantised weights by name, or none in a bf16 model. FSDP does not shard these.
         self.fp8: dict[str, Quantized] = {}
+
+    def stored_sizes(self) -> list[int]:
+        """Return the numbers of columns and of rows of the Hugging Face matrices that it holds."""
+        columns = [self.get_parameter(name).shape[-1] for name in self.weight_shards]
+        return columns + [shard.total for some in self.weight_shards.values() for shard in some]
 
     def cast_weights_to_fp8(self) -> None:
         """Make FP8 the dtype of the parameters themselves, for a model that is not trained."""
@@ -107,11 +120,18 @@ class _Matmul(torch.autograd.Function):
 class Linear(QuantizableModule):
     """One or more projections of the same input, fused, with this rank's outputs of each.
 
-    This is vLLM's MergedColumnParallelLinear, with optional LoRA adapters.
+    This is vLLM's MergedColumnParallelLinear, with optional LoRA adapters. With `is_stored_fused`
+    the projections are one module in the model's folder too, and so share one adapter.
     """
 
     def __init__(
-        self, in_features: int, shards: list[ShardSpec], bias: bool, kernels: Kernels, tp: RankGroup
+        self,
+        in_features: int,
+        shards: list[ShardSpec],
+        bias: bool,
+        kernels: Kernels,
+        tp: RankGroup,
+        is_stored_fused: bool = False,
     ) -> None:
         super().__init__({"weight": shards}, tp)
         self.shards = shards
@@ -119,15 +139,38 @@ class Linear(QuantizableModule):
         out_features = sum(shard.size for shard in shards)
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
         self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
+        self.is_stored_fused = is_stored_fused
+        self.adapter_rows = [out_features] if is_stored_fused else [shard.size for shard in shards]
         self.lora_scale: float | None = None
         self.fuse_grad_accumulation = False
 
     def add_adapters(self, rank: int, scale: float) -> None:
         """Add a LoRA adapter to each projection. A TP rank has all of A and its own rows of B."""
         out_features, in_features = self.weight.shape
-        self.lora_a = nn.Parameter(torch.empty(len(self.shards) * rank, in_features))
+        self.lora_a = nn.Parameter(torch.empty(len(self.adapter_rows) * rank, in_features))
         self.lora_b = nn.Parameter(torch.empty(out_features, rank))
         self.lora_scale = scale
+
+    def locations(self, *modules: str) -> Iterator[Location]:
+        """Split each parameter into the tensors of these modules, one for each projection.
+
+        If the projections are stored fused, there is only one module.
+        """
+        parts = list(modules)
+        if self.is_stored_fused:
+            parts = [part_of(modules[0], index) for index in range(len(self.shards))]
+        for parameter_name, parameter in self.named_parameters():
+            names = parts
+            shards = self.shards
+            if parameter_name == "lora_a":
+                names = list(modules)
+                rank = len(parameter) // len(modules)
+                shards = [ShardSpec.replicated(rank, self.group)] * len(modules)
+            suffix = _PEFT_NAMES.get(parameter_name, parameter_name)
+            row = 0
+            for name, shard in zip(names, shards, strict=True):
+                yield Location(f"{name}.{suffix}", parameter, row, shard)
+                row += shard.size
 
     def matmul_shapes(self) -> list[tuple[int, int]]:
         """Return the shape of each matrix that `forward` multiplies by."""
@@ -143,7 +186,7 @@ class Linear(QuantizableModule):
         if self.lora_scale is None:
             return out
         low_rank = self._matmul(x, self.lora_a) * self.lora_scale
-        lora_b = torch.block_diag(*self.lora_b.split([shard.size for shard in self.shards]))
+        lora_b = torch.block_diag(*self.lora_b.split(self.adapter_rows))
         return out + self._matmul(low_rank, lora_b)
 
     def _matmul(

@@ -1,0 +1,56 @@
+"""Qwen3, its mixture of experts, and Qwen3-VL: a norm on each query and key head."""
+
+from dataclasses import replace
+
+from rlmesh.models.families.common import (
+    Family,
+    Source,
+    attention_spec,
+    head_dim,
+    layer_spec,
+    mlp_spec,
+    model_spec,
+)
+from rlmesh.models.layers.experts import MoESpec
+from rlmesh.models.spec import ModelSpec, VisionSpec
+
+
+def qwen3(source: Source) -> ModelSpec:
+    attention = attention_spec(source, qk_norm_eps=source.config.rms_norm_eps)
+    layer = layer_spec(source, attention, mlp_spec(source))
+    return model_spec(source, [layer] * source.config.num_hidden_layers)
+
+
+def qwen3_moe(source: Source) -> ModelSpec:
+    config = source.config
+    dense = qwen3(source)
+    moe = MoESpec(
+        hidden_size=config.hidden_size,
+        intermediate_size=config.moe_intermediate_size,
+        num_experts=config.num_experts,
+        experts_per_token=config.num_experts_per_tok,
+        normalize_routing=config.norm_topk_prob,
+    )
+    layers = list(dense.layers)
+    step = config.decoder_sparse_step
+    for index in range(step - 1, len(layers), step):
+        if config.num_experts and index not in config.mlp_only_layers:
+            layers[index] = replace(layers[index], mlp=moe)
+    return replace(dense, layers=tuple(layers))
+
+
+def qwen3_vl(source: Source) -> ModelSpec:
+    # Interleaved M-RoPE: the frequencies take time, height and width in turn, until height and
+    # width have filled their sections. The rest take time.
+    sections = source.config.rope_parameters.get("mrope_section", [24, 20, 20])
+    axes = (n % 3 if n // 3 < sections[n % 3] else 0 for n in range(head_dim(source.config) // 2))
+    mergers = ("model.visual.merger.", "model.visual.deepstack_merger_list.")
+    vision = VisionSpec(tower="model.visual.", projector=mergers, mrope_axes=tuple(axes))
+    return replace(qwen3(source), prefix="model.language_model", vision=vision)
+
+
+FAMILIES = {
+    "qwen3": Family("Qwen3ForCausalLM", qwen3),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen3_moe),
+    "qwen3_vl": Family("Qwen3VLForConditionalGeneration", qwen3_vl, "qwen3_vl_text"),
+}

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rlmesh.kernels import attention, fp8, fp8_backward, long_decode, matmul
+from rlmesh.kernels import attention, attention_backward, fp8, fp8_backward, long_decode, matmul
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.quantize import Quantized, quantize_blocks
 from rlmesh.kernels.registry import KERNELS, get_kernels
@@ -106,7 +106,7 @@ def main(capability):
     driver = mock.Mock(get_current_device=lambda: 0)
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    for module in (matmul, attention, long_decode, fp8):
+    for module in (matmul, attention, attention_backward, long_decode, fp8):
         module.device_limits = lambda _: card
 
     def compile_only(self, *args, **options):

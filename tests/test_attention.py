@@ -1,14 +1,21 @@
 """Attention with windows, sinks, wide heads and a latent cache, in both forms of the kernels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from rlmesh.kernels.metadata import AttentionMetadata, Span
+from rlmesh.generator.shared_prefix import shared_keys
+from rlmesh.kernels import attention, attention_backward, long_decode
+from rlmesh.kernels.matmul import DeviceLimits
+from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from tests.test_kernels import (
     DEVICE,
     ORACLE,
+    TRITON,
     assert_equal_to_rounding,
+    assert_forms_agree,
     branching_metadata,
     randn,
 )
@@ -17,6 +24,18 @@ from tests.test_kernels import (
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def assert_same_bits(actual, expected, kernels=TRITON):
+    assert_equal_to_rounding(actual, expected)
+    if DEVICE.type == "cuda" or kernels is ORACLE:  # the interpreter adds in its own order
+        assert torch.equal(actual, expected)
+
+
+def keys_and_values(num_rows, KV, dim, rope_dim):
+    """With `rope_dim` they are latents, whose first columns are the values."""
+    k = randn(num_rows, KV, dim + rope_dim)
+    return k, k[..., :dim] if rope_dim else randn(num_rows, KV, dim)
 
 
 def plain_attention(q, k, v, sinks, window, scale):
@@ -47,7 +66,7 @@ def test_portable_windows_and_sinks_match_a_plain_softmax(window):
         assert_equal_to_rounding(gradient, expected_gradient)
 
 
-@pytest.mark.parametrize("kernels", [ORACLE])
+@pytest.mark.parametrize("kernels", [TRITON, ORACLE])
 @pytest.mark.parametrize(("start", "num_tokens"), [(199, 1), (167, 1), (150, 50)])
 def test_a_window_reads_no_freed_page_and_keeps_its_bits(kernels, start, num_tokens):
     window = 40
@@ -61,6 +80,60 @@ def test_a_window_reads_no_freed_page_and_keeps_its_bits(kernels, start, num_tok
     v[:16] = torch.nan
     chunk = AttentionMetadata.of([Span(start, num_tokens, pages)], 16, 2, 16, DEVICE)
     actual = kernels.attention(q[rows], k, v, chunk, 0.2, window)
-    assert_equal_to_rounding(actual, expected)
-    if DEVICE.type == "cuda" or kernels is ORACLE:  # the interpreter adds in its own order
-        assert torch.equal(actual, expected)
+    assert_same_bits(actual, expected, kernels)
+
+
+@pytest.mark.parametrize(
+    ("H", "KV", "dim", "window"),
+    [(8, 1, 64, 5), (3, 1, 24, 65), (2, 2, 256, 0), (2, 1, 256, 40), (1, 1, 512, 0)],
+)
+def test_windows_sinks_and_wide_heads_match_torch(H, KV, dim, window, monkeypatch):
+    monkeypatch.setattr(attention_backward, "_QUERIES_PER_SPLIT", 70)
+
+    def attend(kernels, q, k, v, sinks):
+        # The metadata's tiles are cut for another layer's heads.
+        metadata = replace(branching_metadata(4, kernels.tile_rows), common_prefix_len=70)
+        return kernels.attention(q, k, v, metadata, dim**-0.5, window, sinks)
+
+    qkv = randn(153, H, dim), randn(153, KV, dim), randn(153, KV, dim)
+    assert_forms_agree(attend, *qkv, randn(H))
+
+
+# Query heads to a KV head, a value's width, a latent's further columns, and the window.
+LAYERS = [(8, 64, 0, 70), (4, 256, 0, 0), (8, 512, 0, 0), (20, 512, 64, 0), (3, 24, 8, 0)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("G", "dim", "rope_dim", "window"), LAYERS)
+def test_every_way_to_decode_has_the_bits_of_prefill(G, dim, rope_dim, window, monkeypatch):
+    """Four samples share 128 keys, and stand at the edges of a page, a block and the window."""
+    positions = [128, 143, 197, 191]
+    table = np.array([[*range(1, 9), *range(9 + 5 * n, 14 + 5 * n)] for n in range(4)])
+    k, v = keys_and_values(29 * 16, 1, dim, rope_dim)
+    k[:16] = torch.nan
+    v[:16] = torch.nan
+    q = randn(4, G, dim + rope_dim)
+    sinks = randn(G) if window else None
+    if window:
+        table[:, :3] = 0
+
+    def attend(kernels, q, metadata):
+        return kernels.attention(q, k, v, metadata, dim**-0.5, window, sinks)
+
+    chunks = [Span(position - 1, 2, row) for position, row in zip(positions, table, strict=True)]
+    prefill = AttentionMetadata.of(chunks, 16, G, TRITON.tile_rows, DEVICE)
+    expected = attend(TRITON, q.repeat_interleave(2, 0), prefill)[1::2]
+    tokens = [Span(position, 1, row) for position, row in zip(positions, table, strict=True)]
+    decode = AttentionMetadata.of(tokens, 16, 2, 16, DEVICE)
+    assert_equal_to_rounding(expected, attend(ORACLE, q, decode))
+    assert_same_bits(attend(TRITON, q, decode), expected)
+
+    monkeypatch.setattr(attention, "_sharing_pays", lambda *_: True)
+    shared = SharedPrefix(*(torch.from_numpy(x).to(DEVICE) for x in shared_keys(table, 4, 16, 2)))
+    assert shared.num_blocks.tolist() == [2] * 4
+    assert_same_bits(attend(TRITON, q, replace(decode, shared_prefix=shared)), expected)
+
+    monkeypatch.setattr(long_decode, "_MIN_SEQ_LEN", 1)
+    monkeypatch.setattr(long_decode, "_OUTPUT_COLUMNS", 32 if DEVICE.type == "cuda" else 512)
+    monkeypatch.setattr(long_decode, "device_limits", lambda _: DeviceLimits(1000, 0))
+    assert_same_bits(attend(TRITON, q, replace(decode, max_seq_len=208)), expected)

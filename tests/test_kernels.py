@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from rlmesh.generator.shared_prefix import shared_keys
-from rlmesh.kernels import attention, long_decode, matmul
+from rlmesh.kernels import attention_backward, long_decode, matmul
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels, get_kernels, is_batch_invariant
@@ -303,7 +303,7 @@ def test_attention_matches_torch_and_plain_masked_softmax(H, KV, dim):
 
 @pytest.mark.parametrize("common_prefix_len", [1, 70, 153])
 def test_the_gradient_of_common_keys_may_be_summed_in_parts(common_prefix_len, monkeypatch):
-    monkeypatch.setattr(attention, "_QUERIES_PER_SPLIT", 50)
+    monkeypatch.setattr(attention_backward, "_QUERIES_PER_SPLIT", 50)
 
     def attend(kernels, *qkv):
         metadata = replace(

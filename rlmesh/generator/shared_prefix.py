@@ -5,7 +5,7 @@ The attention kernel then reads such a prefix once for all of them, as in cascad
 
 import numpy as np
 
-from rlmesh.kernels.attention import KEY_BLOCK, SHARED_TILE_ROWS
+from rlmesh.kernels.attention import KEY_BLOCK, max_shared_tokens
 
 
 def max_tiles(batch_size: int) -> int:
@@ -23,7 +23,7 @@ def shared_keys(
     # Each sequence writes to a page of its own, so any two rows differ somewhere.
     pages_shared_with_next = (page_table[1:] != page_table[:-1]).argmax(1)
     blocks_shared_with_next = (pages_shared_with_next * page_size // KEY_BLOCK).tolist()
-    max_neighbours = max(SHARED_TILE_ROWS // queries_per_kv - 1, 0)
+    max_neighbours = max_shared_tokens(queries_per_kv) - 1
 
     tiles = np.zeros((max_tiles(batch_size), 3), np.int32)
     num_blocks = np.zeros(batch_size, np.int32)
@@ -34,11 +34,7 @@ def shared_keys(
         if blocks:
             num_tiles += 1
             # The tiles are filled from the end, where the kernel starts.
-            tiles[-num_tiles] = (
-                first * queries_per_kv,
-                num_sequences * queries_per_kv,
-                first * page_table.shape[1],
-            )
+            tiles[-num_tiles] = (first, num_sequences, first * page_table.shape[1])
             num_blocks[first : first + num_sequences] = blocks
         first += num_sequences
     return tiles, num_blocks

@@ -1,8 +1,9 @@
 """Causal flash attention with the same arithmetic for prefill, decoding and training.
 
-A query visits its keys in order, in blocks of KEY_BLOCK at absolute positions, with an online
-softmax. A block that lies wholly after the query multiplies the softmax's state by exactly 1 and
-adds exactly 0, so the other rows of a tile leave no trace.
+A query visits its keys in order, in blocks at absolute positions, with an online softmax. A block
+that lies wholly after the query, or wholly before its window, multiplies the softmax's state by
+exactly 1 and adds exactly 0, so the other rows of a tile leave no trace. A sink is the softmax's
+initial state: its logit is the maximum, and the sum is 1.
 
 The loop can stop after any block, and resume from its saved state. That gives cascade attention
 without changing a bit: a decoding group reads its shared prefix once, and then each sample goes on
@@ -10,7 +11,7 @@ through its own keys.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,81 +20,108 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rlmesh.kernels.matmul import device_limits
+from rlmesh.kernels.attention_backward import attention_gradients
+from rlmesh.kernels.attention_tiles import (
+    find_keys,
+    is_visible,
+    load_columns,
+    load_heads,
+    load_tile,
+    padded_width,
+    store_heads,
+    window_start,
+)
+from rlmesh.kernels.matmul import DeviceLimits, device_limits
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.ordered import gather_rows, ordered_sum
 
 KEY_BLOCK = 64
 SMALL_TILE_ROWS = 16  # of a query tile in decoding, and always in the portable form
-SHARED_TILE_ROWS = 64  # of a query tile in the pass over a shared prefix
+_SHARED_TILE_ROWS = 64  # of a query tile in the pass over a shared prefix
+_MIN_SHARED_WINDOW = 512  # a shorter window soon leaves a shared prefix behind
 
 # The logit of the sink in a layer without sinks. Any real key leaves it a weight of exactly 0.
 # With -inf, a block that lies wholly before a query's window would give NaN.
-NO_SINK = -1e30
-
-# The backward pass splits the queries of a key block that the whole batch reads between programs.
-_QUERIES_PER_SPLIT = 1024
-_MAX_SPLIT_PROGRAMS = 64  # for all such blocks together
+NO_SINK = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(1 / math.log(2))
 
 _PORTABLE_TILES = 64  # the portable form takes this many query tiles at a time
 _PORTABLE_BMM_SIZE = 256  # and on an accelerator, each of its bmm calls has this many matrices
 
 
-@triton.jit
-def _head_offsets(rows, H: tl.constexpr, KV: tl.constexpr):
-    """Return where these tile rows of the program's KV head lie in a flat [T, H] array."""
-    G: tl.constexpr = H // KV
-    return (rows // G).to(tl.int64) * H + tl.program_id(0) * G + rows % G
+class HeadSizes(NamedTuple):
+    """A layer's sizes, in the order in which the forward kernels take them."""
+
+    num_heads: int
+    num_kv_heads: int
+    value_dim: int
+    block_d: int  # `value_dim`, padded
+    rope_dim: int  # the columns that a latent's key has besides its value; 0 in other layers
+    block_r: int  # `rope_dim`, padded
+    window: int
+    key_block: int
+
+    @staticmethod
+    def of(q: Tensor, k: Tensor, v: Tensor, window: int) -> "HeadSizes":
+        """Return the sizes of `attention`'s arguments."""
+        value_dim = v.shape[2]
+        rope_dim = k.shape[2] - value_dim
+        block_d = padded_width(value_dim)
+        # Two whole blocks of such keys and values would not fit in shared memory, to prefetch one.
+        key_block = KEY_BLOCK // 2 if block_d > 256 and not rope_dim else KEY_BLOCK
+        return HeadSizes(
+            num_heads=q.shape[1],
+            num_kv_heads=k.shape[1],
+            value_dim=value_dim,
+            block_d=block_d,
+            rope_dim=rope_dim,
+            block_r=padded_width(rope_dim),
+            window=window,
+            key_block=key_block,
+        )
+
+    @property
+    def num_queries_per_kv(self) -> int:
+        """The number of query heads that read one KV head."""
+        return self.num_heads // self.num_kv_heads
+
+
+def max_shared_tokens(num_queries_per_kv: int) -> int:
+    """Return how many tokens a tile of a `SharedPrefix` may have, by its metadata's heads."""
+    return max(_SHARED_TILE_ROWS // num_queries_per_kv, 8)
 
 
 @triton.jit
-def _head_ptrs(ptr, offsets, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
-    return ptr + offsets[:, None] * HEAD_DIM + tl.arange(0, BLOCK_D)[None, :]
+def load_split_heads(
+    ptr, offsets, valid,
+    V_DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_R: tl.constexpr,
+):  # fmt: skip
+    """Load queries or keys in two parts: as many columns as a value has, and a latent's others."""
+    main = load_columns(ptr, offsets, valid, V_DIM + ROPE_DIM, V_DIM, BLOCK_D)
+    rest = main  # unused without ROPE_DIM
+    if ROPE_DIM:
+        rest = load_columns(ptr + V_DIM, offsets, valid, V_DIM + ROPE_DIM, ROPE_DIM, BLOCK_R)
+    return main, rest
 
 
 @triton.jit
-def load_heads(ptr, offsets, valid, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
-    """Load the head vectors at `offsets` as [len(offsets), BLOCK_D], padded with zeros."""
-    mask = valid[:, None] & (tl.arange(0, BLOCK_D) < HEAD_DIM)[None, :]
-    return tl.load(_head_ptrs(ptr, offsets, HEAD_DIM, BLOCK_D), mask, 0.0)
+def masked_scores(
+    q, q_rope, k, k_rope, keys, positions, scale_log2, ROPE_DIM: tl.constexpr, WINDOW: tl.constexpr
+):
+    """Return q @ k.T, scaled for exp2, with -inf for the keys that their query does not see."""
+    scores = tl.dot(q, tl.trans(k))
+    if ROPE_DIM:
+        scores = tl.dot(q_rope, tl.trans(k_rope), scores)
+    return tl.where(is_visible(keys, positions, WINDOW), scores * scale_log2, -float("inf"))
 
 
 @triton.jit
-def _store_heads(ptr, offsets, values, valid, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
-    mask = valid[:, None] & (tl.arange(0, BLOCK_D) < HEAD_DIM)[None, :]
-    tl.store(_head_ptrs(ptr, offsets, HEAD_DIM, BLOCK_D), values, mask)
-
-
-@triton.jit
-def load_tile(tiles_ptr, positions_ptr, H: tl.constexpr, KV: tl.constexpr, BLOCK_M: tl.constexpr):
-    """Look up this program's query tile.
-
-    Returns its rows' head offsets, which rows are valid, their positions, the number of keys that
-    the tile reads, and the start of its page list.
-    """
-    # Later tiles have more keys: starting with them evens out the last wave of programs.
-    tile_ptr = tiles_ptr + 3 * (tl.num_programs(1) - 1 - tl.program_id(1))
-    first_row = tl.load(tile_ptr)
-    num_rows = tl.load(tile_ptr + 1)
-    page_start = tl.load(tile_ptr + 2)
-    rows = first_row + tl.arange(0, BLOCK_M)
-    valid = tl.arange(0, BLOCK_M) < num_rows
-    positions = tl.load(positions_ptr + rows // (H // KV), valid, 0)
-    return _head_offsets(rows, H, KV), valid, positions, tl.max(positions) + 1, page_start
-
-
-@triton.jit
-def key_offsets(pages_ptr, keys, num_keys, KV: tl.constexpr, PAGE_SIZE: tl.constexpr):
-    """Return where the keys at these positions lie in a flat [slots, KV] array."""
-    pages = tl.load(pages_ptr + keys // PAGE_SIZE, keys < num_keys, 0)
-    return (pages.to(tl.int64) * PAGE_SIZE + keys % PAGE_SIZE) * KV + tl.program_id(0)
-
-
-@triton.jit
-def causal_scores(q, k, keys, positions, scale_log2):
-    """Return q @ k.T, scaled for exp2, with -inf for the keys that come after their query."""
-    scores = tl.dot(q, tl.trans(k)) * scale_log2
-    return tl.where(keys[None, :] <= positions[:, None], scores, -float("inf"))
+def initial_max(sinks_ptr, heads, H: tl.constexpr):
+    """Return the online softmax's first maximum for the rows at these offsets in [T, H]."""
+    row_max = tl.full(heads.shape, NO_SINK, tl.float32)
+    if sinks_ptr is not None:
+        row_max = tl.load(sinks_ptr + heads % H).to(tl.float32) * _LOG2_E
+    return row_max
 
 
 @triton.jit
@@ -109,10 +137,11 @@ def accumulate_block(probs, rescale, v, row_sums, acc):
 
 @triton.jit
 def _attention_kernel(
-    q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, positions_ptr, pages_ptr, scale_log2,
+    q_ptr, k_ptr, v_ptr, sinks_ptr, out_ptr, lse_ptr, positions_ptr, pages_ptr, scale_log2,
     tiles_ptr, prefix_blocks_ptr, prefix_acc_ptr, prefix_stats_ptr,
-    H: tl.constexpr, KV: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    H: tl.constexpr, KV: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    ROPE_DIM: tl.constexpr, BLOCK_R: tl.constexpr, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, PREFIX_BLOCK: tl.constexpr,
     PREFIX_PASS: tl.constexpr,
 ):  # fmt: skip
     """Compute attention for one tile of queries of one KV head.
@@ -120,219 +149,169 @@ def _attention_kernel(
     With a shared prefix there are two launches. The PREFIX_PASS visits the shared blocks and saves
     the softmax's state, and the other resumes from that state.
     """
-    heads, valid, positions, num_keys, page_start = load_tile(
-        tiles_ptr, positions_ptr, H, KV, BLOCK_M
+    heads, valid, positions, keys_end, page_start = load_tile(
+        tiles_ptr, positions_ptr, H, KV, BLOCK_M, PREFIX_PASS
     )
-    q = load_heads(q_ptr, heads, valid, HEAD_DIM, BLOCK_D)
-    row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
-    row_sums = tl.zeros((BLOCK_M, 16), tl.float32)
+    q, q_rope = load_split_heads(q_ptr, heads, valid, V_DIM, BLOCK_D, ROPE_DIM, BLOCK_R)
+    row_max = initial_max(sinks_ptr, heads, H)
+    row_sums = tl.full((BLOCK_M, 16), 1.0, tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    first_key = 0
+    first_key = window_start(positions, valid, keys_end, WINDOW)
     if prefix_blocks_ptr is not None:
-        prefix_len = tl.max(tl.load(prefix_blocks_ptr + heads // H, valid, 0)) * BLOCK_N
+        prefix_len = tl.max(tl.load(prefix_blocks_ptr + heads // H, valid, 0)) * PREFIX_BLOCK
         if PREFIX_PASS:
-            num_keys = prefix_len
+            keys_end = prefix_len
         else:
-            first_key = prefix_len
+            first_key = tl.maximum(first_key, prefix_len)
             resumes = valid & (prefix_len > 0)
             row_max = tl.where(
                 prefix_len > 0, tl.load(prefix_stats_ptr + 2 * heads, resumes, 0.0), row_max
             )
-            row_sums += tl.load(prefix_stats_ptr + 2 * heads + 1, resumes, 1.0)[:, None]
-            acc = load_heads(prefix_acc_ptr, heads, resumes, HEAD_DIM, BLOCK_D)
-    for start in range(first_key, num_keys, BLOCK_N):
+            row_sums *= tl.load(prefix_stats_ptr + 2 * heads + 1, resumes, 1.0)[:, None]
+            acc = load_heads(prefix_acc_ptr, heads, resumes, V_DIM, BLOCK_D)
+    for start in range(first_key // BLOCK_N * BLOCK_N, keys_end, BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
-        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE_SIZE)
-        k = load_heads(k_ptr, offsets, keys < num_keys, HEAD_DIM, BLOCK_D)
-        v = load_heads(v_ptr, offsets, keys < num_keys, HEAD_DIM, BLOCK_D)
-        scores = causal_scores(q, k, keys, positions, scale_log2)
+        offsets, is_read = find_keys(
+            pages_ptr + page_start, keys, first_key, keys_end, KV, PAGE_SIZE, WINDOW
+        )
+        k, k_rope = load_split_heads(k_ptr, offsets, is_read, V_DIM, BLOCK_D, ROPE_DIM, BLOCK_R)
+        v = k if ROPE_DIM else load_heads(v_ptr, offsets, is_read, V_DIM, BLOCK_D)
+        scores = masked_scores(q, q_rope, k, k_rope, keys, positions, scale_log2, ROPE_DIM, WINDOW)
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         probs = tl.exp2(scores - new_max[:, None]).to(q.dtype)
         row_sums, acc = accumulate_block(probs, tl.exp2(row_max - new_max), v, row_sums, acc)
         row_max = new_max
     row_sum = tl.max(row_sums, 1)
     if PREFIX_PASS:
-        _store_heads(prefix_acc_ptr, heads, acc, valid, HEAD_DIM, BLOCK_D)
+        store_heads(prefix_acc_ptr, heads, acc, valid, V_DIM, BLOCK_D)
         tl.store(prefix_stats_ptr + 2 * heads, row_max, valid)
         tl.store(prefix_stats_ptr + 2 * heads + 1, row_sum, valid)
     else:
-        _store_heads(out_ptr, heads, acc / row_sum[:, None], valid, HEAD_DIM, BLOCK_D)
+        store_heads(out_ptr, heads, acc / row_sum[:, None], valid, V_DIM, BLOCK_D)
         tl.store(lse_ptr + heads, row_max + tl.log2(row_sum), valid)
 
 
-@triton.jit
-def _query_gradient_kernel(
-    q_ptr, k_ptr, v_ptr, out_ptr, d_out_ptr, lse_ptr, delta_ptr, d_q_ptr,
-    tiles_ptr, positions_ptr, pages_ptr, scale, scale_log2,
-    H: tl.constexpr, KV: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    """Compute d_q for one tile, and store FlashAttention's delta = sum(out * d_out) for d_k."""
-    heads, valid, positions, num_keys, page_start = load_tile(
-        tiles_ptr, positions_ptr, H, KV, BLOCK_M
-    )
-    q = load_heads(q_ptr, heads, valid, HEAD_DIM, BLOCK_D)
-    d_out = load_heads(d_out_ptr, heads, valid, HEAD_DIM, BLOCK_D)
-    out = load_heads(out_ptr, heads, valid, HEAD_DIM, BLOCK_D)
-    lse = tl.load(lse_ptr + heads, valid, 0.0)
-    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
-    tl.store(delta_ptr + heads, delta, valid)
-    d_q = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for start in range(0, num_keys, BLOCK_N):
-        keys = start + tl.arange(0, BLOCK_N)
-        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, 1)
-        k = load_heads(k_ptr, offsets, keys < num_keys, HEAD_DIM, BLOCK_D)
-        v = load_heads(v_ptr, offsets, keys < num_keys, HEAD_DIM, BLOCK_D)
-        probs = tl.exp2(tl.dot(q, tl.trans(k)) * scale_log2 - lse[:, None])
-        probs = tl.where(keys[None, :] <= positions[:, None], probs, 0.0)
-        d_scores = probs * (tl.dot(d_out, tl.trans(v)) - delta[:, None])
-        d_q = tl.dot(d_scores.to(k.dtype), k, d_q)
-    _store_heads(d_q_ptr, heads, d_q * scale, valid, HEAD_DIM, BLOCK_D)
+def _tile_rows(requested: int, sizes: HeadSizes, limits: DeviceLimits) -> int:
+    """Return the tile height nearest to `requested` that suits heads of this width."""
+    if sizes.block_d <= 128:
+        return requested
+    if limits.shared_memory_bytes < 200_000:
+        return SMALL_TILE_ROWS
+    if sizes.block_d == 256:
+        return requested
+    return 64
 
 
-@triton.jit(do_not_specialize=["T", "num_common_blocks", "num_splits"])
-def _key_gradient_kernel(
-    q_ptr, k_ptr, v_ptr, d_out_ptr, lse_ptr, delta_ptr, d_k_ptr, d_v_ptr, readers_end_ptr,
-    T, num_common_blocks, num_splits, scale, scale_log2,
-    H: tl.constexpr, KV: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    """Compute d_k and d_v for one block of keys, from the queries that read it.
-
-    Each of the first `num_common_blocks` blocks has `num_splits` programs, which share out its
-    queries. Every program has output rows of its own, so there are no atomics.
-    """
-    G: tl.constexpr = H // KV
-    program = tl.program_id(1)
-    block = program - num_common_blocks * (num_splits - 1)
-    split = 0
-    stride = BLOCK_M
-    if program < num_common_blocks * num_splits:
-        block = program % num_common_blocks
-        split = program // num_common_blocks
-        stride = BLOCK_M * num_splits
-    keys = block * BLOCK_N + tl.arange(0, BLOCK_N)
-    offsets = keys.to(tl.int64) * KV + tl.program_id(0)
-    k = load_heads(k_ptr, offsets, keys < T, HEAD_DIM, BLOCK_D)
-    v = load_heads(v_ptr, offsets, keys < T, HEAD_DIM, BLOCK_D)
-    readers_end = tl.load(readers_end_ptr + keys, keys < T, 0) * G
-    end = tl.max(readers_end)
-    d_k = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
-    d_v = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
-    for start in range(block * BLOCK_N * G + split * BLOCK_M, end, stride):
-        rows = start + tl.arange(0, BLOCK_M)
-        heads = _head_offsets(rows, H, KV)
-        q = load_heads(q_ptr, heads, rows < end, HEAD_DIM, BLOCK_D)
-        d_out = load_heads(d_out_ptr, heads, rows < end, HEAD_DIM, BLOCK_D)
-        lse = tl.load(lse_ptr + heads, rows < end, 0.0)
-        delta = tl.load(delta_ptr + heads, rows < end, 0.0)
-        attends = (rows[None, :] >= keys[:, None] * G) & (rows[None, :] < readers_end[:, None])
-        probs = tl.where(attends, tl.exp2(tl.dot(k, tl.trans(q)) * scale_log2 - lse[None, :]), 0.0)
-        d_v = tl.dot(probs.to(q.dtype), d_out, d_v)
-        d_scores = probs * (tl.dot(v, tl.trans(d_out)) - delta[None, :])
-        d_k = tl.dot(d_scores.to(q.dtype), q, d_k)
-    offsets += (program - block) * BLOCK_N * KV
-    _store_heads(d_k_ptr, offsets, d_k * scale, keys < T, HEAD_DIM, BLOCK_D)
-    _store_heads(d_v_ptr, offsets, d_v, keys < T, HEAD_DIM, BLOCK_D)
-
-
-def _launch_options(q: Tensor, k: Tensor, num_warps: int, num_stages: int) -> dict[str, int]:
-    """Return the arguments that all three kernels take. Pipelining needs enough shared memory."""
-    _, H, head_dim = q.shape
-    block_d = max(triton.next_power_of_2(head_dim), 16)
-    can_pipeline = device_limits(q.device).shared_memory_bytes >= 1536 * block_d
-    return {
-        "H": H,
-        "KV": k.shape[1],
-        "HEAD_DIM": head_dim,
-        "BLOCK_D": block_d,
-        "num_warps": num_warps,
-        "num_stages": num_stages if can_pipeline else 1,
-    }
-
-
-def _warps_and_stages(tile_rows: int, num_programs: int, device: torch.device) -> tuple[int, int]:
+def _warps_and_stages(
+    tile_rows: int, num_programs: int, sizes: HeadSizes, limits: DeviceLimits
+) -> tuple[int, int]:
     """Choose the forward kernel's `num_warps` and `num_stages`."""
-    if tile_rows > SHARED_TILE_ROWS:
-        return 8, 5
-    # Several programs on one SM hide each other's latency. One alone has to prefetch far ahead.
-    if num_programs > device_limits(device).num_sms:
-        return 4, 2
-    num_warps = 8 if tile_rows == SMALL_TILE_ROWS else 4
-    return num_warps, 5
+    if sizes.block_d > 128:
+        num_warps = 4 if sizes.block_d == 256 and tile_rows <= 64 else 8
+        return num_warps, 3 if limits.shared_memory_bytes >= 200_000 else 1
+    if tile_rows > _SHARED_TILE_ROWS:
+        num_warps = 8
+        num_stages = 5
+    elif num_programs > limits.num_sms:  # several programs on one SM hide each other's latency
+        num_warps = 4
+        num_stages = 2
+    else:  # one alone has to prefetch far ahead
+        num_warps = 8 if tile_rows == SMALL_TILE_ROWS else 4
+        num_stages = 5
+    can_pipeline = limits.shared_memory_bytes >= 1536 * sizes.block_d
+    return num_warps, num_stages if can_pipeline else 1
+
+
+def _sharing_pays(tile_rows: int, num_programs: int, sizes: HeadSizes, num_sms: int) -> bool:
+    """Tell whether a pass of its own over the shared prefixes would save time."""
+    if 0 < sizes.window < _MIN_SHARED_WINDOW or sizes.num_queries_per_kv >= _SHARED_TILE_ROWS:
+        return False
+    return tile_rows < _SHARED_TILE_ROWS or num_programs > num_sms
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    window: int,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Return the output, and the log of each row's sum of exponentials [T, H], in base 2."""
+    sizes = HeadSizes.of(q, k, v, window)
+    limits = device_limits(q.device)
+    KV = sizes.num_kv_heads
+    out = q.new_empty(*q.shape[:2], sizes.value_dim)
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    prefix_state: list[Tensor | None] = [None, None, None]
+
+    def launch(tiles: Tensor, tile_rows: int, num_parts: int, is_prefix_pass: bool) -> None:
+        num_programs = KV * len(tiles) * num_parts
+        num_warps, num_stages = _warps_and_stages(tile_rows, num_programs, sizes, limits)
+        _attention_kernel[(KV, len(tiles), num_parts)](
+            q, k, v, sinks, out, lse, metadata.positions, metadata.pages, scale / math.log(2),
+            tiles, *prefix_state, *sizes, metadata.page_size, tile_rows, KEY_BLOCK, is_prefix_pass,
+            num_warps=num_warps, num_stages=num_stages, enable_fp_fusion=False,
+        )  # fmt: skip
+
+    tile_rows = _tile_rows(metadata.tile_rows, sizes, limits)
+    tiles = metadata.tiles_for(sizes.num_queries_per_kv, tile_rows)
+    prefix = metadata.shared_prefix
+    if prefix is not None and _sharing_pays(tile_rows, KV * len(tiles), sizes, limits.num_sms):
+        prefix_stats = lse.new_empty(lse.numel(), 2)  # each row's maximum and sum
+        prefix_state = [prefix.num_blocks, lse.new_empty(out.shape), prefix_stats]
+        shared_rows = _tile_rows(_SHARED_TILE_ROWS, sizes, limits)
+        max_rows = max_shared_tokens(metadata.num_queries_per_kv) * sizes.num_queries_per_kv
+        launch(prefix.tiles, shared_rows, triton.cdiv(max_rows, shared_rows), is_prefix_pass=True)
+    launch(tiles, tile_rows, 1, is_prefix_pass=False)
+    return out, lse
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, metadata: AttentionMetadata, scale: float
-    ) -> Tensor:
-        KV = k.shape[1]
-        out = torch.empty_like(q)
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32)  # [T, H], in base 2
-        passes = [(metadata.tiles, metadata.tile_rows, False)]
-        prefix_state: list[Tensor | None] = [None, None, None]
-        prefix = metadata.shared_prefix
-        if prefix is not None:
-            passes.insert(0, (prefix.tiles, SHARED_TILE_ROWS, True))
-            prefix_acc = lse.new_empty(q.shape)
-            prefix_stats = lse.new_empty(lse.numel(), 2)  # each row's maximum and sum
-            prefix_state = [prefix.num_blocks, prefix_acc, prefix_stats]
-        for tiles, tile_rows, is_prefix_pass in passes:
-            num_warps, num_stages = _warps_and_stages(tile_rows, len(tiles) * KV, q.device)
-            _attention_kernel[(KV, len(tiles))](
-                q, k, v, out, lse, metadata.positions, metadata.pages, scale / math.log(2),
-                tiles, *prefix_state,
-                PAGE_SIZE=metadata.page_size, BLOCK_M=tile_rows, BLOCK_N=KEY_BLOCK,
-                PREFIX_PASS=is_prefix_pass, enable_fp_fusion=False,
-                **_launch_options(q, k, num_warps, num_stages),
-            )  # fmt: skip
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.attn_metadata = metadata
-        ctx.scale = scale
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
+        metadata: AttentionMetadata, scale: float, window: int,
+    ) -> Tensor:  # fmt: skip
+        out, lse = _forward(q, k, v, metadata, scale, window, sinks)
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
+        ctx.arguments = (metadata, scale, window)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        metadata = ctx.attn_metadata
-        scale = ctx.scale
-        scale_log2 = scale / math.log(2)
-        T, KV, head_dim = k.shape
-        d_q = torch.empty_like(q)
-        delta = torch.empty_like(lse)
-        d_out = d_out.contiguous()
-        _query_gradient_kernel[(KV, len(metadata.tiles))](
-            q, k, v, out, d_out, lse, delta, d_q,
-            metadata.tiles, metadata.positions, metadata.pages, scale, scale_log2,
-            BLOCK_M=metadata.tile_rows, BLOCK_N=KEY_BLOCK,
-            **_launch_options(q, k, num_warps=8, num_stages=5),
-        )  # fmt: skip
-
-        # At keys that the whole batch reads, a single program would keep the GPU waiting.
-        num_common_blocks = min(triton.cdiv(metadata.common_prefix_len, KEY_BLOCK), T // KEY_BLOCK)
-        max_splits = _MAX_SPLIT_PROGRAMS // max(num_common_blocks, 1)
-        num_splits = max(min(T // _QUERIES_PER_SPLIT, max_splits), 1)
-        scratch_rows = (num_splits - 1) * num_common_blocks * KEY_BLOCK
-        d_kv = k.new_empty(2, scratch_rows + T, KV, head_dim)
-        _key_gradient_kernel[(KV, triton.cdiv(scratch_rows + T, KEY_BLOCK))](
-            q, k, v, d_out, lse, delta, *d_kv, metadata.readers_end,
-            T, num_common_blocks, num_splits, scale, scale_log2,
-            BLOCK_M=32, BLOCK_N=KEY_BLOCK, **_launch_options(q, k, num_warps=4, num_stages=3),
-        )  # fmt: skip
-        if scratch_rows:
-            # The last split's rows are the real ones. Each split was rounded, which adds a little
-            # noise to the sum.
-            split_rows = scratch_rows + num_common_blocks * KEY_BLOCK
-            splits = d_kv[:, :split_rows].unflatten(1, (num_splits, -1))
-            splits[:, -1] = splits.sum(1)
-        d_k, d_v = d_kv[:, scratch_rows:]
-        return d_q, d_k, d_v, None, None
+        q, k, v, out, lse, sinks = ctx.saved_tensors
+        metadata, scale, window = ctx.arguments
+        gradients = attention_gradients(d_out, q, k, v, out, lse, metadata, scale, window, sinks)
+        return *gradients, None, None, None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
-    """Attend from q [T, H, head_dim] to the rows of k and v [rows, KV, head_dim] in `metadata`."""
-    return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), metadata, scale)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Attend from q [T, H, head_dim] to the rows of k and v [rows, KV, head_dim] in `metadata`.
+
+    With a `window`, the query at position p sees the keys at p - window < j <= p, and the pages
+    before those may hold anything. `sinks` [H] are logits that join each head's softmax.
+
+    For latent attention, v is a view of k's first columns, which are then read once for both. That
+    form has no backward pass.
+    """
+    q = q.contiguous()
+    if sinks is not None:
+        sinks = sinks.to(q.dtype)
+    if v.shape[2] == k.shape[2]:
+        return _Attention.apply(q, k.contiguous(), v.contiguous(), sinks, metadata, scale, window)
+    assert v.data_ptr() == k.data_ptr()
+    assert not torch.is_grad_enabled()
+    return _forward(q, k.contiguous(), v, metadata, scale, window, sinks)[0]
 
 
 def attention_torch(
@@ -358,7 +337,7 @@ def attention_torch(
     q_rows = q.view(T, KV, -1, head_dim).transpose(1, 2).reshape(-1, KV, head_dim)
     queries = _gather_tiles(q_rows.to(operand_dtype), rows, operand_dtype)
     if sinks is None:
-        row_sinks = queries.new_full((*queries.shape[:3], 1), NO_SINK)
+        row_sinks = queries.new_full((*queries.shape[:3], 1), NO_SINK.value)
     else:
         sinks_by_row = sinks.to(q.dtype).to(operand_dtype).view(KV, G, 1).transpose(0, 1)
         row_sinks = _gather_tiles(sinks_by_row, rows % G, operand_dtype)

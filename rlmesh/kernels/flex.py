@@ -120,8 +120,21 @@ def _compiled_flex_attention() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
-def flex(q: Tensor, k: Tensor, v: Tensor, metadata: FlexMetadata, scale: float) -> Tensor:
-    """Attend from q [T, H, head_dim] to k and v [rows, KV, head_dim] with FlexAttention."""
+def flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    metadata: FlexMetadata,
+    scale: float,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Attend from q [T, H, head_dim] to k and v [rows, KV, head_dim] with FlexAttention.
+
+    A model with windows or sinks is refused when its kernels are chosen.
+    """
+    assert not window
+    assert sinks is None
 
     def in_blocks(x: Tensor, rows: Tensor) -> Tensor:
         return gather_rows(x, rows)[None].transpose(1, 2).contiguous()  # [1, heads, rows, head_dim]
@@ -144,9 +157,14 @@ def flex_torch(
     v: Tensor,
     metadata: FlexMetadata,
     scale: float,
+    window: int = 0,
+    sinks: Tensor | None = None,
+    *,
     operand_dtype: torch.dtype,
 ) -> Tensor:
     """Run the portable attention on the same blocks. FlexAttention has no backward on a CPU."""
+    assert not window
+    assert sinks is None
 
     def in_blocks(x: Tensor) -> Tensor:
         return gather_rows(x.to(operand_dtype) if x.requires_grad else x, metadata.key_rows)

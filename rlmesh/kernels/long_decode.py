@@ -3,7 +3,7 @@
 Flash-decoding would split the keys and so change the bits. But only the online softmax's running
 sums have to be taken in order. So one kernel computes all scores in parallel, a second turns them
 into probabilities, and a third takes the sums, with a program for each slice of the head dimension.
-The result has the flash kernel's bits.
+The result has the flash kernel's bits. The buffers between them begin with a window's first block.
 """
 
 import math
@@ -14,14 +14,14 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.attention import (
-    KEY_BLOCK,
+    HeadSizes,
     accumulate_block,
-    causal_scores,
-    key_offsets,
-    load_heads,
-    load_tile,
+    initial_max,
+    load_split_heads,
+    masked_scores,
 )
 from rlmesh.kernels.attention import attention as flash_attention
+from rlmesh.kernels.attention_tiles import find_keys, load_tile, window_start
 from rlmesh.kernels.matmul import device_limits
 from rlmesh.kernels.metadata import AttentionMetadata
 
@@ -33,26 +33,33 @@ _MIN_SEQ_LEN = 2048  # three launches cost more than they save over the first th
 @triton.jit
 def _scores_kernel(
     q_ptr, k_ptr, scores_ptr, positions_ptr, pages_ptr, tiles_ptr, padded_len, scale_log2,
-    H: tl.constexpr, KV: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    H: tl.constexpr, KV: tl.constexpr, V_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    ROPE_DIM: tl.constexpr, BLOCK_R: tl.constexpr, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
     """Store a query tile's scores for this program's share of the key blocks."""
-    heads, valid, positions, num_keys, page_start = load_tile(
+    heads, valid, positions, keys_end, page_start = load_tile(
         tiles_ptr, positions_ptr, H, KV, BLOCK_M
     )
-    q = load_heads(q_ptr, heads, valid, HEAD_DIM, BLOCK_D)
-    for start in range(tl.program_id(2) * BLOCK_N, num_keys, tl.num_programs(2) * BLOCK_N):
-        keys = start + tl.arange(0, BLOCK_N)
-        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE_SIZE)
-        k = load_heads(k_ptr, offsets, keys < num_keys, HEAD_DIM, BLOCK_D)
-        scores = causal_scores(q, k, keys, positions, scale_log2)
-        tl.store(scores_ptr + heads[:, None] * padded_len + keys[None, :], scores, valid[:, None])
+    q, q_rope = load_split_heads(q_ptr, heads, valid, V_DIM, BLOCK_D, ROPE_DIM, BLOCK_R)
+    first_key = window_start(positions, valid, keys_end, WINDOW)
+    origin = first_key // BLOCK_N * BLOCK_N
+    for start in range(tl.program_id(2) * BLOCK_N, keys_end - origin, tl.num_programs(2) * BLOCK_N):
+        columns = start + tl.arange(0, BLOCK_N)
+        keys = origin + columns
+        offsets, is_read = find_keys(
+            pages_ptr + page_start, keys, first_key, keys_end, KV, PAGE_SIZE, WINDOW
+        )
+        k, k_rope = load_split_heads(k_ptr, offsets, is_read, V_DIM, BLOCK_D, ROPE_DIM, BLOCK_R)
+        scores = masked_scores(q, q_rope, k, k_rope, keys, positions, scale_log2, ROPE_DIM, WINDOW)
+        scores_ptrs = scores_ptr + heads[:, None] * padded_len + columns[None, :]
+        tl.store(scores_ptrs, scores, valid[:, None])
 
 
 @triton.jit
 def _probs_kernel(
-    scores_ptr, probs_ptr, rescales_ptr, positions_ptr, padded_len,
-    H: tl.constexpr, BLOCK_N: tl.constexpr,
+    scores_ptr, probs_ptr, rescales_ptr, sinks_ptr, positions_ptr, padded_len,
+    H: tl.constexpr, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Store the probs and the rescaling factor that the online softmax has at each key block.
 
@@ -60,8 +67,11 @@ def _probs_kernel(
     """
     head = tl.program_id(0).to(tl.int64)
     index = tl.arange(0, 64)
-    num_blocks = tl.load(positions_ptr + head // H) // BLOCK_N + 1
-    row_max = -float("inf")
+    position = tl.load(positions_ptr + head // H)
+    num_blocks = position // BLOCK_N + 1
+    if WINDOW:
+        num_blocks -= tl.maximum(position - WINDOW + 1, 0) // BLOCK_N
+    row_max = initial_max(sinks_ptr, head, H)
     for first_block in range(0, num_blocks, 64):
         blocks = first_block + index
         offsets = head * padded_len + blocks[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
@@ -85,56 +95,79 @@ def _probs_kernel(
 @triton.jit
 def _output_kernel(
     probs_ptr, rescales_ptr, v_ptr, out_ptr, positions_ptr, pages_ptr, tiles_ptr, padded_len,
-    H: tl.constexpr, KV: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    H: tl.constexpr, KV: tl.constexpr, V_DIM: tl.constexpr, V_STRIDE: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """Take a tile's running sums in order, for BLOCK_D columns of the head dimension."""
-    heads, valid, _, num_keys, page_start = load_tile(tiles_ptr, positions_ptr, H, KV, BLOCK_M)
+    heads, valid, positions, keys_end, page_start = load_tile(
+        tiles_ptr, positions_ptr, H, KV, BLOCK_M
+    )
+    first_key = window_start(positions, valid, keys_end, WINDOW)
+    origin = first_key // BLOCK_N * BLOCK_N
     columns = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    row_sums = tl.zeros((BLOCK_M, 16), tl.float32)
+    row_sums = tl.full((BLOCK_M, 16), 1.0, tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for block in tl.range(tl.cdiv(num_keys, BLOCK_N), num_stages=9):
+    for block in tl.range(tl.cdiv(keys_end - origin, BLOCK_N), num_stages=9):
         keys = block * BLOCK_N + tl.arange(0, BLOCK_N)
-        offsets = key_offsets(pages_ptr + page_start, keys, num_keys, KV, PAGE_SIZE)[:, None]
-        v_ptrs = v_ptr + offsets * HEAD_DIM + columns
-        v = tl.load(v_ptrs, (keys < num_keys)[:, None] & (columns < HEAD_DIM), 0.0)
+        offsets, is_read = find_keys(
+            pages_ptr + page_start, origin + keys, first_key, keys_end, KV, PAGE_SIZE, WINDOW
+        )
+        v_ptrs = v_ptr + offsets[:, None] * V_STRIDE + columns
+        v = tl.load(v_ptrs, is_read[:, None] & (columns < V_DIM), 0.0)
         probs_ptrs = probs_ptr + heads[:, None] * padded_len + keys[None, :]
         probs = tl.load(probs_ptrs, valid[:, None], 0.0)
         rescale = tl.load(rescales_ptr + heads * (padded_len // BLOCK_N) + block, valid, 0.0)
         row_sums, acc = accumulate_block(probs, rescale, v, row_sums, acc)
     acc /= tl.where(valid, tl.max(row_sums, 1), 1.0)[:, None]
-    out_ptrs = out_ptr + heads[:, None] * HEAD_DIM + columns
-    tl.store(out_ptrs, acc, valid[:, None] & (columns < HEAD_DIM))
+    out_ptrs = out_ptr + heads[:, None] * V_DIM + columns
+    tl.store(out_ptrs, acc, valid[:, None] & (columns < V_DIM))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Compute `attention.attention`, with the three kernels here where they are faster.
 
     They are not for short sequences, or once the flash kernel has a tile for half of the SMs.
     """
-    T, H, head_dim = q.shape
+    T, H, key_dim = q.shape
     KV = k.shape[1]
-    num_tiles = len(metadata.tiles)
-    if metadata.max_seq_len < _MIN_SEQ_LEN or 2 * KV * num_tiles > device_limits(q.device).num_sms:
-        return flash_attention(q, k, v, metadata, scale)
-    num_blocks = triton.cdiv(metadata.max_seq_len, KEY_BLOCK)
-    padded_len = num_blocks * KEY_BLOCK
-    out = q.new_empty(q.shape)
+    max_keys = min(metadata.max_seq_len, window or metadata.max_seq_len)
+    num_tiles = T * triton.cdiv(H // KV, metadata.tile_rows)
+    if max_keys < _MIN_SEQ_LEN or 2 * KV * num_tiles > device_limits(q.device).num_sms:
+        return flash_attention(q, k, v, metadata, scale, window, sinks)
+    sizes = HeadSizes.of(q, k, v, window)
+    num_blocks = triton.cdiv(max_keys, sizes.key_block)
+    if window:  # it may begin in the middle of a block
+        num_blocks += 1
+    padded_len = num_blocks * sizes.key_block
+    out = q.new_empty(T, H, sizes.value_dim)
     scores = q.new_empty(T * H, padded_len, dtype=torch.float32)
     rescales = q.new_empty(T * H, num_blocks, dtype=torch.float32)
     probs = torch.empty_like(scores, dtype=q.dtype)
-    indices = (metadata.positions, metadata.pages, metadata.tiles, padded_len)
-    sizes = (H, KV, head_dim, metadata.page_size, metadata.tile_rows, KEY_BLOCK)
-    block_d = max(triton.next_power_of_2(head_dim), 16)
+    if sinks is not None:
+        sinks = sinks.to(q.dtype)
+    tiles = metadata.tiles_for(H // KV, metadata.tile_rows)
+    indices = (metadata.positions, metadata.pages, tiles, padded_len)
     _scores_kernel[(KV, num_tiles, min(_SCORE_SPLITS, num_blocks))](
-        q.contiguous(), k, scores, *indices, scale / math.log(2), *sizes, block_d,
-        num_warps=2, num_stages=2, enable_fp_fusion=False,
+        q.contiguous(), k, scores, *indices, scale / math.log(2),
+        *sizes, metadata.page_size, metadata.tile_rows,
+        num_warps=max(sizes.block_d // 64, 2), num_stages=2, enable_fp_fusion=False,
     )  # fmt: skip
     _probs_kernel[(T * H,)](
-        scores, probs, rescales, metadata.positions, padded_len, H, KEY_BLOCK, num_warps=8
-    )
-    _output_kernel[(KV, num_tiles, triton.cdiv(head_dim, _OUTPUT_COLUMNS))](
-        probs, rescales, v, out, *indices, *sizes, _OUTPUT_COLUMNS,
+        scores, probs, rescales, sinks, metadata.positions, padded_len, H, window, sizes.key_block,
+        num_warps=8, enable_fp_fusion=False,
+    )  # fmt: skip
+    _output_kernel[(KV, num_tiles, triton.cdiv(sizes.value_dim, _OUTPUT_COLUMNS))](
+        probs, rescales, v, out, *indices, H, KV, sizes.value_dim, key_dim, window,
+        metadata.page_size, metadata.tile_rows, sizes.key_block, _OUTPUT_COLUMNS,
         num_warps=2, enable_fp_fusion=False,
     )  # fmt: skip
     return out

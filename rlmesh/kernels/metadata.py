@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,9 @@ def positions_of(spans: Sequence[Span]) -> np.ndarray:
 class SharedPrefix(NamedTuple):
     """Whole key blocks that neighbouring decoding sequences begin with, and that are read once."""
 
-    tiles: Tensor  # as `AttentionMetadata.tiles`, each over spans that share; padding has no rows
+    # [tiles, 3], int32, for each run of tokens that share: its first token, its number of tokens,
+    # and the start of its first token's page list. Padding has no tokens.
+    tiles: Tensor
     num_blocks: Tensor  # [T], int32: the blocks that each token shares with the rest of its tile
 
 
@@ -89,6 +92,12 @@ class AttentionMetadata:
             num_queries_per_kv=num_queries_per_kv,
             spans=span_offsets,
         )
+
+    @cached_property
+    def span_ends(self) -> Tensor:
+        """For each token, the token after the last one of its span: [T], int32."""
+        first_tokens, num_tokens, _ = np.array(self.spans, np.int32).T
+        return to_device(np.repeat(first_tokens + num_tokens, num_tokens), self.positions.device)
 
     def tiles_for(self, num_queries_per_kv: int, tile_rows: int) -> Tensor:
         """Return the tiles for a layer with other heads, or for a kernel with another tile height.

@@ -61,8 +61,23 @@ class XformersMetadata(NamedTuple):
         return XformersMetadata(torch.cat(key_rows).long(), mask.make_causal_from_bottomright())
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, metadata: XformersMetadata, scale: float) -> Tensor:
-    """Attend from q [T, H, head_dim] to k and v [rows, KV, head_dim] with xformers."""
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    metadata: XformersMetadata,
+    scale: float,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Attend from q [T, H, head_dim] to k and v [rows, KV, head_dim] with xformers.
+
+    A model with sinks is refused when its kernels are chosen.
+    """
+    assert sinks is None
+    mask = metadata.mask
+    if window:
+        mask = mask.make_local_attention_from_bottomright(window)
     num_queries_per_kv = q.shape[1] // k.shape[1]
 
     def repeat_kv(x: Tensor) -> Tensor:
@@ -71,7 +86,5 @@ def attention(q: Tensor, k: Tensor, v: Tensor, metadata: XformersMetadata, scale
         return x.expand(-1, -1, -1, num_queries_per_kv, -1).flatten(2, 3)  # [1, keys, H, head_dim]
 
     fmha = _import_fmha()
-    out = fmha.memory_efficient_attention(
-        q[None], repeat_kv(k), repeat_kv(v), metadata.mask, scale=scale
-    )
+    out = fmha.memory_efficient_attention(q[None], repeat_kv(k), repeat_kv(v), mask, scale=scale)
     return out[0]

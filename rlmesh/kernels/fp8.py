@@ -68,7 +68,7 @@ def _fp8_matmul_kernel(
 
 @triton.jit
 def _fp8_grouped_kernel(
-    x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, out_ptr, expert_ends_ptr, N, K,
+    x_ptr, x_scales_ptr, weight_ptr, weight_scales_ptr, bias_ptr, out_ptr, expert_ends_ptr, N, K,
     E: tl.constexpr, BLOCK_E: tl.constexpr,
     BLOCK_N: tl.constexpr, UNIFORM_SCALE: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -81,6 +81,9 @@ def _fp8_grouped_kernel(
             tl.minimum(rows, end_row - 1), expert * N + tl.minimum(columns, N - 1), K,
             UNIFORM_SCALE, STAGES,
         )  # fmt: skip
+        if bias_ptr is not None:
+            bias = tl.load(bias_ptr + expert * N + columns, columns < N, 0.0)
+            acc += bias.to(tl.float32)[None, :]
         mask = (rows < end_row)[:, None] & (columns < N)[None, :]
         tl.store(out_ptr + rows[:, None] * N + columns[None, :], acc, mask)
 
@@ -163,7 +166,11 @@ def _cublas_agrees(M: int, N: int, K: int, dtype: torch.dtype, device: torch.dev
 
 
 def grouped_matmul(
-    x: Tensor, weights: Quantized, expert_ends: Tensor, fp8_x: Quantized | None = None
+    x: Tensor,
+    weights: Quantized,
+    expert_ends: Tensor,
+    fp8_x: Quantized | None = None,
+    biases: Tensor | None = None,
 ) -> Tensor:
     """Compute `grouped.grouped_matmul` in FP8. Each row gets the bits that `matmul` gives it."""
     M = len(x)
@@ -176,7 +183,7 @@ def grouped_matmul(
     grid_m = M // _BLOCK_M.value + min(E, M)  # each expert may end in a partial tile
     options = _tile_options(grid_m, weights)
     _fp8_grouped_kernel[(grid_m, triton.cdiv(N, options["BLOCK_N"]))](
-        *fp8_x, *weights, out, expert_ends, N, K, E, triton.next_power_of_2(E), **options
+        *fp8_x, *weights, biases, out, expert_ends, N, K, E, triton.next_power_of_2(E), **options
     )
     return out
 
@@ -186,7 +193,7 @@ def emulated(
     weight: Quantized,
     bias_or_expert_ends: Tensor | None,
     fp8_x: Quantized | None = None,
-    *,
+    *biases: Tensor | None,
     bf16_matmul: Callable[..., Tensor],
 ) -> Tensor:
     """Emulate `matmul` or `grouped_matmul` on a device without FP8 instructions.
@@ -195,7 +202,8 @@ def emulated(
     """
     if fp8_x is None:
         fp8_x = quantize_torch(x)
-    return bf16_matmul(dequantize(fp8_x, x.dtype), dequantize(weight, x.dtype), bias_or_expert_ends)
+    operands = (dequantize(fp8_x, x.dtype), dequantize(weight, x.dtype))
+    return bf16_matmul(*operands, bias_or_expert_ends, *biases)
 
 
 def has_tensor_cores() -> bool:

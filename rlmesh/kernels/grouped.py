@@ -33,7 +33,7 @@ def find_tile(expert_ends_ptr, tile, E: tl.constexpr, BLOCK_E: tl.constexpr, BLO
 
 @triton.jit
 def _grouped_matmul_kernel(
-    x_ptr, weight_ptr, out_ptr, expert_ends_ptr, N, K, stride_n, stride_k,
+    x_ptr, weight_ptr, bias_ptr, out_ptr, expert_ends_ptr, N, K, stride_n, stride_k,
     E: tl.constexpr, BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -51,6 +51,9 @@ def _grouped_matmul_kernel(
             mask = (ks[:, None] < K - k) & (columns < N)[None, :]
             weight = tl.load(weight_ptrs + k * stride_k, mask, 0.0)
             acc = tl.dot(x, weight, acc)
+        if bias_ptr is not None:
+            bias = tl.load(bias_ptr + expert * N + columns, columns < N, 0.0)
+            acc += bias.to(tl.float32)[None, :]
         out_ptrs = out_ptr + rows.to(tl.int64)[:, None] * N + columns[None, :]
         tl.store(out_ptrs, acc, (rows < end_row)[:, None] & (columns < N)[None, :])
 
@@ -75,10 +78,13 @@ def _grouped_weight_grad_kernel(
     tl.store(d_weight_ptrs, acc, (n < N)[:, None] & (k < K)[None, :])
 
 
-def grouped_matmul(x: Tensor, weights: Tensor, expert_ends: Tensor) -> Tensor:
+def grouped_matmul(
+    x: Tensor, weights: Tensor, expert_ends: Tensor, biases: Tensor | None = None
+) -> Tensor:
     """Multiply each row of x [M, K] by its expert's weight in `weights` [E, N, K], transposed.
 
-    Each row gets the bits that `matmul` gives it. `weights` may be a transposed view.
+    Each row gets the bits that `matmul` gives it, with its expert's row of `biases` [E, N].
+    `weights` may be a transposed view.
     """
     M = len(x)
     E, N, K = weights.shape
@@ -91,7 +97,7 @@ def grouped_matmul(x: Tensor, weights: Tensor, expert_ends: Tensor) -> Tensor:
     block_k = 128 if has_few_rows else 64
     grid_m = M // block_m + min(E, M)  # each expert may end in a partial tile
     _grouped_matmul_kernel[(grid_m, triton.cdiv(N, block_n))](
-        x.contiguous(), weights, out, expert_ends, N, K, *weights.stride()[1:],
+        x.contiguous(), weights, biases, out, expert_ends, N, K, *weights.stride()[1:],
         E, triton.next_power_of_2(E), block_m, block_n, block_k,
         num_warps=4 if has_few_rows else 8, num_stages=3,
     )  # fmt: skip
@@ -117,13 +123,16 @@ def grouped_matmul_torch(
     x: Tensor,
     weights: Tensor,
     expert_ends: Tensor,
-    matmul: Callable[[Tensor, Tensor, None], Tensor],
+    biases: Tensor | None = None,
+    *,
+    matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor],
 ) -> Tensor:
     """Compute `grouped_matmul` with one call of `matmul` for each expert that has rows."""
     out = x.new_empty(len(x), weights.shape[1])
-    for weight, (start, end) in zip(weights, pairwise([0, *expert_ends.tolist()]), strict=True):
+    for expert, (start, end) in enumerate(pairwise([0, *expert_ends.tolist()])):
         if start < end:
-            out[start:end] = matmul(x[start:end], weight, None)
+            bias = None if biases is None else biases[expert]
+            out[start:end] = matmul(x[start:end], weights[expert], bias)
     return out
 
 

@@ -122,6 +122,12 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
+def unrounded_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x [M, K] @ weight [N, K].T in fp32, for a narrow weight such as a router's."""
+    out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+    return _triton_matmul(x.contiguous(), weight, None, out)
+
+
 def _triton_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     M, K = x.shape
     N = len(weight)

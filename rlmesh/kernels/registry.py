@@ -17,6 +17,7 @@ from rlmesh.kernels import (
     matmul,
     norm,
     rope,
+    router,
     routing,
     softcap,
     softmax,
@@ -42,10 +43,12 @@ class Kernels:
     matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     backward_matmul: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     accumulate_matmul: Callable[[Tensor, Tensor, Tensor], None]
-    grouped_matmul: Callable[[Tensor, Tensor, Tensor], Tensor]
+    grouped_matmul: Callable[..., Tensor]
     grouped_weight_grad: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
     fp8_matmul: Callable[..., Tensor]
     fp8_grouped_matmul: Callable[..., Tensor]
+    unrounded_matmul: Callable[[Tensor, Tensor], Tensor]
+    route: Callable[..., tuple[Tensor, Tensor]]
     sort: Callable[[Tensor, int], routing.SortResult]
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
@@ -90,6 +93,8 @@ def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
         grouped_weight_grad=partial(grouped.grouped_weight_grad_torch, operand_dtype=operand_dtype),
         fp8_matmul=partial(fp8.emulated, bf16_matmul=dense_matmul),
         fp8_grouped_matmul=partial(fp8.emulated, bf16_matmul=grouped_matmul),
+        unrounded_matmul=partial(router.unrounded_matmul_torch, compute_dtype=compute_dtype),
+        route=partial(router.route_torch, compute_dtype=compute_dtype),
         sort=routing.sort_torch,
         combine=routing.combine_torch,
         add_rms_norm=partial(norm.add_rms_norm_torch, compute_dtype=compute_dtype),
@@ -121,6 +126,8 @@ KERNELS = {
         grouped_weight_grad=grouped.grouped_weight_grad,
         fp8_matmul=partial(fp8.emulated, bf16_matmul=matmul.matmul),
         fp8_grouped_matmul=partial(fp8.emulated, bf16_matmul=grouped.grouped_matmul),
+        unrounded_matmul=matmul.unrounded_matmul,
+        route=router.route,
         sort=routing.sort,
         combine=routing.combine,
         add_rms_norm=norm.add_rms_norm,

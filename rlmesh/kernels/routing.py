@@ -55,8 +55,10 @@ def sort(ids: Tensor, num_ids: int) -> SortResult:
     """Stably sort ids [M] in range(num_ids). The id `num_ids` is padding, and goes after them."""
     inverse_order = torch.empty_like(ids)
     order = torch.empty_like(ids)
-    ends = ids.new_zeros(num_ids + 1, dtype=torch.int32)
-    if len(ids):
+    ends = ids.new_empty(num_ids + 1, dtype=torch.int32)
+    if len(ids) == 0:
+        ends.zero_()
+    else:
         _sort_kernel[(num_ids + 1,)](ids.contiguous(), inverse_order, order, ends, len(ids), _BLOCK)
     return SortResult(inverse_order, order, ends[:-1])
 

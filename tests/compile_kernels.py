@@ -13,11 +13,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rlmesh.kernels import attention, attention_backward, fp8, fp8_backward, long_decode, matmul
+from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetWeights
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.quantize import Quantized, quantize_blocks
 from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
 from rlmesh.kernels.softmax import SoftmaxTerm
+from rlmesh.kernels.state_tree import StateTree
 from rlmesh.kernels.swiglu import GELU_TANH, SIGMOID, SILU, Activation
 
 # By compute capability.
@@ -88,6 +90,15 @@ def launch_everything():
         )
 
 
+def launch_delta_net():
+    heads = DeltaNetHeads(16, 32, 128, 128)
+    shapes = [(2, 12288), (2, 64), (8192, 4), (32,), (32,), (128,)]
+    qkvz, ba, *weights = (torch.zeros(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes)
+    tree = StateTree([Span(0, 2, np.arange(2))], qkvz.device)
+    out = KERNELS["triton"].gated_delta_net(qkvz, ba, DeltaNetWeights(*weights), 1e-6, heads, tree)
+    out.backward(torch.zeros_like(out))
+
+
 def launch_fp8():
     kernels, x = get_kernels("triton", in_fp8=True), torch.zeros(4096, 256, dtype=torch.bfloat16)
     weights, ends = Quantized.empty((4, 256, 256), x.device), torch.zeros(4, dtype=torch.int32)
@@ -114,6 +125,7 @@ def main(capability):
 
     triton.JITFunction.run = compile_only
     launch_everything()
+    launch_delta_net()
     if capability >= 90:
         launch_fp8()
     for kernel in compiled:

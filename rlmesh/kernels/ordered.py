@@ -35,3 +35,8 @@ def ordered_sum(x: Tensor) -> Tensor:
 def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
     """Return x[rows], with a backward pass that sums repeated rows in a fixed order."""
     return F.embedding(rows, x.flatten(1)).unflatten(-1, x.shape[1:])
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """Return the sigmoid. On a CPU, torch's own rounds by an element's index, and exp does not."""
+    return 1 / (1 + torch.exp((-x).clamp(max=80)))  # the clamp keeps the gradient finite

@@ -25,6 +25,7 @@ from rlmesh.kernels import (
     truncation,
     xformers,
 )
+from rlmesh.kernels.delta_net import mixer
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.quantize import Quantized
 
@@ -55,6 +56,7 @@ class Kernels:
     rms_norm: Callable[..., Tensor]
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
+    gated_delta_net: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
     softcap_: Callable[[Tensor, float], None]
     softcap_backward_: Callable[[Tensor, Tensor, float], None]
@@ -101,6 +103,7 @@ def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
         rms_norm=partial(norm.rms_norm_torch, compute_dtype=compute_dtype),
         rope=partial(rope.rope_torch, compute_dtype=compute_dtype),
         attention=partial(attention.attention_torch, operand_dtype=compute_dtype),
+        gated_delta_net=partial(mixer.gated_delta_net_torch, compute_dtype=compute_dtype),
         swiglu=partial(swiglu.swiglu_torch, compute_dtype=compute_dtype),
         softcap_=partial(softcap.softcap_torch_, compute_dtype=compute_dtype),
         softcap_backward_=partial(softcap.softcap_backward_torch_, compute_dtype=compute_dtype),
@@ -134,6 +137,7 @@ KERNELS = {
         rms_norm=norm.rms_norm,
         rope=rope.rope,
         attention=long_decode.attention,
+        gated_delta_net=mixer.gated_delta_net,
         swiglu=swiglu.swiglu,
         softcap_=softcap.softcap_,
         softcap_backward_=softcap.softcap_backward_,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,15 @@ from torch import Tensor
 from rlmesh.kernels.devices import to_device
 
 NO_SLOT = -1  # as a source, the state is zero; as a destination, the state is dropped
+
+
+class StateSpans(NamedTuple):
+    """Spans that may lie anywhere in a batch, and can all run at once. Each is int32 [spans]."""
+
+    starts: Tensor  # the first row
+    ends: Tensor  # the row after the last
+    sources: Tensor
+    destinations: Tensor
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class StateMetadata:
     span_starts: Tensor  # [spans + 1], int32: span i has the rows from entry i up to entry i + 1
     sources: Tensor  # [spans], int32: the slot with the state before the span's first token
     destinations: Tensor  # [spans], int32: the slot for the state after its last token
+    max_span_tokens: int = 1  # a hint for speed
 
     @staticmethod
     def of(
@@ -40,4 +51,11 @@ class StateMetadata:
             span_starts=to_device(np.cumsum([0, *num_tokens], dtype=np.int32), device),
             sources=to_device(np.array(sources, np.int32), device),
             destinations=to_device(np.array(destinations, np.int32), device),
+            max_span_tokens=max(num_tokens),
         )
+
+    @property
+    def spans(self) -> StateSpans:
+        """The spans, as the kernels take them."""
+        starts = self.span_starts
+        return StateSpans(starts[:-1], starts[1:], self.sources, self.destinations)

@@ -42,15 +42,8 @@ def check(folder):
         ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
-        (
-            {
-                "use_sliding_window": True,
-                "sliding_window": 8,
-                "max_window_layers": 1,
-                "layer_types": None,
-            },
-            "sliding_window=8",
-        ),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, "sliding_window=None"),
+        ({"layer_types": ["chunked_attention", "full_attention"]}, "chunked_attention"),
         ({"num_key_value_heads": 3}, "num_key_value_heads=3"),
         ({"hidden_size": "wide"}, "hidden_size"),
         (

@@ -17,7 +17,8 @@ from rlmesh.models.layers.norm import NormSpec
 from rlmesh.models.spec import ModelSpec
 
 # The dynamic and longrope types change with the sequence's length, so no cached key would hold.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+_MAX_HEAD_DIM = 512
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,10 @@ def mlp_spec(source: Source, **changes: Any) -> MLPSpec:
 
 
 def attention_spec(source: Source, **changes: Any) -> AttentionSpec:
+    """Return Llama's attention. A family that has windows gives each layer's `window`."""
     config = source.config
-    if _has_sliding_window(config):
-        raise source.unsupported("sliding_window", config.sliding_window)
+    if "window" not in changes and _has_sliding_window(config):
+        raise source.unsupported("sliding_window", getattr(config, "sliding_window", None))
     has_bias = getattr(config, "attention_bias", False)
     usual = {
         "hidden_size": config.hidden_size,
@@ -104,24 +106,57 @@ def attention_spec(source: Source, **changes: Any) -> AttentionSpec:
     if spec.num_heads % spec.num_kv_heads:
         hint = "it must divide the heads"
         raise source.unsupported("num_key_value_heads", spec.num_kv_heads, hint)
-    if spec.head_dim % 2 or spec.head_dim > 256:
-        raise source.unsupported("head_dim", spec.head_dim, "it must be even and at most 256")
+    if spec.head_dim % 2 or spec.head_dim > _MAX_HEAD_DIM:
+        hint = f"it must be even and at most {_MAX_HEAD_DIM}"
+        raise source.unsupported("head_dim", spec.head_dim, hint)
     return spec
 
 
-def rope_spec(source: Source) -> RopeSpec:
+def rope_spec(source: Source, layer_type: str | None = None, partial: bool = False) -> RopeSpec:
+    """Return the model's RoPE, or that of a type of layer where the config has one for each.
+
+    `partial` says that the family honours `partial_rotary_factor`.
+    """
     config = source.config
-    rope = config.rope_parameters
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     rope_type = rope.get("rope_type")
     if rope_type not in _ROPE_TYPES:
         raise source.unsupported("rope_type", rope_type, f"use {', '.join(_ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise source.unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
+    # The proportional type spans the whole head, and gives the pairs that stay a frequency of 0.
+    fraction = 1 if rope_type == "proportional" else rope.get("partial_rotary_factor", 1)
+    size = int(head_dim(config) * fraction)
+    if fraction != 1 and not (partial and 0 < size < head_dim(config) and size % 2 == 0):
+        raise source.unsupported("partial_rotary_factor", fraction)
     if rope_type != "default":
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
         return RopeSpec(tuple(frequencies.tolist()), scale)
-    exponents = -torch.arange(0, head_dim(config), 2, dtype=torch.float64) / head_dim(config)
+    exponents = -torch.arange(0, size, 2, dtype=torch.float64) / size
     return RopeSpec(tuple((rope["rope_theta"] ** exponents).float().tolist()))
+
+
+def layer_windows(source: Source) -> list[int]:
+    """Return each layer's window, by its entry in `layer_types`. 0 is full attention."""
+    windows = []
+    for layer_type in source.config.layer_types:
+        if layer_type == "full_attention":
+            windows.append(0)
+        elif layer_type != "sliding_attention":
+            raise source.unsupported("layer_types", layer_type)
+        elif source.config.sliding_window is None:
+            raise source.unsupported("sliding_window", None, "layer_types has sliding_attention")
+        else:
+            windows.append(sliding_window(source))
+    return windows
+
+
+def sliding_window(source: Source) -> int:
+    """Return the config's window, or 0 if it has none or no context can be longer."""
+    window = source.config.sliding_window
+    if window is None:
+        return 0
+    if window < 1:
+        raise source.unsupported("sliding_window", window, "it must be positive or null")
+    return window if window < _max_positions(source.config) else 0
 
 
 def head_dim(config: Any) -> int:
@@ -137,7 +172,7 @@ def _has_sliding_window(config: Any) -> bool:
 
 def _max_positions(config: Any) -> int:
     """Return the longest context, which YaRN may extend past `max_position_embeddings`."""
-    rope = config.rope_parameters
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     if rope.get("rope_type") != "yarn":
         return config.max_position_embeddings
     extended = rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)

@@ -5,6 +5,7 @@ from rlmesh.models.families.common import (
     Source,
     attention_spec,
     layer_spec,
+    layer_windows,
     mlp_spec,
     model_spec,
 )
@@ -12,9 +13,11 @@ from rlmesh.models.spec import ModelSpec
 
 
 def qwen2(source: Source) -> ModelSpec:
-    attention = attention_spec(source, qkv_bias=True, out_bias=False)
-    layer = layer_spec(source, attention, mlp_spec(source))
-    return model_spec(source, [layer] * source.config.num_hidden_layers)
+    layers = []
+    for window in layer_windows(source):
+        attention = attention_spec(source, window=window, qkv_bias=True, out_bias=False)
+        layers.append(layer_spec(source, attention, mlp_spec(source)))
+    return model_spec(source, layers)
 
 
 FAMILIES = {"qwen2": Family("Qwen2ForCausalLM", qwen2)}

@@ -8,22 +8,30 @@ from rlmesh.models.families.common import (
     attention_spec,
     head_dim,
     layer_spec,
+    layer_windows,
     mlp_spec,
     model_spec,
+    sliding_window,
 )
 from rlmesh.models.layers.experts import MoESpec
 from rlmesh.models.spec import ModelSpec, VisionSpec
 
 
+def _dense(source: Source, windows: list[int]) -> ModelSpec:
+    layers = []
+    for window in windows:
+        attention = attention_spec(source, window=window, qk_norm_eps=source.config.rms_norm_eps)
+        layers.append(layer_spec(source, attention, mlp_spec(source)))
+    return model_spec(source, layers)
+
+
 def qwen3(source: Source) -> ModelSpec:
-    attention = attention_spec(source, qk_norm_eps=source.config.rms_norm_eps)
-    layer = layer_spec(source, attention, mlp_spec(source))
-    return model_spec(source, [layer] * source.config.num_hidden_layers)
+    return _dense(source, layer_windows(source))
 
 
 def qwen3_moe(source: Source) -> ModelSpec:
     config = source.config
-    dense = qwen3(source)
+    dense = _dense(source, [sliding_window(source)] * config.num_hidden_layers)
     moe = MoESpec(
         hidden_size=config.hidden_size,
         intermediate_size=config.moe_intermediate_size,
@@ -46,7 +54,8 @@ def qwen3_vl(source: Source) -> ModelSpec:
     axes = (n % 3 if n // 3 < sections[n % 3] else 0 for n in range(head_dim(source.config) // 2))
     mergers = ("model.visual.merger.", "model.visual.deepstack_merger_list.")
     vision = VisionSpec(tower="model.visual.", projector=mergers, mrope_axes=tuple(axes))
-    return replace(qwen3(source), prefix="model.language_model", vision=vision)
+    text = _dense(source, [0] * source.config.num_hidden_layers)
+    return replace(text, prefix="model.language_model", vision=vision)
 
 
 FAMILIES = {

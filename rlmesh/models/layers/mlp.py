@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.swiglu import SILU, Activation
 from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location
@@ -19,6 +20,8 @@ class MLPSpec(BlockSpec):
     name: str = "mlp"
     intermediate_size: int
     bias: bool = False
+    activation: Activation = SILU
+    is_stored_fused: bool = False  # the folder has one gate_up_proj, as Phi's does
 
     def build(self, kernels: Kernels, ranks: Ranks) -> "MLP":
         return MLP(self, kernels, ranks)
@@ -39,7 +42,9 @@ class MLP(Block):
         self.tp = tp
         up_shard = ShardSpec.split(spec.intermediate_size, tp)
         down_shard = ShardSpec.split(spec.hidden_size, tp)
-        self.gate_up_proj = Linear(spec.hidden_size, [up_shard] * 2, spec.bias, kernels, tp)
+        self.gate_up_proj = Linear(
+            spec.hidden_size, [up_shard] * 2, spec.bias, kernels, tp, spec.is_stored_fused
+        )
         self.down_proj = Linear(spec.intermediate_size, [down_shard], spec.bias, kernels, tp)
 
     def forward(self, x: Tensor, fp8_x: Quantized | None, context: ForwardContext) -> Tensor:
@@ -48,12 +53,13 @@ class MLP(Block):
         fp8_activation = None
         if self.tp.size == 1:
             fp8_activation = self.kernels.fp8_buffer(len(x), self.spec.intermediate_size, x.device)
-        x = self.kernels.swiglu(x, fp8_activation)
+        x = self.kernels.swiglu(x, fp8_activation, self.spec.activation)
         x = self.tp.all_gather_columns(x)  # [T, intermediate_size]
         return self.tp.all_gather_columns(self.down_proj(x, fp8_activation))
 
     def locations(self) -> Iterator[Location]:
-        yield from self.gate_up_proj.locations("gate_proj", "up_proj")
+        modules = ["gate_up_proj"] if self.spec.is_stored_fused else ["gate_proj", "up_proj"]
+        yield from self.gate_up_proj.locations(*modules)
         yield from self.down_proj.locations("down_proj")
 
     def projections(self) -> list[Linear]:

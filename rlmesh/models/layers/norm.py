@@ -18,6 +18,7 @@ class NormSpec:
     name: str  # of its module
     size: int
     eps: float
+    offset: float = 0.0  # is added to the weight
     residual_scale: float = 1.0  # multiplies the block's output that this norm adds
 
 
@@ -35,9 +36,15 @@ class RMSNorm(nn.Module):
         self, hidden: Tensor, residual: Tensor, fp8_out: Quantized | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the normalised sum and the new residual. `fp8_out` gets the former in FP8."""
+        spec = self.spec
         weight = self.weight.to(hidden.dtype)
-        hidden = scaled(hidden, self.spec.residual_scale)
-        return self.kernels.add_rms_norm(hidden, residual, weight, self.spec.eps, fp8_out)
+        hidden = scaled(hidden, spec.residual_scale)
+        return self.kernels.add_rms_norm(hidden, residual, weight, spec.eps, fp8_out, spec.offset)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        """Return x [..., size] normalised, without adding anything to it."""
+        weight = self.weight.to(self.kernels.dtype)
+        return self.kernels.rms_norm(x, weight, self.spec.eps, self.spec.offset)
 
     def locations(self) -> Iterator[Location]:
         yield replicated(f"{self.spec.name}.weight", self.weight, self.tp)

@@ -198,17 +198,23 @@ def save_model(
         model = auto_model.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
 
+    tensors = dict(model.named_parameters())
+    saved_names = model.state_dict().keys()
+    tensors |= {name: buffer for name, buffer in model.named_buffers() if name in saved_names}
+
     def fill(name: str) -> None:
-        parameter = model.get_parameter(name)
+        parameter = tensors[name]
         # Uniform, as normal noise goes through a logarithm, which processors round differently.
         noise = np.random.default_rng(zlib.crc32(name.encode())).random(parameter.shape, np.float32)
         # Norms at 1 and biases at 0 would hide their misuse.
         std = 0.2 if parameter.dim() == 1 else config.get_text_config().initializer_range
         mean = 1 if "norm" in name else 0
-        parameter.data.copy_(torch.from_numpy(noise).sub_(0.5).mul_(std * 12**0.5).add_(mean))
+        values = torch.from_numpy(noise).sub_(0.5).mul_(std * 12**0.5).add_(mean)
+        # transformers holds some routers' weights in fp32, but they are published in bf16.
+        parameter.data.copy_(values.bfloat16() if parameter.requires_grad else values)
 
     with ThreadPoolExecutor() as pool:
-        list(pool.map(fill, dict(model.named_parameters())))
+        list(pool.map(fill, tensors))
     model.save_pretrained(folder, max_shard_size=file_size)
     if has_vision:
         save_processor(folder, config)

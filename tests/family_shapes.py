@@ -24,4 +24,19 @@ SHAPES["qwen2-window"] = SMALL | {
 
 # GLM-4.5 and gpt-oss
 
+SHAPES["glm4-moe"] = SMALL | {
+    "model_type": "glm4_moe",
+    "head_dim": 32,
+    "num_attention_heads": 4,
+    "partial_rotary_factor": 1.0,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "moe_intermediate_size": 48,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 2.5,
+}
+
 # DeepSeek-V3 and GLM-4.7-Flash

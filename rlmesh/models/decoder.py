@@ -115,8 +115,8 @@ class Decoder(nn.Module):
             layers = list(self.layers)
             apply_fsdp(self, layers, self.experts(), self.ranks, self.kernels.dtype, device)
         self.to_empty(device=device)
-        for parameter in self.parameters():
-            parameter.detach().zero_()
+        for tensor in (*self.parameters(), *self.buffers()):
+            tensor.detach().zero_()
         for module in self.fp8_modules():
             module.allocate_fp8(device)
         ropes = {block.rope for block in self._blocks() if block.rope is not None}
@@ -159,7 +159,7 @@ class Decoder(nn.Module):
         """Return the shape [N, K] of every weight that this rank's text model multiplies by."""
         weights = [self.lm_head]
         for experts in self.experts():
-            weights += experts.parameters()
+            weights += [experts.gate_up_proj, experts.down_proj]
         shapes = {(weight.shape[-2], weight.shape[-1]) for weight in weights}
         for linear in self._linears():
             shapes.update(linear.matmul_shapes())

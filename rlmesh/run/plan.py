@@ -25,6 +25,7 @@ from rlmesh.models.hf.export import ExportOptions
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
 from rlmesh.models.spec import ModelSpec
+from rlmesh.models.tensor_files import matching_folder
 from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import find_hardware
 from rlmesh.placement.kernel_choice import matmul_shapes
@@ -121,6 +122,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         _check_device(placement, config)
         hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
         spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
+        spec = matching_folder(spec)
         check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[placement.kernels]))
         judges.fetch_weights()
         spec = replace(spec, fingerprint=fingerprint(spec.folder))

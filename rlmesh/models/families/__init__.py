@@ -17,6 +17,7 @@ from rlmesh.errors import ConfigError
 from rlmesh.models.families.common import Family, Source, unsupported
 from rlmesh.models.fp8 import QUANTIZATION_CONFIG
 from rlmesh.models.spec import ModelSpec
+from rlmesh.models.tensor_files import matching_folder
 
 # Keys of config.json that change the model's function, with the values that most families have.
 _IMPLEMENTED: dict[str, tuple[Any, ...] | None] = {
@@ -36,7 +37,7 @@ def read_spec(folder: Path, num_token_ids: int) -> ModelSpec:
     config = full_config.text_config if family.text_model_type else full_config
     if config.model_type != (family.text_model_type or full_config.model_type):
         raise unsupported(folder, "text_config.model_type", config.model_type)
-    return family.read(Source(folder, full_config, config, num_token_ids))
+    return matching_folder(family.read(Source(folder, full_config, config, num_token_ids)))
 
 
 def read_config(folder: Path) -> Any:

@@ -1,5 +1,6 @@
 """Granite MoE: stacked experts, and multipliers on the embeddings, the blocks and the logits."""
 
+from rlmesh.kernels.router import Routing
 from rlmesh.models.families.common import (
     Family,
     Source,
@@ -19,7 +20,8 @@ def granite_moe(source: Source) -> ModelSpec:
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
         num_experts=config.num_local_experts,
-        experts_per_token=config.num_experts_per_tok,
+        routing=Routing(experts_per_token=config.num_experts_per_tok),
+        fused_routing=False,
         router_name="router.layer",
         stacked_names=("input_linear.weight", "output_linear.weight"),
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rlmesh.kernels.router import Routing
 from rlmesh.models.families.common import (
     Family,
     Source,
@@ -36,8 +37,10 @@ def qwen3_moe(source: Source) -> ModelSpec:
         hidden_size=config.hidden_size,
         intermediate_size=config.moe_intermediate_size,
         num_experts=config.num_experts,
-        experts_per_token=config.num_experts_per_tok,
-        normalize_routing=config.norm_topk_prob,
+        routing=Routing(
+            experts_per_token=config.num_experts_per_tok, normalize=config.norm_topk_prob
+        ),
+        fused_routing=False,
     )
     layers = list(dense.layers)
     step = config.decoder_sparse_step

@@ -23,7 +23,7 @@ from rlmesh.models.fp8 import (
     inference_state_dict,
     quantize_weight,
 )
-from rlmesh.models.hf.weights import CONFIG_FILES, INDEX_FILE, carried_tensors
+from rlmesh.models.hf.weights import CONFIG_FILES, carried_tensors
 from rlmesh.models.layers.locations import stored_name
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.state_dict import (
@@ -33,6 +33,7 @@ from rlmesh.models.state_dict import (
     sharded_state_dict,
     stored_rows,
 )
+from rlmesh.models.tensor_files import INDEX_FILE
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardedTensor
 

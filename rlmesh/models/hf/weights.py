@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
-from safetensors import SafetensorError, safe_open
 
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized, dequantize
@@ -19,9 +18,9 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import SCALE_SUFFIX, inference_state_dict, quantize_weight
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.state_dict import StoredRows, as_stored, sharded_state_dict, stored_rows
+from rlmesh.models.tensor_files import INDEX_FILE, open_tensors
 from rlmesh.parallel.sharded_tensor import ShardedTensor
 
-INDEX_FILE = "model.safetensors.index.json"
 # The files of the config, the tokenizer and the processor. No Python file is ever fetched or run.
 CONFIG_FILES = [
     "config.json",
@@ -73,32 +72,6 @@ def find_model(model: str | Path, with_weights: bool) -> Path:
         raise ConfigError(f"model={model!r} is no folder, and the hub says: {cause}") from None
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not (folder / INDEX_FILE).exists():
-        raise ConfigError(
-            f"{folder} has no model.safetensors or {INDEX_FILE}; no other format is read"
-        )
-    try:
-        names = set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values())
-        return [folder / Path(name).name for name in sorted(names)]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{folder / INDEX_FILE} is damaged: {error!r}") from None
-
-
-def _open_tensors(folder: Path) -> dict[str, Any]:
-    """Return the open safetensors file of each tensor, by the tensor's name."""
-    readers = {}
-    for file in _weight_files(folder):
-        try:
-            reader = safe_open(file, "pt")
-        except (OSError, SafetensorError) as error:
-            raise ConfigError(f"cannot read {file}: {error}") from None
-        readers.update(dict.fromkeys(reader.keys(), reader))
-    return readers
-
-
 def check_weights(decoder: Decoder) -> None:
     """Raise ConfigError unless the folder's tensors are exactly the decoder's.
 
@@ -108,7 +81,7 @@ def check_weights(decoder: Decoder) -> None:
     folder = spec.folder
     held = {name: shard.tensor for name, shard in sharded_state_dict(decoder).items()}
     expected = as_stored(held, stored_rows(decoder))
-    readers = _open_tensors(folder)
+    readers = open_tensors(folder)
     present = expected.keys() & readers.keys()
     quantized = {name for name in present if _is_block_fp8(readers, name, folder)}
     for name in quantized:
@@ -157,7 +130,7 @@ def fingerprint(folder: Path) -> str:
     folders store it, so its definition must never change.
     """
     digests = {}
-    for name, reader in _open_tensors(folder).items():
+    for name, reader in open_tensors(folder).items():
         stored = reader.get_slice(name)
         ends = torch.cat([stored[:1].float(), stored[stored.get_shape()[0] - 1 :].float()])
         digests[name] = zlib.crc32(ends.numpy().tobytes())
@@ -171,7 +144,7 @@ def load_weights(decoder: Decoder) -> Decoder:
         raise RunError(f"the weights in {spec.folder} have changed since the run began")
     weights = sharded_state_dict(decoder)
     inference_weights = inference_state_dict(decoder)
-    readers = _open_tensors(spec.folder)
+    readers = open_tensors(spec.folder)
     for name, stored in stored_rows(decoder).items():
         shard = weights.get(name)
         if shard is None or stored.name not in readers:
@@ -190,7 +163,7 @@ def carried_tensors(spec: ModelSpec) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the folder's tensors that are never trained, as they are, except that none is FP8."""
     if not spec.carried:
         return
-    readers = _open_tensors(spec.folder)
+    readers = open_tensors(spec.folder)
     for name, reader in sorted(readers.items()):
         if spec.is_carried(name) and not name.endswith(SCALE_SUFFIX):
             tensor = reader.get_tensor(name)

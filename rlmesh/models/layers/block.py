@@ -5,7 +5,7 @@ of any family. T is packed tokens, and D the hidden size.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -100,6 +100,10 @@ class BlockSpec(ABC):
     @abstractmethod
     def num_parameters(self, active_only: bool) -> int:
         """Count the elements of its matrices, or of only those that one token is multiplied by."""
+
+    def matching(self, stored_names: Set[str]) -> "BlockSpec":
+        """Return the spec for a folder in which the block has tensors of these relative names."""
+        return self
 
     def context_flops(self, positions: range) -> int:
         """Count the FLOPs that the tokens at these positions spend on their context."""

@@ -3,23 +3,29 @@
 Shapes: T tokens, k experts for each token, D the hidden size, E this rank's experts.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.router import Routing, route_torch
+from rlmesh.kernels.swiglu import SIGMOID, SILU, Activation
 from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext
 from rlmesh.models.layers.linear import Linear, QuantizableModule
-from rlmesh.models.layers.locations import Location
+from rlmesh.models.layers.locations import Location, replicated, under
+from rlmesh.models.layers.mlp import MLP, MLPSpec
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
+
+# How transformers holds experts in memory, and some publishers store them.
+STACKED_NAMES = ("experts.gate_up_proj", "experts.down_proj")
+SCORE_BIAS_NAME = "e_score_correction_bias"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,28 +33,66 @@ class MoESpec(BlockSpec):
     name: str = "mlp"
     intermediate_size: int  # of one expert
     num_experts: int
-    experts_per_token: int
-    normalize_routing: bool = True  # the chosen experts' weights add up to 1
+    # Sigmoid scoring has a fixed bias, which the model must list as carried.
+    routing: Routing
     router_name: str = "gate"
+    router_bias: bool = False
+    fp32_logits: bool = False  # the router's logits are not rounded to bf16
+    # The fused kernels round differently from torch's, with which some families were released.
+    fused_routing: bool = True
+    activation: Activation = SILU
+    bias: bool = False  # only for stacked experts: each name with "_bias" after it
     # If the folder has one tensor for all experts: the names of that for gate and up, and for down.
     stacked_names: tuple[str, str] | None = None
+    transposed: bool = False  # the stacked tensors are [experts, inputs, outputs]
+    shared: MLPSpec | None = None  # an expert for every token
+    shared_gate_name: str | None = None  # a projection whose sigmoid weights the shared expert
 
     def build(self, kernels: Kernels, ranks: Ranks) -> "MixtureOfExperts":
         return MixtureOfExperts(self, kernels, ranks)
 
+    def matching(self, stored_names: Set[str]) -> "MoESpec":
+        if STACKED_NAMES[0] in stored_names:
+            return replace(self, stacked_names=STACKED_NAMES)
+        if "experts.0.gate_proj.weight" in stored_names and not self.bias:
+            return replace(self, stacked_names=None)
+        return self
+
     def sharded_sizes(self) -> dict[str, int]:
-        return {}
+        return self.shared.sharded_sizes() if self.shared else {}
 
     def expert_count(self) -> int:
         return self.num_experts
 
     def num_parameters(self, active_only: bool) -> int:
-        num_experts = self.experts_per_token if active_only else self.num_experts
-        return (self.num_experts + 3 * num_experts * self.intermediate_size) * self.hidden_size
+        num_experts = self.routing.experts_per_token if active_only else self.num_experts
+        routed = (self.num_experts + 3 * num_experts * self.intermediate_size) * self.hidden_size
+        return routed + (self.shared.num_parameters(active_only) if self.shared else 0)
+
+
+class _UnroundedMatmul(torch.autograd.Function):
+    """x @ weight.T in fp32. A master weight is rounded, as in a linear layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
+        ctx.kernels = kernels
+        ctx.weight_dtype = weight.dtype
+        weight = weight.to(x.dtype)
+        ctx.save_for_backward(x, weight)
+        return kernels.unrounded_matmul(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        d_out = d_out.to(x.dtype)
+        d_weight = None
+        if ctx.needs_input_grad[1]:
+            d_weight = ctx.kernels.backward_matmul(d_out.T, x, ctx.weight_dtype)
+        return ctx.kernels.backward_matmul(d_out, weight, x.dtype), d_weight, None
 
 
 class _GroupedMatmul(torch.autograd.Function):
-    """Multiplies rows that are sorted by expert, each by its expert's weight.
+    """Multiplies rows that are sorted by expert, each by its expert's weight, and adds its bias.
 
     As in a linear layer, master weights are rounded on the way in and get an unrounded gradient.
     """
@@ -58,6 +102,7 @@ class _GroupedMatmul(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weights: Tensor,
+        biases: Tensor | None,
         expert_ends: Tensor,
         kernels: Kernels,
         fp8_weights: Quantized | None,
@@ -65,22 +110,30 @@ class _GroupedMatmul(torch.autograd.Function):
     ) -> Tensor:
         ctx.kernels = kernels
         ctx.weight_dtype = weights.dtype
+        if biases is not None:
+            biases = biases.to(x.dtype)
         if fp8_weights is not None:
             ctx.save_for_backward(x, weights, expert_ends)
-            return kernels.fp8_grouped_matmul(x, fp8_weights, expert_ends, fp8_x)
+            return kernels.fp8_grouped_matmul(x, fp8_weights, expert_ends, fp8_x, biases)
         weights = weights.to(x.dtype)
         ctx.save_for_backward(x, weights, expert_ends)
-        return kernels.grouped_matmul(x, weights, expert_ends)
+        return kernels.grouped_matmul(x, weights, expert_ends, biases)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, expert_ends = ctx.saved_tensors
         kernels = ctx.kernels
+        _, needs_d_weights, needs_d_biases, *_ = ctx.needs_input_grad
         d_weights = None
-        if ctx.needs_input_grad[1]:
+        d_biases = None
+        if needs_d_weights:
             d_weights = kernels.grouped_weight_grad(d_out, x, expert_ends, ctx.weight_dtype)
+        if needs_d_biases:  # a bias is a weight whose input is 1, here 16 times for alignment
+            ones = x.new_ones(len(x), 16)
+            d_biases = kernels.grouped_weight_grad(d_out, ones, expert_ends, ctx.weight_dtype)
+            d_biases = d_biases[..., 0]
         d_x = kernels.grouped_matmul(d_out, weights.to(x.dtype).mT, expert_ends)
-        return d_x, d_weights, None, None, None, None
+        return d_x, d_weights, d_biases, None, None, None, None
 
 
 class _Permute(torch.autograd.Function):
@@ -125,7 +178,7 @@ class _Combine(torch.autograd.Function):
 
 
 class Experts(QuantizableModule):
-    """This rank's experts: SwiGLU MLPs whose weights are stacked on a first dimension."""
+    """This rank's experts: gated MLPs whose weights are stacked on a first dimension."""
 
     def __init__(self, spec: MoESpec, kernels: Kernels, ranks: Ranks) -> None:
         hidden_size = spec.hidden_size
@@ -145,6 +198,11 @@ class Experts(QuantizableModule):
             torch.empty(num_experts, 2 * intermediate_size, hidden_size)
         )
         self.down_proj = nn.Parameter(torch.empty(num_experts, hidden_size, intermediate_size))
+        self.gate_up_bias = None
+        self.down_bias = None
+        if spec.bias:
+            self.gate_up_bias = nn.Parameter(torch.empty(num_experts, 2 * intermediate_size))
+            self.down_bias = nn.Parameter(torch.empty(num_experts, hidden_size))
 
     def forward(self, x: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Run each token of x [T, D] through its experts, `expert_ids` [T, k].
@@ -156,13 +214,15 @@ class Experts(QuantizableModule):
         token_rows, order, expert_ends = kernels.sort(expert_ids.flatten(), self.shard.size)
         token_rows = token_rows.view_as(expert_ids)
         x = _Permute.apply(x, order // expert_ids.shape[1], token_rows, kernels)
+        fp8_gate_up = self.fp8.get("gate_up_proj")
+        fp8_down = self.fp8.get("down_proj")
         x = _GroupedMatmul.apply(
-            x, self.gate_up_proj, expert_ends, kernels, self.fp8.get("gate_up_proj"), None
+            x, self.gate_up_proj, self.gate_up_bias, expert_ends, kernels, fp8_gate_up, None
         )
         fp8_x = kernels.fp8_buffer(len(x), x.shape[1] // 2, x.device)
-        x = kernels.swiglu(x, fp8_x)
+        x = kernels.swiglu(x, fp8_x, self.spec.activation)
         x = _GroupedMatmul.apply(
-            x, self.down_proj, expert_ends, kernels, self.fp8.get("down_proj"), fp8_x
+            x, self.down_proj, self.down_bias, expert_ends, kernels, fp8_down, fp8_x
         )
         return x, token_rows
 
@@ -171,8 +231,12 @@ class Experts(QuantizableModule):
         gate_up = self.gate_up_proj
         down = self.down_proj
         if self.spec.stacked_names:
-            for name, parameter in zip(self.spec.stacked_names, (gate_up, down), strict=True):
-                yield Location(name, parameter, 0, self.shard)
+            biases = (self.gate_up_bias, self.down_bias)
+            tensors = zip(self.spec.stacked_names, (gate_up, down), biases, strict=True)
+            for name, weight, bias in tensors:
+                yield Location(name, weight, 0, self.shard, transposed=self.spec.transposed)
+                if bias is not None:
+                    yield Location(f"{name}_bias", bias, 0, self.shard)
             return
         up_shard = ShardSpec.replicated(self.spec.intermediate_size)
         down_shard = ShardSpec.replicated(self.spec.hidden_size)
@@ -186,64 +250,110 @@ class Experts(QuantizableModule):
 
 
 class MixtureOfExperts(Block):
-    """A top-k router, which every rank has whole, and experts that are sharded over EP."""
+    """A router, which every rank has whole, and experts that are sharded over EP.
 
-    takes_fp8_input = False  # the router is not quantised, and the experts get permuted tokens
+    A shared expert is a dense MLP, which is sharded over TP.
+    """
+
+    score_bias: Tensor | None  # [all experts], always fp32
 
     def __init__(self, spec: MoESpec, kernels: Kernels, ranks: Ranks) -> None:
         super().__init__()
+        tp = ranks.tp
         self.spec = spec
         self.kernels = kernels
-        self.tp = ranks.tp
+        self.tp = tp
         self.ep = ranks.ep
         self.num_local_experts = spec.num_experts // ranks.ep.size
-        router_shard = ShardSpec.replicated(spec.num_experts, ranks.tp)
-        self.router = Linear(spec.hidden_size, [router_shard], False, kernels, ranks.tp)
+        # The router is not quantised, and the routed experts get permuted tokens.
+        self.takes_fp8_input = spec.shared is not None
+        router_shard = ShardSpec.replicated(spec.num_experts, tp)
+        self.router = Linear(spec.hidden_size, [router_shard], spec.router_bias, kernels, tp)
+        has_score_bias = spec.routing.scoring == "sigmoid"
+        self.register_buffer(
+            "score_bias", torch.empty(spec.num_experts) if has_score_bias else None
+        )
         self.experts = Experts(spec, kernels, ranks)
+        self.shared = MLP(spec.shared, kernels, ranks) if spec.shared else None
+        self.shared_gate = None
+        if spec.shared_gate_name:
+            gate_shard = ShardSpec.replicated(1, tp)
+            self.shared_gate = Linear(spec.hidden_size, [gate_shard], False, kernels, tp)
 
     def forward(self, x: Tensor, fp8_x: Quantized | None, context: ForwardContext) -> Tensor:
         """Return the block's output for x [T, D].
 
-        All TP ranks have the same x. Each handles a share of its tokens, and then they all-gather.
+        All TP ranks have the same x. Each routes a share of its tokens, and then they all-gather.
         """
+        own_x = self.own_tokens(x)
+        weights, expert_ids = self._route(own_x)
+        out = self.run_experts(own_x, weights, expert_ids, context)[: len(x)]
+        if self.shared is None:
+            return out
+        shared_out = self.shared(x, fp8_x, context)
+        if self.shared_gate is not None:
+            gate = self.shared_gate(x).expand_as(shared_out)
+            shared_out = self.kernels.swiglu(torch.cat([gate, shared_out], 1), None, SIGMOID)
+        return out + shared_out
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """Return this TP rank's share of the rows of x. The last ranks' shares end in zeros."""
         tp = self.tp
-        num_tokens = len(x)
-        if tp.size > 1:
-            tokens_per_rank = -(-num_tokens // tp.size)
-            x = F.pad(x, (0, 0, 0, tokens_per_rank * tp.size - num_tokens))
-            x = x.narrow(0, tp.rank * tokens_per_rank, tokens_per_rank)
-        weights, expert_ids = self._route(x)
+        if tp.size == 1:
+            return x
+        tokens_per_rank = -(-len(x) // tp.size)
+        x = F.pad(x, (0, 0, 0, tokens_per_rank * tp.size - len(x)))
+        return x.narrow(0, tp.rank * tokens_per_rank, tokens_per_rank)
+
+    def run_experts(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, context: ForwardContext
+    ) -> Tensor:
+        """Mix the experts' outputs for this TP rank's tokens, and return all ranks' results."""
         if self.ep.size == 1:
             outputs, token_rows = self.experts(x, expert_ids)
         else:
             outputs, token_rows = self._dispatch(x, expert_ids, context.static_shapes)
         # A token's outputs are summed on its own rank, in routing order, so EP changes no bit.
         combined = _Combine.apply(outputs, token_rows, weights, self.kernels)
-        return tp.all_gather(combined).flatten(0, 1)[:num_tokens]
+        return self.tp.all_gather(combined).flatten(0, 1)
 
     def locations(self) -> Iterator[Location]:
-        yield from self.router.locations(self.spec.router_name)
+        spec = self.spec
+        yield from self.router.locations(spec.router_name)
+        if self.score_bias is not None:
+            yield replicated(f"{spec.router_name}.{SCORE_BIAS_NAME}", self.score_bias, self.tp)
         yield from self.experts.locations()
+        if self.shared is not None:
+            yield from under(self.shared.spec.name, self.shared.locations())
+        if self.shared_gate is not None and spec.shared_gate_name:
+            yield from self.shared_gate.locations(spec.shared_gate_name)
 
     def projections(self) -> list[Linear]:
-        return []
+        return [] if self.shared is None else self.shared.projections()
 
     def activation_bytes_per_token(self) -> int:
+        spec = self.spec
         # A token is copied for each of its experts, there and back. That is doubled here, as the
         # experts' loads are uneven.
-        per_expert = 6 * self.spec.hidden_size + 6 * self.spec.intermediate_size
-        return 2 * self.spec.experts_per_token * per_expert // self.tp.size
+        per_expert = 6 * spec.hidden_size + 6 * spec.intermediate_size
+        num_bytes = 2 * spec.routing.experts_per_token * per_expert // self.tp.size
+        if self.shared is not None:
+            num_bytes += self.shared.activation_bytes_per_token()
+        if self.shared_gate is not None:
+            num_bytes += 4 * spec.hidden_size
+        return num_bytes
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return routing weights and expert ids [T, k], best first. A tie goes to the lower id."""
-        k = self.spec.experts_per_token
-        logits = self.router(x) + 0.0  # this turns -0.0 into 0.0, so that the two tie in a sort
-        logits, expert_ids = logits.sort(dim=1, descending=True, stable=True)
-        if self.spec.normalize_routing:
-            logits = logits[:, :k]
-        logits = logits.to(self.kernels.compute_dtype)
-        exps = torch.exp(logits - logits[:, :1].detach())
-        return exps[:, :k] / ordered_sum(exps), expert_ids[:, :k]
+        """Return routing weights and expert ids [T, k], best first."""
+        spec = self.spec
+        kernels = self.kernels
+        if spec.fp32_logits:
+            logits = _UnroundedMatmul.apply(x, self.router.weight, kernels)
+        else:
+            logits = self.router(x)
+        if spec.fused_routing:
+            return kernels.route(logits, spec.routing, self.score_bias)
+        return route_torch(logits, spec.routing, compute_dtype=kernels.compute_dtype)
 
     def _dispatch(
         self, x: Tensor, expert_ids: Tensor, static_shapes: bool

@@ -126,6 +126,19 @@ SHAPES["Qwen/Qwen3-VL-4B-Instruct"] = {
     },
     "tie_word_embeddings": True,
 }
+SHAPES["google/gemma-3-4b-it"] = {  # its text model, without the vision tower
+    "model_type": "gemma3_text",
+    "vocab_size": 262_208,
+    "num_hidden_layers": 34,
+    "hidden_size": 2560,
+    "intermediate_size": 10_240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "tie_word_embeddings": True,
+}
 
 
 def save_tokenizer(
@@ -216,7 +229,7 @@ def save_model(
     with ThreadPoolExecutor() as pool:
         list(pool.map(fill, tensors))
     model.save_pretrained(folder, max_shard_size=file_size)
-    if has_vision:
+    if has_vision and not config.model_type.startswith("gemma"):  # of which only the text is used
         save_processor(folder, config)
     else:
         save_tokenizer(folder, size=num_token_ids)

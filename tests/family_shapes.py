@@ -17,8 +17,58 @@ SHAPES["qwen2-window"] = SMALL | {
     "sliding_window": WINDOW,
     "max_window_layers": 1,
 }
+SHAPES["mistral"] = SMALL | {"model_type": "mistral", "sliding_window": WINDOW}
+SHAPES["phi3"] = SMALL | {
+    "model_type": "phi3",
+    "original_max_position_embeddings": 256,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.1, 1.2, 1.5, 2.0, 2.5],
+        "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+    },
+}
+SHAPES["smollm3"] = SMALL | {"model_type": "smollm3", "no_rope_layer_interval": 2}
+_ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+SHAPES["olmo3"] = (
+    SMALL
+    | _ALTERNATING
+    | {
+        "model_type": "olmo3",
+        "num_attention_heads": 4,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+    }
+)
 
 # Gemma
+
+_GEMMA3 = (
+    SMALL
+    | _ALTERNATING
+    | {
+        "model_type": "gemma3_text",
+        "num_attention_heads": 4,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 200,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    }
+)
+_SMALL_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+SHAPES["gemma3"] = {
+    "model_type": "gemma3",
+    "text_config": _GEMMA3,
+    "vision_config": _SMALL_TOWER | {"image_size": 28},
+    "mm_tokens_per_image": 4,
+}
 
 # Qwen3.5 and Qwen3-Next
 

@@ -218,6 +218,8 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor, lm_head: Tensor) -> Tensor:
         """Return this rank's logits [rows, V / tp], with -inf past the tokenizer's last id."""
         logits = self.kernels.matmul(hidden, lm_head, None)
+        if self.spec.logit_cap is not None:
+            self.kernels.softcap_(logits, self.spec.logit_cap)
         num_valid = max(self.spec.num_token_ids - self.vocab_shard.start, 0)
         logits[:, num_valid:] = -torch.inf
         return logits

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,14 @@ class VisionSpec:
         return name.startswith(self.tower) and self.trains != "all"
 
 
+@dataclass(frozen=True)
+class LongContext:
+    """The layers that a model has for sequences longer than `threshold`, as under LongRoPE."""
+
+    threshold: int
+    layers: tuple[LayerSpec, ...] = field(repr=False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """All that is needed to build a `Decoder`. `families.read_spec` reads it from a folder."""
@@ -46,10 +54,13 @@ class ModelSpec:
     tied_head: bool  # the LM head is the input embedding
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    long_context: LongContext | None = None  # see `for_context`
     # Patterns for the starts of the names of tensors that are never trained, such as an MTP head.
     # The decoder need not hold them, and an export copies them from the folder.
     carried: tuple[str, ...] = ()
     prefix: str = "model"  # of the names of the decoder's tensors in the folder
+    module_prefix: str | None = None  # of its modules in transformers, if that is not `prefix`
     lm_head_name: str = "lm_head.weight"
     vision: VisionSpec | None = None
     fp8: bool = False  # attention, MLP and experts multiply quantised numbers
@@ -75,6 +86,24 @@ class ModelSpec:
     def num_experts(self) -> int:
         """The experts of a layer that has any, or else 0."""
         return max(block.expert_count() for block in self.blocks)
+
+    @property
+    def is_long_context(self) -> bool:
+        """Whether `for_context` has chosen the layers for long sequences."""
+        return self.long_context is not None and self.layers == self.long_context.layers
+
+    def for_context(self, max_context: int) -> "ModelSpec":
+        """Return the model as it is for a sequence of this length.
+
+        A run uses that one for all of its sequences: a cached key could not follow a switch.
+        """
+        if self.long_context is None or max_context <= self.long_context.threshold:
+            return self
+        return replace(self, layers=self.long_context.layers)
+
+    def module_name(self, name: str) -> str:
+        """Return what a tensor of the decoder is called once transformers has loaded it."""
+        return (self.module_prefix or self.prefix) + name.removeprefix(self.prefix)
 
     def is_carried(self, name: str) -> bool:
         return any(re.match(pattern, name) for pattern in self.carried)

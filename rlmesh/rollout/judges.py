@@ -121,7 +121,7 @@ class Judges:
                 raise ConfigError(
                     f"max_context={max_context} is past the model's {spec.max_positions}"
                 )
-            spec = replace(spec, fp8=first.precision == "fp8")
+            spec = replace(spec.for_context(max_context), fp8=first.precision == "fp8")
             self.models[name] = size_judge(
                 first, spec, config, hardware, max_context, own_tokens + typical_tokens
             )

@@ -62,8 +62,11 @@ def reward_names(split: Split) -> list[str]:
 def model_identity(plan: Plan) -> Record:
     """Describe the weights that a checkpoint fits."""
     spec = plan.placement.spec
+    model = spec.fingerprint
+    if spec.is_long_context:
+        model = f"{model} with the long RoPE table, by rollout.max_context"
     return {
-        "model": spec.fingerprint,
+        "model": model,
         "precision": plan.config.precision,
         "seed": plan.config.seed,
         "trainer": {

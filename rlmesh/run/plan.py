@@ -100,6 +100,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         )
     image_loader = ImageLoader(spec.folder, config.images) if spec.vision else None
     config.rollout.max_context = _max_context(config.rollout, spec)
+    spec = _with_context(spec, config.rollout.max_context)
     max_length = config.rollout.max_context - config.rollout.max_tokens
 
     def datasets(splits: dict[int, Split]) -> list[PromptDataset]:
@@ -217,6 +218,19 @@ def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
         return spec
     trainer.vision = trainer.vision or ("frozen" if trainer.lora_rank else "projector")
     return replace(spec, vision=replace(spec.vision, trains=trainer.vision, processor_args=args))
+
+
+def _with_context(spec: ModelSpec, max_context: int) -> ModelSpec:
+    """Return the spec with the one LongRoPE table that the run uses, if the model has two."""
+    chosen = spec.for_context(max_context)
+    if spec.long_context is not None and chosen.is_long_context:
+        threshold = spec.long_context.threshold
+        logger.warning(
+            f"rollout.max_context={max_context} is past {threshold}, so every sequence uses "
+            "LongRoPE's long table. transformers will use the short one for a sequence of up to "
+            f"{threshold} tokens."
+        )
+    return chosen
 
 
 def _max_context(rollout: RolloutConfig, spec: ModelSpec) -> int:

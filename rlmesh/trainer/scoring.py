@@ -74,7 +74,10 @@ def _logit_gradient(
     decoder: Decoder, logits: Tensor, scale: float, targets: Tensor,
     grads: list[tuple[_ChunkScores, Tensor]],
 ) -> Tensor:  # fmt: skip
-    """Return d_logits: the sum of grad * scale * (one-hot - p) over the given distributions."""
+    """Return d_logits: the sum of grad * scale * (one-hot - p) over the given distributions.
+
+    If the model caps its logits, this is the gradient before the cap.
+    """
     kernels = decoder.kernels
     terms = []
     at_targets = []
@@ -87,7 +90,10 @@ def _logit_gradient(
     d_logits = kernels.weighted_softmax(logits, scale, terms)
     columns, is_local = local_columns(targets[:, None], logits.shape[1], decoder.ranks.tp)
     values = sum(at_targets[1:], at_targets[0]).where(is_local, d_logits.gather(1, columns))
-    return d_logits.scatter_(1, columns, values)
+    d_logits.scatter_(1, columns, values)
+    if decoder.spec.logit_cap is not None:
+        kernels.softcap_backward_(d_logits, logits, decoder.spec.logit_cap)
+    return d_logits
 
 
 class _Logprobs(torch.autograd.Function):

@@ -260,6 +260,7 @@ def _merge_adapter(
 
 def _write_adapters(adapters: dict[str, Tensor], spec: ModelSpec, folder: Path) -> None:
     """Write the adapters and their config in PEFT's format."""
+    adapters = {spec.module_name(name): tensor for name, tensor in adapters.items()}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -1,4 +1,4 @@
-"""A decoder layer: a token mixer and an MLP, each with its norm, around a residual stream."""
+"""A decoder layer: a token mixer and an MLP, each with its norms, around a residual stream."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext
 from rlmesh.models.layers.locations import Location, under
@@ -15,10 +16,14 @@ from rlmesh.parallel.sharding import Ranks
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    mixer_norm: NormSpec
+    """A block may have a norm on its input, and a post-norm on its output, or both."""
+
+    mixer_norm: NormSpec | None
     mixer: BlockSpec  # attention, or whatever else lets a token see its context
-    mlp_norm: NormSpec
+    mixer_post_norm: NormSpec | None = None
+    mlp_norm: NormSpec | None
     mlp: BlockSpec
+    mlp_post_norm: NormSpec | None = None
 
     @property
     def blocks(self) -> tuple[BlockSpec, ...]:
@@ -33,10 +38,16 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.spec = spec
         self.kernels = kernels
-        self.mixer_norm = RMSNorm(spec.mixer_norm, kernels, ranks.tp)
+
+        def norm(norm_spec: NormSpec | None) -> RMSNorm | None:
+            return None if norm_spec is None else RMSNorm(norm_spec, kernels, ranks.tp)
+
+        self.mixer_norm = norm(spec.mixer_norm)
         self.mixer = spec.mixer.build(kernels, ranks)
-        self.mlp_norm = RMSNorm(spec.mlp_norm, kernels, ranks.tp)
+        self.mixer_post_norm = norm(spec.mixer_post_norm)
+        self.mlp_norm = norm(spec.mlp_norm)
         self.mlp = spec.mlp.build(kernels, ranks)
+        self.mlp_post_norm = norm(spec.mlp_post_norm)
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -65,24 +76,44 @@ class DecoderLayer(nn.Module):
 
     def locations(self) -> Iterator[Location]:
         """Yield the layer's Hugging Face tensors, with names relative to its own."""
-        yield from self.mixer_norm.locations()
-        yield from under(self.spec.mixer.name, self.mixer.locations())
-        yield from self.mlp_norm.locations()
-        yield from under(self.spec.mlp.name, self.mlp.locations())
+        sublayers = zip(self.spec.blocks, self._sublayers(), strict=False)
+        for block_spec, (norm, block, post_norm) in sublayers:
+            yield from norm.locations() if norm else ()
+            yield from under(block_spec.name, block.locations())
+            yield from post_norm.locations() if post_norm else ()
 
     def activation_bytes_per_token(self) -> int:
         """Return an upper estimate of what the Triton kernels save for the backward pass."""
-        norms = 12 * self.spec.mixer.hidden_size
+        num_post_norms = sum(post_norm is not None for _, _, post_norm in self._sublayers())
+        norms = (12 + 2 * num_post_norms) * self.spec.mixer.hidden_size
         return norms + sum(block.activation_bytes_per_token() for block in self.blocks)
+
+    def _sublayers(self) -> list[tuple[RMSNorm | None, Block, RMSNorm | None]]:
+        return [
+            (self.mixer_norm, self.mixer, self.mixer_post_norm),
+            (self.mlp_norm, self.mlp, self.mlp_post_norm),
+        ]
 
     def _forward(
         self, hidden: Tensor, residual: Tensor, context: ForwardContext
     ) -> tuple[Tensor, Tensor]:
-        for norm, block in ((self.mixer_norm, self.mixer), (self.mlp_norm, self.mlp)):
-            # In FP8 the norm also quantises its output, which saves the next matmul a kernel.
-            fp8_x = None
-            if block.takes_fp8_input:
-                fp8_x = self.kernels.fp8_buffer(len(hidden), hidden.shape[1], hidden.device)
-            x, residual = norm(hidden, residual, fp8_x)
+        for norm, block, post_norm in self._sublayers():
+            x, fp8_x, residual = self._block_input(norm, block, hidden, residual)
             hidden = block(x, fp8_x, context)
+            if post_norm is not None:
+                hidden = post_norm.normalize(hidden)
         return hidden, residual
+
+    def _block_input(
+        self, norm: RMSNorm | None, block: Block, hidden: Tensor, residual: Tensor
+    ) -> tuple[Tensor, Quantized | None, Tensor]:
+        """Return a block's input, the same in FP8 or None, and the residual with `hidden` added."""
+        if norm is None:
+            residual = residual + hidden
+            return residual.to(hidden.dtype), None, residual
+        # In FP8 the norm also quantises its output, which saves the next matmul a kernel.
+        fp8_x = None
+        if block.takes_fp8_input:
+            fp8_x = self.kernels.fp8_buffer(len(hidden), hidden.shape[1], hidden.device)
+        x, residual = norm(hidden, residual, fp8_x)
+        return x, fp8_x, residual

@@ -40,7 +40,7 @@ SMALL_QWEN3_MOE = SMALL_QWEN3 | {
     "norm_topk_prob": True,
 }
 _IMAGE_TOKEN = 259  # the first of the tokens that `save_processor` adds
-SMALL_QWEN3_VL = {
+SMALL_QWEN3_VL: dict[str, Any] = {
     "model_type": "qwen3_vl",
     "text_config": {
         **SMALL_QWEN3,
@@ -64,6 +64,26 @@ SMALL_QWEN3_VL = {
     },
     "image_token_id": _IMAGE_TOKEN,
     "tie_word_embeddings": True,
+}
+SMALL_QWEN3_5_TEXT = SMALL_QWEN3 | {
+    "model_type": "qwen3_5_text",
+    "num_attention_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+    },
+}
+SMALL_QWEN3_5 = SMALL_QWEN3_VL | {
+    "model_type": "qwen3_5",
+    "text_config": SMALL_QWEN3_5_TEXT,
+    "vision_config": SMALL_QWEN3_VL["vision_config"] | {"deepstack_visual_indexes": []},
 }
 SMALL_SMOLVLM = {
     "model_type": "idefics3",
@@ -141,6 +161,65 @@ SHAPES["google/gemma-3-4b-it"] = {  # its text model, without the vision tower
 }
 
 
+def _qwen3_5(
+    model_type: str, text: dict[str, Any], vision: tuple[int, int, int], is_tied: bool = False
+) -> dict[str, Any]:
+    """`vision` is the tower's depth, hidden size and intermediate size."""
+    usual_text = {
+        "model_type": f"{model_type}_text",
+        "vocab_size": 248_320,
+        "num_attention_heads": 16,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "max_position_embeddings": 262_144,
+        "tie_word_embeddings": is_tied,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    }
+    tower = dict(zip(["depth", "hidden_size", "intermediate_size"], vision, strict=True))
+    return {
+        "model_type": model_type,
+        "text_config": usual_text | text,
+        "vision_config": tower | {"out_hidden_size": text["hidden_size"]},
+        "tie_word_embeddings": is_tied,
+    }
+
+
+_QWEN3_5_DENSE = {"num_hidden_layers": 32, "num_key_value_heads": 4}
+SHAPES["Qwen/Qwen3.5-4B"] = _qwen3_5(
+    "qwen3_5",
+    _QWEN3_5_DENSE | {"hidden_size": 2560, "intermediate_size": 9216},
+    vision=(24, 1024, 4096),
+    is_tied=True,
+)
+SHAPES["Qwen/Qwen3.5-9B"] = _qwen3_5(
+    "qwen3_5",
+    _QWEN3_5_DENSE | {"hidden_size": 4096, "intermediate_size": 12288},
+    vision=(27, 1152, 4304),
+)
+SHAPES["Qwen/Qwen3.5-35B-A3B"] = _qwen3_5(
+    "qwen3_5_moe",
+    {
+        "num_hidden_layers": 40,
+        "hidden_size": 2048,
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    vision=(27, 1152, 4304),
+)
+
+
 def save_tokenizer(
     folder: Path, template: str | None = TEMPLATE, extra_tokens: Sequence[str] = (), size: int = 0
 ) -> None:
@@ -172,7 +251,7 @@ def save_processor(folder: Path, config: Any) -> None:
     Like SmolVLM's, its chat template takes a message's content only as a list of parts.
     """
     vision = config.vision_config
-    is_qwen = config.model_type == "qwen3_vl"
+    is_qwen = config.model_type.startswith("qwen")
     tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
     if is_qwen:
         tokens = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]

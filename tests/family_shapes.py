@@ -1,6 +1,6 @@
 """A small shape of each family, for tests/test_families.py. Keep each family's lines together."""
 
-from scripts.random_models import SMALL, SMALL_QWEN3_MOE
+from scripts.random_models import SMALL, SMALL_QWEN3_5_TEXT, SMALL_QWEN3_MOE
 
 WINDOW = 40  # between the sizes of a page and of a key block, and no multiple of either
 SHAPES = {}
@@ -71,6 +71,8 @@ SHAPES["gemma3"] = {
 }
 
 # Qwen3.5 and Qwen3-Next
+
+SHAPES["qwen3.5-text"] = SMALL_QWEN3_5_TEXT
 
 # GLM-4.5 and gpt-oss
 

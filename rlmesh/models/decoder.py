@@ -14,6 +14,8 @@ from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.rope import Rotation
 from rlmesh.kernels.softmax import VOCAB_BLOCK
+from rlmesh.kernels.state_metadata import StateMetadata
+from rlmesh.kernels.state_tree import StateTree
 from rlmesh.models.layers.block import (
     AttentionKind,
     Block,
@@ -45,6 +47,8 @@ class ForwardBatch:
     logits_indices: Tensor | None = None  # the tokens whose hidden state is wanted; None is all
     caches: Sequence[tuple[Tensor, ...]] | None = None  # each layer's, on the generator only
     slot_mapping: Tensor | None = None  # [T], int64: each token's slot in the KV cache
+    # For recurrent layers: slots on the generator, and the tree of shared prefixes on the trainer.
+    state_metadata: StateMetadata | StateTree | None = None
     static_shapes: bool = False  # no shape may depend on the tokens, as in a CUDA graph
     images: Sequence[ImageSlice] = ()
     mrope_positions: Tensor | None = None  # [T, 3], int64; None is `positions`
@@ -201,6 +205,7 @@ class Decoder(nn.Module):
                 attn_metadata=attn_metadata,
                 rotations=rotations,
                 static_shapes=batch.static_shapes,
+                state_metadata=batch.state_metadata,
                 cache=None if batch.caches is None else batch.caches[index],
                 slot_mapping=batch.slot_mapping,
             )

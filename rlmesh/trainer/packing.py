@@ -8,7 +8,9 @@ from torch import Tensor
 
 from rlmesh.kernels.devices import to_device
 from rlmesh.kernels.metadata import AttentionMetadata, Span, positions_of
+from rlmesh.kernels.state_tree import StateTree
 from rlmesh.models.decoder import Decoder, ForwardBatch
+from rlmesh.models.layers.block import StateCache
 from rlmesh.models.vision.inputs import ImagePositions, SpanImages, image_inputs
 from rlmesh.trainer.batching import added_positions
 from rlmesh.types import Trajectory
@@ -55,11 +57,13 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardB
         )
         for kind in decoder.attention_kinds
     }
+    is_recurrent = any(isinstance(cache, StateCache) for cache in decoder.cache_specs())
     batch = ForwardBatch(
         input_ids=concatenate(input_ids).long(),
         positions=to_device(positions_of(spans), device),
         attn_metadata=attn_metadata,
         logits_indices=concatenate(logits_indices),
+        state_metadata=StateTree(spans, device) if is_recurrent else None,
         **image_inputs(spans, span_images, device),
     )
     targets = concatenate([trajectory.tokens[trajectory.sampled] for trajectory in trajectories])

@@ -51,14 +51,18 @@ def qwen3_moe(source: Source) -> ModelSpec:
 
 
 def qwen3_vl(source: Source) -> ModelSpec:
-    # Interleaved M-RoPE: the frequencies take time, height and width in turn, until height and
-    # width have filled their sections. The rest take time.
-    sections = source.config.rope_parameters.get("mrope_section", [24, 20, 20])
-    axes = (n % 3 if n // 3 < sections[n % 3] else 0 for n in range(head_dim(source.config) // 2))
-    mergers = ("model.visual.merger.", "model.visual.deepstack_merger_list.")
-    vision = VisionSpec(tower="model.visual.", projector=mergers, mrope_axes=tuple(axes))
+    vision = qwen_vision(source, head_dim(source.config) // 2, default_sections=[24, 20, 20])
     text = _dense(source, [0] * source.config.num_hidden_layers)
     return replace(text, prefix="model.language_model", vision=vision)
+
+
+def qwen_vision(source: Source, num_frequencies: int, default_sections: list[int]) -> VisionSpec:
+    # Interleaved M-RoPE: the frequencies take time, height and width in turn, until height and
+    # width have filled their sections. The rest take time.
+    sections = source.config.rope_parameters.get("mrope_section", default_sections)
+    axes = (n % 3 if n // 3 < sections[n % 3] else 0 for n in range(num_frequencies))
+    mergers = ("model.visual.merger.", "model.visual.deepstack_merger_list.")
+    return VisionSpec(tower="model.visual.", projector=mergers, mrope_axes=tuple(axes))
 
 
 FAMILIES = {

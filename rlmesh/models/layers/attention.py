@@ -76,8 +76,9 @@ class Attention(Block):
         self.cache = TokenCache(((self.num_kv_heads, spec.head_dim),) * 2, spec.window)
         self.kv_copies = ranks.copies_of(spec.num_kv_heads)
 
+        num_fused = 3 if spec.is_stored_fused else 1
         self.qkv_proj = Linear(
-            spec.hidden_size, self._qkv_shards(), spec.qkv_bias, kernels, tp, spec.is_stored_fused
+            spec.hidden_size, self._qkv_shards(), spec.qkv_bias, kernels, tp, num_fused
         )
         self.qk_norm = None
         if spec.qk_norm_eps is not None:  # row 0 is q_norm's weight, and row 1 is k_norm's

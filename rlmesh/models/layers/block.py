@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.rope import Rotation
+from rlmesh.kernels.state_metadata import StateMetadata
+from rlmesh.kernels.state_tree import StateTree
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location
 from rlmesh.parallel.sharding import Ranks
@@ -53,6 +55,7 @@ class ForwardContext:
     attn_metadata: Mapping[AttentionKind, Any]  # as `Kernels.prepare_attention` returns it
     rotations: Mapping[RopeSpec, Rotation]
     static_shapes: bool
+    state_metadata: StateMetadata | StateTree | None  # for a block with a `StateCache`
     # On the generator only: this layer's tensors [slots, ...], and each token's slot [T].
     cache: tuple[Tensor, ...] | None
     slot_mapping: Tensor | None

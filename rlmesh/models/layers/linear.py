@@ -120,8 +120,8 @@ class _Matmul(torch.autograd.Function):
 class Linear(QuantizableModule):
     """One or more projections of the same input, fused, with this rank's outputs of each.
 
-    This is vLLM's MergedColumnParallelLinear, with optional LoRA adapters. With `is_stored_fused`
-    the projections are one module in the model's folder too, and so share one adapter.
+    This is vLLM's MergedColumnParallelLinear, with optional LoRA adapters. The first `num_fused`
+    projections are one module in the model's folder too, and so share one adapter.
     """
 
     def __init__(
@@ -131,7 +131,7 @@ class Linear(QuantizableModule):
         bias: bool,
         kernels: Kernels,
         tp: RankGroup,
-        is_stored_fused: bool = False,
+        num_fused: int = 1,
     ) -> None:
         super().__init__({"weight": shards}, tp)
         self.shards = shards
@@ -139,8 +139,9 @@ class Linear(QuantizableModule):
         out_features = sum(shard.size for shard in shards)
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
         self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
-        self.is_stored_fused = is_stored_fused
-        self.adapter_rows = [out_features] if is_stored_fused else [shard.size for shard in shards]
+        self.num_fused = num_fused
+        sizes = [shard.size for shard in shards]
+        self.adapter_rows = [sum(sizes[:num_fused]), *sizes[num_fused:]]
         self.lora_scale: float | None = None
         self.fuse_grad_accumulation = False
 
@@ -154,11 +155,11 @@ class Linear(QuantizableModule):
     def locations(self, *modules: str) -> Iterator[Location]:
         """Split each parameter into the tensors of these modules, one for each projection.
 
-        If the projections are stored fused, there is only one module.
+        The projections that are stored fused have the first module between them.
         """
         parts = list(modules)
-        if self.is_stored_fused:
-            parts = [part_of(modules[0], index) for index in range(len(self.shards))]
+        if self.num_fused > 1:
+            parts[:1] = [part_of(modules[0], index) for index in range(self.num_fused)]
         for parameter_name, parameter in self.named_parameters():
             names = parts
             shards = self.shards

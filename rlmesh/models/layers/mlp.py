@@ -42,8 +42,9 @@ class MLP(Block):
         self.tp = tp
         up_shard = ShardSpec.split(spec.intermediate_size, tp)
         down_shard = ShardSpec.split(spec.hidden_size, tp)
+        num_fused = 2 if spec.is_stored_fused else 1
         self.gate_up_proj = Linear(
-            spec.hidden_size, [up_shard] * 2, spec.bias, kernels, tp, spec.is_stored_fused
+            spec.hidden_size, [up_shard] * 2, spec.bias, kernels, tp, num_fused
         )
         self.down_proj = Linear(spec.intermediate_size, [down_shard], spec.bias, kernels, tp)
 

@@ -45,14 +45,14 @@ class _SmolProjector(nn.Module):
 
 class _QwenTower(nn.Module):
     def __init__(self, config: Any) -> None:
-        from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
+        from transformers import AutoModel
 
         super().__init__()
-        self.visual = Qwen3VLVisionModel(config.vision_config)
+        self.visual = AutoModel.from_config(config.vision_config, dtype=torch.float32)
 
     def forward(self, pixel_values: Tensor, image_grid_thw: Tensor) -> list[Tensor]:
         out = self.visual(pixel_values, grid_thw=image_grid_thw)
-        return [out.pooler_output, *out.deepstack_features]
+        return [out.pooler_output, *out.get("deepstack_features", [])]
 
 
 class _QwenProjector(nn.Module):
@@ -60,7 +60,7 @@ class _QwenProjector(nn.Module):
         """Move the patch mergers out of the tower, which from then on returns their inputs."""
         super().__init__()
         visual = tower.visual
-        deepstack = visual.deepstack_merger_list
+        deepstack = getattr(visual, "deepstack_merger_list", nn.ModuleList())  # Qwen3.5 has none
         self.visual = nn.ModuleDict({"merger": visual.merger, "deepstack_merger_list": deepstack})
         self.mergers = [visual.merger, *deepstack]
         visual.merger = nn.Identity()

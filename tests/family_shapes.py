@@ -72,7 +72,25 @@ SHAPES["gemma3"] = {
 
 # Qwen3.5 and Qwen3-Next
 
+_QWEN3_5_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 32,
+}
 SHAPES["qwen3.5-text"] = SMALL_QWEN3_5_TEXT
+SHAPES["qwen3.5-moe-text"] = (
+    SMALL_QWEN3_5_TEXT | _QWEN3_5_EXPERTS | {"model_type": "qwen3_5_moe_text"}
+)
+SHAPES["qwen3-next"] = {
+    **SMALL_QWEN3_5_TEXT,
+    **_QWEN3_5_EXPERTS,
+    "model_type": "qwen3_next",
+    "mlp_only_layers": [1],
+    "norm_topk_prob": False,
+    "linear_conv_kernel_dim": 3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
 
 # GLM-4.5 and gpt-oss
 

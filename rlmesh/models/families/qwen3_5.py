@@ -17,7 +17,7 @@ from rlmesh.models.families.common import (
 )
 from rlmesh.models.families.qwen3 import qwen_vision
 from rlmesh.models.layers.block import BlockSpec
-from rlmesh.models.layers.experts import MoESpec
+from rlmesh.models.layers.experts import STACKED_NAMES, MoESpec
 from rlmesh.models.layers.gated_delta_net import GatedDeltaNetSpec
 from rlmesh.models.layers.mlp import MLPSpec
 from rlmesh.models.spec import ModelSpec
@@ -28,7 +28,7 @@ def qwen3_5(source: Source) -> ModelSpec:
 
 
 def qwen3_5_moe(source: Source) -> ModelSpec:
-    moe = replace(_moe(source), stacked_names=("experts.gate_up_proj", "experts.down_proj"))
+    moe = replace(_moe(source), stacked_names=STACKED_NAMES)
     return _hybrid(source, [moe] * source.config.num_hidden_layers)
 
 

@@ -202,7 +202,7 @@ def _input_gradients_kernel(
     qkv_ptr, errors_ptr, d_readouts_ptr, d_deltas_ptr, gates_ptr, states_ptr, d_states_ptr,
     d_qk_ptr, d_v_ptr, d_log_decay_ptr, d_beta_ptr,
     ends_ptr, chunk_segments_ptr, chunk_starts_ptr, first_head, HK,
-    G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, COLUMNS: tl.constexpr,
+    G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Store the gradients of a chunk's inputs, for one value head."""
     chunk = tl.program_id(0)
@@ -213,60 +213,55 @@ def _input_gradients_kernel(
     end = tl.load(ends_ptr + tl.load(chunk_segments_ptr + chunk))
     gamma, last_gamma, beta = _load_gates(gates_ptr, chunk)
     dtype = qkv_ptr.dtype.element_ty
-
-    # A key both reads the state, for its error, and writes to it.
-    d_q = tl.zeros((_CHUNK, K), tl.float32)
-    d_k_read = tl.zeros((_CHUNK, K), tl.float32)
-    d_k_write = tl.zeros((_CHUNK, K), tl.float32)
-    d_qk = tl.zeros((_CHUNK, _CHUNK), tl.float32)
-    d_kk = tl.zeros((_CHUNK, _CHUNK), tl.float32)
-    d_beta_terms = tl.zeros((_CHUNK, COLUMNS), tl.float32)
-    d_last_decay_terms = tl.zeros((COLUMNS, K), tl.float32)
-    for first_column in range(0, V, COLUMNS):
-        column = head * V + first_column
-        tile = (_scratch_index(chunk) * V + first_column) * K + _tile(COLUMNS, K)
-        state = tl.load(states_ptr + tile)
-        d_state = tl.load(d_states_ptr + tile)
-        errors = _load_rows(errors_ptr + column, first_row, end, 2 * v_size, COLUMNS)
-        d_readouts = _load_rows(d_readouts_ptr + column, first_row, end, v_size, COLUMNS)
-        d_deltas = _load_rows(d_deltas_ptr + column, first_row, end, v_size, COLUMNS)
-        _store_rows(d_v_ptr + column, first_row, end, v_size, d_deltas * beta[:, None])
-        d_beta_terms += d_deltas.to(tl.float32) * errors.to(tl.float32)
-        d_last_decay_terms += state.to(tl.float32) * d_state.to(tl.float32)
-        d_q = tl.dot(d_readouts, state, d_q)
-        d_k_read = tl.dot(d_deltas, state, d_k_read)
-        d_k_write = tl.dot(errors, d_state, d_k_write)
-        d_qk = tl.dot(d_readouts, tl.trans(errors), d_qk)
-        d_kk = tl.dot(d_deltas, tl.trans(errors), d_kk)
-
     tokens = tl.arange(0, _CHUNK)
+    gate_offsets = (first_row + tokens) * HK * G + head
+    errors = _load_rows(errors_ptr + head * V, first_row, end, 2 * v_size, V)
+    d_readouts = _load_rows(d_readouts_ptr + head * V, first_row, end, v_size, V)
+    d_deltas = _load_rows(d_deltas_ptr + head * V, first_row, end, v_size, V)
+    _store_rows(d_v_ptr + head * V, first_row, end, v_size, d_deltas * beta[:, None])
+    d_beta = tl.sum(d_deltas.to(tl.float32) * errors.to(tl.float32), 1)
+    tl.store(d_beta_ptr + gate_offsets, d_beta, first_row + tokens < end)
+
+    # The gradients of q k^T and of k k^T.
     i = tokens[:, None]
     j = tokens[None, :]
     decays = tl.exp(tl.minimum(gamma[:, None] - gamma[None, :], 0.0)) * beta[None, :]
-    d_qk = tl.where(i >= j, d_qk * decays * K**-0.5, 0.0)
-    d_kk = tl.where(i > j, d_kk * decays * -beta[:, None], 0.0)
-    d_q *= (tl.exp(gamma) * K**-0.5)[:, None]
-    d_k_read *= (tl.exp(gamma) * -beta)[:, None]
-    d_k_write *= (tl.exp(last_gamma - gamma) * beta)[:, None]
-    q = _load_rows(qkv_ptr + head // G * K, first_row, end, C, K)
-    k = _load_rows(qkv_ptr + (HK + head // G) * K, first_row, end, C, K)
+    d_qk = tl.where(i >= j, tl.dot(d_readouts, tl.trans(errors)) * decays * K**-0.5, 0.0)
+    d_kk = tl.where(i > j, tl.dot(d_deltas, tl.trans(errors)) * decays * -beta[:, None], 0.0)
+    d_kk_symmetric = (d_kk + tl.trans(d_kk)).to(dtype)
 
-    # A token's decay scales all that is written before it and read from it on.
+    # A token's decay scales all that is written before it and read from it on. So its gradient
+    # has a term for each pair of tokens, each read of the first state and each write to the last.
+    q_ptr = qkv_ptr + head // G * K
+    k_ptr = q_ptr + HK * K
+    q = _load_rows(q_ptr, first_row, end, C, K)
+    k = _load_rows(k_ptr, first_row, end, C, K)
     pairs = tl.where(i > j, d_qk * tl.dot(q, tl.trans(k)) + d_kk * tl.dot(k, tl.trans(k)), 0.0)
-    reads = tl.sum(d_q * q + d_k_read * k, 1) + tl.sum(pairs, 1) - tl.sum(pairs, 0)
-    writes = tl.sum(d_k_write * k, 1)
-    d_log_decay = tl.sum(tl.where(j >= i, reads[None, :], writes[None, :]), 1)
-    d_log_decay += tl.exp(last_gamma) * tl.sum(d_last_decay_terms)
-    offsets = (first_row + tokens) * HK * G + head
-    tl.store(d_log_decay_ptr + offsets, d_log_decay, first_row + tokens < end)
-    tl.store(d_beta_ptr + offsets, tl.sum(d_beta_terms, 1), first_row + tokens < end)
+    reads = tl.sum(pairs, 1) - tl.sum(pairs, 0)
+    writes = tl.zeros((_CHUNK,), tl.float32)
+    carried = tl.zeros((V,), tl.float32)  # the first state's own way to the last
 
-    d_q = tl.dot(d_qk.to(dtype), k, d_q)
-    d_k = tl.dot(tl.trans(d_qk.to(dtype)), q, d_k_read + d_k_write)
-    d_k = tl.dot((d_kk + tl.trans(d_kk)).to(dtype), k, d_k)
     d_qk_ptr += (head % G * 2 * HK + head // G) * K
-    _store_rows(d_qk_ptr, first_row, end, G * 2 * HK * K, d_q)
-    _store_rows(d_qk_ptr + HK * K, first_row, end, G * 2 * HK * K, d_k)
+    tile = tl.arange(0, V)[:, None] * K + tl.arange(0, KEYS)[None, :]
+    for first_key in range(0, K, KEYS):
+        state = tl.load(states_ptr + _scratch_index(chunk) * V * K + first_key + tile)
+        d_state = tl.load(d_states_ptr + _scratch_index(chunk) * V * K + first_key + tile)
+        some_q = _load_rows(q_ptr + first_key, first_row, end, C, KEYS)
+        some_k = _load_rows(k_ptr + first_key, first_row, end, C, KEYS)
+        d_q = tl.dot(d_readouts, state) * (tl.exp(gamma) * K**-0.5)[:, None]
+        d_k_read = tl.dot(d_deltas, state) * (tl.exp(gamma) * -beta)[:, None]
+        d_k_write = tl.dot(errors, d_state) * (tl.exp(last_gamma - gamma) * beta)[:, None]
+        reads += tl.sum(d_q * some_q + d_k_read * some_k, 1)
+        writes += tl.sum(d_k_write * some_k, 1)
+        carried += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+        d_q = tl.dot(d_qk.to(dtype), some_k, d_q)
+        d_k = tl.dot(tl.trans(d_qk.to(dtype)), some_q, d_k_read + d_k_write)
+        d_k = tl.dot(d_kk_symmetric, some_k, d_k)
+        _store_rows(d_qk_ptr + first_key, first_row, end, G * 2 * HK * K, d_q)
+        _store_rows(d_qk_ptr + HK * K + first_key, first_row, end, G * 2 * HK * K, d_k)
+    d_log_decay = tl.sum(tl.where(j >= i, reads[None, :], writes[None, :]), 1)
+    d_log_decay += tl.exp(last_gamma) * tl.sum(carried)
+    tl.store(d_log_decay_ptr + gate_offsets, d_log_decay, first_row + tokens < end)
 
 
 def delta_rule_backward(
@@ -322,8 +317,8 @@ def delta_rule_backward(
             )  # fmt: skip
         _input_gradients_kernel[(num_chunks, num_heads)](
             qkv, errors, d_readouts, d_deltas, gates, states, d_states,
-            d_qk, d_v, d_log_decay, d_beta, *chunks, first_head, **sizes, COLUMNS=columns,
-            num_warps=4, num_stages=2,
+            d_qk, d_v, d_log_decay, d_beta, *chunks, first_head, **sizes, KEYS=16,
+            num_warps=2, num_stages=2,
         )  # fmt: skip
     return d_qk, d_v, d_log_decay, d_beta
 

@@ -44,7 +44,11 @@ def _examine(config: Config) -> int:
 
     from rlmesh.kernels import devices
     from rlmesh.kernels.registry import KERNELS
-    from rlmesh.models.batch_invariance import check_batch_invariance
+    from rlmesh.models.batch_invariance import (
+        COMMON_ATTENTION_SHAPES,
+        attention_shapes_of,
+        check_batch_invariance,
+    )
     from rlmesh.models.hf.tokenizer import open_model
     from rlmesh.parallel.sharding import Ranks
     from rlmesh.placement.hardware import GIB, find_hardware
@@ -53,9 +57,11 @@ def _examine(config: Config) -> int:
 
     hardware = find_hardware(config, prefer_named_gpu=False)
     shapes = _WEIGHT_SHAPES
+    attention_shapes = COMMON_ATTENTION_SHAPES
     if config.model:
         _, spec = open_model(config.model)
         shapes = matmul_shapes(spec, [Ranks()])
+        attention_shapes = attention_shapes_of(spec)
     kernels_name = choose_kernels(config.kernels, hardware, lambda: shapes)
     kernels = KERNELS[kernels_name]
     free = ", ".join(f"{size / GIB:.1f}" for size in hardware.free_bytes)
@@ -70,7 +76,7 @@ def _examine(config: Config) -> int:
     }
     logger.info("\n" + "".join(f"{label:<16} {text}\n" for label, text in lines.items()))
     device = torch.device("cpu") if hardware.device == "cpu" else devices.claim(0)
-    problems = check_batch_invariance(kernels, shapes, device)
+    problems = check_batch_invariance(kernels, shapes, device, attention_shapes)
     for operation, problem in problems.items():
         logger.info(f"{operation:<17}{problem or 'batch-invariant'}")
     if any(problems.values()):

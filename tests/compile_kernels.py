@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from rlmesh.kernels import attention, attention_backward, fp8, fp8_backward, long_decode, matmul
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetWeights
+from rlmesh.kernels.latent import LatentNorm
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.quantize import Quantized, quantize_blocks
 from rlmesh.kernels.registry import KERNELS, get_kernels
@@ -90,6 +91,26 @@ def launch_everything():
         )
 
 
+def launch_wide_attention():
+    """A window with sinks, heads of 512, and GLM-4.7-Flash's latents: the most shared memory."""
+    kernels = KERNELS["triton"]
+
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
+
+    metadata = AttentionMetadata.of([Span(0, 2, np.arange(2))], 1, 2, 128, torch.device("cpu"))
+    metadata = replace(metadata, readers_end=metadata.positions)
+    for dim, window, sinks in [(256, 1024, zeros(8)), (512, 0, None)]:
+        q, kv = zeros(2, 8, dim), zeros(2, 4, dim)
+        kernels.attention(q, kv, kv, metadata, 0.1, window, sinks).backward(q)
+    with torch.no_grad():
+        rotation = Rotation(torch.zeros(2, 32), torch.zeros(2, 32))
+        weights = (zeros(20, 192, 512), LatentNorm(zeros(512), 1e-6))
+        q, k = kernels.absorb(zeros(2, 20, 256), zeros(2, 576), *weights, rotation, True, None)
+        kernels.attention(q, k, k[..., :512], metadata, 0.1)
+        kernels.head_matmul(zeros(1024, 2, 512), zeros(2, 256, 512))
+
+
 def launch_delta_net():
     heads = DeltaNetHeads(16, 32, 128, 128)
     shapes = [(2, 12288), (2, 64), (8192, 4), (32,), (32,), (128,)]
@@ -125,6 +146,7 @@ def main(capability):
 
     triton.JITFunction.run = compile_only
     launch_everything()
+    launch_wide_attention()
     launch_delta_net()
     if capability >= 90:
         launch_fp8()

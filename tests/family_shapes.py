@@ -110,3 +110,40 @@ SHAPES["glm4-moe"] = SMALL | {
 }
 
 # DeepSeek-V3 and GLM-4.7-Flash
+
+_LATENT = SMALL | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 40,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+}
+SHAPES["glm4-moe-lite"] = _LATENT | {
+    "model_type": "glm4_moe_lite",
+    "q_lora_rank": 56,
+    "v_head_dim": 32,
+}
+SHAPES["deepseek-v3"] = _LATENT | {
+    "model_type": "deepseek_v3",
+    "q_lora_rank": None,
+    "v_head_dim": 16,
+    "attention_bias": True,
+    "rope_interleave": False,
+    "first_k_dense_replace": 1,
+    # Every expert is chosen: one route that rounding flips would drown out attention's error.
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_group": 2,
+    "topk_group": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 100.0,
+        "factor": 8.0,
+        "original_max_position_embeddings": 64,
+        "mscale": 0.8,
+        "mscale_all_dim": 1.0,
+    },
+}

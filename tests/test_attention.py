@@ -6,18 +6,26 @@ import numpy as np
 import pytest
 import torch
 
+from rlmesh.errors import ConfigError
 from rlmesh.generator.shared_prefix import shared_keys
 from rlmesh.kernels import attention, attention_backward, long_decode
-from rlmesh.kernels.matmul import DeviceLimits
+from rlmesh.kernels.latent import LatentNorm, LatentWrite
+from rlmesh.kernels.matmul import DeviceLimits, cancelling_operands
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
+from rlmesh.kernels.registry import KERNELS
+from rlmesh.models.batch_invariance import attention_shapes_of, check_batch_invariance
+from rlmesh.placement.kernel_choice import check_attention_backend
+from tests import tiny
 from tests.test_kernels import (
     DEVICE,
+    DTYPE,
     ORACLE,
     TRITON,
     assert_equal_to_rounding,
     assert_forms_agree,
     branching_metadata,
     randn,
+    rotation,
 )
 
 
@@ -137,3 +145,67 @@ def test_every_way_to_decode_has_the_bits_of_prefill(G, dim, rope_dim, window, m
     monkeypatch.setattr(long_decode, "_OUTPUT_COLUMNS", 32 if DEVICE.type == "cuda" else 512)
     monkeypatch.setattr(long_decode, "device_limits", lambda _: DeviceLimits(1000, 0))
     assert_same_bits(attend(TRITON, q, replace(decode, max_seq_len=208)), expected)
+
+
+@pytest.mark.parametrize(
+    ("T", "H", "N", "C", "R", "interleaved"),
+    [(3, 33, 24, 40, 6, False), (70, 2, 192, 512, 64, True)],
+)
+def test_absorbing_matches_torch_and_writes_only_its_slots(T, H, N, C, R, interleaved):
+    q = randn(T, H, N + R)
+    compressed = randn(T, 16 + C + R)[:, 16:]
+    key_weights, value_weights = randn(H, N + 20, C).split([N, 20], dim=1)
+    arguments = (key_weights, LatentNorm(randn(C), 1e-6), rotation(T, R), interleaved)
+    absorbed, latents = TRITON.absorb(q, compressed, *arguments, None)
+    expected_absorbed, expected_latents = ORACLE.absorb(q, compressed, *arguments, None)
+    for actual, expected in [(absorbed, expected_absorbed), (latents, expected_latents)]:
+        assert_equal_to_rounding(actual[..., :C], expected[..., :C])
+        assert_equal_to_rounding(actual[..., C:], expected[..., C:])
+    out = TRITON.head_matmul(absorbed[..., :C], value_weights)
+    exact = torch.einsum("thc,hnc->thn", absorbed[..., :C].double(), value_weights.double())
+    assert_equal_to_rounding(out, exact)
+
+    cache = LatentWrite(randn(2 * T, 1, C + R), torch.randperm(2 * T, device=DEVICE)[:T])
+    expected_cache = cache.latents.index_copy(0, cache.slots, latents)
+    assert torch.equal(TRITON.absorb(q, compressed, *arguments, cache)[1], expected_cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_every_tile_of_the_head_matmul_gives_the_same_bits(transposed):
+    x, weight = cancelling_operands(700, 256, 512, DTYPE, DEVICE)
+    weights = (weight.T.contiguous().T if transposed else weight)[None]
+    expected = TRITON.matmul(x, weight, None)
+    for T in (1, 100, 700):
+        assert torch.equal(TRITON.head_matmul(x[:T, None], weights)[:, 0], expected[:T])
+
+
+def test_the_check_of_a_latent_model_covers_its_own_kernels(model_folder):
+    shapes = attention_shapes_of(tiny.spec_of(model_folder("deepseek-v3")))
+    portable = KERNELS["torch-fp32"]
+
+    def off_in_a_small_batch(x, weights):
+        return portable.head_matmul(x, weights) * (1.01 if len(x) < 100 else 1)
+
+    kernels = replace(portable, head_matmul=off_in_a_small_batch)
+    problems = check_batch_invariance(kernels, [], tiny.CPU, shapes)
+    assert [name for name, problem in problems.items() if problem] == ["latent's matmul"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "feature"),
+    [
+        ("flex", {"window": 8}, "sliding windows"),
+        ("xformers", {"window": 8, "sinks": True}, "attention sinks"),
+        ("flex", {"head_dim": 512}, "heads wider than 256"),
+        ("xformers", None, "latent attention"),
+    ],
+)
+def test_other_backends_refuse_by_name_what_they_lack(model_folder, backend, changes, feature):
+    spec = tiny.spec_of(model_folder("qwen3" if changes else "deepseek-v3"))
+    if changes:
+        layer = spec.layers[0]
+        spec = replace(spec, layers=(replace(layer, mixer=replace(layer.mixer, **changes)),))
+    check_attention_backend("varlen", spec)
+    with pytest.raises(ConfigError, match=f"{backend}' does not support this model's {feature};"):
+        check_attention_backend(backend, spec)

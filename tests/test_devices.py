@@ -146,11 +146,12 @@ def test_the_mask_for_xformers_shows_each_token_exactly_its_own_past():
 
 
 @pytest.mark.gpu
-def test_xformers_matches_varlen_to_rounding():
+@pytest.mark.parametrize("window", [0, 40])
+def test_xformers_matches_varlen_to_rounding(window):
     def attend(kernels, *qkv):
         kernels = get_kernels("triton", "xformers") if kernels is TRITON else kernels
         return kernels.attention(
-            *qkv, kernels.prepare_attention(branching_metadata(2, kernels.tile_rows)), 0.1
+            *qkv, kernels.prepare_attention(branching_metadata(2, kernels.tile_rows)), 0.1, window
         )
 
     assert_forms_agree(attend, randn(153, 4, 128), randn(153, 2, 128), randn(153, 2, 128))

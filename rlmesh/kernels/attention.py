@@ -67,8 +67,10 @@ class HeadSizes(NamedTuple):
         value_dim = v.shape[2]
         rope_dim = k.shape[2] - value_dim
         block_d = padded_width(value_dim)
-        # Two whole blocks of such keys and values would not fit in shared memory, to prefetch one.
-        key_block = KEY_BLOCK // 2 if block_d > 256 and not rope_dim else KEY_BLOCK
+        # Shared memory must hold the block in use, and the next one.
+        block_bytes = 2 * KEY_BLOCK * (block_d + (rope_dim or block_d))
+        is_too_big = 2 * block_bytes > device_limits(q.device).shared_memory_bytes
+        key_block = KEY_BLOCK // 2 if block_d > 256 and is_too_big else KEY_BLOCK
         return HeadSizes(
             num_heads=q.shape[1],
             num_kv_heads=k.shape[1],

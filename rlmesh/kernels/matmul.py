@@ -86,7 +86,7 @@ def _matmul_kernel(
 def device_limits(device: torch.device) -> DeviceLimits:
     """Return the limits by which the launchers choose their tiles."""
     if device.type != "cuda":  # Triton's interpreter
-        return DeviceLimits(1, 1 << 20)
+        return DeviceLimits(1, 227 << 10)  # an H100's shared memory, and so its tiles
     properties: Any = torch.cuda.get_device_properties(device)
     return DeviceLimits(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 

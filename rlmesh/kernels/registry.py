@@ -13,6 +13,7 @@ from rlmesh.kernels import (
     attention,
     fp8,
     grouped,
+    latent,
     long_decode,
     matmul,
     norm,
@@ -56,6 +57,8 @@ class Kernels:
     rms_norm: Callable[..., Tensor]
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
     attention: Callable[..., Tensor]
+    absorb: Callable[..., tuple[Tensor, Tensor]]
+    head_matmul: Callable[[Tensor, Tensor], Tensor]
     gated_delta_net: Callable[..., Tensor]
     swiglu: Callable[..., Tensor]
     softcap_: Callable[[Tensor, float], None]
@@ -103,6 +106,8 @@ def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
         rms_norm=partial(norm.rms_norm_torch, compute_dtype=compute_dtype),
         rope=partial(rope.rope_torch, compute_dtype=compute_dtype),
         attention=partial(attention.attention_torch, operand_dtype=compute_dtype),
+        absorb=partial(latent.absorb_torch, matmul=dense_matmul, compute_dtype=compute_dtype),
+        head_matmul=partial(latent.head_matmul_torch, matmul=dense_matmul),
         gated_delta_net=partial(mixer.gated_delta_net_torch, compute_dtype=compute_dtype),
         swiglu=partial(swiglu.swiglu_torch, compute_dtype=compute_dtype),
         softcap_=partial(softcap.softcap_torch_, compute_dtype=compute_dtype),
@@ -137,6 +142,8 @@ KERNELS = {
         rms_norm=norm.rms_norm,
         rope=rope.rope,
         attention=long_decode.attention,
+        absorb=latent.absorb,
+        head_matmul=latent.head_matmul,
         gated_delta_net=mixer.gated_delta_net,
         swiglu=swiglu.swiglu,
         softcap_=softcap.softcap_,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,27 +10,68 @@ from torch import Tensor
 
 from rlmesh.errors import ConfigError
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
+from rlmesh.kernels.latent import LatentNorm
 from rlmesh.kernels.matmul import cancelling_operands
 from rlmesh.kernels.metadata import AttentionMetadata, Span
 from rlmesh.kernels.registry import Kernels, is_batch_invariant
 from rlmesh.kernels.rope import QKNorm, Rotation
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.distribution import Softmax, find_cutoff
+from rlmesh.models.layers.attention import AttentionSpec
+from rlmesh.models.layers.latent_attention import LatentAttentionSpec
+from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.collectives import RankGroup
 
 logger = logging.getLogger(__name__)
 
 _NUM_TOKENS = 300
+_WINDOW = 100
 # Each of these is run as a batch of its own, and compared with its rows of the whole batch.
 _SUB_BATCHES = (slice(0, 1), slice(5, 22), slice(_NUM_TOKENS - 1, _NUM_TOKENS), slice(37, 237))
 
 
+class AttentionShape(NamedTuple):
+    """What decides the kernels' path through an attention layer."""
+
+    head_dim: int
+    latent_size: int = 0  # unless it is 0, the values are this many of the keys' columns
+    has_window: bool = False
+    has_sinks: bool = False
+
+
+# One of each kind that the families have.
+COMMON_ATTENTION_SHAPES = frozenset(
+    {
+        AttentionShape(32),
+        AttentionShape(64, has_window=True, has_sinks=True),
+        AttentionShape(128),
+        AttentionShape(256, has_window=True),
+        AttentionShape(512),
+        AttentionShape(576, latent_size=512),
+    }
+)
+
+
+def attention_shapes_of(spec: ModelSpec) -> frozenset[AttentionShape]:
+    """Return the shapes of the model's attention layers."""
+    shapes = set()
+    for block in spec.blocks:
+        if isinstance(block, AttentionSpec):
+            shapes.add(AttentionShape(block.head_dim, 0, block.window > 0, block.sinks))
+        elif isinstance(block, LatentAttentionSpec):
+            shapes.add(AttentionShape(block.kv_lora_rank + block.rope_dim, block.kv_lora_rank))
+    return frozenset(shapes)
+
+
 @torch.no_grad()
 def check_batch_invariance(
-    kernels: Kernels, weight_shapes: Collection[tuple[int, int]], device: torch.device
+    kernels: Kernels,
+    weight_shapes: Collection[tuple[int, int]],
+    device: torch.device,
+    attention_shapes: Collection[AttentionShape] = (AttentionShape(128),),
 ) -> dict[str, str | None]:
     """Run each operation on `device`. Return what is wrong with each, or None, by its name."""
-    checks = _Checks(kernels, weight_shapes, device)
+    checks = _Checks(kernels, weight_shapes, attention_shapes, device)
     operations = {
         "matmul": checks.matmul,
         "experts' matmul": checks.grouped_matmul,
@@ -39,6 +81,8 @@ def check_batch_invariance(
         "activation": checks.activation,
         "log-softmax": checks.log_softmax,
     }
+    if any(shape.latent_size for shape in attention_shapes):
+        operations["latent's matmul"] = checks.absorb
     problems: dict[str, str | None] = {}
     for name, is_invariant in operations.items():
         try:
@@ -63,10 +107,15 @@ class _Checks:
     """Each public method tells whether one operation is batch-invariant, on seeded inputs."""
 
     def __init__(
-        self, kernels: Kernels, weight_shapes: Collection[tuple[int, int]], device: torch.device
+        self,
+        kernels: Kernels,
+        weight_shapes: Collection[tuple[int, int]],
+        attention_shapes: Collection[AttentionShape],
+        device: torch.device,
     ) -> None:
         self.kernels = kernels
         self.weight_shapes = weight_shapes
+        self.attention_shapes = attention_shapes
         self.device = device
         self.rng = torch.Generator().manual_seed(0)
         # The portable kernels take fp32 too, and then no rounding to bf16 hides a difference.
@@ -87,7 +136,22 @@ class _Checks:
         return torch.equal(grouped, self.kernels.matmul(x, weight, None))
 
     def attention(self) -> bool:
-        return self._attention(head_dim=32) and self._attention(head_dim=128)
+        return all(self._attention(shape) for shape in self.attention_shapes)
+
+    def absorb(self) -> bool:
+        """Check the steps before and after latent attention, with their matmuls for each head."""
+        key_weights, value_weights = self._randn(2, 2, 128, 512, dtype=self.kernels.dtype)
+        norm = LatentNorm(self._randn(512), 1e-6)
+
+        def absorb(q: Tensor, compressed: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+            rotation = Rotation(cos, sin)
+            q, latents = self.kernels.absorb(q, compressed, key_weights, norm, rotation, True, None)
+            return q, latents, self.kernels.head_matmul(q[..., :512], value_weights)
+
+        q = self._randn(_NUM_TOKENS, 2, 192, dtype=self.kernels.dtype)
+        compressed = self._randn(_NUM_TOKENS, 576)
+        cos, sin = self._randn(2, _NUM_TOKENS, 32, dtype=torch.float32)
+        return _rows_agree(absorb, q, compressed, cos, sin)
 
     def norm(self) -> bool:
         def norm(hidden: Tensor, residual: Tensor) -> Sequence[Tensor]:
@@ -127,8 +191,10 @@ class _Checks:
         truncated = Softmax.of(logits, ones, self.kernels, tp, cutoff)
         return [untruncated.logprobs(tokens), truncated.logprobs(tokens)]
 
-    def _attention(self, head_dim: int) -> bool:
+    def _attention(self, shape: AttentionShape) -> bool:
         """Compare a whole sequence with chunks and single tokens of it, and shards of its heads."""
+        head_dim, latent_size, has_window, has_sinks = shape
+        sinks = self._randn(8)
         q = self._randn(_NUM_TOKENS, 8, head_dim)
         k, v = self._randn(2, _NUM_TOKENS, 4, head_dim)
 
@@ -136,12 +202,15 @@ class _Checks:
             span = Span(rows.start, rows.stop - rows.start, np.arange(_NUM_TOKENS))
             tile_rows = self.kernels.tile_rows if span.num_tokens > 1 else SMALL_TILE_ROWS
             metadata = AttentionMetadata.of([span], 1, 2, tile_rows, self.device)
+            keys = k[:, :num_kv_heads].contiguous()
             return self.kernels.attention(
                 q[rows, : 2 * num_kv_heads].contiguous(),
-                k[:, :num_kv_heads].contiguous(),
-                v[:, :num_kv_heads].contiguous(),
+                keys,
+                keys[..., :latent_size] if latent_size else v[:, :num_kv_heads].contiguous(),
                 metadata,
                 0.1,
+                _WINDOW if has_window else 0,
+                sinks[: 2 * num_kv_heads] if has_sinks else None,
             )
 
         whole = attend(slice(0, _NUM_TOKENS), num_kv_heads=4)

@@ -7,6 +7,8 @@ from rlmesh.errors import ConfigError
 from rlmesh.kernels import devices
 from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels
 from rlmesh.models.decoder import Decoder
+from rlmesh.models.layers.attention import AttentionSpec
+from rlmesh.models.layers.latent_attention import LatentAttentionSpec
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import Hardware
@@ -23,12 +25,31 @@ def kernels_for_model(
             raise ConfigError(f"the {hardware.name} has no fp64; leave kernels at its default")
     if config.attention != "varlen" and hardware.device != "cpu" and not hardware.is_nvidia:
         raise ConfigError(f"attention={config.attention!r} needs one of NVIDIA's cards")
+    check_attention_backend(config.attention, spec)
     kernels = choose_kernels(config.kernels, hardware, lambda: matmul_shapes(spec, ranks))
     if config.attention == "xformers" and kernels != "triton":
         raise ConfigError(
             "attention='xformers' needs one of NVIDIA's cards, with the Triton kernels"
         )
     return kernels
+
+
+def check_attention_backend(backend: str, spec: ModelSpec) -> None:
+    """Raise ConfigError if the model's attention has a feature that only "varlen" computes."""
+    if backend == "varlen":
+        return
+    layers = [block for block in spec.blocks if isinstance(block, AttentionSpec)]
+    lacks = {
+        "latent attention": any(isinstance(block, LatentAttentionSpec) for block in spec.blocks),
+        "attention sinks": any(layer.sinks for layer in layers),
+        "sliding windows": backend == "flex" and any(layer.window for layer in layers),
+        "heads wider than 256": any(layer.head_dim > 256 for layer in layers),
+    }
+    if features := [feature for feature, is_needed in lacks.items() if is_needed]:
+        raise ConfigError(
+            f"attention={backend!r} does not support this model's {' or '.join(features)}; "
+            "use attention='varlen'"
+        )
 
 
 def choose_kernels(

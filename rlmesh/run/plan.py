@@ -19,7 +19,11 @@ from rlmesh.kernels import devices, xformers
 from rlmesh.kernels.quantize import BLOCK
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.mesh.hosts import check_cluster
-from rlmesh.models.batch_invariance import check_batch_invariance, require_exactness
+from rlmesh.models.batch_invariance import (
+    attention_shapes_of,
+    check_batch_invariance,
+    require_exactness,
+)
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.models.hf.tokenizer import open_model
@@ -192,7 +196,7 @@ def _check_device(placement: Placement, config: Config) -> None:
         return
     roles = (role for role in placement.roles if role.judge is None)
     shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
-    problems = check_batch_invariance(kernels, shapes, devices.claim(0))
+    problems = check_batch_invariance(kernels, shapes, devices.claim(0), attention_shapes_of(spec))
     require_exactness(problems, hardware.name, config.exact)
     torch.accelerator.empty_cache()
 

@@ -323,7 +323,8 @@ def save_model(
         noise = np.random.default_rng(zlib.crc32(name.encode())).random(parameter.shape, np.float32)
         # Norms at 1 and biases at 0 would hide their misuse.
         std = 0.2 if parameter.dim() == 1 else config.get_text_config().initializer_range
-        mean = 1 if "norm" in name else 0
+        is_factor = name.endswith(("layer_scalar", "router.scale", "per_expert_scale"))
+        mean = 1 if "norm" in name or is_factor else 0
         values = torch.from_numpy(noise).sub_(0.5).mul_(std * 12**0.5).add_(mean)
         # transformers holds some routers' weights in fp32, but they are published in bf16.
         parameter.data.copy_(values.bfloat16() if parameter.requires_grad else values)

@@ -69,6 +69,40 @@ SHAPES["gemma3"] = {
     "vision_config": _SMALL_TOWER | {"image_size": 28},
     "mm_tokens_per_image": 4,
 }
+_GEMMA4 = (
+    SMALL
+    | _ALTERNATING
+    | {
+        "model_type": "gemma4_text",
+        "num_attention_heads": 4,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "final_logit_softcapping": 3.0,
+    }
+)
+SHAPES["gemma4-shared-keys"] = {
+    "model_type": "gemma4",
+    "text_config": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": _ALTERNATING["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "pad_token_id": 300,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": SMALL["vocab_size"],
+    },
+    "vision_config": _SMALL_TOWER | {"position_embedding_size": 4, "use_clipped_linears": True},
+}
+SHAPES["gemma4-moe"] = _GEMMA4 | {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 48,
+}
 
 # Qwen3.5 and Qwen3-Next
 

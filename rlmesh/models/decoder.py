@@ -26,6 +26,7 @@ from rlmesh.models.layers.block import (
     scaled,
 )
 from rlmesh.models.layers.decoder_layer import DecoderLayer
+from rlmesh.models.layers.embeddings import LayerEmbeddings, embed
 from rlmesh.models.layers.experts import Experts
 from rlmesh.models.layers.linear import Linear, QuantizableModule
 from rlmesh.models.layers.locations import Location, replicated, under
@@ -72,9 +73,14 @@ class Decoder(nn.Module):
         self.recompute = False  # activation checkpointing, layer by layer
         # Each rank has whole blocks of the vocabulary, so the last ranks' tables end in padding.
         vocab_rows = -(-spec.vocab_size // (VOCAB_BLOCK * tp.size)) * VOCAB_BLOCK
-        self.vocab_shard = ShardSpec.split(vocab_rows * tp.size, tp)
+        self.vocab_shard = ShardSpec.split(vocab_rows * tp.size, tp)._replace(total=spec.vocab_size)
         with torch.device("meta"):
             self.embed_tokens = nn.Parameter(torch.empty(vocab_rows, spec.hidden_size))
+            self.layer_embeddings = None
+            if spec.layer_embeddings is not None:
+                self.layer_embeddings = LayerEmbeddings(
+                    spec.layer_embeddings, self.vocab_shard, kernels, tp
+                )
             self.layers = cast(
                 Sequence[DecoderLayer],
                 nn.ModuleList(layer.build(kernels, ranks) for layer in spec.layers),
@@ -136,13 +142,14 @@ class Decoder(nn.Module):
     def locations(self) -> Iterator[Location]:
         """Yield the Hugging Face tensors, in the order in which the gradient's norm is summed."""
         spec = self.spec
-        vocab_shard = self.vocab_shard._replace(total=spec.vocab_size)
-        yield Location(spec.embedding_name, self.embed_tokens, 0, vocab_shard)
+        yield Location(spec.embedding_name, self.embed_tokens, 0, self.vocab_shard)
+        if self.layer_embeddings is not None:
+            yield from under(spec.prefix, self.layer_embeddings.locations())
         for index, layer in enumerate(self.layers):
             yield from under(f"{spec.prefix}.layers.{index}", layer.locations())
         yield from under(spec.prefix, self.norm.locations())
         if self.untied_lm_head is not None:
-            yield Location(spec.lm_head_name, self.untied_lm_head, 0, vocab_shard)
+            yield Location(spec.lm_head_name, self.untied_lm_head, 0, self.vocab_shard)
         if self.vision is not None:
             for name, weight in self.vision.named_weights():
                 yield replicated(name, weight, self.ranks.tp)
@@ -195,7 +202,13 @@ class Decoder(nn.Module):
         }
         recompute = self.recompute and torch.is_grad_enabled()
 
-        residual = scaled(self._embed(batch.input_ids).float(), self.spec.embedding_scale)
+        embeddings = embed(
+            batch.input_ids, self.embed_tokens, self.vocab_shard, self.ranks.tp, self.kernels.dtype
+        )
+        residual = scaled(embeddings.float(), self.spec.embedding_scale)
+        layer_inputs: dict[str, Tensor] = {}
+        if self.layer_embeddings is not None:
+            layer_inputs = self.layer_embeddings(batch.input_ids, residual)
         deepstack_features: list[Tensor] = []  # added to the image tokens after the first layers
         if self.vision is not None and not batch.static_shapes:
             residual, image_rows, deepstack_features = self.vision(residual, batch.images)
@@ -209,7 +222,9 @@ class Decoder(nn.Module):
                 cache=None if batch.caches is None else batch.caches[index],
                 slot_mapping=batch.slot_mapping,
             )
-            hidden, residual = layer(hidden, residual, context, recompute)
+            inputs = {name: layer_inputs[name] for name in layer.spec.inputs}
+            hidden, residual, outputs = layer(hidden, residual, inputs, context, recompute)
+            layer_inputs |= outputs
             if index < len(deepstack_features):
                 residual = residual.index_add(0, image_rows, deepstack_features[index])
         hidden, _ = self.norm(hidden, residual)
@@ -236,14 +251,6 @@ class Decoder(nn.Module):
             return Rotation(cos[batch.positions], sin[batch.positions])
         positions = batch.mrope_positions[:, self.mrope_axes]  # [T, frequencies]
         return Rotation(cos.gather(0, positions), sin.gather(0, positions))
-
-    def _embed(self, input_ids: Tensor) -> Tensor:
-        """Look up the embeddings. A TP rank contributes zeros for the ids that it does not hold."""
-        rows = input_ids - self.vocab_shard.start
-        clamped_rows = rows.clamp(0, self.vocab_shard.size - 1)
-        embeddings = F.embedding(clamped_rows, self.embed_tokens).to(self.kernels.dtype)
-        is_local = rows == clamped_rows
-        return self.ranks.tp.all_reduce(embeddings * is_local[:, None])
 
     def _freeze(self) -> None:
         """Round the parameters to the kernels' dtype, and train none. Buffers stay as they are."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlmesh.models.layers.block import BlockSpec
 from rlmesh.models.layers.decoder_layer import LayerSpec
+from rlmesh.models.layers.embeddings import LayerEmbeddingsSpec
 from rlmesh.models.layers.norm import NormSpec
 
 
@@ -53,6 +54,7 @@ class ModelSpec:
     max_positions: int
     tied_head: bool  # the LM head is the input embedding
     embedding_scale: float = 1.0
+    layer_embeddings: LayerEmbeddingsSpec | None = field(default=None, repr=False)
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     long_context: LongContext | None = None  # see `for_context`

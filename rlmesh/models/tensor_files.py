@@ -40,13 +40,16 @@ def open_tensors(folder: Path) -> dict[str, Any]:
 
 
 def matching_folder(spec: ModelSpec) -> ModelSpec:
-    """Return the spec with its experts stacked or one by one, as its folder has them."""
-    if not spec.num_experts:
+    """Return the spec with its prefix, and its experts stacked or not, as its folder has them."""
+    if not (spec.num_experts or spec.module_prefix):
         return spec
     try:
         stored = open_tensors(spec.folder)
     except ConfigError:  # they may not be downloaded yet, and `check_weights` reports any damage
         return spec
+    # Some versions of transformers save a model under the names that it has in memory.
+    if spec.module_prefix and spec.module_name(spec.embedding_name) in stored:
+        spec = replace(spec, prefix=spec.module_prefix, lm_head_name="lm_head.weight")
     layers = []
     for index, layer in enumerate(spec.layers):
         prefix = f"{spec.prefix}.layers.{index}.{layer.mlp.name}."

@@ -65,7 +65,10 @@ class MemoryEstimator:
         """Estimate a trainer rank with micro-batches of `num_tokens`."""
         spec = self._spec
         # The head and one layer also exist unsharded: in bf16, and as fp32 gradients in flight.
-        head = self._decoder.lm_head.numel() // (4 if spec.lora_rank else 1)
+        head = self._decoder.lm_head.numel()
+        if self._decoder.layer_embeddings is not None:  # they are gathered with the head
+            head += self._decoder.layer_embeddings.table.numel()
+        head //= 4 if spec.lora_rank else 1
         unsharded = 14 * head + 8 * self._num_parameters.total // len(spec.layers)
 
         if recompute:
@@ -75,7 +78,7 @@ class MemoryEstimator:
             if not spec.lora_rank and not spec.fp8:  # the master weights, rounded to bf16
                 saved_for_backward += 2 * self._num_parameters.total
 
-        activations = num_tokens * self._activation_bytes_per_token
+        activations = num_tokens * self._temporary_bytes_per_token
         logits = self._logits_bytes(chunk_logits(self._device_type))
         temporaries = 2 * (activations + logits)
         state = self._training_state_bytes(offload, num_versions)
@@ -105,7 +108,7 @@ class MemoryEstimator:
         """Estimate a rank that only runs forward passes, without any KV cache."""
         num_bf16 = self._num_parameters.total - self._fp8.num_parameters
         weights = 2 * num_bf16 + self._fp8.stored_bytes
-        temporaries = num_tokens * self._activation_bytes_per_token + self._logits_bytes(num_logits)
+        temporaries = num_tokens * self._temporary_bytes_per_token + self._logits_bytes(num_logits)
         temporaries += 2 * self._fp8.conversion_bytes
         if self._kernels.fused:  # the operands and results of the check of cuBLAS's bits
             temporaries += 3 * self._decoder.lm_head.numel() + 3 * num_logits
@@ -148,6 +151,13 @@ class MemoryEstimator:
             stored_bytes=sum(sizes) + sum(weight.scales.nbytes for weight in weights),
             conversion_bytes=8 * max(sizes, default=0),
         )
+
+    @cached_property
+    def _temporary_bytes_per_token(self) -> int:
+        """What one layer needs for a token while it runs, and any embeddings for each layer."""
+        embeddings = self._decoder.layer_embeddings
+        embedding_bytes = embeddings.activation_bytes_per_token() if embeddings else 0
+        return self._activation_bytes_per_token + embedding_bytes
 
     @cached_property
     def _activation_bytes_per_token(self) -> int:

@@ -29,6 +29,11 @@ class LayerSpec:
     def blocks(self) -> tuple[BlockSpec, ...]:
         return self.mixer, self.mlp
 
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the further tensors that it takes, from earlier layers or the embeddings."""
+        return ()
+
     def build(self, kernels: Kernels, ranks: Ranks) -> "DecoderLayer":
         return DecoderLayer(self, kernels, ranks)
 
@@ -54,24 +59,33 @@ class DecoderLayer(nn.Module):
         return self.mixer, self.mlp
 
     def forward(
-        self, hidden: Tensor, residual: Tensor, context: ForwardContext, recompute: bool
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        hidden: Tensor,
+        residual: Tensor,
+        inputs: dict[str, Tensor],
+        context: ForwardContext,
+        recompute: bool,
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Return the MLP's output and the residual stream, which the next norm adds together.
 
         `hidden` and `residual` [T, D] are that pair from the previous layer. With `recompute`, the
         backward pass recomputes the layer's activations instead of keeping them.
+
+        The third result is what later layers may take as `inputs`. Such tensors do not go through
+        the context, as FSDP and the recomputation must see them enter and leave a layer.
         """
         if not recompute:
-            return self._forward(hidden, residual, context)
+            return self._forward(hidden, residual, inputs, context)
         return checkpoint(
             self._forward,
             hidden,
             residual,
+            inputs,
             context,
             use_reentrant=False,
             preserve_rng_state=False,
             # Stopping early would leave the experts, which FSDP wraps on their own, in mid-call.
-            early_stop=not self.spec.mlp.expert_count(),
+            early_stop=not any(block.expert_count() for block in self.spec.blocks),
         )
 
     def locations(self) -> Iterator[Location]:
@@ -95,14 +109,14 @@ class DecoderLayer(nn.Module):
         ]
 
     def _forward(
-        self, hidden: Tensor, residual: Tensor, context: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
+        self, hidden: Tensor, residual: Tensor, inputs: dict[str, Tensor], context: ForwardContext
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         for norm, block, post_norm in self._sublayers():
             x, fp8_x, residual = self._block_input(norm, block, hidden, residual)
             hidden = block(x, fp8_x, context)
             if post_norm is not None:
                 hidden = post_norm.normalize(hidden)
-        return hidden, residual
+        return hidden, residual, {}
 
     def _block_input(
         self, norm: RMSNorm | None, block: Block, hidden: Tensor, residual: Tensor

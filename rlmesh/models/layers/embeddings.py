@@ -1,0 +1,73 @@
+"""Embedding tables, whose rows are sharded over TP, and Gemma 4's embeddings for each layer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlmesh.kernels.registry import Kernels
+from rlmesh.models.layers.linear import Linear
+from rlmesh.models.layers.locations import Location
+from rlmesh.models.layers.norm import NormSpec, RMSNorm
+from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.sharded_tensor import ShardSpec
+
+
+def embed(
+    input_ids: Tensor, table: Tensor, shard: ShardSpec, tp: RankGroup, dtype: torch.dtype
+) -> Tensor:
+    """Look up the embeddings. A TP rank contributes zeros for the ids that it does not hold."""
+    rows = input_ids - shard.start
+    clamped_rows = rows.clamp(0, shard.size - 1)
+    embeddings = F.embedding(clamped_rows, table).to(dtype)
+    is_local = rows == clamped_rows
+    return tp.all_reduce(embeddings * is_local[:, None])
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerEmbeddingsSpec:
+    names: tuple[str, ...]  # for each layer, under which it finds its embedding among its inputs
+    hidden_size: int
+    size: int  # of one layer's embedding
+    norm_eps: float
+
+
+class LayerEmbeddings(nn.Module):
+    """Gives each layer an embedding of the token: a table's, plus a projection of the main one."""
+
+    def __init__(
+        self, spec: LayerEmbeddingsSpec, vocab_shard: ShardSpec, kernels: Kernels, tp: RankGroup
+    ) -> None:
+        super().__init__()
+        self.spec = spec
+        self.vocab_shard = vocab_shard
+        self.kernels = kernels
+        self.tp = tp
+        width = len(spec.names) * spec.size
+        self.table = nn.Parameter(torch.empty(vocab_shard.size, width))
+        self.projection = Linear(spec.hidden_size, [ShardSpec.split(width, tp)], False, kernels, tp)
+        norm = NormSpec(name="per_layer_projection_norm", size=spec.size, eps=spec.norm_eps)
+        self.norm = RMSNorm(norm, kernels, tp)
+
+    def forward(self, input_ids: Tensor, embeddings: Tensor) -> dict[str, Tensor]:
+        """Return each layer's embeddings [T, size], given the scaled main embeddings [T, D]."""
+        spec = self.spec
+        dtype = self.kernels.dtype
+        by_layer = (len(spec.names), spec.size)
+        own_columns = self.projection((embeddings * spec.hidden_size**-0.5).to(dtype))
+        projected = self.tp.all_gather_columns(own_columns).unflatten(1, by_layer)
+        looked_up = embed(input_ids, self.table, self.vocab_shard, self.tp, dtype)
+        total = looked_up.unflatten(1, by_layer).float() * spec.size**0.5
+        total = (total + self.norm.normalize(projected)) * 0.5**0.5
+        return dict(zip(spec.names, total.to(dtype).unbind(1), strict=True))
+
+    def locations(self) -> Iterator[Location]:
+        yield Location("embed_tokens_per_layer.weight", self.table, 0, self.vocab_shard)
+        yield from self.projection.locations("per_layer_model_projection")
+        yield from self.norm.locations()
+
+    def activation_bytes_per_token(self) -> int:
+        """Return an upper estimate of its results, their gradients and its fp32 temporaries."""
+        return 20 * self.table.shape[1]

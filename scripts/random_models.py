@@ -157,6 +157,38 @@ SHAPES["zai-org/GLM-4.7-Flash"] = {
     "routed_scaling_factor": 1.8,
     "topk_method": "noaux_tc",
 }
+SHAPES["openai/gpt-oss-20b"] = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201_088,
+    "num_hidden_layers": 24,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": False,
+}
+SHAPES["zai-org/GLM-4.5-Air"] = {
+    "model_type": "glm4_moe",
+    "vocab_size": 151_552,
+    "num_hidden_layers": 46,
+    "hidden_size": 4096,
+    "intermediate_size": 10_944,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "attention_bias": True,
+    "partial_rotary_factor": 0.5,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": False,
+}
 SHAPES["Qwen/Qwen3-VL-4B-Instruct"] = {
     "model_type": "qwen3_vl",
     "text_config": SHAPES["Qwen/Qwen3-4B"] | {"model_type": "qwen3_vl_text"},

@@ -12,13 +12,22 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rlmesh.kernels import attention, attention_backward, fp8, fp8_backward, long_decode, matmul
+from rlmesh.kernels import (
+    attention,
+    attention_backward,
+    fp8,
+    fp8_backward,
+    grouped,
+    long_decode,
+    matmul,
+)
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetWeights
 from rlmesh.kernels.latent import LatentNorm
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.quantize import Quantized, quantize_blocks
 from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
+from rlmesh.kernels.router import Routing
 from rlmesh.kernels.softmax import SoftmaxTerm
 from rlmesh.kernels.state_tree import StateTree
 from rlmesh.kernels.swiglu import GELU_TANH, SIGMOID, SILU, Activation
@@ -56,6 +65,17 @@ def launch_everything():
         kernels.grouped_matmul(zeros(M, 64), zeros(4, 64, 64), ends)
         kernels.grouped_matmul(zeros(M, 64), zeros(4, 64, 64).mT, ends)
     kernels.grouped_weight_grad(zeros(8, 64), zeros(8, 64), ends, torch.float32)
+    for rows in (16, 256):  # gpt-oss's experts in decoding and in training
+        x = torch.empty(4 * rows, 2880, dtype=torch.bfloat16)
+        weights = torch.empty(4, 2880, 2880, dtype=torch.bfloat16)
+        kernels.grouped_matmul(x, weights, ends, weights[:, 0].contiguous())
+    kernels.grouped_matmul(x, weights.mT, ends)
+    kernels.grouped_weight_grad(x, x, ends, torch.float32, torch.empty(weights.shape))
+    kernels.unrounded_matmul(zeros(128, 2880), zeros(32, 2880), zeros(32))
+    kernels.route(zeros(2, 512), Routing(experts_per_token=10, normalize=False))
+    in_groups = Routing(experts_per_token=8, scoring="sigmoid", num_groups=8, groups_per_token=4)
+    kernels.route(torch.zeros(2, 256), in_groups, torch.zeros(256))
+    kernels.combine_backward(zeros(2, 64), zeros(4, 64), ends.long().view(2, 2), torch.zeros(2, 2))
     kernels.sort(ends.long(), 4)
     kernels.combine(zeros(4, 64), ends.long().view(2, 2), torch.zeros(2, 2))
     for activation in (SILU, GELU_TANH, SIGMOID, Activation("clamped", 1.702, 7.0)):
@@ -138,7 +158,7 @@ def main(capability):
     driver = mock.Mock(get_current_device=lambda: 0)
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    for module in (matmul, attention, attention_backward, long_decode, fp8):
+    for module in (matmul, attention, attention_backward, long_decode, fp8, grouped):
         module.device_limits = lambda _: card
 
     def compile_only(self, *args, **options):

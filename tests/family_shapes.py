@@ -132,7 +132,6 @@ SHAPES["glm4-moe"] = SMALL | {
     "model_type": "glm4_moe",
     "head_dim": 32,
     "num_attention_heads": 4,
-    "partial_rotary_factor": 1.0,
     "attention_bias": True,
     "use_qk_norm": True,
     "moe_intermediate_size": 48,
@@ -141,6 +140,16 @@ SHAPES["glm4-moe"] = SMALL | {
     "topk_group": 2,
     "num_experts_per_tok": 3,
     "routed_scaling_factor": 2.5,
+}
+SHAPES["gpt-oss"] = SMALL | {
+    "model_type": "gpt_oss",
+    "head_dim": 16,
+    "num_attention_heads": 8,
+    "sliding_window": WINDOW,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 1.5,  # which these weights often exceed
+    "max_position_embeddings": 131_072,
 }
 
 # DeepSeek-V3 and GLM-4.7-Flash

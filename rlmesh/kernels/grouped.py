@@ -12,6 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlmesh.kernels.matmul import Tile, device_limits
+
+_WEIGHT_GRAD_TILE = Tile(128, 128, 32, 8, 3)
+
 
 @triton.jit
 def find_tile(expert_ends_ptr, tile, E: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr):
@@ -37,17 +41,22 @@ def _grouped_matmul_kernel(
     E: tl.constexpr, BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    expert, first_row, end_row = find_tile(expert_ends_ptr, tl.program_id(0), E, BLOCK_E, BLOCK_M)
+    # Programs are ordered in groups of eight row tiles, which share their operands in the L2 cache.
+    grid_n = tl.cdiv(N, BLOCK_N)
+    grid_m = tl.num_programs(0) // grid_n
+    program = tl.program_id(0)
+    row_tile, column_tile = tl.swizzle2d(program // grid_n, program % grid_n, grid_m, grid_n, 8)
+    expert, first_row, end_row = find_tile(expert_ends_ptr, row_tile, E, BLOCK_E, BLOCK_M)
     if end_row > 0:
         rows = first_row + tl.arange(0, BLOCK_M)
-        columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+        columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
         ks = tl.arange(0, BLOCK_K)
-        x_ptrs = x_ptr + tl.minimum(rows, end_row - 1).to(tl.int64)[:, None] * K + ks[None, :]
+        x_ptrs = x_ptr + rows.to(tl.int64)[:, None] * K + ks[None, :]
         weight_ptr += expert * N * K
         weight_ptrs = weight_ptr + columns[None, :] * stride_n + ks[:, None] * stride_k
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k in range(0, K, BLOCK_K):
-            x = tl.load(x_ptrs + k, ks[None, :] < K - k, 0.0)
+            x = tl.load(x_ptrs + k, (rows < end_row)[:, None] & (ks[None, :] < K - k), 0.0)
             mask = (ks[:, None] < K - k) & (columns < N)[None, :]
             weight = tl.load(weight_ptrs + k * stride_k, mask, 0.0)
             acc = tl.dot(x, weight, acc)
@@ -60,22 +69,37 @@ def _grouped_matmul_kernel(
 
 @triton.jit
 def _grouped_weight_grad_kernel(
-    d_out_ptr, x_ptr, d_weight_ptr, expert_ends_ptr, N, K,
-    BLOCK: tl.constexpr, BLOCK_M: tl.constexpr,
+    d_out_ptr, x_ptr, d_weight_ptr, expert_ends_ptr, N, K, ACCUMULATE: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     expert = tl.program_id(2)
-    n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
     first_row = tl.load(expert_ends_ptr + expert - 1, expert > 0, 0)
     end_row = tl.load(expert_ends_ptr + expert)
-    acc = tl.zeros((BLOCK, BLOCK), tl.float32)
-    for start in range(first_row, end_row, BLOCK_M):
-        rows = (start + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    for start in range(first_row, end_row, BLOCK_ROWS):
+        rows = (start + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
         d_out = tl.load(d_out_ptr + rows * N + n[None, :], (rows < end_row) & (n < N)[None, :], 0.0)
         x = tl.load(x_ptr + rows * K + k[None, :], (rows < end_row) & (k < K)[None, :], 0.0)
         acc = tl.dot(tl.trans(d_out), x, acc)
     d_weight_ptrs = d_weight_ptr + (expert.to(tl.int64) * N + n[:, None]) * K + k[None, :]
-    tl.store(d_weight_ptrs, acc, (n < N)[:, None] & (k < K)[None, :])
+    mask = (n < N)[:, None] & (k < K)[None, :]
+    if ACCUMULATE:
+        acc += tl.load(d_weight_ptrs, mask, 0.0)
+    tl.store(d_weight_ptrs, acc, mask)
+
+
+def _choose_tile(rows_per_expert: float, N: int, K: int, device: torch.device) -> Tile:
+    """Choose a tile that holds most experts' rows whole, so that their weights are read once."""
+    if rows_per_expert <= 8:
+        return Tile(16, 64, 128, 4, 3)
+    if rows_per_expert <= 48:
+        return Tile(64, 128, 64, 4, 4)
+    is_large = rows_per_expert >= 256 and min(N, K) >= 2048
+    if is_large and device_limits(device).shared_memory_bytes >= 200_000:
+        return Tile(128, 256, 64, 8, 4)
+    return Tile(128, 128, 64, 8, 3)
 
 
 def grouped_matmul(
@@ -91,30 +115,32 @@ def grouped_matmul(
     out = x.new_empty(M, N)
     if M == 0:
         return out
-    has_few_rows = M <= 32 * E
-    block_m = 16 if has_few_rows else 128
-    block_n = 64 if has_few_rows else 128
-    block_k = 128 if has_few_rows else 64
-    grid_m = M // block_m + min(E, M)  # each expert may end in a partial tile
-    _grouped_matmul_kernel[(grid_m, triton.cdiv(N, block_n))](
+    tile = _choose_tile(M / E, N, K, x.device)
+    grid_m = M // tile.block_m + min(E, M)  # each expert may end in a partial tile
+    _grouped_matmul_kernel[(grid_m * triton.cdiv(N, tile.block_n),)](
         x.contiguous(), weights, biases, out, expert_ends, N, K, *weights.stride()[1:],
-        E, triton.next_power_of_2(E), block_m, block_n, block_k,
-        num_warps=4 if has_few_rows else 8, num_stages=3,
+        E, triton.next_power_of_2(E), tile.block_m, tile.block_n, tile.block_k,
+        num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
     return out
 
 
 def grouped_weight_grad(
-    d_out: Tensor, x: Tensor, expert_ends: Tensor, dtype: torch.dtype
+    d_out: Tensor, x: Tensor, expert_ends: Tensor, dtype: torch.dtype, acc: Tensor | None = None
 ) -> Tensor:
-    """Return the weights' gradient [E, N, K]: each expert's d_out [rows, N].T @ x [rows, K]."""
+    """Return the weights' gradient [E, N, K]: each expert's d_out [rows, N].T @ x [rows, K].
+
+    If `acc` is given, the gradient is added to it in place, without being stored first.
+    """
     E = len(expert_ends)
     N = d_out.shape[1]
     K = x.shape[1]
-    d_weights = x.new_empty(E, N, K, dtype=dtype)
-    _grouped_weight_grad_kernel[(triton.cdiv(N, 128), triton.cdiv(K, 128), E)](
-        d_out.contiguous(), x.contiguous(), d_weights, expert_ends, N, K,
-        BLOCK=128, BLOCK_M=32, num_warps=8,
+    d_weights = x.new_empty(E, N, K, dtype=dtype) if acc is None else acc
+    tile = _WEIGHT_GRAD_TILE
+    _grouped_weight_grad_kernel[(triton.cdiv(N, tile.block_m), triton.cdiv(K, tile.block_n), E)](
+        d_out.contiguous(), x.contiguous(), d_weights, expert_ends, N, K, acc is not None,
+        tile.block_m, tile.block_n, tile.block_k,
+        num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
     return d_weights
 
@@ -137,10 +163,17 @@ def grouped_matmul_torch(
 
 
 def grouped_weight_grad_torch(
-    d_out: Tensor, x: Tensor, expert_ends: Tensor, dtype: torch.dtype, operand_dtype: torch.dtype
+    d_out: Tensor,
+    x: Tensor,
+    expert_ends: Tensor,
+    dtype: torch.dtype,
+    acc: Tensor | None = None,
+    *,
+    operand_dtype: torch.dtype,
 ) -> Tensor:
     """Compute `grouped_weight_grad` with one library matmul for each expert."""
     d_out = d_out.to(operand_dtype)
     x = x.to(operand_dtype)
     bounds = pairwise([0, *expert_ends.tolist()])
-    return torch.stack([(d_out[start:end].T @ x[start:end]).to(dtype) for start, end in bounds])
+    d_weights = torch.stack([(d_out[a:b].T @ x[a:b]).to(dtype) for a, b in bounds])
+    return d_weights if acc is None else acc.add_(d_weights)

@@ -32,7 +32,7 @@ class DeviceLimits(NamedTuple):
     shared_memory_bytes: int  # the most that one program may use
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     block_m: int
     block_n: int
     block_k: int
@@ -42,14 +42,14 @@ class _Tile(NamedTuple):
 
 # Largest first. Every tile adds K in the same order, so the choice affects speed alone.
 _TILES = (
-    _Tile(128, 128, 64, 8, 3),
-    _Tile(64, 128, 128, 4, 4),
-    _Tile(64, 64, 128, 4, 6),
-    _Tile(64, 64, 128, 4, 3),  # for GPUs with less shared memory
-    _Tile(64, 32, 128, 4, 4),
-    _Tile(16, 64, 128, 4, 4),
-    _Tile(16, 32, 128, 4, 8),
-    _Tile(16, 16, 512, 2, 4),
+    Tile(128, 128, 64, 8, 3),
+    Tile(64, 128, 128, 4, 4),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 64, 128, 4, 3),  # for GPUs with less shared memory
+    Tile(64, 32, 128, 4, 4),
+    Tile(16, 64, 128, 4, 4),
+    Tile(16, 32, 128, 4, 8),
+    Tile(16, 16, 512, 2, 4),
 )
 
 
@@ -92,7 +92,7 @@ def device_limits(device: torch.device) -> DeviceLimits:
 
 
 @cache
-def _choose_tile(M: int, N: int, limits: DeviceLimits) -> _Tile:
+def _choose_tile(M: int, N: int, limits: DeviceLimits) -> Tile:
     """Return the largest tile that fits in shared memory and still gives most SMs a program."""
     usable = []
     for tile in _TILES:
@@ -122,10 +122,10 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def unrounded_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """Return x [M, K] @ weight [N, K].T in fp32, for a narrow weight such as a router's."""
+def unrounded_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return the result of `matmul` in fp32, for a narrow weight such as a router's."""
     out = x.new_empty(len(x), len(weight), dtype=torch.float32)
-    return _triton_matmul(x.contiguous(), weight, None, out)
+    return _triton_matmul(x.contiguous(), weight, bias, out)
 
 
 def _triton_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:

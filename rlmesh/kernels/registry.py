@@ -46,13 +46,14 @@ class Kernels:
     backward_matmul: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     accumulate_matmul: Callable[[Tensor, Tensor, Tensor], None]
     grouped_matmul: Callable[..., Tensor]
-    grouped_weight_grad: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+    grouped_weight_grad: Callable[..., Tensor]
     fp8_matmul: Callable[..., Tensor]
     fp8_grouped_matmul: Callable[..., Tensor]
-    unrounded_matmul: Callable[[Tensor, Tensor], Tensor]
+    unrounded_matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     route: Callable[..., tuple[Tensor, Tensor]]
     sort: Callable[[Tensor, int], routing.SortResult]
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
+    combine_backward: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
     rms_norm: Callable[..., Tensor]
     rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
@@ -102,6 +103,7 @@ def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
         route=partial(router.route_torch, compute_dtype=compute_dtype),
         sort=routing.sort_torch,
         combine=routing.combine_torch,
+        combine_backward=routing.combine_backward_torch,
         add_rms_norm=partial(norm.add_rms_norm_torch, compute_dtype=compute_dtype),
         rms_norm=partial(norm.rms_norm_torch, compute_dtype=compute_dtype),
         rope=partial(rope.rope_torch, compute_dtype=compute_dtype),
@@ -138,6 +140,7 @@ KERNELS = {
         route=router.route,
         sort=routing.sort,
         combine=routing.combine,
+        combine_backward=routing.combine_backward,
         add_rms_norm=norm.add_rms_norm,
         rms_norm=norm.rms_norm,
         rope=rope.rope,

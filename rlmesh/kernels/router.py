@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -124,7 +125,7 @@ class _Route(torch.autograd.Function):
         wide = logits.float()
         chosen = wide.gather(1, expert_ids)
         # A weight is a score over a total. This is the gradient of the scores' logarithms.
-        log_scores = torch.nn.functional.logsigmoid(chosen) if is_sigmoid else chosen
+        log_scores = F.logsigmoid(chosen) if is_sigmoid else chosen
         if routing.normalize:
             shares = log_scores.softmax(1)
         else:
@@ -185,8 +186,11 @@ def _rank_in_groups(ranking: Tensor, routing: Routing) -> Tensor:
     return ranking.argsort(dim=1, descending=True, stable=True)
 
 
-def unrounded_matmul_torch(x: Tensor, weight: Tensor, compute_dtype: torch.dtype) -> Tensor:
+def unrounded_matmul_torch(
+    x: Tensor, weight: Tensor, bias: Tensor | None, compute_dtype: torch.dtype
+) -> Tensor:
     """Compute `matmul.unrounded_matmul` with elementwise operations, whose order is fixed."""
     weight = weight.to(compute_dtype)
     chunks = x.to(compute_dtype).split(max(_PORTABLE_PRODUCTS // weight.numel(), 1))
-    return torch.cat([ordered_sum(chunk[:, None] * weight)[..., 0] for chunk in chunks])
+    out = torch.cat([ordered_sum(chunk[:, None] * weight)[..., 0] for chunk in chunks])
+    return out if bias is None else out + bias

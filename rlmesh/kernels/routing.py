@@ -51,6 +51,23 @@ def _combine_kernel(
     tl.store(out_ptr + token * D + columns, acc, columns < D)
 
 
+@triton.jit
+def _combine_backward_kernel(
+    d_out_ptr, x_ptr, token_rows_ptr, weights_ptr, d_x_ptr, d_weights_ptr, D,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    choice = tl.program_id(0).to(tl.int64)
+    row = tl.load(token_rows_ptr + choice)
+    weight = tl.load(weights_ptr + choice)
+    products = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, D, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        d_out = tl.load(d_out_ptr + choice // TOP_K * D + columns, columns < D, 0.0).to(tl.float32)
+        products += d_out * tl.load(x_ptr + row * D + columns, columns < D, 0.0).to(tl.float32)
+        tl.store(d_x_ptr + row * D + columns, d_out * weight, columns < D)
+    tl.store(d_weights_ptr + choice, tl.sum(products))
+
+
 def sort(ids: Tensor, num_ids: int) -> SortResult:
     """Stably sort ids [M] in range(num_ids). The id `num_ids` is padding, and goes after them."""
     inverse_order = torch.empty_like(ids)
@@ -88,3 +105,27 @@ def combine_torch(x: Tensor, token_rows: Tensor, weights: Tensor) -> Tensor:
     pairs = zip(token_rows.T, weights.T, strict=True)
     terms = [x[rows] * row_weights[:, None] for rows, row_weights in pairs]
     return sum(terms[1:], terms[0]).to(x.dtype)
+
+
+def combine_backward(
+    d_out: Tensor, x: Tensor, token_rows: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `combine`'s x and weights. A row of padding gets zeros."""
+    T, top_k = token_rows.shape
+    d_x = torch.empty_like(x) if len(x) == T * top_k else torch.zeros_like(x)
+    d_weights = weights.new_empty(T, top_k)
+    _combine_backward_kernel[(T * top_k,)](
+        d_out.contiguous(), x.contiguous(), token_rows.contiguous(), weights.contiguous(),
+        d_x, d_weights, x.shape[1], top_k, _BLOCK,
+    )  # fmt: skip
+    return d_x, d_weights
+
+
+def combine_backward_torch(
+    d_out: Tensor, x: Tensor, token_rows: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Compute `combine_backward` in torch."""
+    d_out = d_out[:, None].to(weights.dtype)  # [T, 1, D]
+    d_x = torch.zeros_like(x)
+    d_x[token_rows] = (d_out * weights[..., None]).to(x.dtype)
+    return d_x, (x[token_rows] * d_out).sum(2)

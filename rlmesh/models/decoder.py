@@ -178,20 +178,20 @@ class Decoder(nn.Module):
 
     @contextmanager
     def fused_grad_accumulation(self) -> Iterator[None]:
-        """Let linear layers add their weight gradients straight into an existing fp32 `.grad`.
+        """Let linear layers and experts add their gradients straight into an fp32 `.grad`.
 
         This is Megatron's gradient accumulation fusion, which saves storing each gradient before
         adding it. Autograd then never sees those gradients, so a forward pass that is made in this
         context must be followed by `backward()`, and not by `torch.autograd.grad`.
         """
-        linears = self._linears()
-        for linear in linears:
-            linear.fuse_grad_accumulation = True
+        modules = [*self._linears(), *self.experts()]
+        for module in modules:
+            module.fuse_grad_accumulation = True
         try:
             yield
         finally:
-            for linear in linears:
-                linear.fuse_grad_accumulation = False
+            for module in modules:
+                module.fuse_grad_accumulation = False
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Return the final hidden states [rows, D] of the tokens in `batch.logits_indices`."""

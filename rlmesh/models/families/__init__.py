@@ -80,8 +80,10 @@ def _check_raw_config(raw: dict[str, Any], folder: Path) -> None:
         if values is not None and section.get(key) is not None and section[key] not in values:
             raise unsupported(folder, key, section[key])
     quantization = raw.get("quantization_config")
-    if quantization is not None and not _is_block_fp8(quantization):
-        hint = "only FP8 in blocks of 128 x 128 is"
+    is_mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    is_readable = family.reads_mxfp4 if is_mxfp4 else _is_block_fp8(quantization)
+    if quantization is not None and not is_readable:
+        hint = "only FP8 in blocks of 128 x 128 is, and gpt-oss's MXFP4"
         raise unsupported(folder, "quantization_config", quantization, hint)
 
 

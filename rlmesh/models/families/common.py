@@ -42,6 +42,7 @@ class Family:
     # Keys of config.json with the values that it implements, or None for any, where that differs
     # from most families.
     implemented: Mapping[str, tuple[Any, ...] | None] = field(default_factory=dict)
+    reads_mxfp4: bool = False  # its experts may be stored so
 
 
 def unsupported(folder: Path, key: str, value: Any, hint: str = "") -> ConfigError:

@@ -8,6 +8,7 @@ from rlmesh.models.families.common import (
     layer_spec,
     mlp_spec,
     model_spec,
+    rope_spec,
 )
 from rlmesh.models.layers.block import BlockSpec
 from rlmesh.models.layers.experts import SCORE_BIAS_NAME, MoESpec
@@ -17,7 +18,8 @@ from rlmesh.models.spec import ModelSpec
 def glm4_moe(source: Source) -> ModelSpec:
     config = source.config
     qk_norm_eps = config.rms_norm_eps if config.use_qk_norm else None
-    attention = attention_spec(source, qk_norm_eps=qk_norm_eps, out_bias=False)
+    rope = rope_spec(source, partial=True)
+    attention = attention_spec(source, rope=rope, qk_norm_eps=qk_norm_eps, out_bias=False)
     indices = range(config.num_hidden_layers)
     return sigmoid_moe_model(
         source, attention, [index >= config.first_k_dense_replace for index in indices]

@@ -16,6 +16,7 @@ from rlmesh.errors import ConfigError, RunError
 from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized, dequantize
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import SCALE_SUFFIX, inference_state_dict, quantize_weight
+from rlmesh.models.hf import mxfp4
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.state_dict import StoredRows, as_stored, sharded_state_dict, stored_rows
 from rlmesh.models.tensor_files import INDEX_FILE, open_tensors
@@ -86,6 +87,11 @@ def check_weights(decoder: Decoder) -> None:
     quantized = {name for name in present if _is_block_fp8(readers, name, folder)}
     for name in quantized:
         del readers[name + SCALE_SUFFIX]
+    for name in sorted(expected.keys() - present):
+        if name + mxfp4.BLOCKS_SUFFIX in readers:
+            mxfp4.check_stored(readers, name, expected.pop(name).shape, folder)
+            del readers[name + mxfp4.BLOCKS_SUFFIX]
+            del readers[name + mxfp4.SCALES_SUFFIX]
     missing = sorted(expected.keys() - readers.keys())
     if missing:
         raise ConfigError(
@@ -150,12 +156,13 @@ def load_weights(decoder: Decoder) -> Decoder:
     readers = open_tensors(spec.folder)
     for name, stored in stored_rows(decoder).items():
         shard = weights.get(name)
-        if shard is None or stored.name not in readers:
+        is_stored = stored.name in readers or stored.name + mxfp4.BLOCKS_SUFFIX in readers
+        if shard is None or not is_stored:
             continue
         if shard.tensor.dtype == FP8_DTYPE:
             _load_fp8(readers, stored, shard, inference_weights[name + SCALE_SUFFIX])
         else:
-            shard.tensor.copy_(_read_part(readers, stored, shard.rows))
+            shard.tensor.copy_(_read_part(readers, stored, shard.rows, decoder.device))
     for name, shard in weights.items():
         if name.endswith("lora_A.weight"):  # B stays at zero, as in PEFT
             _init_lora_a(name, shard, spec.lora_seed)
@@ -183,7 +190,7 @@ def _load_fp8(
     block_rows = BLOCK if values.tensor.dim() == 2 else 1  # a row of stacked experts is a matrix
     start = rows.start // block_rows * block_rows
     stop = min(-(-rows.stop // block_rows) * block_rows, values.total)
-    blocks = _read_part(readers, stored, range(start, stop))
+    blocks = _read_part(readers, stored, range(start, stop), values.tensor.device)
     quantized = quantize_weight(blocks.to(values.tensor.device))
     values.tensor.copy_(quantized.values.narrow(0, rows.start - start, len(rows)))
     scales.tensor.copy_(quantized.scales.narrow(0, rows.start - start, len(rows)))
@@ -197,11 +204,17 @@ def _init_lora_a(name: str, shard: ShardedTensor, seed: int) -> None:
     shard.tensor.copy_(torch.from_numpy(full[shard.rows]).float())
 
 
-def _read_part(readers: dict[str, Any], stored: StoredRows, rows: range) -> torch.Tensor:
-    """Read these rows of a tensor as a state dict has it."""
-    first_row = stored.first_row
-    tensor = _read_rows(readers, stored.name, range(first_row + rows.start, first_row + rows.stop))
-    return tensor.mT if stored.transposed else tensor
+def _read_part(
+    readers: dict[str, Any], stored: StoredRows, rows: range, device: torch.device
+) -> torch.Tensor:
+    """Read these rows of a tensor as a state dict has it. MXFP4 is unpacked on `device`."""
+    rows = range(stored.first_row + rows.start, stored.first_row + rows.stop)
+    if stored.name in readers:
+        tensor = _read_rows(readers, stored.name, rows)
+    else:
+        tensor = mxfp4.read_experts(readers, stored.name, rows, device)
+    # A CPU is slow to transpose.
+    return tensor.to(device).mT if stored.transposed else tensor
 
 
 def _read_rows(readers: dict[str, Any], name: str, rows: range) -> torch.Tensor:

@@ -5,6 +5,7 @@ Shapes: T tokens, k experts for each token, D the hidden size, E this rank's exp
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.router import Routing, route_torch
+from rlmesh.kernels.routing import combine_backward_torch
 from rlmesh.kernels.swiglu import SIGMOID, SILU, Activation
 from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext
-from rlmesh.models.layers.linear import Linear, QuantizableModule
+from rlmesh.models.layers.linear import Linear, QuantizableModule, has_fp32_grad
 from rlmesh.models.layers.locations import Location, replicated, under
 from rlmesh.models.layers.mlp import MLP, MLPSpec
 from rlmesh.parallel.collectives import RankGroup
@@ -71,24 +73,28 @@ class MoESpec(BlockSpec):
 
 
 class _UnroundedMatmul(torch.autograd.Function):
-    """x @ weight.T in fp32. A master weight is rounded, as in a linear layer."""
+    """x @ weight.T + bias in fp32. A master weight is rounded, as in a linear layer."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, kernels: Kernels) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels
+    ) -> Tensor:
         ctx.kernels = kernels
         ctx.weight_dtype = weight.dtype
         weight = weight.to(x.dtype)
         ctx.save_for_backward(x, weight)
-        return kernels.unrounded_matmul(x, weight)
+        return kernels.unrounded_matmul(x, weight, None if bias is None else bias.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
+        _, needs_d_weight, needs_d_bias, _ = ctx.needs_input_grad
+        d_bias = d_out.sum(0) if needs_d_bias else None
         d_out = d_out.to(x.dtype)
         d_weight = None
-        if ctx.needs_input_grad[1]:
+        if needs_d_weight:
             d_weight = ctx.kernels.backward_matmul(d_out.T, x, ctx.weight_dtype)
-        return ctx.kernels.backward_matmul(d_out, weight, x.dtype), d_weight, None
+        return ctx.kernels.backward_matmul(d_out, weight, x.dtype), d_weight, d_bias, None
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -104,12 +110,14 @@ class _GroupedMatmul(torch.autograd.Function):
         weights: Tensor,
         biases: Tensor | None,
         expert_ends: Tensor,
-        kernels: Kernels,
+        experts: "Experts",
         fp8_weights: Quantized | None,
         fp8_x: Quantized | None,
     ) -> Tensor:
+        kernels = experts.kernels
         ctx.kernels = kernels
-        ctx.weight_dtype = weights.dtype
+        ctx.master_weights = weights
+        ctx.fuse_grad_accumulation = experts.fuse_grad_accumulation
         if biases is not None:
             biases = biases.to(x.dtype)
         if fp8_weights is not None:
@@ -126,12 +134,14 @@ class _GroupedMatmul(torch.autograd.Function):
         _, needs_d_weights, needs_d_biases, *_ = ctx.needs_input_grad
         d_weights = None
         d_biases = None
-        if needs_d_weights:
-            d_weights = kernels.grouped_weight_grad(d_out, x, expert_ends, ctx.weight_dtype)
+        master = ctx.master_weights
+        if ctx.fuse_grad_accumulation and has_fp32_grad(master, x.dtype):
+            kernels.grouped_weight_grad(d_out, x, expert_ends, master.dtype, master.grad)
+        elif needs_d_weights:
+            d_weights = kernels.grouped_weight_grad(d_out, x, expert_ends, master.dtype)
         if needs_d_biases:  # a bias is a weight whose input is 1, here 16 times for alignment
             ones = x.new_ones(len(x), 16)
-            d_biases = kernels.grouped_weight_grad(d_out, ones, expert_ends, ctx.weight_dtype)
-            d_biases = d_biases[..., 0]
+            d_biases = kernels.grouped_weight_grad(d_out, ones, expert_ends, master.dtype)[..., 0]
         d_x = kernels.grouped_matmul(d_out, weights.to(x.dtype).mT, expert_ends)
         return d_x, d_weights, d_biases, None, None, None, None
 
@@ -164,16 +174,13 @@ class _Combine(torch.autograd.Function):
     def forward(
         ctx: Any, outputs: Tensor, token_rows: Tensor, weights: Tensor, kernels: Kernels
     ) -> Tensor:
+        ctx.kernels = kernels
         ctx.save_for_backward(outputs, token_rows, weights)
         return kernels.combine(outputs, token_rows, weights)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        outputs, token_rows, weights = ctx.saved_tensors
-        d_out = d_out[:, None].to(weights.dtype)  # [T, 1, D]
-        d_outputs = torch.zeros_like(outputs)
-        d_outputs[token_rows] = (d_out * weights[..., None]).to(outputs.dtype)
-        d_weights = (outputs[token_rows] * d_out).sum(2)
+        d_outputs, d_weights = ctx.kernels.combine_backward(d_out, *ctx.saved_tensors)
         return d_outputs, None, d_weights, None
 
 
@@ -217,12 +224,12 @@ class Experts(QuantizableModule):
         fp8_gate_up = self.fp8.get("gate_up_proj")
         fp8_down = self.fp8.get("down_proj")
         x = _GroupedMatmul.apply(
-            x, self.gate_up_proj, self.gate_up_bias, expert_ends, kernels, fp8_gate_up, None
+            x, self.gate_up_proj, self.gate_up_bias, expert_ends, self, fp8_gate_up, None
         )
         fp8_x = kernels.fp8_buffer(len(x), x.shape[1] // 2, x.device)
         x = kernels.swiglu(x, fp8_x, self.spec.activation)
         x = _GroupedMatmul.apply(
-            x, self.down_proj, self.down_bias, expert_ends, kernels, fp8_down, fp8_x
+            x, self.down_proj, self.down_bias, expert_ends, self, fp8_down, fp8_x
         )
         return x, token_rows
 
@@ -260,6 +267,9 @@ class MixtureOfExperts(Block):
     def __init__(self, spec: MoESpec, kernels: Kernels, ranks: Ranks) -> None:
         super().__init__()
         tp = ranks.tp
+        if not spec.fused_routing:
+            route = partial(route_torch, compute_dtype=kernels.compute_dtype)
+            kernels = replace(kernels, route=route, combine_backward=combine_backward_torch)
         self.spec = spec
         self.kernels = kernels
         self.tp = tp
@@ -348,12 +358,10 @@ class MixtureOfExperts(Block):
         spec = self.spec
         kernels = self.kernels
         if spec.fp32_logits:
-            logits = _UnroundedMatmul.apply(x, self.router.weight, kernels)
+            logits = _UnroundedMatmul.apply(x, self.router.weight, self.router.bias, kernels)
         else:
             logits = self.router(x)
-        if spec.fused_routing:
-            return kernels.route(logits, spec.routing, self.score_bias)
-        return route_torch(logits, spec.routing, compute_dtype=kernels.compute_dtype)
+        return kernels.route(logits, spec.routing, self.score_bias)
 
     def _dispatch(
         self, x: Tensor, expert_ids: Tensor, static_shapes: bool

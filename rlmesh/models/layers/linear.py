@@ -33,6 +33,7 @@ class QuantizableModule(nn.Module):
         super().__init__()
         self.weight_shards = weight_shards
         self.group = group
+        self.fuse_grad_accumulation = False  # see `Decoder.fused_grad_accumulation`
         # The quantised weights by name, or none in a bf16 model. FSDP does not shard these.
         self.fp8: dict[str, Quantized] = {}
 
@@ -57,6 +58,12 @@ class QuantizableModule(nn.Module):
             if weight.dtype == FP8_DTYPE:  # a frozen model keeps no other copy of the weight
                 quantized = replace(quantized, values=weight.detach())
             self.fp8[name] = quantized
+
+
+def has_fp32_grad(weight: Tensor, activation_dtype: torch.dtype) -> bool:
+    """Tell whether this is a master weight that has a gradient to add to."""
+    # Under FSDP the weight is a rounded copy, and FSDP accumulates the gradient itself.
+    return weight.is_leaf and weight.grad is not None and weight.dtype != activation_dtype
 
 
 class _Matmul(torch.autograd.Function):
@@ -108,9 +115,7 @@ class _Matmul(torch.autograd.Function):
 
         d_x = kernels.backward_matmul(d_out, weight.to(x.dtype), x.dtype)
         d_weight = None
-        # Under FSDP the weight is a rounded copy, and FSDP accumulates the gradient itself.
-        has_fp32_grad = master.is_leaf and master.grad is not None and master.dtype != x.dtype
-        if ctx.fuse_grad_accumulation and has_fp32_grad:
+        if ctx.fuse_grad_accumulation and has_fp32_grad(master, x.dtype):
             kernels.accumulate_matmul(master.grad, d_out.T, x)
         elif needs_d_weight:
             d_weight = kernels.backward_matmul(d_out.T, x, master.dtype)
@@ -143,7 +148,6 @@ class Linear(QuantizableModule):
         sizes = [shard.size for shard in shards]
         self.adapter_rows = [sum(sizes[:num_fused]), *sizes[num_fused:]]
         self.lora_scale: float | None = None
-        self.fuse_grad_accumulation = False
 
     def add_adapters(self, rank: int, scale: float) -> None:
         """Add a LoRA adapter to each projection. A TP rank has all of A and its own rows of B."""

@@ -14,6 +14,7 @@ from rlmesh.kernels.matmul import DeviceLimits, cancelling_operands
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.batch_invariance import attention_shapes_of, check_batch_invariance
+from rlmesh.models.layers.block import AttentionKind
 from rlmesh.placement.kernel_choice import check_attention_backend
 from tests import tiny
 from tests.test_kernels import (
@@ -137,7 +138,8 @@ def test_every_way_to_decode_has_the_bits_of_prefill(G, dim, rope_dim, window, m
     assert_same_bits(attend(TRITON, q, decode), expected)
 
     monkeypatch.setattr(attention, "_sharing_pays", lambda *_: True)
-    shared = SharedPrefix(*(torch.from_numpy(x).to(DEVICE) for x in shared_keys(table, 4, 16, 2)))
+    found = shared_keys(table, np.array(positions), 4, 16, AttentionKind(2))
+    shared = SharedPrefix(*(torch.from_numpy(x).to(DEVICE) for x in found))
     assert shared.num_blocks.tolist() == [2] * 4
     assert_same_bits(attend(TRITON, q, replace(decode, shared_prefix=shared)), expected)
 

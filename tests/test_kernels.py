@@ -21,6 +21,7 @@ from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels, get_kernels, is
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
 from rlmesh.kernels.softmax import SoftmaxTerm
 from rlmesh.kernels.swiglu import GELU_TANH, SIGMOID, SILU, Activation
+from rlmesh.models.layers.block import AttentionKind
 from tests.tiny import CPU
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -360,7 +361,7 @@ def test_reading_shared_keys_once_changes_no_bit(group):
     positions = [32 * len(row) - 1 - 9 * n for n, row in enumerate(rows)] + [0]
     spans = [Span(position, 1, row) for position, row in zip(positions, table, strict=True)]
     metadata = AttentionMetadata.of(spans, 32, group, 16, DEVICE)
-    tiles, num_blocks = shared_keys(table[:7], 8, 32, group)
+    tiles, num_blocks = shared_keys(table[:7], np.array(positions[:7]), 8, 32, AttentionKind(group))
     assert num_blocks.tolist() == [2, 2, 2, 3, 3, 3, 0, 0]
     shared = SharedPrefix(*(torch.from_numpy(x).to(DEVICE) for x in (tiles, num_blocks)))
     qkv = randn(8, 2 * group, 128), randn(33 * 32, 2, 128), randn(33 * 32, 2, 128)

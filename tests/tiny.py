@@ -127,6 +127,8 @@ def runner(model, **limits):
         "decode_steps": 4,
         "page_size": 16,
         "cache_tokens": 16384,
+        "window_cache_tokens": 16384,
+        "cache_states": 64,
     }
     return ModelRunner(model, Limits(**{**roomy, **limits}))
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.sampler import SamplingTensors, sample
 from rlmesh.generator.shared_prefix import max_tiles, shared_keys
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
@@ -17,6 +18,7 @@ from rlmesh.kernels.attention import SMALL_TILE_ROWS
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.nvidia import Graphs
+from rlmesh.kernels.state_metadata import NO_SLOT, StateMetadata
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.layers.block import AttentionKind
 from rlmesh.types import Sampling
@@ -35,7 +37,7 @@ def graph_batch_size(num_sequences: int) -> int:
 class DecodeLoop:
     """The static buffers of one batch size, and the decode step that updates them in place.
 
-    Rows past the real sequences are padding, and write to the reserved page 0.
+    Rows past the real sequences are padding. They write to the reserved page 0, and to no state.
     """
 
     def __init__(
@@ -53,18 +55,26 @@ class DecodeLoop:
         self.batch_size = batch_size
         self.truncates = truncates
         device = decoder.device
+        layout = CacheLayout(decoder, limits)
+        self.pool_by_window = layout.pool_by_window
 
         # The inputs, which `launch` fills.
         self.positions = torch.zeros(batch_size, dtype=torch.int32, device=device)
-        self.page_table = self.positions.new_zeros(batch_size, limits.pages_per_sequence)
+        self.page_tables = self.positions.new_zeros(
+            len(layout.pool_windows), batch_size, limits.pages_per_sequence
+        )
         self.attn_metadata = {
             kind: replace(
                 _padding_metadata(kind, limits, batch_size, device),
                 positions=self.positions,
-                pages=self.page_table.flatten(),
+                pages=self.page_tables[self.pool_by_window[kind.window]].flatten(),
             )
             for kind in decoder.attention_kinds
         }
+        self.state_metadata = None
+        if layout.has_states:
+            no_slots = [NO_SLOT] * batch_size
+            self.state_metadata = StateMetadata.of([1] * batch_size, no_slots, no_slots, device)
         self.tokens = torch.zeros(batch_size, dtype=torch.int64, device=device)
         self.rope_offsets = torch.zeros_like(self.tokens)  # how far images have shifted M-RoPE
         self.sampling = SamplingTensors.of([Sampling()] * batch_size, device)
@@ -100,14 +110,16 @@ class DecodeLoop:
         decoder = self.decoder
         positions = self.positions
         page_size = self.page_size
-        pages = self.page_table.gather(1, (positions // page_size).long()[:, None])[:, 0]
-        slots = pages.long() * page_size + positions % page_size
+        page_index = (positions // page_size).long()[:, None].expand(len(self.page_tables), -1, 1)
+        pages = self.page_tables.gather(2, page_index)[:, :, 0]
+        slots = pages.long() * page_size + positions % page_size  # [pools, batch_size]
         batch = ForwardBatch(
             self.tokens,
             positions,
             self.attn_metadata,
             caches=self.caches,
-            slot_mapping=slots,
+            slot_mappings={window: slots[pool] for window, pool in self.pool_by_window.items()},
+            state_metadata=self.state_metadata,
             static_shapes=True,
         )
         if decoder.mrope_axes is not None:
@@ -132,33 +144,39 @@ class DecodeLoop:
         num_padding = self.batch_size - len(chunks)
         tokens = np.zeros(self.batch_size, np.int64)
         positions = np.zeros(self.batch_size, np.int32)
-        page_table = np.zeros(self.page_table.shape, np.int32)
+        page_tables = np.zeros(self.page_tables.shape, np.int32)
         uniforms = np.zeros(self.uniforms.shape)
         for row, chunk in enumerate(chunks):
             tokens[row] = chunk.tokens[0]
             positions[row] = chunk.start
-            page_table[row, : len(chunk.pages)] = chunk.pages
+            for pool, pages in enumerate(chunk.page_tables):
+                page_tables[pool, row, : len(pages)] = pages
             uniforms[: chunk.num_samples, row] = chunk.uniforms
         samplings = [chunk.sampling for chunk in chunks] + [Sampling()] * num_padding
 
         copies: list[tuple[Tensor, np.ndarray | Tensor]] = [
             (self.tokens, tokens),
             (self.positions, positions),
-            (self.page_table, page_table),
+            (self.page_tables, page_tables),
             (self.uniforms, uniforms),
             *zip(self.sampling, SamplingTensors.of(samplings, torch.device("cpu")), strict=True),
         ]
         if self.decoder.mrope_axes is not None:
             offsets = [_rope_offset(chunk) for chunk in chunks]
             copies.append((self.rope_offsets, np.pad(offsets, (0, num_padding))))
+        if self.state_metadata is not None:
+            slots = np.array([chunk.state_source for chunk in chunks] + [NO_SLOT] * num_padding)
+            copies.append((self.state_metadata.sources, slots))
+            copies.append((self.state_metadata.destinations, slots))
         for kind, metadata in self.attn_metadata.items():
             if metadata.shared_prefix is None:
                 continue
             tiles, num_blocks = shared_keys(
-                page_table[: len(chunks)],
+                page_tables[self.pool_by_window[kind.window], : len(chunks)],
+                positions[: len(chunks)],
                 self.batch_size,
                 metadata.page_size,
-                kind.queries_per_kv,
+                kind,
             )
             copies.append((metadata.shared_prefix.tiles, tiles))
             copies.append((metadata.shared_prefix.num_blocks, num_blocks))

@@ -5,24 +5,26 @@ from rlmesh.generator.platform import PlaceholderModel  # isort: skip
 import json
 import tempfile
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SchedulerConfig, VllmConfig
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
+from rlmesh.generator.cache_manager import HybridCacheManager, placeholder_spec
 from rlmesh.generator.decoding import DecodeLoop
+from rlmesh.generator.prefill_order import forward_passes
 from rlmesh.generator.request_state import RequestState
 from rlmesh.generator.runner import ModelRunner
+from rlmesh.generator.state_slots import StateSlots
 from rlmesh.generator.types import Chunk, Limits
 
 _ARCHITECTURE = "PlaceholderForCausalLM"
@@ -30,10 +32,14 @@ _ARCHITECTURE = "PlaceholderForCausalLM"
 
 def start_engine(runner: ModelRunner, states: dict[str, RequestState]) -> EngineCore:
     """Start an engine on `runner`. The caller keeps each request's state in `states`, by its id."""
-    make_executor = partial(_RunnerExecutor, runner=runner, states=states)
-    engine = EngineCore(_engine_config(runner.limits), make_executor, log_stats=False)
-    # Reserve pages both for the tokens that a step returns and for those that it starts to decode.
-    engine.scheduler.num_lookahead_tokens = max(2 * runner.limits.decode_steps - 1, 0)
+    limits = runner.limits
+    layout = runner.layout
+    slots = StateSlots(limits.num_state_slots, limits.page_size) if layout.has_states else None
+    make_executor = partial(_RunnerExecutor, runner=runner, states=states, state_slots=slots)
+    engine = EngineCore(_engine_config(limits), make_executor, log_stats=False)
+    engine.scheduler.num_lookahead_tokens = limits.lookahead_tokens
+    if not layout.is_plain:
+        engine.scheduler.kv_cache_manager = HybridCacheManager(limits, layout.pool_windows, slots)
     return engine
 
 
@@ -48,25 +54,31 @@ class _RunnerExecutor(Executor):
     supported_tasks = ("generate",)
 
     def __init__(
-        self, vllm_config: VllmConfig, runner: ModelRunner, states: dict[str, RequestState]
+        self,
+        vllm_config: VllmConfig,
+        runner: ModelRunner,
+        states: dict[str, RequestState],
+        state_slots: StateSlots | None,
     ) -> None:
         self._runner = runner
         self._limits = runner.limits
         self._states = states
+        self._state_slots = state_slots
         self._in_flight: tuple[list[RequestState], DecodeLoop] | None = None
         super().__init__(vllm_config)
 
     def _init_executor(self) -> None:
         # The runner owns the KV cache. vLLM only allocates its pages, and sees it as one layer.
-        self._cache_spec = FullAttentionSpec(
-            block_size=self._limits.page_size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16
-        )
+        self._cache_spec = placeholder_spec(self._limits.page_size)
 
     def get_kv_cache_specs(self) -> list[dict[str, Any]]:
         return [{"cache": self._cache_spec}]
 
     def determine_available_memory(self) -> list[int]:
-        return [self._limits.num_pages * self._cache_spec.page_size_bytes]
+        limits = self._limits
+        if not self._runner.layout.is_plain:
+            limits = replace(limits, cache_tokens=0)  # the manager of these pages is replaced
+        return [limits.num_pages() * self._cache_spec.page_size_bytes]
 
     def collective_rpc(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Do nothing. vLLM calls its workers' methods by name through here, and there are none."""
@@ -83,9 +95,10 @@ class _RunnerExecutor(Executor):
         states = {request_id: self._states[request_id] for request_id in num_tokens}
         self._prefill(
             [
-                (state, state.chunk(starts[request_id], num_tokens[request_id], num_samples=1))
+                (state, chunk)
                 for request_id, state in states.items()
                 if state.pending is None
+                for chunk in self._chunks(request_id, starts[request_id], num_tokens[request_id])
             ]
         )
         sampled = {request_id: state.commit_pending() for request_id, state in states.items()}
@@ -111,7 +124,7 @@ class _RunnerExecutor(Executor):
         """Record newly allocated pages, and return the position at which each request resumes."""
         starts = {}
         for new in scheduled.scheduled_new_reqs:
-            self._states[new.req_id].pages = list(new.block_ids[0])
+            self._states[new.req_id].page_tables = [list(pages) for pages in new.block_ids]
             starts[new.req_id] = new.num_computed_tokens
         cached = scheduled.scheduled_cached_reqs
         for request_id, new_pages, start in zip(
@@ -121,20 +134,56 @@ class _RunnerExecutor(Executor):
             starts[request_id] = start
             if request_id in cached.resumed_req_ids:
                 # It was preempted, and its old pages may belong to another request now.
-                state.pages = []
+                state.page_tables = [[] for _ in state.page_tables]
                 state.pending = None
             if new_pages:
-                state.pages += new_pages[0]
+                for page_table, pages in zip(state.page_tables, new_pages, strict=True):
+                    page_table += pages
         return starts
 
+    def _chunks(self, request_id: str, start: int, num_tokens: int) -> list[Chunk]:
+        """Return a request's scheduled tokens, cut wherever they leave a snapshot of its state."""
+        state = self._states[request_id]
+        if self._state_slots is None:
+            return [state.chunk(start, num_tokens, num_samples=1)]
+        chunks = []
+        for segment in self._state_slots.segments(request_id):
+            state.state_slot = segment.destination
+            chunk = state.chunk(segment.start, segment.end - segment.start, num_samples=1)
+            chunks.append(replace(chunk, state_source=segment.source))
+        return chunks
+
     def _prefill(self, batch: list[tuple[RequestState, Chunk]]) -> None:
-        """Run the chunks, and leave a pending token with each request whose chunk is its last."""
+        """Run the chunks, in one forward pass unless some start from the states of others."""
         if not batch:
             return
+        if self._state_slots is None:
+            self._run_forward_pass(batch)
+            return
+        for indices in forward_passes([chunk for _, chunk in batch], self._limits.page_size):
+            self._run_forward_pass([batch[index] for index in indices])
+
+    def _run_forward_pass(self, batch: list[tuple[RequestState, Chunk]]) -> None:
+        """Run the chunks, and leave a pending token with each request whose chunk is its last."""
         output = self._runner.prefill([chunk for _, chunk in batch])
         sampled = [state for state, chunk in batch if chunk.num_samples]
         for row, state in enumerate(sampled):
             state.pending = output.select(np.s_[row : row + 1])
+            if not state.logprobs:
+                self._drop_pages_before_windows(state)
+
+    def _drop_pages_before_windows(self, state: RequestState) -> None:
+        """Null the entries that a prefix hit of the whole prompt would have left null.
+
+        The first sample of a group then has the page tables of the others, which is how decoding
+        finds their shared prefix.
+        """
+        page_size = self._limits.page_size
+        hit_length = (len(state.request.prompt) - 1) // page_size * page_size
+        for window, pages in zip(self._runner.layout.pool_windows, state.page_tables, strict=True):
+            if window:
+                num_skipped = max(hit_length - window + 1, 0) // page_size
+                pages[:num_skipped] = [0] * num_skipped
 
     def _start_decode(self, states: list[RequestState]) -> None:
         if not states:

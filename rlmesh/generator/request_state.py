@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rlmesh.generator.types import Chunk, SamplerOutput
+from rlmesh.kernels.state_metadata import NO_SLOT
 from rlmesh.models.vision.inputs import ImagePositions
 from rlmesh.types import Finish, Request, RequestOutput
 
@@ -19,7 +20,8 @@ class RequestState:
     images: ImagePositions | None
     logprobs: list[np.ndarray] = field(default_factory=list)  # an array for each engine step
     logit_checksums: list[np.ndarray] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
+    page_tables: list[list[int]] = field(default_factory=list)  # one for each pool of pages
+    state_slot: int = NO_SLOT  # that has the recurrent state after the tokens computed so far
     pending: SamplerOutput | None = None  # sampled, but not yet handed to the scheduler
 
     @property
@@ -32,7 +34,14 @@ class RequestState:
         uniforms = self.unused_uniforms[: num_samples if end == len(self.tokens) else 0]
         images = self.images.for_span(start, end) if self.images else None
         return Chunk(
-            self.tokens[start:end], start, self.pages, self.request.sampling, uniforms, images
+            self.tokens[start:end],
+            start,
+            self.page_tables,
+            self.request.sampling,
+            uniforms,
+            images,
+            state_source=self.state_slot,
+            state_destination=self.state_slot,
         )
 
     def commit_pending(self) -> list[int]:

@@ -1,16 +1,18 @@
-"""Run scheduled chunks through the decoder and its paged KV cache. Nothing here imports vLLM."""
+"""Run scheduled chunks through the decoder and its caches. Nothing here imports vLLM."""
 
 from enum import Enum, auto
 
 import numpy as np
 import torch
 
+from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.decoding import DecodeLoop, graph_batch_size
 from rlmesh.generator.sampler import SamplingTensors, sample
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, Span, positions_of
 from rlmesh.kernels.nvidia import Graphs
+from rlmesh.kernels.state_metadata import StateMetadata
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import image_inputs
 
@@ -25,7 +27,7 @@ class _Command(Enum):
 
 
 class ModelRunner:
-    """One rank's model and KV cache. All ranks use the same pages, each for its own KV heads.
+    """One rank's model and caches. All ranks use the same pages and slots, each for its own heads.
 
     Rank 0 is driven by the engine, and broadcasts each call to the others, which are in
     `run_as_worker`.
@@ -35,14 +37,8 @@ class ModelRunner:
         self.decoder = decoder
         self.limits = limits
         self._world = decoder.ranks.world
-        num_slots = limits.num_pages * limits.page_size
-        self.caches = [
-            tuple(
-                torch.empty(num_slots, *shape, dtype=decoder.kernels.dtype, device=decoder.device)
-                for shape in (cache.shapes if cache else ())
-            )
-            for cache in decoder.cache_specs()
-        ]
+        self.layout = CacheLayout(decoder, limits)
+        self.caches = self.layout.allocate(decoder.device)
         self.graphs = Graphs() if _supports_cuda_graphs(decoder) else None
         self.decode_loops: dict[tuple[int, bool], DecodeLoop] = {}  # by batch size and truncation
 
@@ -83,26 +79,8 @@ class ModelRunner:
     def _prefill(self, chunks: list[Chunk]) -> SamplerOutput:
         decoder = self.decoder
         device = decoder.device
-        page_size = self.limits.page_size
-        spans = [Span(chunk.start, len(chunk.tokens), np.array(chunk.pages)) for chunk in chunks]
-        tokens = [token for chunk in chunks for token in chunk.tokens]
         to_sample = [index for index, chunk in enumerate(chunks) if chunk.num_samples]
-        last_rows = np.cumsum([span.num_tokens for span in spans]) - 1
-        batch = ForwardBatch(
-            torch.tensor(tokens, device=device),
-            torch.from_numpy(positions_of(spans)).to(device),
-            {
-                kind: AttentionMetadata.of(
-                    spans, page_size, kind.queries_per_kv, decoder.kernels.tile_rows, device
-                )
-                for kind in decoder.attention_kinds
-            },
-            logits_indices=torch.from_numpy(last_rows[to_sample]).to(device),
-            caches=self.caches,
-            slot_mapping=torch.from_numpy(_slot_mapping(spans, page_size)).to(device),
-            **image_inputs(spans, [chunk.images for chunk in chunks], device),
-        )
-        hidden = decoder(batch)
+        hidden = decoder(self._prefill_batch(chunks, to_sample))
         if not to_sample:
             return SamplerOutput(np.empty(0), np.empty(0), np.empty(0))
         uniforms = np.stack([chunks[index].uniforms[0] for index in to_sample])
@@ -115,6 +93,42 @@ class ModelRunner:
             decoder.ranks.tp,
         )
         return SamplerOutput(*(values.cpu().numpy() for values in output))
+
+    def _prefill_batch(self, chunks: list[Chunk], to_sample: list[int]) -> ForwardBatch:
+        """Pack the chunks. The logits are those after the chunks with the indices `to_sample`."""
+        decoder = self.decoder
+        device = decoder.device
+        page_size = self.limits.page_size
+        pool_by_window = self.layout.pool_by_window
+        pools = [_spans(chunks, pool) for pool in range(len(self.layout.pool_windows))]
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        last_rows = np.cumsum(lengths) - 1
+        slots = [torch.from_numpy(_slot_mapping(spans, page_size)).to(device) for spans in pools]
+        attn_metadata = {
+            kind: AttentionMetadata.of(
+                pools[pool_by_window[kind.window]],
+                page_size,
+                kind.queries_per_kv,
+                decoder.kernels.tile_rows,
+                device,
+            )
+            for kind in decoder.attention_kinds
+        }
+        state_metadata = None
+        if self.layout.has_states:
+            sources = [chunk.state_source for chunk in chunks]
+            destinations = [chunk.state_destination for chunk in chunks]
+            state_metadata = StateMetadata.of(lengths, sources, destinations, device)
+        return ForwardBatch(
+            torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device),
+            torch.from_numpy(positions_of(pools[0])).to(device),
+            attn_metadata,
+            logits_indices=torch.from_numpy(last_rows[to_sample]).to(device),
+            caches=self.caches,
+            slot_mappings={window: slots[pool] for window, pool in pool_by_window.items()},
+            state_metadata=state_metadata,
+            **image_inputs(pools[0], [chunk.images for chunk in chunks], device),
+        )
 
     @torch.no_grad()
     def _decode(self, chunks: list[Chunk]) -> DecodeLoop:
@@ -137,6 +151,13 @@ def _supports_cuda_graphs(decoder: Decoder) -> bool:
     """Tell whether the decoder's kernels and collectives can all be captured."""
     parts = (decoder.kernels, decoder.ranks.tp, decoder.ranks.ep)
     return decoder.device.type != "cpu" and all(part.capturable for part in parts)
+
+
+def _spans(chunks: list[Chunk], pool: int) -> list[Span]:
+    """Return the chunks as spans, with their pages in one pool."""
+    return [
+        Span(chunk.start, len(chunk.tokens), np.array(chunk.page_tables[pool])) for chunk in chunks
+    ]
 
 
 def _slot_mapping(spans: list[Span], page_size: int) -> np.ndarray:

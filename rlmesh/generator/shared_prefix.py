@@ -6,6 +6,7 @@ The attention kernel then reads such a prefix once for all of them, as in cascad
 import numpy as np
 
 from rlmesh.kernels.attention import KEY_BLOCK, max_shared_tokens
+from rlmesh.models.layers.block import AttentionKind
 
 
 def max_tiles(batch_size: int) -> int:
@@ -14,16 +15,27 @@ def max_tiles(batch_size: int) -> int:
 
 
 def shared_keys(
-    page_table: np.ndarray, batch_size: int, page_size: int, queries_per_kv: int
+    page_table: np.ndarray,
+    positions: np.ndarray,
+    batch_size: int,
+    page_size: int,
+    kind: AttentionKind,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the `tiles` and `num_blocks` of a `SharedPrefix` for a padded decode batch.
 
-    `page_table` has a row for each real sequence, and `batch_size` counts the padding too.
+    `page_table` and `positions` have only the real sequences, and `batch_size` counts the padding.
     """
     # Each sequence writes to a page of its own, so any two rows differ somewhere.
     pages_shared_with_next = (page_table[1:] != page_table[:-1]).argmax(1)
-    blocks_shared_with_next = (pages_shared_with_next * page_size // KEY_BLOCK).tolist()
-    max_neighbours = max_shared_tokens(queries_per_kv) - 1
+    keys_shared_with_next = pages_shared_with_next * page_size
+    if kind.window:
+        # Entries before a window are null or out of date, so they can be equal by chance.
+        earlier = np.minimum(positions[1:], positions[:-1])
+        later = np.maximum(positions[1:], positions[:-1])
+        keys_shared_with_next = np.minimum(keys_shared_with_next, earlier)
+        keys_shared_with_next[keys_shared_with_next <= later - kind.window + 1] = 0
+    blocks_shared_with_next = (keys_shared_with_next // KEY_BLOCK).tolist()
+    max_neighbours = max_shared_tokens(kind.queries_per_kv) - 1
 
     tiles = np.zeros((max_tiles(batch_size), 3), np.int32)
     num_blocks = np.zeros(batch_size, np.int32)

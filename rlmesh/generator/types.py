@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlmesh.kernels.state_metadata import NO_SLOT
 from rlmesh.models.vision.inputs import SpanImages
 from rlmesh.types import Sampling
 
@@ -19,7 +20,9 @@ class Limits:
     max_step_tokens: int  # in one forward pass; a longer prompt is prefilled in chunks
     decode_steps: int  # tokens that a sequence samples while the scheduler runs; may be 0
     page_size: int  # tokens in a page of the KV cache; vLLM's block_size
-    cache_tokens: int  # the capacity of the KV cache
+    cache_tokens: int = 0  # the capacity of the KV cache, in each layer with full attention
+    window_cache_tokens: int = 0  # and in each layer with a sliding window
+    cache_states: int = 0  # the recurrent states that are held, of sequences and of prefixes
 
     @property
     def max_positions(self) -> int:
@@ -31,9 +34,27 @@ class Limits:
         return ceil(self.max_positions / self.page_size)
 
     @property
-    def num_pages(self) -> int:
-        """The cache's pages: enough for one whole sequence, plus page 0, which vLLM reserves."""
-        return max(self.cache_tokens // self.page_size, self.pages_per_sequence) + 1
+    def lookahead_tokens(self) -> int:
+        """The tokens past a step's own that need pages: those it returns, and those it starts."""
+        return max(2 * self.decode_steps - 1, 0)
+
+    @property
+    def num_state_slots(self) -> int:
+        """The slots for states: at least a sequence's own, and the snapshots before and in it."""
+        return max(self.cache_states, 3)
+
+    def num_pages(self, window: int = 0) -> int:
+        """Return the pages in a window's pool, or with 0 in that of full attention.
+
+        They are enough for one sequence alone, and include page 0, which vLLM reserves.
+        """
+        if not window:
+            return max(self.cache_tokens // self.page_size, self.pages_per_sequence) + 1
+        # A step starts inside a page, and the window before that page is kept.
+        step_tokens = self.page_size - 1 + self.max_step_tokens + self.lookahead_tokens
+        held_pages = ceil((window - 1) / self.page_size) + ceil(step_tokens / self.page_size)
+        sequence_pages = min(held_pages, self.pages_per_sequence)
+        return max(self.window_cache_tokens // self.page_size, sequence_pages) + 1
 
 
 class SamplerOutput(NamedTuple):
@@ -54,10 +75,12 @@ class Chunk:
 
     tokens: list[int]
     start: int  # the position of the first token in its sequence
-    pages: list[int]  # the sequence's page table
+    page_tables: list[list[int]]  # the sequence's pages in each pool
     sampling: Sampling
     uniforms: np.ndarray  # [n, 2], to sample the next n tokens; empty until the prompt's last chunk
     images: SpanImages | None = None  # only for a sequence with images
+    state_source: int = NO_SLOT  # the slot of the recurrent state before the first token
+    state_destination: int = NO_SLOT  # and the slot for the state after the last
 
     @property
     def num_samples(self) -> int:

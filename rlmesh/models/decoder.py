@@ -47,7 +47,8 @@ class ForwardBatch:
     attn_metadata: Mapping[AttentionKind, AttentionMetadata]  # for each of the decoder's kinds
     logits_indices: Tensor | None = None  # the tokens whose hidden state is wanted; None is all
     caches: Sequence[tuple[Tensor, ...]] | None = None  # each layer's, on the generator only
-    slot_mapping: Tensor | None = None  # [T], int64: each token's slot in the KV cache
+    # By window, [T], int64: each token's slot in the caches of the layers with that window.
+    slot_mappings: Mapping[int, Tensor] | None = None
     # For recurrent layers: slots on the generator, and the tree of shared prefixes on the trainer.
     state_metadata: StateMetadata | StateTree | None = None
     static_shapes: bool = False  # no shape may depend on the tokens, as in a CUDA graph
@@ -220,7 +221,7 @@ class Decoder(nn.Module):
                 static_shapes=batch.static_shapes,
                 state_metadata=batch.state_metadata,
                 cache=None if batch.caches is None else batch.caches[index],
-                slot_mapping=batch.slot_mapping,
+                slot_mapping=_slot_mapping(layer.mixer, batch),
             )
             inputs = {name: layer_inputs[name] for name in layer.spec.inputs}
             hidden, residual, outputs = layer(hidden, residual, inputs, context, recompute)
@@ -266,6 +267,13 @@ class Decoder(nn.Module):
 
     def _projections(self) -> list[Linear]:
         return [linear for block in self._blocks() for linear in block.projections()]
+
+
+def _slot_mapping(mixer: Block, batch: ForwardBatch) -> Tensor | None:
+    """Return the slots to which the mixer writes the batch's tokens, if it caches them."""
+    if batch.slot_mappings is None or not isinstance(mixer.cache, TokenCache):
+        return None
+    return batch.slot_mappings[mixer.cache.window]
 
 
 def _cos_sin_cache(rope: RopeSpec, max_positions: int) -> Tensor:

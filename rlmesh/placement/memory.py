@@ -1,9 +1,9 @@
 """Upper estimates of the peak memory of one rank of each role."""
 
 from functools import cached_property
-from math import prod
 from typing import NamedTuple
 
+from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.types import Limits
 from rlmesh.kernels.truncation import PORTABLE_LOGITS
 from rlmesh.models.decoder import Decoder
@@ -43,18 +43,12 @@ class MemoryEstimator:
         self._device_type = device_type
         self._truncates = truncates
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        """The size of one token's keys and values in all layers, in bf16."""
-        caches = [cache for cache in self._decoder.cache_specs() if cache is not None]
-        return 2 * sum(prod(shape) for cache in caches for shape in cache.shapes)
-
     def generator_bytes(self, limits: Limits) -> int:
-        kv_cache = limits.num_pages * limits.page_size * self.kv_bytes_per_token
+        caches = CacheLayout(self._decoder, limits).num_bytes
         num_logits = limits.max_sequences * self._decoder.vocab_shard.size
         prefill = self._inference_bytes(limits.max_step_tokens, num_logits)
         # The CUDA graphs have a memory pool of their own, so the logits exist a second time.
-        return prefill + self._logits_bytes(num_logits) + kv_cache
+        return prefill + self._logits_bytes(num_logits) + caches
 
     def reference_bytes(self, num_tokens: int) -> int:
         return self._inference_bytes(num_tokens, chunk_logits(self._device_type))

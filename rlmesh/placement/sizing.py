@@ -10,12 +10,14 @@ from rlmesh.config.judge import Judge
 from rlmesh.config.schema import Config
 from rlmesh.config.validation import tasks_of
 from rlmesh.errors import ConfigError
+from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.types import Limits
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.parallel_sizes import make_sharding
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.sharding import Ranks, Sharding
+from rlmesh.placement.cache_sizing import CacheSizer, Workload
 from rlmesh.placement.hardware import Hardware
 from rlmesh.placement.kernel_choice import kernels_for_model
 from rlmesh.placement.memory import MemoryEstimator
@@ -44,18 +46,18 @@ def plan_placement(
     roles = _assign_roles(shardings, config.generator.replicas, judges, hardware)
     kernels = kernels_for_model(config, spec, hardware, list(ranks.values()))
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
+    decoders = {kind: Decoder(spec, KERNELS[kernels], shard) for kind, shard in ranks.items()}
     memory = {
-        kind: MemoryEstimator(Decoder(spec, KERNELS[kernels], shard), hardware.device, truncates)
-        for kind, shard in ranks.items()
+        kind: MemoryEstimator(decoder, hardware.device, truncates)
+        for kind, decoder in decoders.items()
     }
-    smallest = generator_limits(hardware.device, rollout.max_context, cache_tokens=0)
+    smallest = generator_limits(hardware.device, rollout.max_context)
     default_microbatch_tokens = 1024 if hardware.device == "cpu" else 16384
     microbatch_tokens = config.trainer.microbatch_tokens or default_microbatch_tokens
     max_pass_tokens = max(microbatch_tokens, rollout.max_context)
     num_versions = rollout.staleness + 1
 
-    def placement_with(cache_tokens: int, recompute: bool) -> Placement:
-        limits = replace(smallest, cache_tokens=cache_tokens)
+    def placement_with(limits: Limits, recompute: bool) -> Placement:
         trainer = replace(config.trainer, microbatch_tokens=microbatch_tokens, recompute=recompute)
         rank_bytes = {name: judge.rank_bytes for name, judge in judges.items()}
         rank_bytes["trainer"] = memory["trainer"].trainer_bytes(
@@ -78,15 +80,14 @@ def plan_placement(
             judges=judges,
         )
 
-    wanted_tokens = _wanted_cache_tokens(config, smallest, typical_prompt_tokens)
+    sizer = CacheSizer(decoders["generator"], smallest, _workload(config, typical_prompt_tokens))
     recompute = config.trainer.recompute
     if recompute is None:
-        spare = placement_with(wanted_tokens, recompute=False).spare_bytes()
+        spare = placement_with(sizer.wanted(), recompute=False).spare_bytes()
         recompute = any(spare[slot] < 0 for slot in roles[0].device_slots)
-    max_tokens = _max_cache_tokens(
-        placement_with(0, recompute), memory["generator"].kv_bytes_per_token
-    )
-    return placement_with(min(wanted_tokens, max_tokens), recompute)
+    smallest_bytes = CacheLayout(decoders["generator"], smallest).num_bytes
+    spare_bytes = _spare_bytes_per_generator_rank(placement_with(smallest, recompute))
+    return placement_with(sizer.within(smallest_bytes + spare_bytes), recompute)
 
 
 def size_judge(
@@ -99,25 +100,28 @@ def size_judge(
 ) -> JudgeModel:
     """Choose the kernels and sizes of a judge's replicas.
 
-    A replica's KV cache holds its share of a step's questions, in at most a quarter of a device.
+    A replica's caches hold its share of a step's questions, in at most a quarter of a device.
     """
     sharding = make_sharding("Judge", spec, 1, judge.tp, judge.ep)
     ranks = Ranks.of(sharding, 0, spec)
     kernels = kernels_for_model(config, spec, hardware, [ranks])
     decoder = Decoder(spec, KERNELS[kernels], ranks)
     memory = MemoryEstimator(decoder, hardware.device, truncates=False)
-    limits = generator_limits(hardware.device, max_context, cache_tokens=0)
+    smallest = generator_limits(hardware.device, max_context)
     num_questions = ceil(config.rollout.prompts * config.rollout.group_size / judge.replicas)
-    num_sequences = min(num_questions, limits.max_sequences)
-    wanted_tokens = num_sequences * _cache_tokens_per_sequence(typical_tokens, limits)
-    max_tokens = min(hardware.free_bytes) // 4 // memory.kv_bytes_per_token
-    limits = replace(limits, cache_tokens=min(wanted_tokens, max_tokens))
+    workload = Workload(
+        num_sequences=min(num_questions, smallest.max_sequences),
+        group_size=1,
+        prompt_tokens=typical_tokens,
+        new_tokens=0,
+    )
+    limits = CacheSizer(decoder, smallest, workload).within(min(hardware.free_bytes) // 4)
     rank_bytes = memory.generator_bytes(limits)
     return JudgeModel(spec, kernels, limits, sharding, rank_bytes, judge.replicas)
 
 
-def generator_limits(device_type: str, max_context: int, cache_tokens: int) -> Limits:
-    """Return the engine's sizes for this type of device."""
+def generator_limits(device_type: str, max_context: int) -> Limits:
+    """Return the engine's sizes for this type of device, with the smallest caches."""
     on_cpu = device_type == "cpu"
     return Limits(
         max_context=max_context,
@@ -127,7 +131,6 @@ def generator_limits(device_type: str, max_context: int, cache_tokens: int) -> L
         decode_steps=0 if on_cpu else 16,
         # Only whole pages are shared, so each sample of a group recomputes its prompt's last page.
         page_size=4 if on_cpu else 16,
-        cache_tokens=cache_tokens,
     )
 
 
@@ -183,30 +186,23 @@ def _check_shared_devices(roles: list[Role], hardware: Hardware) -> None:
             )
 
 
-def _wanted_cache_tokens(config: Config, limits: Limits, typical_prompt_tokens: int) -> int:
-    """Return the size of a KV cache that holds one replica's share of a step.
-
-    An evaluation can then run as many sequences at once as a step does.
-    """
+def _workload(config: Config, typical_prompt_tokens: int) -> Workload:
+    """Return one replica's share of a step."""
     rollout = config.rollout
     is_multi_turn = any(task.tools or task.episode for task in tasks_of(config))
     new_tokens = 2 * rollout.max_turns * rollout.max_tokens if is_multi_turn else rollout.max_tokens
-    num_sequences = ceil(rollout.prompts / config.generator.replicas) * rollout.group_size
-    return num_sequences * _cache_tokens_per_sequence(typical_prompt_tokens + new_tokens, limits)
-
-
-def _cache_tokens_per_sequence(num_tokens: int, limits: Limits) -> int:
-    """Add to a sequence's length what partly filled pages and multi-step decoding reserve."""
-    return min(num_tokens, limits.max_context) + 2 * (limits.page_size + limits.decode_steps)
-
-
-def _max_cache_tokens(smallest: Placement, kv_bytes_per_token: int) -> int:
-    """Return the largest KV cache that fits, given the placement with the smallest one."""
-    spare = smallest.spare_bytes()
-    generators = smallest.roles_of("generator")
-    ranks_on = Counter(slot for role in generators for slot in role.device_slots)
-    extra_tokens = min(
-        spare[slot] // (num_ranks * kv_bytes_per_token) for slot, num_ranks in ranks_on.items()
+    return Workload(
+        num_sequences=ceil(rollout.prompts / config.generator.replicas) * rollout.group_size,
+        group_size=rollout.group_size,
+        prompt_tokens=typical_prompt_tokens,
+        new_tokens=new_tokens,
+        is_multi_turn=is_multi_turn,
     )
-    limits = smallest.limits
-    return max(limits.max_positions + extra_tokens - limits.page_size, 0)
+
+
+def _spare_bytes_per_generator_rank(placement: Placement) -> int:
+    """Return how much more memory every generator rank could take. It may be negative."""
+    spare = placement.spare_bytes()
+    generators = placement.roles_of("generator")
+    ranks_on = Counter(slot for role in generators for slot in role.device_slots)
+    return min(spare[slot] // num_ranks for slot, num_ranks in ranks_on.items())

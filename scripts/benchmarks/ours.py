@@ -44,7 +44,12 @@ class Generation:
         from rlmesh.generator.generator import Generator
 
         context, cache_tokens = max(w.context for w in works), max(w.cache_tokens for w in works)
-        limits = generator_limits(DEVICE.type, context, cache_tokens)
+        limits = replace(
+            generator_limits(DEVICE.type, context),
+            cache_tokens=cache_tokens,
+            window_cache_tokens=cache_tokens,
+            cache_states=max(w.prompts * (w.samples + 1) for w in works),
+        )
         self.generator = Generator(ModelRunner(_load(spec, limits.max_positions), limits))
         self.batch: list[Trajectory] = []
 

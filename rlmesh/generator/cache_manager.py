@@ -144,7 +144,16 @@ class HybridCacheManager:
         """Report none. Only whole pages are shared, so no page is copied."""
         return [], []
 
+    def take_new_block_ids(self) -> list[int]:
+        """Report none. No page needs to be zeroed, as no slot is read before it is written."""
+        return []
+
+    def estimate_cached_tokens(self, request: Request) -> int:
+        """Report none. This is for vLLM's statistics, which nothing reads."""
+        return 0
+
     def take_events(self) -> list[Any]:
+        """Report none. Nothing subscribes to the cache's events."""
         return []
 
     def _find_pages(self, request: Request, max_length: int) -> tuple[KVCacheBlocks, int]:

@@ -48,6 +48,7 @@ def _examine(config: Config) -> int:
         COMMON_ATTENTION_SHAPES,
         attention_shapes_of,
         check_batch_invariance,
+        has_delta_net,
     )
     from rlmesh.models.hf.tokenizer import open_model
     from rlmesh.parallel.sharding import Ranks
@@ -58,10 +59,12 @@ def _examine(config: Config) -> int:
     hardware = find_hardware(config, prefer_named_gpu=False)
     shapes = _WEIGHT_SHAPES
     attention_shapes = COMMON_ATTENTION_SHAPES
+    with_delta_net = True
     if config.model:
         _, spec = open_model(config.model)
         shapes = matmul_shapes(spec, [Ranks()])
         attention_shapes = attention_shapes_of(spec)
+        with_delta_net = has_delta_net(spec)
     kernels_name = choose_kernels(config.kernels, hardware, lambda: shapes)
     kernels = KERNELS[kernels_name]
     free = ", ".join(f"{size / GIB:.1f}" for size in hardware.free_bytes)
@@ -76,7 +79,7 @@ def _examine(config: Config) -> int:
     }
     logger.info("\n" + "".join(f"{label:<16} {text}\n" for label, text in lines.items()))
     device = torch.device("cpu") if hardware.device == "cpu" else devices.claim(0)
-    problems = check_batch_invariance(kernels, shapes, device, attention_shapes)
+    problems = check_batch_invariance(kernels, shapes, device, attention_shapes, with_delta_net)
     for operation, problem in problems.items():
         logger.info(f"{operation:<17}{problem or 'batch-invariant'}")
     if any(problems.values()):

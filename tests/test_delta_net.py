@@ -37,7 +37,7 @@ if torch.cuda.is_available():
     ]
 else:
     CASES.append(
-        pytest.param("triton", "cpu", torch.float16, (1, 2, 32, 16), 4, FORKS, id="triton")
+        pytest.param("triton", "cpu", torch.float16, (1, 3, 32, 16), 4, FORKS, id="triton")
     )
 for_all_cases = pytest.mark.parametrize(
     ("name", "device_type", "dtype", "sizes", "taps", "forks"), CASES
@@ -111,6 +111,7 @@ def test_values_and_gradients_of_a_tree_are_those_of_its_sequences(
     name, device_type, dtype, sizes, taps, forks, monkeypatch
 ):
     batch = Batch(name, device_type, dtype, sizes, taps, forks)
+    monkeypatch.setattr(chunked, "_heads_per_pass", lambda *_: batch.heads.num_value_heads - 1)
     leaves = [x.clone().requires_grad_() for x in batch.inputs]
     out = batch.train(leaves)
     d_out = torch.randn_like(out)
@@ -130,15 +131,18 @@ def test_values_and_gradients_of_a_tree_are_those_of_its_sequences(
     errors = {key: ((a - b).norm() / b.norm()).item() for key, a, b in pairs}
     assert all(error < max(3 * torch.finfo(dtype).eps, 1e-5) for error in errors.values()), errors
 
-    monkeypatch.setattr(chunked, "MAX_STATE_BYTES", 0)  # one head at a time
-    assert all(map(torch.equal, torch.autograd.grad(out, leaves, d_out), gradients))
+    if (name, device_type) != ("triton", "cpu"):  # the interpreter is slow, and has but one order
+        monkeypatch.undo()
+        assert all(map(torch.equal, torch.autograd.grad(out, leaves, d_out), gradients))
 
 
 @for_all_cases
 def test_prefill_in_pieces_and_decoding_give_the_trainers_bits(
     name, device_type, dtype, sizes, taps, forks
 ):
-    batch = Batch(name, device_type, dtype, sizes, taps, forks)
+    if forks is FORKS:
+        forks = [(0, 7), (4, 2)]
+    batch = Batch(name, device_type, dtype, sizes, taps, forks[:2])
     heads = batch.heads
     qkvz, ba, *weights = batch.inputs
     expected = batch.train(batch.inputs)

@@ -56,13 +56,13 @@ def off_in_a_small_batch(operation):
         ("rope", "rope"),
         ("swiglu", "activation"),
         ("block_sums", "log-softmax"),
+        ("gated_delta_net", "delta rule"),
     ],
 )
 def test_the_checks_find_the_one_operation_that_depends_on_its_batch(field, name):
     kernels = replace(PORTABLE, **{field: off_in_a_small_batch(getattr(PORTABLE, field))})
-    assert [
-        name for name, fault in check_batch_invariance(kernels, [], tiny.CPU).items() if fault
-    ] == [name]
+    found = check_batch_invariance(kernels, [], tiny.CPU, with_delta_net=name == "delta rule")
+    assert [name for name, fault in found.items() if fault] == [name]
 
 
 @pytest.mark.skipif("GenuineIntel" not in Path("/proc/cpuinfo").read_text(), reason="not Intel's")

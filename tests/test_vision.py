@@ -19,13 +19,14 @@ from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.hf.export import export
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import find_model
+from rlmesh.models.state_dict import as_stored, stored_rows
 from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
 from scripts.driver import lines
-from scripts.random_models import SMALL_QWEN3_VL, SMALL_SMOLVLM, save_model
+from scripts.random_models import SMALL_QWEN3_5, SMALL_QWEN3_VL, SMALL_SMOLVLM, save_model
 from scripts.small_run import noise_image, share_of_even_ids
 from tests import tiny
 
@@ -40,11 +41,11 @@ ROWS = [
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    shapes = {"qwen3-vl": SMALL_QWEN3_VL, "smolvlm": SMALL_SMOLVLM}
+    shapes = {"qwen3-vl": SMALL_QWEN3_VL, "smolvlm": SMALL_SMOLVLM, "qwen3.5": SMALL_QWEN3_5}
     return cache(lambda name: save_model(tmp_path_factory.mktemp(name), shapes[name]))
 
 
-@pytest.fixture(params=["qwen3-vl", "smolvlm"])
+@pytest.fixture(params=["qwen3-vl", "smolvlm", "qwen3.5"])
 def folder(request, folders):
     return folders(request.param)
 
@@ -110,6 +111,7 @@ def test_logprobs_and_gradients_are_those_of_transformers(folder):
     found = tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs
     np.testing.assert_allclose(found, torch.stack(expected).detach(), atol=1e-4)
     gradients = tiny.named_tensors(trainer.decoder, gradients=True)
+    gradients = as_stored(gradients, stored_rows(trainer.decoder))
     for name, weight in model.named_parameters():
         torch.testing.assert_close(gradients[name], weight.grad, atol=1e-4, rtol=1e-3, msg=name)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,17 @@ from torch import Tensor
 
 from rlmesh.errors import ConfigError
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
+from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState, DeltaNetWeights
 from rlmesh.kernels.latent import LatentNorm
 from rlmesh.kernels.matmul import cancelling_operands
 from rlmesh.kernels.metadata import AttentionMetadata, Span
 from rlmesh.kernels.registry import Kernels, is_batch_invariant
 from rlmesh.kernels.rope import QKNorm, Rotation
 from rlmesh.kernels.softmax import VOCAB_BLOCK
+from rlmesh.kernels.state_metadata import NO_SLOT, StateMetadata
 from rlmesh.models.distribution import Softmax, find_cutoff
 from rlmesh.models.layers.attention import AttentionSpec
+from rlmesh.models.layers.gated_delta_net import GatedDeltaNetSpec
 from rlmesh.models.layers.latent_attention import LatentAttentionSpec
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.collectives import RankGroup
@@ -63,12 +67,18 @@ def attention_shapes_of(spec: ModelSpec) -> frozenset[AttentionShape]:
     return frozenset(shapes)
 
 
+def has_delta_net(spec: ModelSpec) -> bool:
+    """Tell whether the model has Gated DeltaNet layers."""
+    return any(isinstance(block, GatedDeltaNetSpec) for block in spec.blocks)
+
+
 @torch.no_grad()
 def check_batch_invariance(
     kernels: Kernels,
     weight_shapes: Collection[tuple[int, int]],
     device: torch.device,
     attention_shapes: Collection[AttentionShape] = (AttentionShape(128),),
+    with_delta_net: bool = False,
 ) -> dict[str, str | None]:
     """Run each operation on `device`. Return what is wrong with each, or None, by its name."""
     checks = _Checks(kernels, weight_shapes, attention_shapes, device)
@@ -83,6 +93,8 @@ def check_batch_invariance(
     }
     if any(shape.latent_size for shape in attention_shapes):
         operations["latent's matmul"] = checks.absorb
+    if with_delta_net:
+        operations["delta rule"] = checks.delta_net
     problems: dict[str, str | None] = {}
     for name, is_invariant in operations.items():
         try:
@@ -152,6 +164,31 @@ class _Checks:
         compressed = self._randn(_NUM_TOKENS, 576)
         cos, sin = self._randn(2, _NUM_TOKENS, 32, dtype=torch.float32)
         return _rows_agree(absorb, q, compressed, cos, sin)
+
+    def delta_net(self) -> bool:
+        """Compare a batch of two sequences with the first alone, cut into pieces."""
+        heads = DeltaNetHeads(num_key_heads=1, num_value_heads=3, key_dim=128, value_dim=128)
+        shapes = [(heads.conv_size, 4), (3,), (3,), (heads.value_dim,)]
+        weights = DeltaNetWeights(*(self._randn(*shape) for shape in shapes))
+        qkvz = self._randn(_NUM_TOKENS, heads.conv_size + heads.value_size)
+        ba = self._randn(_NUM_TOKENS, 2 * heads.num_value_heads)
+        state = DeltaNetState(
+            self._randn(1, 3, heads.conv_size), self._randn(1, *heads[1:], dtype=torch.float32)
+        )
+
+        def mix(rows: slice, metadata: StateMetadata) -> Tensor:
+            return self.kernels.gated_delta_net(
+                qkvz[rows].clone(), ba[rows].clone(), weights, 1e-6, heads, metadata, state
+            )
+
+        no_slots = [NO_SLOT, NO_SLOT]
+        both = StateMetadata.of([100, _NUM_TOKENS - 100], no_slots, no_slots, self.device)
+        whole = mix(slice(None), both)
+        for start, stop in pairwise([0, 1, 2, 19, 99, 100]):
+            piece = StateMetadata.of([stop - start], [0 if start else NO_SLOT], [0], self.device)
+            if not torch.equal(mix(slice(start, stop), piece), whole[start:stop]):
+                return False
+        return True
 
     def norm(self) -> bool:
         def norm(hidden: Tensor, residual: Tensor) -> Sequence[Tensor]:

@@ -22,6 +22,7 @@ from rlmesh.mesh.hosts import check_cluster
 from rlmesh.models.batch_invariance import (
     attention_shapes_of,
     check_batch_invariance,
+    has_delta_net,
     require_exactness,
 )
 from rlmesh.models.decoder import Decoder
@@ -196,7 +197,9 @@ def _check_device(placement: Placement, config: Config) -> None:
         return
     roles = (role for role in placement.roles if role.judge is None)
     shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
-    problems = check_batch_invariance(kernels, shapes, devices.claim(0), attention_shapes_of(spec))
+    problems = check_batch_invariance(
+        kernels, shapes, devices.claim(0), attention_shapes_of(spec), has_delta_net(spec)
+    )
     require_exactness(problems, hardware.name, config.exact)
     torch.accelerator.empty_cache()
 

@@ -25,9 +25,7 @@ from rlmesh.kernels.state_tree import CHUNK_TOKENS, StateTree
 _CHUNK = tl.constexpr(CHUNK_TOKENS)
 _CHUNK_LEVELS = tl.constexpr(CHUNK_TOKENS.bit_length() - 1)
 _STATE_COLUMNS = 32
-# A batch of many short segments has many states for its tokens. It is then taken a few heads at a
-# time, so that they fit in this many bytes.
-MAX_STATE_BYTES = 2**31
+_SMALL_SCRATCH_BYTES = 2**27  # no memory plan is tighter than this
 
 
 @triton.jit
@@ -264,6 +262,19 @@ def _input_gradients_kernel(
     tl.store(d_log_decay_ptr + gate_offsets, d_log_decay, first_row + tokens < end)
 
 
+def _heads_per_pass(num_tokens: int, tree: StateTree, heads: DeltaNetHeads) -> int:
+    """Return how many value heads the backward pass takes at a time.
+
+    Short segments have many states for their tokens. With fewer heads at a time, those take at most
+    half as much again as one long sequence's would.
+    """
+    _, HV, K, V = heads
+    state_bytes = 4 * K * V  # of a chunk's state and its gradient in bf16, or a segment's in fp32
+    limit = max(3 * num_tokens * HV * state_bytes // (2 * CHUNK_TOKENS), _SMALL_SCRATCH_BYTES)
+    head_bytes = (len(tree.chunk_starts) + tree.num_segments) * state_bytes
+    return min(max(limit // head_bytes, 1), HV)
+
+
 def delta_rule_backward(
     d_readouts: Tensor,
     qkv: Tensor,
@@ -286,8 +297,7 @@ def delta_rule_backward(
     d_beta = torch.empty_like(beta)
 
     num_chunks = len(tree.chunk_starts)
-    bytes_per_head = (2 * num_chunks * qkv.element_size() + tree.num_segments * 4) * V * K
-    heads_per_pass = min(max(MAX_STATE_BYTES // bytes_per_head, 1), HV)
+    heads_per_pass = _heads_per_pass(len(qkv), tree, heads)
     gates = log_decay.new_empty(num_chunks, heads_per_pass, 2, CHUNK_TOKENS)
     solved = qkv.new_empty(num_chunks, heads_per_pass, 2, CHUNK_TOKENS, CHUNK_TOKENS)
     states = qkv.new_empty(num_chunks, heads_per_pass, V, K)

@@ -49,10 +49,8 @@ def _head_sums(x, K: tl.constexpr):
 
 @triton.jit(
     do_not_specialize=["HK"],
-    do_not_specialize_on_alignment=[
-        "weight_ptr", "starts_ptr", "ends_ptr", "sources_ptr", "destinations_ptr",
-    ],
-)  # fmt: skip
+    do_not_specialize_on_alignment=["starts_ptr", "ends_ptr", "sources_ptr", "destinations_ptr"],
+)
 def _conv_kernel(
     x_ptr, weight_ptr, window_ptr, out_ptr, starts_ptr, ends_ptr, sources_ptr, destinations_ptr, HK,
     G: tl.constexpr, K: tl.constexpr, V: tl.constexpr, W: tl.constexpr, TAPS: tl.constexpr,

@@ -24,12 +24,11 @@ from rlmesh.models.spec import ModelSpec
 
 
 def qwen3_5(source: Source) -> ModelSpec:
-    return _hybrid(source, [mlp_spec(source)] * source.config.num_hidden_layers)
+    return _qwen3_5(source, mlp_spec(source))
 
 
 def qwen3_5_moe(source: Source) -> ModelSpec:
-    moe = replace(_moe(source), stacked_names=STACKED_NAMES)
-    return _hybrid(source, [moe] * source.config.num_hidden_layers)
+    return _qwen3_5(source, replace(_moe(source), stacked_names=STACKED_NAMES))
 
 
 def qwen3_next(source: Source) -> ModelSpec:
@@ -44,9 +43,17 @@ def qwen3_next(source: Source) -> ModelSpec:
     return _hybrid(source, mlps, is_stored_by_head=True)
 
 
-def _hybrid(
-    source: Source, mlps: Sequence[BlockSpec], is_stored_by_head: bool = False
-) -> ModelSpec:
+def _qwen3_5(source: Source, mlp: BlockSpec) -> ModelSpec:
+    spec = _hybrid(source, [mlp] * source.config.num_hidden_layers, is_stored_by_head=False)
+    spec = replace(spec, prefix="model.language_model")
+    if source.config is source.full_config:
+        # A text model that transformers has taken from a vision model is saved under its old names.
+        return replace(spec, module_prefix="model", carried=(*spec.carried, r"model\.visual\."))
+    num_frequencies = len(rope_spec(source, partial=True).frequencies)
+    return replace(spec, vision=qwen_vision(source, num_frequencies, default_sections=[11, 11, 10]))
+
+
+def _hybrid(source: Source, mlps: Sequence[BlockSpec], is_stored_by_head: bool) -> ModelSpec:
     config = source.config
     heads = DeltaNetHeads(
         num_key_heads=config.linear_num_key_heads,
@@ -60,7 +67,6 @@ def _hybrid(
     if config.linear_conv_kernel_dim < 2:
         hint = "it must be at least 2"
         raise source.unsupported("linear_conv_kernel_dim", config.linear_conv_kernel_dim, hint)
-    rope = rope_spec(source, partial=True)
     mixers = {
         "linear_attention": GatedDeltaNetSpec(
             hidden_size=config.hidden_size,
@@ -71,7 +77,7 @@ def _hybrid(
         ),
         "full_attention": attention_spec(
             source,
-            rope=rope,
+            rope=rope_spec(source, partial=True),
             window=0,
             qk_norm_eps=config.rms_norm_eps,
             qk_norm_offset=1.0,
@@ -84,11 +90,7 @@ def _hybrid(
             raise source.unsupported("layer_types", layer_type)
         layers.append(layer_spec(source, mixers[layer_type], mlp, offset=1.0))
     final_norm = norm_spec(source, "norm", offset=1.0)
-    spec = model_spec(source, layers, final_norm=final_norm, carried=(r"mtp\.",))
-    if config is source.full_config:
-        return spec
-    vision = qwen_vision(source, len(rope.frequencies), default_sections=[11, 11, 10])
-    return replace(spec, prefix="model.language_model", vision=vision)
+    return model_spec(source, layers, final_norm=final_norm, carried=(r"mtp\.",))
 
 
 def _moe(source: Source, normalize: bool = True) -> MoESpec:

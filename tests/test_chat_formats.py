@@ -185,18 +185,73 @@ PERSON = '{"name": "Ada", "born": 1815}'
         ("qwen3", f"<think>{HERMES_CALL}</think>No", TOOLS, (HERMES_CALL, "No", [])),
         ("qwen3", f"<tool_call>{'9' * 5000}</tool_call>", TOOLS, (None, "", [(None, None)])),
         ("qwen3", f"<tool_call>{'[' * 5000}</tool_call>", TOOLS, (None, "", [(None, None)])),
-        (
-            "gptoss",
-            "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
-            f"{json.dumps(ARGUMENTS)}<|call|>",
-            TOOLS,
-            (None, "", CALLED),
-        ),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_a_turn_is_read_as_its_model_means_it(name, text, tools, expected):
     assert read(published(name), text, tools) == expected
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>Yes<|return|>"
+PREAMBLE = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+TO_WEATHER = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+HARMONY_CALL = f'{TO_WEATHER}{{"city":"Oslo","days":3}}<|call|>'
+
+
+@pytest.fixture(scope="module")
+def harmony():
+    return published("gptoss", date="2021-03-09")
+
+
+@pytest.mark.parametrize(
+    ("text", "tools", "expected"),
+    [
+        (ANALYSIS + FINAL, (), ("Hm.", "Yes", [])),
+        (ANALYSIS + PREAMBLE + FINAL, (), ("Hm.", "Yes", [])),
+        (ANALYSIS.removesuffix("<|start|>assistant") + FINAL, (), ("Hm.", "Yes", [])),
+        ("<|channel|>analysis<|message|>Hm, and<|channel|> so", (), ("Hm, and so", "", [])),
+        (ANALYSIS + PREAMBLE + HARMONY_CALL, TOOLS, ("Hm.", "Wait.", CALLED)),
+        (f"{ANALYSIS}{TO_WEATHER}{{}}<|call|>", (), ("Hm.", "{}", [])),
+        (f"{TO_WEATHER}{{'city<|call|>", TOOLS, (None, "", [("weather", "{'city")])),
+        (f"{TO_WEATHER}{{}}", TOOLS, (None, "", [(None, None)])),
+        ("<|channel|>analysis to=python<|message|>a<|call|>", TOOLS, (None, "", [("python", "a")])),
+        (f"{ANALYSIS}<|end|><|start|>user{FINAL}", (), ("Hm.", "", [])),
+    ],
+    ids=range(10),
+)
+def test_harmonys_channels_are_reasoning_an_answer_and_a_call(harmony, text, tools, expected):
+    assert read(harmony, text, tools) == expected
+
+
+def test_a_harmony_episode_keeps_its_sampled_ids_through_calls_until_an_answer(harmony):
+    decode = harmony.tokenizer.decode
+    assert {decode([id_]) for id_ in harmony.end_tokens} == {"<|return|>", "<|call|>", "<EOS>"}
+    messages = [QUESTION]
+    prompt = harmony.render(messages, TOOLS)
+    for turn in (ANALYSIS + PREAMBLE + HARMONY_CALL, HARMONY_CALL, ANALYSIS + HARMONY_CALL):
+        sampled = encode(harmony, turn)
+        messages.append(harmony.parse(prompt, sampled, (), TOOLS)[0])
+        following = harmony.follow(prompt, sampled, messages, [RESULT], TOOLS)
+        assert following == prompt + sampled + encode(
+            harmony,
+            "<|start|>functions.weather to=assistant<|channel|>commentary"
+            '<|message|>"Sleet at noon"<|end|><|start|>assistant',
+        )
+        messages.append(RESULT)
+        prompt = following
+
+    # An answer makes the template drop all reasoning, and a prompt never holds <|return|>.
+    for turn in (ANALYSIS + FINAL, FINAL):
+        sampled = encode(harmony, turn)
+        messages.append(harmony.parse(prompt, sampled, (), TOOLS)[0])
+        prompt = harmony.follow(prompt, sampled, messages, [AGAIN], TOOLS)
+        messages.append(AGAIN)
+        assert prompt == harmony.render(messages, TOOLS)
+        assert decode(prompt).endswith(
+            "<|message|>Yes<|end|><|start|>user<|message|>And tomorrow?<|end|><|start|>assistant"
+        )
+        assert "Hm." not in decode(prompt)
 
 
 def test_a_completion_loses_special_tokens_and_keeps_text_that_spells_one():

@@ -9,8 +9,8 @@ from typing import Any
 
 from rlmesh.chat import image_marks, probes
 from rlmesh.chat.escaping import Escaper, without_surrogates
-from rlmesh.chat.messages import Schemas, ToolCall
-from rlmesh.chat.parsers import Parser, RendererParser, Reply, TextParser
+from rlmesh.chat.messages import Reply, Schemas, ToolCall
+from rlmesh.chat.parsers import Parser, RendererParser, TextParser
 from rlmesh.chat.renderer import NamedRenderer
 from rlmesh.chat.round_trip import RoundTrip
 from rlmesh.chat.template import Template

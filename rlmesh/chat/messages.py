@@ -32,6 +32,14 @@ class ToolCall(NamedTuple):
         return {"type": "function", "function": function}
 
 
+class Reply(NamedTuple):
+    """A sampled turn. Reasoning that never ends leaves no content."""
+
+    reasoning: str | None
+    content: str
+    calls: list[ToolCall]
+
+
 def as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
     """Return a text or a list of messages as the conversation that the assistant answers.
 

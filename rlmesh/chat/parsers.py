@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from renderers import ParsedResponse, config_from_name, create_renderer
-from renderers.parsing import parse_gpt_oss
+from renderers import config_from_name, create_renderer
 
-from rlmesh.chat.messages import Schemas, ToolCall
+from rlmesh.chat import harmony
+from rlmesh.chat.messages import Reply, Schemas, ToolCall
 from rlmesh.chat.tool_text import HERMES, CallSyntax
 
 # One renderer for each grammar. Only their parsers are used here, so a near relative will do.
@@ -14,16 +14,7 @@ _RENDERERS = (
     *("qwen3", "prime-qwen3", "qwen3.5", "glm-5", "glm-4.5", "gemma4", "deepseek-v4"),
     *("minimax-m2", "kimi-k2", "laguna-xs.2", "laguna-xs-2.1", "hy3", "inkling"),
 )
-_HARMONY_TOKENS = ("return", "call", "start", "end", "channel", "message", "constrain")
 _PREFILL_TOKENS = 32  # at the end of a prompt, in which a template may have opened the reasoning
-
-
-class Reply(NamedTuple):
-    """A sampled turn. Reasoning that never ends leaves no content."""
-
-    reasoning: str | None
-    content: str
-    calls: list[ToolCall]
 
 
 class ReasoningTags(NamedTuple):
@@ -127,25 +118,6 @@ class RendererParser:
         return self._as_text.parse(prompt, turn, ())
 
 
-class _Harmony:
-    """The parsing half of gpt-oss's renderer, whose other half downloads a vocabulary."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        added = tokenizer.get_added_vocab()
-        self._tokenizer = tokenizer
-        self._ids = {f"{name}_id": added[f"<|{name}|>"] for name in _HARMONY_TOKENS}
-
-    def get_stop_token_ids(self) -> list[int]:
-        return [self._ids["return_id"], self._ids["call_id"]]
-
-    def parse_response(
-        self, sampled: list[int], tools: Any, prompt_ids: list[int]
-    ) -> ParsedResponse:
-        # The prompt has written the start of the first message's header.
-        header = prompt_ids[-1 - prompt_ids[::-1].index(self._ids["start_id"]) :]
-        return parse_gpt_oss(self._tokenizer, header + sampled, **self._ids)
-
-
 def renderer_parsers(tokenizer: Any, as_text: TextParser) -> Iterator[Parser]:
     """Yield a parser for each grammar whose tokens this tokenizer has."""
     for name in _RENDERERS:
@@ -154,5 +126,5 @@ def renderer_parsers(tokenizer: Any, as_text: TextParser) -> Iterator[Parser]:
         except (AssertionError, ValueError):  # it lacks a token
             continue
         yield RendererParser(renderer, as_text)
-    if all(f"<|{name}|>" in tokenizer.get_added_vocab() for name in _HARMONY_TOKENS):
-        yield RendererParser(_Harmony(tokenizer), as_text)
+    if tokenizer.get_added_vocab().keys() >= set(harmony.TOKENS):
+        yield harmony.HarmonyParser(tokenizer)

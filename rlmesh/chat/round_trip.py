@@ -6,8 +6,8 @@ from typing import Any
 
 from rlmesh.chat import probes, tool_text
 from rlmesh.chat.escaping import Escaper
-from rlmesh.chat.messages import Schemas
-from rlmesh.chat.parsers import Parser, Reply, TextParser, renderer_parsers
+from rlmesh.chat.messages import Reply, Schemas
+from rlmesh.chat.parsers import Parser, TextParser, renderer_parsers
 from rlmesh.chat.template import Template
 from rlmesh.types import Message
 

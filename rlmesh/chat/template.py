@@ -47,6 +47,7 @@ class Template:
         self._takes_images = takes_images
         source = str(tokenizer.chat_template)
         self._takes_short_ids = tool_text.MISTRAL.opener in source
+        self._is_harmony = "<|return|>" in source
         self.reasoning_tags = next((t for t in REASONING_TAGS if t.closer in source), THINK)
 
         # The probes below see the template by itself, as nothing is filled in yet.
@@ -144,6 +145,8 @@ class Template:
                 return None
             suffix = suffix[start:]
         if sampled[-1] in end_tokens:
+            if self._is_harmony and sampled[-1] not in suffix[:1]:
+                return None  # in a prompt, <|end|> takes the place of an answer's <|return|>
             suffix = self._without_closer(suffix, sampled[-1])
         return prompt + sampled + suffix
 
@@ -162,9 +165,11 @@ class Template:
         """Return the message with its reasoning and calls where this template will write them."""
         reasoning = message.get("reasoning_content")
         if reasoning and self.writes_reasoning:
+            if self._is_harmony and "tool_calls" in message and message["content"]:
+                # Its template writes either one as analysis, and refuses a call that has both.
+                reasoning = f"{reasoning}\n{message['content']}"
+                message["content"] = ""
             message = message | dict.fromkeys(REASONING_KEYS, reasoning)  # templates differ
-            if "tool_calls" in message and message["content"]:
-                del message["thinking"]  # gpt-oss's refuses a call with both
         elif reasoning:
             opener, closer = self.reasoning_tags
             message["content"] = f"{opener}{reasoning}{closer}{message['content']}"

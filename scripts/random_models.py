@@ -214,6 +214,39 @@ SHAPES["google/gemma-3-4b-it"] = {  # its text model, without the vision tower
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     "tie_word_embeddings": True,
 }
+SHAPES["google/gemma-4-E2B-it"] = {  # likewise
+    "model_type": "gemma4_text",
+    "vocab_size": 262_144,
+    "num_hidden_layers": 35,
+    "layer_types": [*["sliding_attention"] * 4, "full_attention"] * 7,
+    "num_kv_shared_layers": 20,
+    "hidden_size": 1536,
+    "hidden_size_per_layer_input": 256,
+    "intermediate_size": 6144,
+    "use_double_wide_mlp": True,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "sliding_window": 512,
+    "final_logit_softcapping": 30.0,
+}
+SHAPES["google/gemma-4-26B-A4B-it"] = {  # likewise
+    "model_type": "gemma4_text",
+    "vocab_size": 262_144,
+    "num_hidden_layers": 30,
+    "hidden_size": 2816,
+    "hidden_size_per_layer_input": 0,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+}
 
 
 def _qwen3_5(

@@ -213,7 +213,7 @@ def exported(folder, out, in_fp8=True):
     return out
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3-moe-mixed", "granite-moe"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3-moe-mixed", "granite-moe", "phi3"])
 def test_an_fp8_export_opens_as_the_very_weights_that_were_served(model_folder, tmp_path, name):
     folder = exported(model_folder(name), tmp_path / "fp8")
     check_weights(Decoder(tiny.spec_of(folder), KERNELS["torch-fp32"]))

@@ -29,19 +29,24 @@ QUANTIZATION_CONFIG = {
 
 
 def quantize_weight(
-    weight: Tensor, shards: list[ShardSpec] | None = None, group: RankGroup = RankGroup()
+    weight: Tensor,
+    shards: list[ShardSpec] | None = None,
+    group: RankGroup = RankGroup(),
+    num_fused: int = 1,
 ) -> Quantized:
     """Quantise `weight` [..., rows, K] in blocks of 128 x 128.
 
-    It is one whole tensor, or else this rank's `shards` of several, concatenated. A block may span
-    ranks, so all ranks of `group` call this together.
+    It is one whole tensor, or else this rank's `shards` of several, concatenated. The first
+    `num_fused` shards are of the same tensor. A block may span ranks, so all ranks of `group` call
+    this together.
     """
     row_blocks = []  # the block that each row belongs to, numbered through all of the tensors
     num_blocks = 0
-    for shard in shards or [ShardSpec.split(weight.shape[-2], group)]:
+    for count, shard in enumerate(shards or [ShardSpec.split(weight.shape[-2], group)], 1):
         rows = torch.arange(shard.start, shard.start + shard.size, device=weight.device)
         row_blocks.append(num_blocks + rows // BLOCK)
-        num_blocks += -(-shard.total // BLOCK)
+        if count >= num_fused:
+            num_blocks += -(-shard.total // BLOCK)
     weight = weight.bfloat16()
     row_amax = block_amax(weight)  # [..., rows, K / 128]
     block_index = torch.cat(row_blocks)[:, None].expand_as(row_amax)
@@ -63,7 +68,8 @@ def requantize(decoder: Decoder, frozen_too: bool = False) -> None:
             if has_tensor_cores and fp8_weight.rows_per_scale == BLOCK:
                 quantize_blocks(weight, fp8_weight)
             else:
-                fp8_weight.copy_(quantize_weight(weight, module.weight_shards[name], module.group))
+                shards = module.weight_shards[name]
+                fp8_weight.copy_(quantize_weight(weight, shards, module.group, module.num_fused))
 
 
 def inference_state_dict(decoder: Decoder) -> dict[str, ShardedTensor]:

@@ -64,6 +64,8 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
         stored_name(name): shard for name, shard in inference_state_dict(meta_model).items()
     }
     rows = stored_rows(meta_model)
+    # A stored tensor is mapped, and not read until it is written.
+    carried = dict(carried_tensors(spec))
 
     adapter_names = list(filter(is_adapter, meta_weights))
     adapters = as_stored(_gather(local_weights, adapter_names, world), rows)
@@ -81,15 +83,13 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
             if spec.vision is not None:
                 _update_processor_config(staging, spec.vision.processor_args)
             (staging / _STEP_FILE).write_text(f"{options.step}\n")
-            _update_precision(staging / "config.json", meta_exported, spec.lm_head_name)
+            _update_precision(staging / "config.json", meta_exported, carried, spec.lm_head_name)
 
         trained = {
             name: shard
             for name, shard in meta_weights.items()
             if not (is_adapter(name) or spec.is_carried(name))
         }
-        # A stored tensor is mapped, and not read until it is written.
-        carried = dict(carried_tensors(spec))
         sizes = Counter({name: tensor.nbytes for name, tensor in carried.items()})
         for name, shard in trained.items():
             sizes[rows[name].name] += shard.tensor.numel() * torch.bfloat16.itemsize
@@ -192,15 +192,19 @@ def _update_processor_config(folder: Path, processor_args: dict[str, Any]) -> No
             _write_json(config, file)
 
 
-def _update_precision(file: Path, exported: dict[str, ShardedTensor], lm_head: str) -> None:
+def _update_precision(
+    file: Path, exported: dict[str, ShardedTensor], carried: dict[str, Tensor], lm_head: str
+) -> None:
     """Make config.json state the dtype and the quantisation of the exported tensors."""
     config = json.loads(file.read_bytes())
     config.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config})
     config.pop("quantization_config", None)
+    config.pop("auto_map", None)  # it names Python files, which are not copied
     if any(name.endswith(SCALE_SUFFIX) for name in exported):
         unquantized = {lm_head}
-        for name, shard in exported.items():
-            is_matrix = shard.tensor.dim() == 2 and name.endswith(".weight")
+        tensors = {name: shard.tensor for name, shard in exported.items()} | carried
+        for name, tensor in tensors.items():
+            is_matrix = tensor.dim() == 2 and name.endswith(".weight")
             if is_matrix and name + SCALE_SUFFIX not in exported and not is_adapter(name):
                 unquantized.add(name)
         modules = sorted(name.removesuffix(".weight") for name in unquantized)

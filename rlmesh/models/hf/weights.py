@@ -187,9 +187,13 @@ def _load_fp8(
 ) -> None:
     """Fill a shard's FP8 values and scales, by quantising the whole blocks that it touches."""
     rows = values.rows
-    block_rows = BLOCK if values.tensor.dim() == 2 else 1  # a row of stacked experts is a matrix
-    start = rows.start // block_rows * block_rows
-    stop = min(-(-rows.stop // block_rows) * block_rows, values.total)
+    start = rows.start
+    stop = rows.stop
+    if values.tensor.dim() == 2:  # a row of stacked experts is a whole matrix
+        # The blocks are those of the stored tensor, so they may reach into its other parts.
+        num_stored_rows = readers[stored.name].get_slice(stored.name).get_shape()[0]
+        start -= (stored.first_row + start) % BLOCK
+        stop = min(stop + -(stored.first_row + stop) % BLOCK, num_stored_rows - stored.first_row)
     blocks = _read_part(readers, stored, range(start, stop), values.tensor.device)
     quantized = quantize_weight(blocks.to(values.tensor.device))
     values.tensor.copy_(quantized.values.narrow(0, rows.start - start, len(rows)))

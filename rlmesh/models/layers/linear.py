@@ -29,6 +29,8 @@ class QuantizableModule(nn.Module):
     name, `weight_shards` lists this rank's rows of those tensors, which are sharded over `group`.
     """
 
+    num_fused = 1  # the first so many shards of a weight are rows of one and the same tensor
+
     def __init__(self, weight_shards: dict[str, list[ShardSpec]], group: RankGroup) -> None:
         super().__init__()
         self.weight_shards = weight_shards
@@ -122,6 +124,16 @@ class _Matmul(torch.autograd.Function):
         return d_x, d_weight, d_bias, None, None, None, None
 
 
+def _in_stored_tensors(shards: list[ShardSpec], num_fused: int) -> list[ShardSpec]:
+    """Number the rows of the first shards as in the one tensor that fuses their projections."""
+    totals = [shard.total for shard in shards[:num_fused]]
+    fused = [
+        shard._replace(total=sum(totals), start=sum(totals[:index]) + shard.start)
+        for index, shard in enumerate(shards[:num_fused])
+    ]
+    return fused + shards[num_fused:]
+
+
 class Linear(QuantizableModule):
     """One or more projections of the same input, fused, with this rank's outputs of each.
 
@@ -138,7 +150,7 @@ class Linear(QuantizableModule):
         tp: RankGroup,
         num_fused: int = 1,
     ) -> None:
-        super().__init__({"weight": shards}, tp)
+        super().__init__({"weight": _in_stored_tensors(shards, num_fused)}, tp)
         self.shards = shards
         self.kernels = kernels
         out_features = sum(shard.size for shard in shards)

@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlmesh.kernels.attention_backward import attention_gradients
 from rlmesh.kernels.attention_tiles import (
+    HOPPER_SHARED_BYTES,
     find_keys,
     is_visible,
     load_columns,
@@ -108,13 +109,22 @@ def load_split_heads(
 
 @triton.jit
 def masked_scores(
-    q, q_rope, k, k_rope, keys, positions, scale_log2, ROPE_DIM: tl.constexpr, WINDOW: tl.constexpr
-):
-    """Return q @ k.T, scaled for exp2, with -inf for the keys that their query does not see."""
-    scores = tl.dot(q, tl.trans(k))
+    q, q_rope, k, k_rope, start, positions, min_position, scale_log2,
+    ROPE_DIM: tl.constexpr, WINDOW: tl.constexpr,
+):  # fmt: skip
+    """Return q @ k.T, scaled for exp2, with -inf for the keys that their query does not see.
+
+    The keys' positions begin at `start`, and no valid query's position is below `min_position`.
+    """
+    scores = tl.dot(q, tl.trans(k)) * scale_log2
     if ROPE_DIM:
-        scores = tl.dot(q_rope, tl.trans(k_rope), scores)
-    return tl.where(is_visible(keys, positions, WINDOW), scores * scale_log2, -float("inf"))
+        scores += tl.dot(q_rope, tl.trans(k_rope)) * scale_log2
+    # Triton spreads a matmul that feeds another over rows alone, so with the widest heads' short
+    # tiles both warpgroups would compute all scores. It does not follow a value through a branch.
+    if q.shape[1] <= 256 or WINDOW > 0 or start + k.shape[0] > min_position:
+        keys = start + tl.arange(0, k.shape[0])
+        scores = tl.where(is_visible(keys, positions, WINDOW), scores, -float("inf"))
+    return scores
 
 
 @triton.jit
@@ -158,6 +168,7 @@ def _attention_kernel(
     row_max = initial_max(sinks_ptr, heads, H)
     row_sums = tl.full((BLOCK_M, 16), 1.0, tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    min_position = tl.min(tl.where(valid, positions, keys_end))
     first_key = window_start(positions, valid, keys_end, WINDOW)
     if prefix_blocks_ptr is not None:
         prefix_len = tl.max(tl.load(prefix_blocks_ptr + heads // H, valid, 0)) * PREFIX_BLOCK
@@ -178,7 +189,9 @@ def _attention_kernel(
         )
         k, k_rope = load_split_heads(k_ptr, offsets, is_read, V_DIM, BLOCK_D, ROPE_DIM, BLOCK_R)
         v = k if ROPE_DIM else load_heads(v_ptr, offsets, is_read, V_DIM, BLOCK_D)
-        scores = masked_scores(q, q_rope, k, k_rope, keys, positions, scale_log2, ROPE_DIM, WINDOW)
+        scores = masked_scores(
+            q, q_rope, k, k_rope, start, positions, min_position, scale_log2, ROPE_DIM, WINDOW
+        )
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         probs = tl.exp2(scores - new_max[:, None]).to(q.dtype)
         row_sums, acc = accumulate_block(probs, tl.exp2(row_max - new_max), v, row_sums, acc)
@@ -197,7 +210,7 @@ def _tile_rows(requested: int, sizes: HeadSizes, limits: DeviceLimits) -> int:
     """Return the tile height nearest to `requested` that suits heads of this width."""
     if sizes.block_d <= 128:
         return requested
-    if limits.shared_memory_bytes < 200_000:
+    if limits.shared_memory_bytes < HOPPER_SHARED_BYTES:
         return SMALL_TILE_ROWS
     if sizes.block_d == 256:
         return requested
@@ -210,7 +223,7 @@ def _warps_and_stages(
     """Choose the forward kernel's `num_warps` and `num_stages`."""
     if sizes.block_d > 128:
         num_warps = 4 if sizes.block_d == 256 and tile_rows <= 64 else 8
-        return num_warps, 3 if limits.shared_memory_bytes >= 200_000 else 1
+        return num_warps, 3 if limits.shared_memory_bytes >= HOPPER_SHARED_BYTES else 1
     if tile_rows > _SHARED_TILE_ROWS:
         num_warps = 8
         num_stages = 5

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.attention_tiles import (
+    HOPPER_SHARED_BYTES,
     find_keys,
     head_offsets,
     is_visible,
@@ -161,10 +162,10 @@ def _tilings(block_d: int, device: torch.device) -> tuple[_Tiling, _Tiling]:
         can_pipeline = shared_bytes >= 1536 * block_d
         query_tiling = _Tiling(128, 64, 8, 5 if can_pipeline else 1)
         return query_tiling, _Tiling(32, 64, 4, 3 if can_pipeline else 1)
-    if shared_bytes < 200_000:
+    if shared_bytes < HOPPER_SHARED_BYTES:
         return _Tiling(16, 16, 4, 1), _Tiling(16, 16, 4, 1)
     if block_d == 256:
-        return _Tiling(128, 32, 8, 3), _Tiling(32, 128, 8, 2)
+        return _Tiling(128, 32, 8, 5), _Tiling(32, 128, 8, 3)
     return _Tiling(64, 16, 8, 3), _Tiling(16, 64, 8, 2)
 
 

@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+# The tiles for heads wider than 128 fill this much shared memory. With less, the smallest are used.
+HOPPER_SHARED_BYTES = 227 << 10
+
 
 def padded_width(num_columns: int) -> int:
     """Round a head's width up to one that `tl.dot` takes."""

@@ -51,7 +51,10 @@ def _scores_kernel(
             pages_ptr + page_start, keys, first_key, keys_end, KV, PAGE_SIZE, WINDOW
         )
         k, k_rope = load_split_heads(k_ptr, offsets, is_read, V_DIM, BLOCK_D, ROPE_DIM, BLOCK_R)
-        scores = masked_scores(q, q_rope, k, k_rope, keys, positions, scale_log2, ROPE_DIM, WINDOW)
+        scores = masked_scores(
+            q, q_rope, k, k_rope, origin + start, positions, keys_end - 1, scale_log2,
+            ROPE_DIM, WINDOW,
+        )  # fmt: skip
         scores_ptrs = scores_ptr + heads[:, None] * padded_len + columns[None, :]
         tl.store(scores_ptrs, scores, valid[:, None])
 

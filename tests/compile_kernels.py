@@ -24,7 +24,8 @@ CARDS = {86: matmul.DeviceLimits(80, 101_376), 90: matmul.DeviceLimits(132, 232_
 
 
 def launch_everything():
-    kernels, cpu = KERNELS["triton"], torch.device("cpu")
+    kernels = KERNELS["triton"]
+    cpu = torch.device("cpu")
 
     def zeros(*shape, dtype=torch.bfloat16):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
@@ -80,8 +81,10 @@ def launch_everything():
 
 
 def launch_fp8():
-    kernels, x = get_kernels("triton", in_fp8=True), torch.zeros(4096, 256, dtype=torch.bfloat16)
-    weights, ends = Quantized.empty((4, 256, 256), x.device), torch.zeros(4, dtype=torch.int32)
+    kernels = get_kernels("triton", in_fp8=True)
+    x = torch.zeros(4096, 256, dtype=torch.bfloat16)
+    weights = Quantized.empty((4, 256, 256), x.device)
+    ends = torch.zeros(4, dtype=torch.int32)
     for M, rows_per_scale in [(1, 1), (64, 128), (2048, 128), (4096, 128)]:
         kernels.fp8_matmul(x[:M], Quantized.empty((1024, 256), x.device, rows_per_scale), None)
         kernels.fp8_grouped_matmul(x[:M], replace(weights, rows_per_scale=rows_per_scale), ends)
@@ -93,7 +96,9 @@ def launch_fp8():
 
 
 def main(capability):
-    card, compiled, run = CARDS[capability], [], triton.JITFunction.run
+    card = CARDS[capability]
+    compiled = []
+    run = triton.JITFunction.run
     driver = mock.Mock(get_current_device=lambda: 0)
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)

@@ -47,23 +47,21 @@ def from_rlmesh(model, batch, sampling):
 
 def from_transformers(folder, dtype, device, batch, sampling):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
-    pieces = []
+    chunks = []
     for trajectory in batch:
         tokens = torch.tensor(trajectory.tokens, device=device)
         logits = (
             model(tokens[None]).logits[0, trajectory.sampled - 1].float() / sampling.temperature
         )
-        logits, targets = (
-            logits[:, : tiny.spec_of(folder).num_token_ids],
-            tokens[trajectory.sampled, None],
-        )
+        logits = logits[:, : tiny.spec_of(folder).num_token_ids]
+        targets = tokens[trajectory.sampled, None]
         if sampling.truncates:
             kept = TopPLogitsWarper(sampling.top_p)(
                 None, TopKLogitsWarper(sampling.top_k)(None, logits)
             )
             logits = kept.scatter(1, targets, logits.gather(1, targets))
-        pieces.append(logits.log_softmax(1).gather(1, targets)[:, 0])
-    logprobs = torch.cat(pieces)
+        chunks.append(logits.log_softmax(1).gather(1, targets)[:, 0])
+    logprobs = torch.cat(chunks)
     weighted(logprobs).backward()
     return logprobs.detach(), tiny.as_saved(
         model, {name: p.grad.float() for name, p in model.named_parameters()}
@@ -83,7 +81,8 @@ def errors(result, truth):
 
 def assert_as_close_as_transformers(folder, device, batches):
     """On average over the batches: in one alone, a single token's rounding or route can decide."""
-    ours, theirs = [], []
+    ours = []
+    theirs = []
     for batch in batches:
         truth = from_transformers(folder, torch.float32, device, batch, Sampling())
         theirs.append(
@@ -92,7 +91,8 @@ def assert_as_close_as_transformers(folder, device, batches):
         ours.append(
             errors(from_rlmesh(tiny.decoder(folder, device, True), batch, Sampling()), truth)
         )
-    ours, theirs = np.mean(ours, axis=0), np.mean(theirs, axis=0)
+    ours = np.mean(ours, axis=0)
+    theirs = np.mean(theirs, axis=0)
     print(f"\nlog-prob, gradient errors: rlmesh {ours.round(4)}, transformers {theirs.round(4)}")
     assert (ours <= theirs).all()
 

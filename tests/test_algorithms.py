@@ -55,7 +55,8 @@ def test_a_users_advantage_gets_the_scored_episodes_and_is_checked():
 
 def test_a_stale_token_is_weighted_by_its_drift_and_clipped_only_for_this_steps_change():
     # Sampled at 0.1. The step began at 0.3, 0.3, 0.9 and 0.01, and has since moved the second.
-    began, ones = torch.tensor([0.3, 0.3, 0.9, 0.01]).log(), torch.ones(4)
+    began = torch.tensor([0.3, 0.3, 0.9, 0.01]).log()
+    ones = torch.ones(4)
     new = torch.tensor([0.3, 0.6, 0.9, 0.01]).log().requires_grad_()
     tokens = SampledTokens(
         trainer_logprobs=new, generator_logprobs=(0.1 * ones).log(), untruncated_logprobs=new,
@@ -71,7 +72,8 @@ def test_a_stale_token_is_weighted_by_its_drift_and_clipped_only_for_this_steps_
 def loss_of(
     name, new, old, values, lengths, reference=None, kl=0.0, max_tokens=4, one_episode=False
 ):
-    algorithm, counts = Algorithm.of(AlgorithmConfig(name=name)), torch.tensor(lengths)
+    algorithm = Algorithm.of(AlgorithmConfig(name=name))
+    counts = torch.tensor(lengths)
     tokens = SampledTokens(
         trainer_logprobs=new, generator_logprobs=old, untruncated_logprobs=new,
         reference_logprobs=reference, advantages=torch.as_tensor(values).repeat_interleave(counts),
@@ -145,22 +147,24 @@ def test_each_loss_has_trls_value(model_folder, tmp_path, monkeypatch, name, set
         "report_to": [],
     }
     if name == "rloo":
-        kind, config = trl.RLOOTrainer, trl.RLOOConfig(str(tmp_path), **common)
+        kind = trl.RLOOTrainer
+        config = trl.RLOOConfig(str(tmp_path), **common)
     else:
-        kind, config = (
-            trl.GRPOTrainer,
-            trl.GRPOConfig(str(tmp_path), use_bias_correction_kl=False, **common, **settings),
-        )
+        kind = trl.GRPOTrainer
+        config = trl.GRPOConfig(str(tmp_path), use_bias_correction_kl=False, **common, **settings)
     rows = datasets.Dataset.from_list([{"prompt": "a"}] * 8)
     trainer = kind(str(model_folder("llama")), len, config, rows)
     trainer.current_gradient_accumulation_steps = 1
 
     torch.manual_seed(0)
-    ids, lengths = torch.randint(256, (4, 8)), [5, 2, 4, 1]
+    ids = torch.randint(256, (4, 8))
+    lengths = [5, 2, 4, 1]
     mask = torch.arange(5) < torch.tensor(lengths)[:, None]
     with torch.no_grad():
         new = trainer.model(ids).logits[:, 2:-1].log_softmax(2).gather(2, ids[:, 3:, None])[..., 0]
-    old, reference, values = new + torch.randn(4, 5), new + torch.randn(4, 5), torch.randn(4)
+    old = new + torch.randn(4, 5)
+    reference = new + torch.randn(4, 5)
+    values = torch.randn(4)
     inputs = {
         "prompt_ids": ids[:, :3], "prompt_mask": torch.ones(4, 3).long(),
         "completion_ids": ids[:, 3:], "completion_mask": mask.long(), "advantages": values,

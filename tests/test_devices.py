@@ -108,7 +108,8 @@ def test_the_ascend_config_is_planned_for_the_portable_kernels(tmp_path):
     config = qwen3_4b_async_npu()
     transformers.AutoConfig.for_model(**SHAPES[config.model]).save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
-    config.model, config.chat.template_args = tmp_path, {}
+    config.model = tmp_path
+    config.chat.template_args = {}
     placement = make_plan(config, dry_run=True).placement
     assert (placement.hardware.device, placement.kernels) == ("npu", "torch-bf16")
     assert placement.devices_of(placement.roles[0]) == "NPU 0, NPU 1"
@@ -136,10 +137,8 @@ def test_the_mask_for_xformers_shows_each_token_exactly_its_own_past():
     metadata = branching_metadata(1, 16)
     key_rows, mask = xformers.XformersMetadata.of(metadata)
     visible = mask.materialize((153, len(key_rows)), device=DEVICE).isfinite().int()
-    seen, rows = (
-        visible.new_zeros(153, 153).index_add_(1, key_rows, visible),
-        torch.arange(153, device=DEVICE),
-    )
+    seen = visible.new_zeros(153, 153).index_add_(1, key_rows, visible)
+    rows = torch.arange(153, device=DEVICE)
     assert torch.equal(
         seen, ((rows[:, None] >= rows) & (rows[:, None] < metadata.readers_end)).int()
     )
@@ -160,7 +159,8 @@ def test_xformers_matches_varlen_to_rounding():
     ("gap", "weight"), [(0.0, 1.0), (0.5, np.exp(0.5)), (-1.0, np.exp(-1)), (3.0, 5.0)]
 )
 def test_a_gap_weights_the_gradient_by_its_ratio_up_to_five(model_folder, gap, weight):
-    folder, requests = model_folder(), tiny.group(tiny.random_tokens(9), 3, 4)
+    folder = model_folder()
+    requests = tiny.group(tiny.random_tokens(9), 3, 4)
     batch = tiny.trajectories(requests, tiny.generator(tiny.decoder(folder)).generate(requests))
     inexact = [replace(t, logprobs=t.logprobs - gap, is_off_policy=True) for t in batch]
     exact, corrected = (

@@ -38,7 +38,8 @@ def awkward(rows, columns, seed=0):
     """Magnitudes over E4M3's whole range and below, an outlier, and a block of zeros."""
     torch.manual_seed(seed)
     x = randn(rows, columns) * 2.0 ** torch.randint(-14, 3, (rows, columns), device=DEVICE)
-    x[0, :128], x[-1, -1] = 0, -30_000
+    x[0, :128] = 0
+    x[-1, -1] = -30_000
     return x.to(DTYPE)
 
 
@@ -54,7 +55,8 @@ def exactly(x):
 
 def test_a_block_is_scaled_by_its_largest_magnitude_over_448():
     weight = torch.zeros(130, 200)
-    weight[5, :4], weight[129, 199] = torch.tensor([-896, 2, 34, 38]), 7
+    weight[5, :4] = torch.tensor([-896, 2, 34, 38])
+    weight[129, 199] = 7
     values, scales = quantize_weight(weight)
     assert values[5, :4].float().tolist() == [-448, 1, 16, 20]  # 17 and 19 are ties, and go to even
     assert (scales[:128, 0] == 2).all()
@@ -120,7 +122,9 @@ def test_the_kernel_for_whole_blocks_quantises_weights_as_torch_does():
 @needs_tensor_cores
 @pytest.mark.parametrize(("M", "N", "K"), [(1, 40, 24), (70, 200, 576), (600, 150, 300)])
 def test_the_matmuls_give_the_product_of_the_quantised_numbers(M, N, K):
-    x, weight, bias = awkward(M, K) / 64, quantize_weight(awkward(N, K, 1) / 1024), randn(N)
+    x = awkward(M, K) / 64
+    weight = quantize_weight(awkward(N, K, 1) / 1024)
+    bias = randn(N)
     expected = exactly(quantize_torch(x)) @ exactly(weight).T + bias
     for product in (fp8.matmul, KERNELS["triton"].fp8_matmul, KERNELS["torch-fp64"].fp8_matmul):
         errors = (product(x, weight, bias) - expected).norm(dim=1) / expected.norm(dim=1)
@@ -134,7 +138,8 @@ def test_the_matmuls_give_the_product_of_the_quantised_numbers(M, N, K):
 @pytest.mark.parametrize("counts", [[0, 3, 0, 17, 1], [150, 0, 129]])
 def test_the_grouped_matmul_has_each_experts_own_bits(counts):
     ends = torch.tensor(counts, dtype=torch.int32, device=DEVICE).cumsum(0, dtype=torch.int32)
-    x, weights = randn(sum(counts), 200), quantize_weight(randn(len(counts), 140, 200))
+    x = randn(sum(counts), 200)
+    weights = quantize_weight(randn(len(counts), 140, 200))
     found = fp8.grouped_matmul(x, weights, ends).split(counts)
     for expert, rows in enumerate(x.split(counts)):
         if len(rows):
@@ -145,7 +150,8 @@ def test_the_grouped_matmul_has_each_experts_own_bits(counts):
 @pytest.mark.gpu
 @needs_tensor_cores
 def test_a_row_has_the_same_bits_in_any_batch_and_shard():
-    x, weight = randn(2000, 1024), quantize_weight(randn(640, 1024))
+    x = randn(2000, 1024)
+    weight = quantize_weight(randn(640, 1024))
     assert fp8._cublas_agrees(1792, 640, 1024, DTYPE, DEVICE)
     together = fp8.matmul(x, replace(weight, rows_per_scale=128), None)
     for rows, columns in [(1, 640), (17, 40), (64, 320), (300, 640)]:
@@ -160,7 +166,8 @@ def test_a_row_has_the_same_bits_in_any_batch_and_shard():
 @pytest.mark.parametrize(("T", "N", "K"), [(1024, 512, 1536), (700, 960, 576)])
 def test_gradients_in_fp8_repeat_and_are_within_its_rounding(T, N, K):
     grad = randn(T, N) * 2.0 ** torch.randint(-30, -20, (T, 1), device=DEVICE).to(DTYPE)
-    x, weight = randn(T, K), randn(N, K, dtype=torch.float32)
+    x = randn(T, K)
+    weight = randn(N, K, dtype=torch.float32)
     found, again = (fp8_backward.gradients(grad, x, weight, True) for _ in range(2))
     assert all(map(torch.equal, found, again))
     assert [gradient.dtype for gradient in found] == [DTYPE, torch.float32]
@@ -172,7 +179,8 @@ def test_gradients_in_fp8_repeat_and_are_within_its_rounding(T, N, K):
 
 @pytest.mark.parametrize("name", ["qwen3", "granite-moe"])
 def test_all_roles_agree_and_the_gradient_is_near_that_of_bf16(model_folder, device, name):
-    folder, requests = model_folder(name), tiny.group(tiny.random_tokens(70), 4, 12)
+    folder = model_folder(name)
+    requests = tiny.group(tiny.random_tokens(70), 4, 12)
     frozen = tiny.decoder(folder, device, fp8=True)
     batch = tiny.trajectories(requests, tiny.generator(frozen).generate(requests))
     sampled = [tiny.sampled_logprobs(trajectory) for trajectory in batch]
@@ -189,8 +197,8 @@ def test_all_roles_agree_and_the_gradient_is_near_that_of_bf16(model_folder, dev
     )
     assert torch.cosine_similarity(first, second, 0) > 0.9
     kinds = {
-        name.split(".")[-2]: piece.tensor.dtype
-        for name, piece in inference_state_dict(frozen).items()
+        name.split(".")[-2]: shard.tensor.dtype
+        for name, shard in inference_state_dict(frozen).items()
         if name.endswith("weight")
     }
     assert {kind for kind, dtype in kinds.items() if dtype != torch.bfloat16} == {
@@ -228,8 +236,8 @@ def test_an_fp8_export_opens_as_the_very_weights_that_were_served(model_folder, 
     assert "quantization_config" not in json.loads((again / "config.json").read_text())
     expected = inference_state_dict(tiny.decoder(model_folder(name), fp8=True))
     for source in (folder, again):
-        for key, piece in inference_state_dict(tiny.decoder(source, fp8=True)).items():
-            assert torch.equal(piece.tensor.float(), expected[key].tensor.float()), key
+        for key, shard in inference_state_dict(tiny.decoder(source, fp8=True)).items():
+            assert torch.equal(shard.tensor.float(), expected[key].tensor.float()), key
 
     # transformers' kernels read sizes that are no multiple of 128 so, which its CPU loader cannot.
     stored, plain = (load_file(f / "model.safetensors") for f in (folder, again))

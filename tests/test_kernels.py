@@ -23,7 +23,8 @@ from tests.tiny import CPU
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
-TRITON, ORACLE = KERNELS["triton"], KERNELS["torch-fp64"]
+TRITON = KERNELS["triton"]
+ORACLE = KERNELS["torch-fp64"]
 
 
 @pytest.fixture(autouse=True)
@@ -67,12 +68,16 @@ def test_matmul_matches_torch(M, N, K, biased):
 
 
 def test_portable_matmul_covers_weights_wider_than_one_piece():
-    x, weight, bias = randn(3, 8), randn(9000, 8), randn(9000)
+    x = randn(3, 8)
+    weight = randn(9000, 8)
+    bias = randn(9000)
     assert_equal_to_rounding(ORACLE.matmul(x, weight, bias), x.double() @ weight.double().T + bias)
 
 
 def test_portable_gradients_cover_operands_longer_than_one_piece():
-    a, b, total = randn(9000, 3).cpu(), randn(9000, 8).cpu(), torch.ones(9000, 8)
+    a = randn(9000, 3).cpu()
+    b = randn(9000, 8).cpu()
+    total = torch.ones(9000, 8)
     kernels = KERNELS["torch-fp32"]
     found = kernels.backward_matmul(a.T, b, torch.float32)
     torch.testing.assert_close(found, a.T.float() @ b.float(), atol=0.01, rtol=0)
@@ -82,7 +87,8 @@ def test_portable_gradients_cover_operands_longer_than_one_piece():
 
 def test_the_transposed_product_is_not_used_where_it_has_other_bits(monkeypatch):
     x, weight = matmul.cancelling_operands(256, 80, 96, torch.bfloat16, CPU)
-    product, linear = KERNELS["torch-fp32"].matmul, matmul.F.linear
+    product = KERNELS["torch-fp32"].matmul
+    linear = matmul.F.linear
 
     def backwards_if_transposed(a, b):
         return linear(a.flip(1), b.flip(1)) if len(a) == 80 else linear(a, b)
@@ -108,7 +114,8 @@ def test_cublas_is_not_used_where_it_splits_k():
     shapes = [(M, N, K) for M in (64, 256) for N in (128, 1024) for K in (1024, 12288)]
     assert len({matmul._cublas_agrees(*shape, DTYPE, DEVICE) for shape in shapes}) == 2
     for M, N, K in shapes:
-        x, weight = randn(M, K), randn(N, K)
+        x = randn(M, K)
+        weight = randn(N, K)
         expected = matmul._triton_matmul(x, weight, None, randn(M, N))
         assert torch.equal(TRITON.matmul(x, weight, None), expected)
 
@@ -128,13 +135,14 @@ def test_combine_matches_torch():
 @pytest.mark.parametrize("counts", [[0, 3, 0, 17, 1], [150, 0, 129], [0, 0]])
 def test_grouped_matmul_is_each_experts_own_matmul(counts):
     ends = torch.tensor(counts, dtype=torch.int32, device=DEVICE).cumsum(0, dtype=torch.int32)
-    M, owners = sum(counts), np.repeat(range(len(counts)), counts)
-    x, grad, weights = randn(M + 2, 72), randn(M + 2, 140), randn(len(counts), 140, 72)
+    M = sum(counts)
+    owners = np.repeat(range(len(counts)), counts)
+    x = randn(M + 2, 72)
+    grad = randn(M + 2, 140)
+    weights = randn(len(counts), 140, 72)
     for kernels in (TRITON, ORACLE):
-        out, d_x = (
-            kernels.grouped_matmul(x, weights, ends),
-            kernels.grouped_matmul(grad, weights.mT, ends),
-        )
+        out = kernels.grouped_matmul(x, weights, ends)
+        d_x = kernels.grouped_matmul(grad, weights.mT, ends)
         d_weights = kernels.grouped_weight_grad(grad, x, ends, torch.float32)
         for expert, weight in enumerate(weights):
             rows = np.flatnonzero(owners == expert)
@@ -168,7 +176,8 @@ def rotation(T, dim):
 
 @pytest.mark.parametrize(("H", "KV", "dim"), [(9, 3, 64), (2, 2, 24), (16, 8, 128)])
 def test_rope_matches_torch(H, KV, dim):
-    qkv, rope_angles = randn(19, H + 2 * KV, dim), rotation(19, dim)
+    qkv = randn(19, H + 2 * KV, dim)
+    rope_angles = rotation(19, dim)
     assert_forms_agree(lambda kernels, x: kernels.rope(x, H, rope_angles, None, None), qkv)
     assert_forms_agree(
         lambda kernels, x, weight: kernels.rope(x, H, rope_angles, QKNorm(weight, 1e-6), None),
@@ -179,11 +188,9 @@ def test_rope_matches_torch(H, KV, dim):
 
 @pytest.mark.parametrize("kernels", [TRITON, ORACLE])
 def test_rope_writes_the_same_keys_to_their_slots_and_nowhere_else(kernels):
-    qkv, rope_angles, slots = (
-        randn(3, 8, 16),
-        rotation(3, 16),
-        torch.tensor([7, 0, 4], device=DEVICE),
-    )
+    qkv = randn(3, 8, 16)
+    rope_angles = rotation(3, 16)
+    slots = torch.tensor([7, 0, 4], device=DEVICE)
     cache = torch.zeros(2, 9, 2, 16, dtype=DTYPE, device=DEVICE)
     expected = cache.clone()
     _, expected[0, slots], expected[1, slots] = kernels.rope(qkv, 4, rope_angles, None, None)
@@ -213,7 +220,8 @@ def test_attention_matches_torch_and_plain_masked_softmax(H, KV, dim):
 
     qkv = randn(153, H, dim), randn(153, KV, dim), randn(153, KV, dim)
     assert_forms_agree(attend, *qkv)
-    rows, ends = torch.arange(153, device=DEVICE), branching_metadata(1, 16).readers_end
+    rows = torch.arange(153, device=DEVICE)
+    ends = branching_metadata(1, 16).readers_end
     mask = (rows[:, None] >= rows) & (rows[:, None] < ends)
     heads_first = [x.double().transpose(0, 1) for x in qkv]
     plain = torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True)
@@ -247,7 +255,8 @@ def test_flex_matches_varlen(name):
 def test_the_block_mask_of_flex_shows_each_token_exactly_its_own_past():
     metadata = branching_metadata(1, 16)
     blocks = get_kernels("triton", "flex").prepare_attention(metadata)
-    queries, keys = blocks.token_queries[:, None], torch.arange(len(blocks.key_rows), device=DEVICE)
+    queries = blocks.token_queries[:, None]
+    keys = torch.arange(len(blocks.key_rows), device=DEVICE)
     listed = blocks.mask.to_dense()[0, 0][queries // 128, keys // 128]
     visible = listed * blocks.mask.mask_mod(0, 0, queries, keys)
     seen = visible.new_zeros(153, 153).index_add_(1, blocks.key_rows, visible)
@@ -259,12 +268,15 @@ def test_the_block_mask_of_flex_shows_each_token_exactly_its_own_past():
 
 @pytest.mark.parametrize("kernels", [TRITON, ORACLE])
 def test_attention_reads_pages_and_never_an_unwritten_slot(kernels):
-    q, k, v = randn(70, 4, 32), randn(70, 2, 32), randn(70, 2, 32)
+    q = randn(70, 4, 32)
+    k = randn(70, 2, 32)
+    v = randn(70, 2, 32)
     whole = AttentionMetadata.of([Span(0, 70, np.arange(70))], 1, 2, kernels.tile_rows, DEVICE)
     pages = [5, 1, 6, 3, 2]
     slots = (torch.tensor(pages)[:, None] * 16 + torch.arange(16)).flatten()[:70]
     cache = torch.full((2, 7 * 16, 2, 32), torch.nan, dtype=DTYPE, device=DEVICE)
-    cache[0, slots], cache[1, slots] = k, v
+    cache[0, slots] = k
+    cache[1, slots] = v
     last = AttentionMetadata.of([Span(69, 1, pages)], 16, 2, 16, DEVICE)
     expected = kernels.attention(q, k, v, whole, 0.2)[-1:]
     assert_equal_to_rounding(kernels.attention(q[-1:], *cache, last, 0.2), expected)
@@ -273,7 +285,8 @@ def test_attention_reads_pages_and_never_an_unwritten_slot(kernels):
 @pytest.mark.parametrize("group", [1, 2, 8, 20])
 def test_reading_shared_keys_once_changes_no_bit(group):
     """Two groups after one system prompt, a sequence with nothing in common, and a spare row."""
-    system, prompts = [1, 2], [[3, 4, 5], [6, 7, 8, 9]]
+    system = [1, 2]
+    prompts = [[3, 4, 5], [6, 7, 8, 9]]
     rows = [[*system, *prompts[n > 2], 10 + n, 20 + n] for n in range(6)] + [[30, 31, 32]]
     table = np.array([row + [0] * (8 - len(row)) for row in [*rows, []]])
     positions = [32 * len(row) - 1 - 9 * n for n, row in enumerate(rows)] + [0]
@@ -304,7 +317,8 @@ def test_spreading_a_few_sequences_over_the_card_changes_no_bit(group, dim, long
 
 
 def test_softmax_passes_match_torch():
-    logits, scales = randn(3, 3072) * 4, torch.tensor([1.0, 0.5, 1.7], device=DEVICE)
+    logits = randn(3, 3072) * 4
+    scales = torch.tensor([1.0, 0.5, 1.7], device=DEVICE)
     logits[:, 1500:] = -torch.inf
     logits = logits.bfloat16().to(logits.dtype)
     (peaks, sums, checksums), (expected_peaks, expected_sums, expected_checksums) = (
@@ -334,8 +348,8 @@ def test_ordered_sum_is_a_sum(width):
 def split_k_at_few_rows(x, weight, bias):
     """What libraries do: another order of summation for a small batch."""
     parts = 2 if len(x) <= 32 else 1
-    pieces = zip(x.chunk(parts, 1), weight.chunk(parts, 1), strict=True)
-    return sum(matmul.matmul_torch(a.float(), b, None, torch.float32) for a, b in pieces).bfloat16()
+    chunks = zip(x.chunk(parts, 1), weight.chunk(parts, 1), strict=True)
+    return sum(matmul.matmul_torch(a.float(), b, None, torch.float32) for a, b in chunks).bfloat16()
 
 
 def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):

@@ -15,8 +15,10 @@ from tests import tiny
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3-moe"])
 def test_only_adapters_learn_and_the_export_loads_in_peft_and_merged(model_folder, tmp_path, name):
-    folder, requests = model_folder(name), tiny.group(tiny.random_tokens(20), 4, 30)
-    base, trainer = tiny.decoder(folder), tiny.trainer(folder, lora_rank=4, lr=2e-2)
+    folder = model_folder(name)
+    requests = tiny.group(tiny.random_tokens(20), 4, 30)
+    base = tiny.decoder(folder)
+    trainer = tiny.trainer(folder, lora_rank=4, lr=2e-2)
     batch = tiny.trajectories(requests, tiny.generator(base).generate(requests))
     before = [tiny.sampled_logprobs(trajectory) for trajectory in batch]
     assert tiny.same_bits(tiny.backward(trainer, batch, None, Sampling()).trainer_logprobs, before)
@@ -31,10 +33,8 @@ def test_only_adapters_learn_and_the_export_loads_in_peft_and_merged(model_folde
 
     export(trainer.decoder, tmp_path / "model")
     ours = np.concatenate(Reference(trainer.decoder, 1000).score(batch, 1.0))
-    moved, tokens = (
-        np.abs(ours - np.concatenate(before)).mean(),
-        torch.tensor(np.stack([t.tokens for t in batch])),
-    )
+    moved = np.abs(ours - np.concatenate(before)).mean()
+    tokens = torch.tensor(np.stack([t.tokens for t in batch]))
     original = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for model in (
         peft.PeftModel.from_pretrained(original, tmp_path / "adapter"),

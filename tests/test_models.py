@@ -116,7 +116,8 @@ def test_transformers_loads_the_export_with_every_tensor_changed(model_folder, t
         tmp_path / "model", output_loading_info=True
     )
     assert not any(report.values())
-    theirs, ours = tiny.as_saved(loaded, dict(loaded.named_parameters())), named_tensors(model)
+    theirs = tiny.as_saved(loaded, dict(loaded.named_parameters()))
+    ours = named_tensors(model)
     assert theirs.keys() == ours.keys()
     assert all(torch.equal(theirs[key], ours[key].bfloat16()) for key in ours)
     assert (

@@ -66,10 +66,12 @@ def test_flops_are_those_that_torch_counts_in_transformers(model_folder, name):
 
 
 def test_the_entropy_is_that_of_the_untruncated_distribution(model_folder, device):
-    model, tokens = AutoModelForCausalLM.from_pretrained(model_folder()), [5, 6, 7, 8]
+    model = AutoModelForCausalLM.from_pretrained(model_folder())
+    tokens = [5, 6, 7, 8]
     logits = model(torch.tensor([tokens])).logits[0, 1:-1, : tiny.NUM_TOKEN_IDS].float() / 0.3
     expected = torch.distributions.Categorical(logits=logits).entropy().mean().item()
-    batch, sampling = [sequence(tokens, [2, 3])], Sampling(0.3, top_k=2)
+    batch = [sequence(tokens, [2, 3])]
+    sampling = Sampling(0.3, top_k=2)
     found = tiny.backward(tiny.trainer(model_folder(), device), batch, None, sampling).entropy
     assert found == pytest.approx(expected, rel=0.05)
 
@@ -114,7 +116,8 @@ def test_microbatches_count_a_shared_prompt_once_and_let_a_long_sequence_go_alon
 def test_any_common_beginning_is_computed_once_with_the_same_bits_and_gradient(
     model_folder, device
 ):
-    system, folder = tiny.random_tokens(70), model_folder()
+    system = tiny.random_tokens(70)
+    folder = model_folder()
     ends = [[1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 5, 6], [1, 2], [7, 8, 9]]
     batch = [sequence(system + end, range(71, 70 + len(end))) for end in ends]
     batch = [replace(t, advantages=n - 1.5) for n, t in enumerate(batch)]
@@ -156,7 +159,9 @@ def test_logits_exist_a_chunk_at_a_time_and_that_changes_no_logprob(
 ):
     trainer = tiny.trainer(model_folder(), device)
     tiny.backward(trainer, batch, None, Sampling())
-    expected, sizes, logits = flat_gradient(trainer), [], trainer.decoder.logits
+    expected = flat_gradient(trainer)
+    sizes = []
+    logits = trainer.decoder.logits
     monkeypatch.setattr(scoring, "chunk_logits", lambda _: 16 * 1024)
     trainer.decoder.logits = lambda hidden, head: sizes.append(len(hidden)) or logits(hidden, head)
     result = tiny.backward(trainer, batch, None, Sampling())
@@ -170,10 +175,8 @@ def test_top_k_2_has_kl_exactly_zero_at_first_and_a_finite_loss_on_stale_samples
     model_folder, device
 ):
     sampling = Sampling(0.8, top_k=2)
-    batch, trainer = (
-        sampled_batch(model_folder(), device, sampling),
-        tiny.trainer(model_folder(), device, kl=0.1),
-    )
+    batch = sampled_batch(model_folder(), device, sampling)
+    trainer = tiny.trainer(model_folder(), device, kl=0.1)
     reference = Reference(tiny.decoder(model_folder(), device), 64).score(
         batch, sampling.temperature
     )

@@ -40,23 +40,23 @@ FORMS = [
 ]
 
 
-def truncate_by_sorting(logits, settings, wide, spared=None):
+def truncate_by_sorting(logits, settings, compute_dtype, keep_ids=None):
     ranked, order = (logits + 0.0).sort(dim=1, descending=True, stable=True)
     ranks = torch.arange(logits.shape[1], device=logits.device)
     kept = (ranks < settings.top_k[:, None]) | (settings.top_k == 0)[:, None]
     scaled = ranked.float() * settings.scales[:, None]
-    masses = ((scaled - scaled[:, :1]).to(wide).exp().float() * 2.0**40).long() * kept
+    masses = ((scaled - scaled[:, :1]).to(compute_dtype).exp().float() * 2.0**40).long() * kept
     enough = (masses.sum(1) * settings.top_p).ceil().long()
     kept &= (masses.cumsum(1) - masses < enough[:, None]) | (settings.top_p == 1)[:, None]
     kept = torch.empty_like(kept).scatter_(1, order, kept)
-    if spared is not None:
-        kept.scatter_(1, spared[:, None], True)
+    if keep_ids is not None:
+        kept.scatter_(1, keep_ids[:, None], True)
     return logits.where(kept, -torch.inf)
 
 
-def truncate_by_search(logits, settings, kernels, tp, spared=None):
+def truncate_by_search(logits, settings, kernels, tp, keep_ids=None):
     cutoff = find_cutoff(
-        logits, settings.scales, settings.top_k, settings.top_p, kernels, tp, spared
+        logits, settings.scales, settings.top_k, settings.top_p, kernels, tp, keep_ids
     )
     return apply_cutoff_torch(logits, cutoff)
 
@@ -145,19 +145,21 @@ def test_shards_have_the_softmax_and_gradient_of_whole_rows_cut_by_a_sort(name, 
     tp = distributed.WORLD
     logits, settings = every_pair(awkward_rows(3072, dtype)[rows], SAMPLINGS[:2])
     scales = settings.scales
-    spared = logits.argmin(1)
-    masked = truncate_by_sorting(logits, settings, kernels.compute_dtype, spared)
+    keep_ids = logits.argmin(1)
+    masked = truncate_by_sorting(logits, settings, kernels.compute_dtype, keep_ids)
     expected = Softmax.of(masked, scales, kernels, RankGroup())
 
     def shard(whole_rows):
         return whole_rows.chunk(tp.size, 1)[tp.rank].contiguous()
 
-    cutoff = find_cutoff(shard(logits), scales, settings.top_k, settings.top_p, kernels, tp, spared)
+    cutoff = find_cutoff(
+        shard(logits), scales, settings.top_k, settings.top_p, kernels, tp, keep_ids
+    )
     actual = Softmax.of(shard(logits), scales, kernels, tp, cutoff)
     ids = torch.arange(3072, device=DEVICE).expand_as(logits)
     assert torch.equal(actual.scaled(ids), expected.scaled(ids))
     assert torch.equal(actual.block_masses, expected.block_masses)
-    assert torch.equal(actual.logprobs(spared), expected.logprobs(spared))
+    assert torch.equal(actual.logprobs(keep_ids), expected.logprobs(keep_ids))
 
     whole = SoftmaxTerm((logits.float() * 0.7).logsumexp(1), scales)
     kept = SoftmaxTerm((masked.float() * 0.7).logsumexp(1), -3 * scales)

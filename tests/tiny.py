@@ -110,7 +110,7 @@ def trainer(folder, device=CPU, kl=0.0, kernels=None, ranks=Ranks(), fp8=False, 
 
 def named_tensors(model, gradients=False):
     found = sharded_gradients(model) if gradients else sharded_state_dict(model)
-    return {name: piece.tensor for name, piece in found.items()}
+    return {name: shard.tensor for name, shard in found.items()}
 
 
 def runner(model, **limits):

@@ -108,9 +108,8 @@ def block_sums_torch(
     logits: Tensor, scales: Tensor, cutoff: Cutoff | None, compute_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Compute `block_sums` in torch."""
-    blocks = _scaled(apply_cutoff_torch(logits, cutoff), scales[:, None]).unflatten(
-        1, (-1, VOCAB_BLOCK)
-    )
+    scaled = _scaled(apply_cutoff_torch(logits, cutoff), scales[:, None])
+    blocks = scaled.unflatten(1, (-1, VOCAB_BLOCK))
     maxima = blocks.amax(-1)
     shift = maxima.masked_fill(maxima == -torch.inf, 0.0)
     sums = ordered_sum(blocks.sub_(shift[..., None]).to(compute_dtype).exp_())[..., 0].float()

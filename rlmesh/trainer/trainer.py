@@ -87,8 +87,8 @@ class Trainer:
         return [
             MicrobatchResult(
                 scores=self._scores_on_tp_rank_0(result.scores, microbatch),
-                loss=result.loss.cpu().numpy()[()],  # numpy scalars pickle smaller than 0-d arrays
-                kl=result.kl.cpu().numpy()[()],
+                loss=_to_numpy_scalar(result.loss),
+                kl=_to_numpy_scalar(result.kl),
                 entropy=float(result.scores.entropy),
                 num_clipped=int(result.num_clipped),
             )
@@ -209,6 +209,11 @@ class Trainer:
     def _scores_on_tp_rank_0(self, scores: Scores, microbatch: Microbatch) -> list[TokenScores]:
         """Split the scores by trajectory on TP rank 0. The other ranks' would be equal."""
         return by_trajectory(scores, microbatch) if self.tp.rank == 0 else []
+
+
+def _to_numpy_scalar(value: Tensor) -> np.floating:
+    """Bring a 0-d tensor to the host, in its own dtype. A scalar pickles smaller than an array."""
+    return value.cpu().numpy().flat[0]
 
 
 def _proximal_logprobs(trajectory: Trajectory) -> np.ndarray | None:

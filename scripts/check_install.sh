@@ -9,28 +9,27 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 install() {
-  uv pip install --quiet --python "$1" "${@:2}"
+  uv pip install --quiet --python env "$@"
 }
 
 quickstart() {
-  "$1/bin/python" -m rlmesh.train --config quickstart --out "$1-run" "${@:2}" | tee "$1.log"
+  env/bin/python -m rlmesh.train --config quickstart --out "$1-run" "${@:2}" | tee "$1.log"
   test -s "$1-run/model/model.safetensors"
 }
 
 git clone --quiet "$checkout" source
 uv build --quiet --wheel --out-dir dist source
-for name in wheel git; do
-  uv venv --quiet --python '>=3.11,<3.13' "$name"
-done
+uv venv --quiet --python '>=3.11,<3.13' env
 
 echo "== From a wheel, without TorchStore"
-install wheel dist/rlmesh-*.whl
+install dist/rlmesh-*.whl
 quickstart wheel "$@"
 grep -q "TorchStore is not installed" wheel.log
 
 echo "== From a git URL, with TorchStore"
-install git "git+file://$checkout"
-install git --no-deps torchstore==0.1.2 pygtrie
+uv pip uninstall --quiet --python env rlmesh
+install "git+file://$checkout"
+install --no-deps torchstore==0.1.2 pygtrie
 quickstart git "$@"
 grep -q '"torchstore": "0.1.2"' git-run/config.json
 

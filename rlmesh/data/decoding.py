@@ -9,9 +9,7 @@ import re
 import zlib
 from pathlib import Path
 
-import ftfy
 import pyarrow
-from ftfy.badness import is_bad
 
 from rlmesh.errors import ConfigError
 
@@ -75,6 +73,8 @@ def _detect_encoding(content: bytes) -> str:
     unicode = json.detect_encoding(content)
     if unicode != "utf-8" or content.isascii():
         return unicode
+    import ftfy  # slow to import
+
     _, guess = ftfy.guess_bytes(content)
     if guess.startswith("utf-8") or any(map(_would_be_mojibake, content.splitlines())):
         return "utf-8"
@@ -86,6 +86,8 @@ def _would_be_mojibake(line: bytes) -> bool:
 
     A word's last letter and the mark after it can be UTF-8 by chance, as in `„Fuß“`.
     """
+    from ftfy.badness import is_bad
+
     text = line.decode("utf-8", "ignore")
     if text.isascii():
         return False

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from rlmesh.models.fp8 import requantize
 from rlmesh.models.state_dict import deduplicated, sharded_state_dict, trainable_only
+from rlmesh.parallel.sharded_tensor import ShardedTensor
 from rlmesh.store.checkpoints import Checkpoint, Files, checksum
-from rlmesh.trainer import state
 from rlmesh.trainer.trainer import Trainer
 from rlmesh.weights.transfer import Publisher
 
@@ -26,6 +26,8 @@ class RankCheckpointer:
         It reads the trainer's own memory. So it may run beside a forward or backward pass, but not
         beside an optimizer step.
         """
+        from rlmesh.trainer import state  # slow to import, and the other roles never need it
+
         moments = {name: deduplicated(shards) for name, shards in self._moments.items()}
         tensors = {"master": self._publisher.masters, **moments, **self._version_copies(versions)}
         files = state.save(tensors, folder, self._rank)
@@ -33,11 +35,13 @@ class RankCheckpointer:
 
     def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
         """Load the checkpoint in place. All ranks must call this together."""
+        from rlmesh.trainer import state
+
         self._optimizer.num_steps = checkpoint.updates
         masters = trainable_only(sharded_state_dict(self._decoder), self._decoder.spec)
         tensors = {"master": masters, **self._moments, **self._version_copies(versions)}
         state.load(tensors, checkpoint.path)
         requantize(self._decoder)
 
-    def _version_copies(self, versions: list[int]) -> state.State:
+    def _version_copies(self, versions: list[int]) -> dict[str, dict[str, ShardedTensor]]:
         return {f"version{version}": self._publisher.copy_of(version) for version in versions}

@@ -1,12 +1,14 @@
 """Acquire a run's hosts: this machine, workers that are listening, or a job of Monarch's."""
 
 import asyncio
+import atexit
 import contextlib
 import ipaddress
 import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -86,6 +88,15 @@ def _log_fault(failure: Any) -> None:
     logger.debug("%s", failure)
 
 
+@cache
+def _shut_down_patiently_at_exit() -> None:
+    """Call this once Monarch has started, so that at exit it comes before Monarch's own handler.
+
+    That one waits a second. On a busy machine its threads then outlive Python, and abort it.
+    """
+    atexit.register(lambda: monarch.actor.shutdown_context(host_timeout=0.3).get(timeout=30))
+
+
 @contextlib.asynccontextmanager
 async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     """Acquire the hosts for the length of the block. Monarch's startup output goes to a log."""
@@ -96,6 +107,7 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     async with contextlib.AsyncExitStack() as stack:
         with chatter_to(logs / "driver.log"):
             hosts = await stack.enter_async_context(_open_hosts(config.cluster, logs))
+        _shut_down_patiently_at_exit()
         yield Cluster(
             hosts=hosts,
             logs=logs,

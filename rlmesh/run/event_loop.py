@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from rlmesh.workers.leftovers import DaemonThreads, end_other_work
+from rlmesh.workers.leftovers import CLEAN_UP_S, DaemonThreads, end_other_work
 
 _Result = TypeVar("_Result")
 
@@ -19,7 +19,8 @@ class EventLoopThread:
         self.loop = asyncio.new_event_loop()
         self._executor = DaemonThreads()
         self.loop.set_default_executor(self._executor)
-        threading.Thread(target=self._run, daemon=True).start()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
 
     def submit(self, work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
         """Start the work on the loop, and return at once. Any thread may call this."""
@@ -33,6 +34,7 @@ class EventLoopThread:
         """Cancel whatever is still running on the loop, and then stop the loop."""
         self.run(end_other_work(self._executor))
         self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(CLEAN_UP_S)
 
     def _run(self) -> None:
         """Run the loop until `stop` is called."""

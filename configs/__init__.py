@@ -1,5 +1,6 @@
 """The configs that ship with rlmesh. Importing this registers them."""
 
+from .families import rl_grpo_gpt_oss_20b, rl_grpo_qwen3_5_9b, rl_grpo_qwen3_5_35b_a3b
 from .fields import quickstart
 from .products import calculator
 from .qwen3 import (
@@ -25,9 +26,12 @@ __all__ = [
     "qwen3_4b_async",
     "qwen3_4b_async_npu",
     "qwen3_vl_4b",
+    "rl_grpo_gpt_oss_20b",
     "rl_grpo_qwen3_0_6b_flex_batch_invariant",
     "rl_grpo_qwen3_0_6b_varlen_batch_invariant",
     "rl_grpo_qwen3_4b",
+    "rl_grpo_qwen3_5_9b",
+    "rl_grpo_qwen3_5_35b_a3b",
     "rl_grpo_qwen3_30b_a3b",
     "smolvlm_shapes",
 ]

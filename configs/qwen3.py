@@ -19,8 +19,8 @@ def boxed_number(completion: str, answer: str) -> float:
     return float(bool(boxes) and re.sub(r"[^0-9.-]", "", boxes[-1]) == answer)
 
 
-def _on_one_node(model: str) -> rlmesh.Config:
-    """Return the task and the settings that the Qwen3 configs share."""
+def on_one_node(model: str) -> rlmesh.Config:
+    """Return the task and the settings that the configs for a node of H100s share."""
     task = rlmesh.Task(_products(16_384, 0), boxed_number, eval_data=_products(256, 1))
     config = rlmesh.Config(model=model, task=task, steps=200)
     config.cluster.gpu = "H100"
@@ -37,7 +37,7 @@ def _on_one_node(model: str) -> rlmesh.Config:
 @rlmesh.register
 def rl_grpo_qwen3_0_6b_varlen_batch_invariant() -> rlmesh.Config:
     """Qwen3-0.6B: a trainer at DP 2 x TP 2, and four generators."""
-    config = _on_one_node("Qwen/Qwen3-0.6B")
+    config = on_one_node("Qwen/Qwen3-0.6B")
     config.trainer.dp = 2
     config.trainer.tp = 2
     config.trainer.lr = 2e-6
@@ -56,7 +56,7 @@ def rl_grpo_qwen3_0_6b_flex_batch_invariant() -> rlmesh.Config:
 @rlmesh.register
 def rl_grpo_qwen3_4b() -> rlmesh.Config:
     """Qwen3-4B: a trainer at DP 4, two generators at TP 2, and the reference beside one of them."""
-    config = _on_one_node("Qwen/Qwen3-4B")
+    config = on_one_node("Qwen/Qwen3-4B")
     config.trainer.dp = 4
     config.trainer.microbatch_tokens = 8192
     config.generator.replicas = 2
@@ -68,7 +68,7 @@ def rl_grpo_qwen3_4b() -> rlmesh.Config:
 @rlmesh.register
 def qwen3_4b_async() -> rlmesh.Config:
     """Qwen3-4B on four GPUs: a trainer at DP 2, and two generators that run a step ahead of it."""
-    config = _on_one_node("Qwen/Qwen3-4B")
+    config = on_one_node("Qwen/Qwen3-4B")
     config.cluster.gpus_per_host = 4
     config.rollout.staleness = 1
     config.rollout.rescore = 2
@@ -91,7 +91,7 @@ def qwen3_4b_async_npu() -> rlmesh.Config:
 @rlmesh.register
 def rl_grpo_qwen3_30b_a3b() -> rlmesh.Config:
     """Qwen3-30B-A3B: every role at TP 4, EP 4, and the optimizer in 310 GB of host memory."""
-    config = _on_one_node("Qwen/Qwen3-30B-A3B")
+    config = on_one_node("Qwen/Qwen3-30B-A3B")
     for role in (config.trainer, config.generator, config.reference):
         role.tp = 4
         role.ep = 4

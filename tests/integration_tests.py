@@ -28,6 +28,7 @@ from rlmesh.run.control import send_request
 from scripts.driver import lines, result, start_hosts
 from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, SMALL_QWEN3_VL, save_model
 from scripts.small_run import shrunk
+from tests.family_shapes import SHAPES
 
 CHECKOUT = Path(__file__).parents[1]
 TIME_LIMIT_S = 1200
@@ -39,6 +40,7 @@ class Case:
     like: str | None = None  # the one-rank case whose first step this one must repeat
     experts: bool = False
     images: bool = False
+    family: str | None = None  # its model is this small one, whatever folder is given
     hosts: int = 1
     then: str | None = None  # the flags with which it resumes after step 2
     staleness: int = 0
@@ -110,6 +112,26 @@ CASES = {
         "vision_one_rank",
         images=True,
         then="--trainer.dp 1 --trainer.tp 2",
+    ),
+    "hybrid_one_rank": Case("", family="qwen3.5-moe-text"),
+    "hybrid": Case(
+        "--trainer.dp 2 --trainer.ep 2 --generator.tp 2",
+        "hybrid_one_rank",
+        family="qwen3.5-moe-text",
+        then="--trainer.dp 1 --trainer.tp 2",
+    ),
+    "windowed_one_rank": Case("", family="gpt-oss"),
+    "windowed": Case(
+        "--trainer.dp 2 --trainer.tp 2 --trainer.ep 2 --generator.tp 2",
+        "windowed_one_rank",
+        family="gpt-oss",
+    ),
+    "latent_one_rank": Case("", family="glm4-moe-lite"),
+    "latent": Case(
+        "--trainer.dp 2 --generator.tp 2 --reference.tp 2",
+        "latent_one_rank",
+        family="glm4-moe-lite",
+        staleness=1,
     ),
     "flex_one_rank": Case("--attention flex"),
     "flex": Case("--attention flex --trainer.tp 2 --generator.tp 2", "flex_one_rank"),
@@ -293,6 +315,9 @@ def main():
         for name, case in CASES.items()
         if name in chosen
     }
+    for name in models:
+        if family := CASES[name].family:
+            models[name] = save_model(out / f"random-{family}", SHAPES[family])
     configs = {name: config_of(name, model) for name, model in models.items()}
     ranks = {
         name: c.trainer.dp * c.trainer.tp + c.generator.replicas * c.generator.tp

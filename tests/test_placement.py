@@ -99,12 +99,16 @@ def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model
     )
 
 
-@pytest.mark.parametrize("name", [name for name in registered() if "qwen3" in name])
+def is_for_cards(name):
+    return "qwen3" in name or "gpt_oss" in name
+
+
+@pytest.mark.parametrize("name", [name for name in registered() if is_for_cards(name)])
 def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
     config = registered()[name]()
     shape = transformers.AutoConfig.for_model(**SHAPES[config.model])
     shape.save_pretrained(tmp_path)
-    if "_vl_" in name:
+    if "vision_config" in SHAPES[config.model]:
         save_processor(tmp_path, shape)
     else:
         save_tokenizer(tmp_path)
@@ -132,7 +136,7 @@ def test_every_shipped_config_of_several_ranks_names_its_card():
     for name in rlmesh.configs.__all__:
         config = getattr(rlmesh.configs, name)()
         is_sharded = config.trainer.dp * config.trainer.tp > 1
-        assert is_sharded == ("qwen3" in name) == bool(config.cluster.gpu)
+        assert is_sharded == is_for_cards(name) == bool(config.cluster.gpu)
 
 
 @pytest.mark.parametrize("name", ["gsm8k", "dapo_math"])

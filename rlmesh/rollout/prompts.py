@@ -87,7 +87,10 @@ class PromptDataset:
         self._check_and_digest_rows()
         name = split.table.name
         if image_loader and not self.num_images:
-            logger.warning(f"{name} has no image; if a column holds them, name it in task.images")
+            logger.warning(
+                f"{name} has no image, so the model gets text alone; if a column holds images, "
+                "name it in task.images"
+            )
         if not any(self._try_render(row, 0) for row in range(self.num_rows)):
             raise ConfigError(
                 f"every prompt of {name} is too long: the shortest has {self._shortest_length()} "

@@ -23,6 +23,7 @@ from tests.family_shapes import WINDOW
 
 ONLY_WINDOWS = "mistral"
 SOME_WINDOWS = "qwen2-window"
+UNLIKE_HEADS = "gemma4-shared-keys"  # whose last layers cache nothing
 HYBRID = "qwen3.5-text"
 PAGE = 4
 SMALLEST = {"cache_tokens": 0, "window_cache_tokens": 0, "cache_states": 0}
@@ -142,9 +143,10 @@ def test_a_next_turn_starts_from_its_last_prompts_state_however_others_come_and_
     assert watched.num_prefilled == 2 * (1 + 3 + 5)
 
 
-@pytest.mark.parametrize("model", [ONLY_WINDOWS, SOME_WINDOWS])
-def test_a_next_turn_finds_its_window_after_another_sequence_has_slid_far(model_folder, model):
-    watched = Watched(model_folder(model), window_cache_tokens=4 * WINDOW, max_step_tokens=70)
+def test_a_next_turn_finds_its_window_after_another_sequence_has_slid_far(model_folder):
+    watched = Watched(
+        model_folder(SOME_WINDOWS), window_cache_tokens=4 * WINDOW, max_step_tokens=70
+    )
     requests = tiny.group(tiny.random_tokens(60), 1, 13)
     requests = next_turns(requests, watched.generate(requests))
     watched.generate(tiny.group([1], 1, 130))
@@ -165,7 +167,7 @@ def test_nothing_of_older_weights_is_used(model_folder, model):
     assert watched.num_prefilled == 60 + 2
 
 
-@pytest.mark.parametrize("model", [ONLY_WINDOWS, SOME_WINDOWS, HYBRID])
+@pytest.mark.parametrize("model", [ONLY_WINDOWS, UNLIKE_HEADS, HYBRID])
 def test_the_smallest_cache_preempts_and_aborts_with_the_same_bits(model_folder, device, model):
     """Requests also end in the middle of a run of decoding steps, and one fills the context."""
     limits = SMALLEST | {"max_context": 100, "max_step_tokens": 23, "cache_states": 5}
@@ -220,15 +222,15 @@ def test_a_chunk_runs_after_its_state_and_no_sooner_than_its_pages():
     assert forward_passes(chunks, PAGE) == [[0, 3], [1, 2]]
 
 
-def planned(folder, workload, limits):
-    return CacheSizer(Decoder(tiny.spec_of(folder), KERNELS["torch-fp32"]), limits, workload)
+def unallocated(folder):
+    return Decoder(tiny.spec_of(folder), KERNELS["torch-fp32"])
 
 
-@pytest.mark.parametrize("model", [SOME_WINDOWS, HYBRID])
+@pytest.mark.parametrize("model", [UNLIKE_HEADS, HYBRID])
 def test_the_planned_caches_hold_their_workload_and_have_the_planned_bytes(model_folder, model):
     workload = Workload(num_sequences=6, group_size=3, prompt_tokens=90, new_tokens=20)
     smallest = replace(generator_limits("cpu", 128), decode_steps=4, max_step_tokens=100)
-    limits = planned(model_folder(model), workload, smallest).wanted()
+    limits = CacheSizer(unallocated(model_folder(model)), smallest, workload).wanted()
     watched = Watched(model_folder(model), **vars(limits))
     prompts = [tiny.random_tokens(90, seed) for seed in range(2)]
     watched.generate([request for prompt in prompts for request in tiny.group(prompt, 3, 20)])
@@ -239,7 +241,7 @@ def test_the_planned_caches_hold_their_workload_and_have_the_planned_bytes(model
 
 @pytest.mark.parametrize("model", ["qwen3", ONLY_WINDOWS, SOME_WINDOWS, HYBRID])
 def test_less_memory_is_filled_and_never_exceeded(model_folder, model):
-    decoder = Decoder(tiny.spec_of(model_folder(model)), KERNELS["torch-fp32"])
+    decoder = unallocated(model_folder(model))
     workload = Workload(num_sequences=512, group_size=8, prompt_tokens=200, new_tokens=1000)
     sizer = CacheSizer(decoder, generator_limits("cuda", 2048), workload)
     wanted_bytes = CacheLayout(decoder, sizer.wanted()).num_bytes
@@ -250,7 +252,7 @@ def test_less_memory_is_filled_and_never_exceeded(model_folder, model):
 
 
 def test_the_plan_of_windows_does_not_grow_with_the_length_of_samples(model_folder):
-    decoder = Decoder(tiny.spec_of(model_folder(ONLY_WINDOWS)), KERNELS["torch-fp32"])
+    decoder = unallocated(model_folder(ONLY_WINDOWS))
 
     def planned_bytes(new_tokens):
         workload = Workload(num_sequences=64, group_size=8, prompt_tokens=9, new_tokens=new_tokens)

@@ -21,7 +21,6 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from rlmesh.generator.cache_manager import HybridCacheManager, placeholder_spec
 from rlmesh.generator.decoding import DecodeLoop
-from rlmesh.generator.prefill_order import forward_passes
 from rlmesh.generator.request_state import RequestState
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.state_slots import StateSlots
@@ -154,17 +153,9 @@ class _RunnerExecutor(Executor):
         return chunks
 
     def _prefill(self, batch: list[tuple[RequestState, Chunk]]) -> None:
-        """Run the chunks, in one forward pass unless some start from the states of others."""
+        """Run the chunks, and leave a pending token with each request whose chunk is its last."""
         if not batch:
             return
-        if self._state_slots is None:
-            self._run_forward_pass(batch)
-            return
-        for indices in forward_passes([chunk for _, chunk in batch], self._limits.page_size):
-            self._run_forward_pass([batch[index] for index in indices])
-
-    def _run_forward_pass(self, batch: list[tuple[RequestState, Chunk]]) -> None:
-        """Run the chunks, and leave a pending token with each request whose chunk is its last."""
         output = self._runner.prefill([chunk for _, chunk in batch])
         sampled = [state for state, chunk in batch if chunk.num_samples]
         for row, state in enumerate(sampled):

@@ -1,15 +1,17 @@
 """Run scheduled chunks through the decoder and its caches. Nothing here imports vLLM."""
 
 from enum import Enum, auto
+from itertools import chain
 
 import numpy as np
 import torch
 
 from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.decoding import DecodeLoop, graph_batch_size
+from rlmesh.generator.prefill_order import forward_passes
 from rlmesh.generator.sampler import SamplingTensors, sample
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
-from rlmesh.kernels.devices import widest_float
+from rlmesh.kernels.devices import to_device, widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, Span, positions_of
 from rlmesh.kernels.nvidia import Graphs
 from rlmesh.kernels.state_metadata import StateMetadata
@@ -79,31 +81,38 @@ class ModelRunner:
     def _prefill(self, chunks: list[Chunk]) -> SamplerOutput:
         decoder = self.decoder
         device = decoder.device
-        to_sample = [index for index, chunk in enumerate(chunks) if chunk.num_samples]
-        hidden = decoder(self._prefill_batch(chunks, to_sample))
+        passes = [list(range(len(chunks)))]
+        if self.layout.has_states:
+            passes = forward_passes(chunks, self.limits.page_size)
+        # Nothing is read back between the passes, so each is launched while the last one runs.
+        hidden = [decoder(self._pack([chunks[index] for index in indices])) for indices in passes]
+        to_sample = [index for index in chain(*passes) if chunks[index].num_samples]
         if not to_sample:
             return SamplerOutput(np.empty(0), np.empty(0), np.empty(0))
         uniforms = np.stack([chunks[index].uniforms[0] for index in to_sample])
         output = sample(
-            decoder.logits(hidden, decoder.lm_head),
+            decoder.logits(torch.cat(hidden), decoder.lm_head),
             SamplingTensors.of([chunks[index].sampling for index in to_sample], device),
             torch.from_numpy(uniforms).to(device, widest_float(device)),
             _any_truncates(chunks),
             decoder.kernels,
             decoder.ranks.tp,
         )
-        return SamplerOutput(*(values.cpu().numpy() for values in output))
+        on_host = SamplerOutput(*(values.cpu().numpy() for values in output))
+        return on_host.select(np.argsort(to_sample))
 
-    def _prefill_batch(self, chunks: list[Chunk], to_sample: list[int]) -> ForwardBatch:
-        """Pack the chunks. The logits are those after the chunks with the indices `to_sample`."""
+    def _pack(self, chunks: list[Chunk]) -> ForwardBatch:
+        """Return the batch of one forward pass, which wants the last row of each sampling chunk."""
         decoder = self.decoder
         device = decoder.device
         page_size = self.limits.page_size
         pool_by_window = self.layout.pool_by_window
         pools = [_spans(chunks, pool) for pool in range(len(self.layout.pool_windows))]
         lengths = [len(chunk.tokens) for chunk in chunks]
+        tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
         last_rows = np.cumsum(lengths) - 1
-        slots = [torch.from_numpy(_slot_mapping(spans, page_size)).to(device) for spans in pools]
+        is_sampling = [chunk.num_samples > 0 for chunk in chunks]
+        slots = [to_device(_slot_mapping(spans, page_size), device) for spans in pools]
         attn_metadata = {
             kind: AttentionMetadata.of(
                 pools[pool_by_window[kind.window]],
@@ -120,10 +129,10 @@ class ModelRunner:
             destinations = [chunk.state_destination for chunk in chunks]
             state_metadata = StateMetadata.of(lengths, sources, destinations, device)
         return ForwardBatch(
-            torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device),
-            torch.from_numpy(positions_of(pools[0])).to(device),
+            to_device(tokens, device),
+            to_device(positions_of(pools[0]), device),
             attn_metadata,
-            logits_indices=torch.from_numpy(last_rows[to_sample]).to(device),
+            logits_indices=to_device(last_rows[is_sampling], device),
             caches=self.caches,
             slot_mappings={window: slots[pool] for window, pool in pool_by_window.items()},
             state_metadata=state_metadata,

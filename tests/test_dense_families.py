@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import rlmesh
 from rlmesh import ConfigError
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
@@ -16,6 +17,7 @@ from rlmesh.models.families import read_spec
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import check_weights, fingerprint, load_weights
 from rlmesh.models.state_dict import sharded_state_dict
+from rlmesh.run.plan import make_plan
 from rlmesh.trainer.scoring import score
 from rlmesh.types import Sampling
 from scripts.random_models import SHAPES
@@ -104,6 +106,23 @@ def test_at_the_published_sizes_every_tensor_has_its_shape_in_transformers(name,
     assert {name: shard.tensor.shape for name, shard in ours.items()} == {
         name: tensor.shape for name, tensor in theirs.items()
     }
+
+
+def no_reward(completion):
+    return 0.0
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-shared-keys"])
+def test_gemma_takes_text_and_refuses_images_by_name(model_folder, name):
+    def plan(row):
+        task = rlmesh.Task([row], no_reward)
+        config = rlmesh.Config(model=str(model_folder(name)), task=task, device="cpu")
+        config.rollout.max_tokens = 8
+        return make_plan(config)
+
+    assert plan({"prompt": "Hello", "image": None}).placement.spec.fingerprint
+    with pytest.raises(ConfigError, match=f"has an image, and .* text side of {name[:6]}"):
+        plan({"prompt": "What is this?", "image": "cat.png"})
 
 
 def test_gemma3_opens_under_the_names_that_it_has_in_memory(model_folder, tmp_path):

@@ -65,6 +65,8 @@ class ModelSpec:
     module_prefix: str | None = None  # of its modules in transformers, if that is not `prefix`
     lm_head_name: str = "lm_head.weight"
     vision: VisionSpec | None = None
+    # The model's type, if it is published with a vision tower and only its text side is run.
+    text_side_of: str | None = None
     fp8: bool = False  # attention, MLP and experts multiply quantised numbers
     # If this is not 0, attention and dense MLPs get adapters, and nothing else is trained.
     lora_rank: int = 0

@@ -65,10 +65,13 @@ class PromptDataset:
         chat: ChatFormat,
         max_length: int,
         image_loader: ImageLoader | None = None,
+        text_side_of: str | None = None,
     ) -> None:
         """Check every row, and raise ConfigError if one is bad or if none fits.
 
         `task_index` is the task's place in the mix. `image_loader` is None for a text-only model.
+        If that is the text side of a vision model, `text_side_of` names its type, and the usual
+        columns of images are refused and not passed over.
         """
         self.split = split
         self.task_index = task_index
@@ -79,7 +82,10 @@ class PromptDataset:
         self.digest = PromptDigest(split.task.system)  # of every row's messages
         self.image_digest = hashlib.sha256()  # of the contents of every row's images
         self.legacy_image_digest = hashlib.sha256()  # as rlmesh 0.1.0 computed it
-        self._image_columns = _image_columns(split, image_loader is not None)
+        self._text_only = "the model takes only text"
+        if text_side_of:
+            self._text_only = f"rlmesh runs only the text side of {text_side_of}"
+        self._image_columns = _image_columns(split, bool(image_loader or text_side_of))
         self._unusable_rows: set[int] = set()  # those drawn since the last usable one
         self._shuffle: _Shuffle | None = None
         self._has_warned = False  # of messages that are written out as a text
@@ -248,7 +254,7 @@ class PromptDataset:
             ) from None
         image_sources = image_marks.place(messages, inline_images, column_images, where)
         if image_sources and self.image_loader is None:
-            raise ConfigError(f"{where} has an image, and the model takes only text")
+            raise ConfigError(f"{where} has an image, and {self._text_only}")
         if messages[-1]["role"] != "tool" and not messages[-1]["content"].strip():
             raise ConfigError(f"{where}: the prompt is empty")
         try:

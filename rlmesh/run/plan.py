@@ -110,7 +110,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
 
     def datasets(splits: dict[int, Split]) -> list[PromptDataset]:
         return [
-            PromptDataset(split, task_index, chat, max_length, image_loader)
+            PromptDataset(split, task_index, chat, max_length, image_loader, spec.text_side_of)
             for task_index, split in splits.items()
         ]
 
@@ -220,6 +220,11 @@ def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
     trainer = config.trainer
     args = config.images.processor_args
     if spec.vision is None:
+        if (trainer.vision or args) and spec.text_side_of:
+            raise ConfigError(
+                f"rlmesh runs only the text side of {spec.text_side_of}; drop trainer.vision and "
+                "images.processor_args"
+            )
         if trainer.vision or args:
             raise ConfigError("trainer.vision and images.processor_args need a vision model")
         return spec

@@ -58,6 +58,7 @@ def gemma3(source: Source) -> ModelSpec:
         gemma3_text(source),
         prefix="language_model.model",
         module_prefix="model.language_model",
+        text_side_of="gemma3",
         lm_head_name="language_model.lm_head.weight",
         carried=(r"(model\.)?(vision_tower|multi_modal_projector)\.",),
     )

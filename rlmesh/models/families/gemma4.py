@@ -354,7 +354,8 @@ def gemma4_text(source: Source) -> ModelSpec:
 def gemma4(source: Source) -> ModelSpec:
     text = gemma4_text(source)
     towers = r"model\.(vision_tower|audio_tower|embed_vision|embed_audio)\."
-    return replace(text, prefix="model.language_model", carried=(*text.carried, towers))
+    carried = (*text.carried, towers)
+    return replace(text, prefix="model.language_model", carried=carried, text_side_of="gemma4")
 
 
 _IMPLEMENTED = {

@@ -128,6 +128,7 @@ SHAPES["qwen3-next"] = {
 
 # GLM-4.5 and gpt-oss
 
+# Where bf16 changes a token's last expert, that is luck. So here the last has little weight.
 SHAPES["glm4-moe"] = SMALL | {
     "model_type": "glm4_moe",
     "head_dim": 32,
@@ -139,7 +140,7 @@ SHAPES["glm4-moe"] = SMALL | {
     "n_group": 4,
     "topk_group": 2,
     "num_experts_per_tok": 3,
-    "routed_scaling_factor": 2.5,
+    "routed_scaling_factor": 0.3,
 }
 SHAPES["gpt-oss"] = SMALL | {
     "model_type": "gpt_oss",
@@ -147,7 +148,7 @@ SHAPES["gpt-oss"] = SMALL | {
     "num_attention_heads": 8,
     "sliding_window": WINDOW,
     "num_local_experts": 6,
-    "num_experts_per_tok": 4,
+    "num_experts_per_tok": 5,
     "swiglu_limit": 1.5,  # which these weights often exceed
     "max_position_embeddings": 131_072,
 }

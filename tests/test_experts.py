@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from rlmesh import ConfigError
+from rlmesh import Config, ConfigError
 from rlmesh.kernels import fp8
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import KERNELS
@@ -20,7 +20,9 @@ from rlmesh.models.families import read_spec
 from rlmesh.models.fp8 import quantize_weight
 from rlmesh.models.hf.export import export
 from rlmesh.models.hf.weights import check_weights, fingerprint
+from rlmesh.run.plan import make_plan
 from rlmesh.types import Sampling
+from scripts.small_run import shrunk
 from tests import tiny
 from tests.test_kernels import DEVICE, ORACLE, TRITON, assert_equal_to_rounding, randn
 
@@ -207,7 +209,11 @@ def mxfp4(model_folder, tmp_path_factory):
         unpacked[name] = convert_moe_packed_tensors(blocks, scales)
     folder = tmp_path_factory.mktemp("mxfp4") / "source"
     quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
-    return rewritten(source, folder, packed, quantization_config=quantization), unpacked
+    rewritten(source, folder, packed, quantization_config=quantization)
+    config = json.loads((folder / "config.json").read_text())
+    del config["dtype"]  # the published config has none
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder, unpacked
 
 
 def test_mxfp4_experts_load_as_transformers_unpacks_them_and_export_as_bf16(
@@ -222,6 +228,12 @@ def test_mxfp4_experts_load_as_transformers_unpacks_them_and_export_as_bf16(
     assert not hasattr(config, "quantization_config")
     assert fingerprint(folder) != fingerprint(tmp_path / "model")
     assert same_samples(folder, tmp_path / "model", device=device, fp8=True)
+
+
+def test_an_fp8_export_of_biased_experts_is_refused(model_folder):
+    config = shrunk(Config(model="", task=None, export_precision="fp8"), model_folder("gpt-oss"))
+    with pytest.raises(ConfigError, match="export_precision='fp8' is not supported for experts"):
+        make_plan(config, dry_run=True)
 
 
 def test_mxfp4_without_its_scales_is_refused_by_name(mxfp4, tmp_path):

@@ -141,6 +141,7 @@ def grouped_weight_grad(
         d_out.contiguous(), x.contiguous(), d_weights, expert_ends, N, K, acc is not None,
         tile.block_m, tile.block_n, tile.block_k,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
+        maxnreg=128,  # so that an SM holds two programs, and one multiplies while the other stores
     )  # fmt: skip
     return d_weights
 

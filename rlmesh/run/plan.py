@@ -29,6 +29,7 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
+from rlmesh.models.layers.experts import STACKED_NAMES, MoESpec
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tensor_files import matching_folder
 from rlmesh.parallel.sharding import Ranks
@@ -119,6 +120,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     prompt_tokens = _typical_prompt_tokens(train)
     spec = _with_lora_and_precision(spec, config)
     if config.export_precision == "fp8":
+        _check_fp8_export_of_experts(spec)
         _warn_of_partial_blocks(spec)
     all_splits = [*train_splits.values(), *held_out_splits.values()]
     judges = Judges(all_splits, config, hardware, prompt_tokens + config.rollout.max_tokens)
@@ -202,6 +204,21 @@ def _check_device(placement: Placement, config: Config) -> None:
     )
     require_exactness(problems, hardware.name, config.exact)
     torch.accelerator.empty_cache()
+
+
+def _check_fp8_export_of_experts(spec: ModelSpec) -> None:
+    """Refuse or warn of experts whose stored form transformers cannot read in FP8."""
+    moe_specs = [block for block in spec.blocks if isinstance(block, MoESpec)]
+    if any(moe.bias for moe in moe_specs):
+        raise ConfigError(
+            "export_precision='fp8' is not supported for experts with biases, such as gpt-oss's, "
+            "as transformers cannot load them; use 'bf16'"
+        )
+    if any(moe.stacked_names == STACKED_NAMES for moe in moe_specs):
+        logger.warning(
+            "transformers ignores the scales of this FP8 export's stacked experts on a CPU; for "
+            "that, run again with the same out and export_precision='bf16'"
+        )
 
 
 def _warn_of_partial_blocks(spec: ModelSpec) -> None:

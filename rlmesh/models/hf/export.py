@@ -197,7 +197,8 @@ def _update_precision(
 ) -> None:
     """Make config.json state the dtype and the quantisation of the exported tensors."""
     config = json.loads(file.read_bytes())
-    config.update({key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config})
+    dtype_keys = [key for key in ("dtype", "torch_dtype") if key in config]
+    config.update(dict.fromkeys(dtype_keys or ["dtype"], "bfloat16"))
     config.pop("quantization_config", None)
     config.pop("auto_map", None)  # it names Python files, which are not copied
     if any(name.endswith(SCALE_SUFFIX) for name in exported):

@@ -29,6 +29,7 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
+from rlmesh.models.layers.experts import STACKED_NAMES, MoESpec
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tensor_files import matching_folder
 from rlmesh.parallel.sharding import Ranks
@@ -110,7 +111,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
 
     def datasets(splits: dict[int, Split]) -> list[PromptDataset]:
         return [
-            PromptDataset(split, task_index, chat, max_length, image_loader)
+            PromptDataset(split, task_index, chat, max_length, image_loader, spec.text_side_of)
             for task_index, split in splits.items()
         ]
 
@@ -119,6 +120,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     prompt_tokens = _typical_prompt_tokens(train)
     spec = _with_lora_and_precision(spec, config)
     if config.export_precision == "fp8":
+        _check_fp8_export_of_experts(spec)
         _warn_of_partial_blocks(spec)
     all_splits = [*train_splits.values(), *held_out_splits.values()]
     judges = Judges(all_splits, config, hardware, prompt_tokens + config.rollout.max_tokens)
@@ -204,6 +206,21 @@ def _check_device(placement: Placement, config: Config) -> None:
     torch.accelerator.empty_cache()
 
 
+def _check_fp8_export_of_experts(spec: ModelSpec) -> None:
+    """Refuse or warn of experts whose stored form transformers cannot read in FP8."""
+    moe_specs = [block for block in spec.blocks if isinstance(block, MoESpec)]
+    if any(moe.bias for moe in moe_specs):
+        raise ConfigError(
+            "export_precision='fp8' is not supported for experts with biases, such as gpt-oss's, "
+            "as transformers cannot load them; use 'bf16'"
+        )
+    if any(moe.stacked_names == STACKED_NAMES for moe in moe_specs):
+        logger.warning(
+            "transformers ignores the scales of this FP8 export's stacked experts on a CPU; for "
+            "that, run again with the same out and export_precision='bf16'"
+        )
+
+
 def _warn_of_partial_blocks(spec: ModelSpec) -> None:
     """Warn if a weight's size is no multiple of the FP8 block, which transformers needs."""
     modules = Decoder(replace(spec, fp8=True), KERNELS["torch-fp32"]).fp8_modules()
@@ -220,6 +237,11 @@ def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
     trainer = config.trainer
     args = config.images.processor_args
     if spec.vision is None:
+        if (trainer.vision or args) and spec.text_side_of:
+            raise ConfigError(
+                f"rlmesh runs only the text side of {spec.text_side_of}; drop trainer.vision and "
+                "images.processor_args"
+            )
         if trainer.vision or args:
             raise ConfigError("trainer.vision and images.processor_args need a vision model")
         return spec

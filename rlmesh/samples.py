@@ -16,10 +16,18 @@ class Origin:
     """How the generator drew a sample, which the trainer needs to repeat its numbers."""
 
     sampling: Sampling
-    logit_checksums: np.ndarray  # uint16, as long as the sample's tokens
+    tokens: np.ndarray  # as the generator left them: the sample's own array, unless it is replaced
+    first_sampled: int  # the position of the first token that was drawn
+    logit_checksums: np.ndarray  # uint16, as long as `tokens`
     images: tuple[Image, ...] = ()
     other_tokens: int = 0  # sampled in the other sequences of its episode
     label: str = ""  # names it in errors
+
+    def drawn_positions(self, tokens: np.ndarray) -> range:
+        """Return the positions in `tokens` that this record covers. They end at the first edit."""
+        length = min(len(tokens), len(self.tokens))
+        differs = tokens[:length] != self.tokens[:length]
+        return range(self.first_sampled, int(differs.argmax()) if differs.any() else length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,11 +114,19 @@ def sample_of(
     """Join a prompt and the generator's output. The prompt may begin with an `earlier` sample."""
     logprobs = np.concatenate([np.full(len(prompt), np.nan, np.float32), output.logprobs])
     checksums = np.concatenate([np.zeros(len(prompt), np.uint16), output.logit_checksums])
+    first_sampled = len(prompt)
     if earlier is not None and earlier.origin is not None:
+        first_sampled = earlier.origin.first_sampled
         logprobs[: len(earlier.tokens)] = earlier.logprobs
         checksums[: len(earlier.tokens)] = earlier.origin.logit_checksums
-    origin = Origin(sampling=sampling, logit_checksums=checksums, images=images)
-    tokens = np.concatenate([prompt, output.tokens])
+    tokens = np.concatenate([prompt, output.tokens], dtype=np.int32)
+    origin = Origin(
+        sampling=sampling,
+        tokens=tokens,
+        first_sampled=first_sampled,
+        logit_checksums=checksums,
+        images=images,
+    )
     return Sample(tokens, logprobs, "", output.finish, output.version, origin=origin)
 
 

@@ -5,8 +5,8 @@ import atexit
 import logging
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlmesh.algorithms.algorithm import Algorithm
+from rlmesh.algorithms.pickled_loss import PickledLoss
 from rlmesh.chat.messages import as_messages
 from rlmesh.config.fields import check_range
 from rlmesh.config.ranges import NonNegativeFloat
@@ -24,17 +25,16 @@ from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.mesh.faults import RetryBudget, run_until_failure
 from rlmesh.mesh.hosts import open_cluster
-from rlmesh.models.hf.export import is_export
 from rlmesh.rollout.episodes import RngStream, sampling_of
 from rlmesh.run.calling import blocking, on_event_loop
 from rlmesh.run.event_loop import EventLoopThread
 from rlmesh.run.identity import model_identity
 from rlmesh.run.plan import Plan, make_session_plan
-from rlmesh.run.session_state import check_replaceable, read_state, save_state
+from rlmesh.run.session_state import export_model, read_state, save_state
 from rlmesh.samples import Sample, sample_of, token_array
 from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.policy import Policy
-from rlmesh.serving.trajectories import check_advantages, check_tokens, checked_samples, per_sample
+from rlmesh.serving.trajectories import check_tokens, checked_samples, training_inputs
 from rlmesh.trainer.trainer import Loss
 from rlmesh.types import (
     ForwardBackwardResult,
@@ -201,33 +201,25 @@ class Session:
                 samples' own, or for samples of an earlier version the trainer's present ones.
             return_logprobs: If false, the result's `logprobs` is empty, which saves memory.
         """
-        config = self._plan.config
-        if advantages is None and loss is None and config.algorithm.loss is None:
+        algorithm = self._plan.config.algorithm
+        if advantages is None and loss is None and algorithm.loss is None:
             raise ConfigError("forward_backward needs advantages, or a loss of your own")
-        async with self._training:
+        given = {
+            "advantages": advantages,
+            "reference_logprobs": reference_logprobs,
+            "proximal_logprobs": proximal_logprobs,
+        }
+        async with self._adding_to_gradient():
             samples = await self._checked(samples)
             batch = samples if batch is None else await self._checked(batch)
-            if not all(any(sample.mask.any() for sample in some) for some in (samples, batch)):
-                raise ConfigError("forward_backward needs a sample with a token to train on")
+            inputs = await asyncio.to_thread(training_inputs, given, samples, batch)
+            pickled_loss = None
             if loss is not None:
-                has_reference = bool(config.algorithm.kl) or reference_logprobs is not None
-                replace(Algorithm.of(config.algorithm), loss=loss).check_loss(has_reference)
-            given = {
-                "advantages": advantages,
-                "reference_logprobs": reference_logprobs,
-                "proximal_logprobs": proximal_logprobs,
-            }
-            inputs: dict[str, Sequence[Any]] = {
-                name: await asyncio.to_thread(per_sample, values, samples, name)
-                for name, values in given.items()
-                if values is not None
-            }
-            if advantages is not None:
-                await asyncio.to_thread(check_advantages, inputs["advantages"], samples)
-            if config.algorithm.kl and reference_logprobs is None:
+                pickled_loss = await asyncio.to_thread(self._checked_loss, loss, samples, inputs)
+            if algorithm.kl and reference_logprobs is None:
                 inputs["reference_logprobs"] = await self._policy.reference_logprobs(samples)
             return await self._policy.forward_backward(
-                samples, inputs, loss, batch, return_logprobs
+                samples, inputs, pickled_loss, batch, return_logprobs
             )
 
     @on_event_loop
@@ -237,11 +229,12 @@ class Session:
         A gradient that is not finite is dropped. The generator is unchanged until `sync_weights`.
         """
         check_range("lr", lr, NonNegativeFloat | None)
+        rate = self._plan.config.trainer.lr if lr is None else float(lr)
 
         async def step() -> OptimStepResult:
             if not self._policy.has_gradient:
                 raise ConfigError("there is no gradient to apply; call forward_backward first")
-            return await self._policy.optim_step(self._plan.config.trainer.lr if lr is None else lr)
+            return await self._policy.optim_step(rate)
 
         return await self._to_its_end(step)
 
@@ -272,11 +265,13 @@ class Session:
         path = Path(folder).expanduser().resolve()
         if path == self._plan.placement.spec.folder.resolve():
             raise ConfigError(f"{path} is the model that this session runs; choose another folder")
-        check_replaceable(path, is_export(path), "an earlier export")
-        options = self._plan.export_options(self.version)._replace(adapters_inside=True)
-        async with self._training:
-            await self._meshes.trainer.export(path, options)
-        return path
+
+        async def export() -> Path:
+            options = self._plan.export_options(self.version)._replace(adapters_inside=True)
+            await export_model(self._meshes.trainer, path, options)
+            return path
+
+        return await self._to_its_end(export)
 
     @on_event_loop
     async def save_state_async(self, folder: str | Path) -> Path:
@@ -297,9 +292,9 @@ class Session:
 
         The version becomes the saved one, or the next if this session has had that already.
         """
+        path = Path(folder).expanduser().resolve()
 
         async def load() -> None:
-            path = Path(folder).expanduser().resolve()
             checkpoint = await read_state(path, model_identity(self._plan))
             self._drop_gradient()
             await self._meshes.trainer.restore(checkpoint, [])
@@ -384,8 +379,30 @@ class Session:
         limits = (placement.spec.num_token_ids, placement.limits.max_context)
         return await asyncio.to_thread(checked_samples, samples, *limits)
 
+    def _checked_loss(
+        self, loss: Loss, samples: Sequence[Sample], inputs: dict[str, Sequence[Any]]
+    ) -> PickledLoss:
+        """Return the loss as it is sent, or raise ConfigError if it fails on a tiny example."""
+        config = self._plan.config.algorithm
+        has_reference = bool(config.kl) or "reference_logprobs" in inputs
+        is_off_policy = any(map(self._policy.is_off_policy, samples))
+        has_proximal = is_off_policy or "proximal_logprobs" in inputs
+        pickled = PickledLoss(loss)
+        replace(Algorithm.of(config), loss=loss).check_loss(has_reference, has_proximal)
+        return pickled
+
+    @asynccontextmanager
+    async def _adding_to_gradient(self) -> AsyncIterator[None]:
+        """Hold the trainer for a block. An interrupt, however early, drops the stored gradient."""
+        async with self._training:
+            try:
+                yield
+            except asyncio.CancelledError:
+                self._drop_gradient()
+                raise
+
     async def _to_its_end(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Make a change on the trainer, of which no interrupt can leave half."""
+        """Wait for the trainer, and run `change`. Once it has begun, no interrupt stops it."""
         if self._is_supervised:  # the run decides when its steps may be cancelled
             async with self._training:
                 return await change()

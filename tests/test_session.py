@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import sys
+import time
+import types
 from dataclasses import replace
 
 import numpy as np
@@ -109,6 +112,7 @@ def test_two_calls_on_parts_of_a_batch_equal_one_on_all_of_it(session):
         session.forward_backward(samples[part], advantages=ADVANTAGES[part], batch=samples)
         for part in (slice(1), slice(1, None))
     ]
+    assert [part.logprob_gap for part in parts] == [0.0, 0.0]  # a rate of 0 has moved no weight
     assert whole.loss == pytest.approx(-np.mean(ADVANTAGES))
     assert parts[0].loss + parts[1].loss == pytest.approx(whole.loss)
     assert session.optim_step(lr=0).grad_norm == pytest.approx(norm, rel=1e-2)
@@ -143,6 +147,58 @@ def test_cross_entropy_on_marked_tokens_of_ones_own_is_that_of_transformers(sess
     assert (result.num_tokens, result.logprob_gap) == (3, None)
     assert result.loss == pytest.approx(loss.item(), rel=1e-2)
     assert session.optim_step(lr=0).grad_norm == pytest.approx(norm.item(), rel=3e-2)
+
+
+def test_joined_turns_and_shortened_samples_are_checked_where_the_generator_drew_them(
+    session, capsys
+):
+    [first] = session.sample([5, 6])
+    [second] = session.sample([*first.tokens, 7, 8])
+    logprobs = second.logprobs.copy()
+    logprobs[: len(first.tokens)] = first.logprobs
+    joined = replace(second, logprobs=logprobs)
+    shortened = replace(first, tokens=first.tokens[:-1], logprobs=first.logprobs[:-1])
+    parity = session.forward_backward([joined, shortened], advantages=[1, -1]).parity
+    assert (parity.logprob_gap, parity.mismatched_tokens) == (0.0, 0)
+    assert parity.checked_tokens == 2 * first.mask.sum() + second.mask.sum() - 1
+    assert "version=None" not in capsys.readouterr().err
+
+    joined.logprobs[1] = 0  # of the prompt
+    assert session.check_parity([joined]).mismatched_tokens == 1
+    assert "version=None" in capsys.readouterr().err
+    shortened.origin.logit_checksums[2] ^= 1
+    with pytest.raises(RunError, match=r"position 2 .* their logits differ"):
+        session.check_parity([shortened])
+
+
+def test_a_users_loss_gets_the_proximal_logprobs_that_are_given_or_that_stale_samples_have(session):
+    def unclipped(tokens):
+        return -(tokens.trainer_logprobs - tokens.proximal_logprobs).exp()
+
+    samples = draw(session)
+    halved = [sample.logprobs - np.log(2) for sample in samples]
+    result = session.forward_backward(samples, loss=unclipped, proximal_logprobs=halved)
+    assert result.loss == pytest.approx(-2, rel=1e-5)
+    train_step(session)
+    assert session.forward_backward(samples, loss=unclipped).loss == pytest.approx(-1)
+
+
+def test_saving_again_keeps_what_a_user_has_added_and_nothing_of_the_earlier_save(
+    session, tmp_path
+):
+    state = session.save_state(tmp_path / "state")
+    model = session.export(state / "model")
+    own = {file.name for file in model.iterdir()}
+    (state / "loop.json").write_text("7")
+    (model / "README.md").write_text("mine")
+    (state / "shard-00002-of-another-layout.safetensors").touch()
+    (model / "model.safetensors.index.json").touch()
+    session.save_state(state)
+    session.export(model)
+    session.load_state(state)
+    assert (state / "loop.json").read_text() == "7"
+    assert {file.name for file in model.iterdir()} == own | {"README.md"}
+    assert list(tmp_path.iterdir()) == [state]
 
 
 def test_a_loaded_state_goes_on_as_the_saved_one_did(session, tmp_path):
@@ -184,7 +240,7 @@ def test_bad_input_is_named_and_costs_neither_the_session_nor_its_gradient(sessi
     session.forward_backward(samples, advantages=ADVANTAGES)
     norm = session.optim_step(lr=0).grad_norm
     session.forward_backward(samples, advantages=ADVANTAGES)
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "state.json").write_text("mine")
     train = session.forward_backward
     for call, message in [
         (lambda: session.sample("Hi"), "session.encode"),
@@ -201,26 +257,76 @@ def test_bad_input_is_named_and_costs_neither_the_session_nor_its_gradient(sessi
         (lambda: train(samples[:1], advantages=[[1, 2]]), r"shape \(2,\)"),
         (lambda: train(samples, loss=lambda t: t.trainer_logprobs.sum()), "loss"),
         (lambda: train(samples, loss=lambda t: 1 / 0), "ZeroDivisionError"),
+        (lambda: train(samples, loss=lambda t: t.log_ratios * session.version), "cannot be sent"),
+        (lambda: session.check_parity([Sample.from_tokens([5], [6])]), "your own tokens"),
         (lambda: session.optim_step(lr=-1), "lr=-1"),
         (lambda: session.export(tmp_path), "neither an empty folder"),
         (lambda: session.save_state(tmp_path), "neither an empty folder"),
-        (lambda: session.load_state(tmp_path), "state.json"),
+        (lambda: session.load_state(tmp_path), "no checkpoint"),
     ]:
         with pytest.raises(ConfigError, match=message):
             call()
     assert session.optim_step(lr=0).grad_norm == norm
-    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+    assert [file.name for file in tmp_path.iterdir()] == ["state.json"]
 
 
-def test_a_loss_that_fails_on_the_trainer_costs_only_its_call(session):
+def fail_on_the_last_sample(session):
     def fragile(tokens):
-        if len(tokens.sequence_lengths) and tokens.advantages.min() < -100:
+        if tokens.advantages.min() < -100:
             raise ValueError("too negative")
         return -tokens.trainer_logprobs * tokens.advantages
 
     with pytest.raises(RunError, match="too negative"):
-        session.forward_backward(draw(session), advantages=[-1000] * 6, loss=fragile)
+        session.forward_backward(draw(session), advantages=[1] * 5 + [-1000], loss=fragile)
+
+
+def test_a_loss_that_fails_or_cannot_be_imported_on_the_trainer_costs_only_the_gradient(
+    session, monkeypatch
+):
+    module = types.ModuleType("only_in_the_driver")
+    exec("def loss(tokens): return -tokens.trainer_logprobs", vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    with pytest.raises(RunError, match="No module named 'only_in_the_driver'"):
+        session.forward_backward(draw(session), loss=module.loss)
+    fail_on_the_last_sample(session)
+    with pytest.raises(ConfigError, match="no gradient"):
+        session.optim_step()
     assert train_step(session)[0].logprob_gap == 0.0
+
+
+@pytest.mark.parametrize("is_on_the_trainer", [False, True])
+def test_an_interrupt_drops_the_whole_gradient_whenever_it_comes(
+    session, tmp_path, is_on_the_trainer
+):
+    begun = tmp_path / "begun"
+    released = tmp_path / "released"
+
+    def slow(tokens):
+        is_the_trial = tokens.sequence_lengths == [2, 1]
+        if is_the_trial != is_on_the_trainer:
+            begun.touch()
+            while not released.exists():
+                time.sleep(0.01)
+        return -tokens.trainer_logprobs
+
+    async def interrupt():
+        call = asyncio.create_task(session.forward_backward_async(samples, loss=slow))
+        while not begun.exists() and not call.done():
+            await asyncio.sleep(0.01)
+        call.cancel()
+
+    samples = draw(session)
+    session.forward_backward(samples, advantages=ADVANTAGES)
+    norm = session.optim_step(lr=0).grad_norm
+    session.forward_backward(samples, advantages=ADVANTAGES)
+    asyncio.run(interrupt())
+    try:
+        with pytest.raises(ConfigError, match="no gradient"):
+            session.optim_step()
+    finally:
+        released.touch()
+    session.forward_backward(samples, advantages=ADVANTAGES)
+    assert session.optim_step(lr=0).grad_norm == norm
 
 
 def test_a_gradient_that_is_not_finite_changes_no_weight(session):
@@ -243,6 +349,9 @@ def test_a_state_opens_on_another_layout_which_has_the_same_samples(
     with rlmesh.Session(config) as other:
         other.load_state(tmp_path / "state")
         assert bits(draw(other)) == bits(samples)
+        fail_on_the_last_sample(other)  # which only the second rank has
+        with pytest.raises(RunError, match="cannot write"):
+            other.export(tmp_path / "state" / "state.json" / "model")
         result, step = train_step(other)
         assert result.logprob_gap == 0.0
         assert step.grad_norm == pytest.approx(expected.grad_norm, rel=1e-2)

@@ -90,7 +90,7 @@ class Algorithm:
             raise RunError("algorithm.loss has no gradient; it must use tokens.trainer_logprobs")
         return values
 
-    def check_loss(self, has_reference: bool) -> None:
+    def check_loss(self, has_reference: bool, has_proximal: bool = False) -> None:
         """Try the loss on two short sequences, and raise ConfigError if it fails."""
         logprobs = torch.tensor([-1.0, -2.0, -0.5], requires_grad=True)
         tokens = SampledTokens(
@@ -102,6 +102,7 @@ class Algorithm:
             sequence_lengths=[2, 1],
             clip_low=self.clip_low,
             clip_high=self.clip_high,
+            proximal_logprobs=logprobs.detach() if has_proximal else None,
         )
         try:
             with torch.enable_grad():

@@ -14,6 +14,7 @@ import torch
 from monarch.actor import Actor, endpoint
 from safetensors import SafetensorError
 
+from rlmesh.algorithms.pickled_loss import PickledLoss
 from rlmesh.errors import RunError
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.mesh.assignment import RankAssignment
@@ -23,7 +24,7 @@ from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.state_dict import sharded_state_dict, trainable_only
 from rlmesh.store.checkpoints import Checkpoint, Files
 from rlmesh.trainer.reference import Reference
-from rlmesh.trainer.trainer import Loss, Microbatch, Trainer
+from rlmesh.trainer.trainer import Microbatch, Trainer
 from rlmesh.types import (
     BatchSize,
     MicrobatchResult,
@@ -137,14 +138,20 @@ class TrainerActor(_RankActor):
         microbatches: list[Microbatch] | None,
         sampling: Sampling,
         size: BatchSize,
-        loss: Loss | None,
+        loss: PickledLoss | None,
         accumulate: bool,
-    ) -> list[MicrobatchResult]:
-        """Add the micro-batches' gradient to the present one, or to 0 without `accumulate`."""
+    ) -> list[MicrobatchResult] | RunError:
+        """Add the micro-batches' gradient to the present one, or to 0 without `accumulate`.
+
+        An error of `loss` is returned and not raised, because the trainer can go on after it.
+        """
         if not accumulate:
             self.trainer.zero_grad()
         microbatches = self._broadcast_in_tp_group(microbatches)
-        return self.trainer.forward_backward(microbatches, sampling, size, loss)
+        results = self.trainer.forward_backward(microbatches, sampling, size, loss)
+        if loss is not None and loss.error is not None:
+            return loss.error
+        return results
 
     @endpoint
     async def optim_step(self, lr: float) -> OptimStepResult:

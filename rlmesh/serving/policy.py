@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlmesh.algorithms.pickled_loss import PickledLoss
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
 from rlmesh.models.flops import forward_flops
@@ -16,7 +17,6 @@ from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.parity import ParityCheck
 from rlmesh.serving.trajectories import at_sampled_tokens, batch_size, trajectory_of
 from rlmesh.trainer.batching import added_positions
-from rlmesh.trainer.trainer import Loss
 from rlmesh.types import (
     ForwardBackwardResult,
     MicrobatchResult,
@@ -29,7 +29,10 @@ from rlmesh.types import (
 
 
 class Policy:
-    """Its arguments have been checked, and its caller makes one call of the trainer at a time."""
+    """Runs samples through the trainer and the reference, and knows the state of the weights.
+
+    Its caller must have checked the arguments, and must make one call of the trainer at a time.
+    """
 
     def __init__(self, meshes: Meshes, config: Config) -> None:
         self._meshes = meshes
@@ -41,16 +44,22 @@ class Policy:
 
     @property
     def version(self) -> int:
+        """The newest version of the weights that has been published."""
         return self._meshes.versions.newest
 
+    def is_off_policy(self, sample: Sample) -> bool:
+        """Tell whether the sample is trained on with decoupled PPO, as it is stale or inexact."""
+        return sample.version not in (None, self.version) or not self._config.exact
+
     async def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Score the samples with the masters."""
+        """Score the samples with the master weights."""
         found = [_unscored(sample) for sample in samples]
         async for index, scores in self._scores(samples, None):
             found[index] = at_sampled_tokens(scores.logprobs, samples[index])
         return found
 
     async def reference_logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        """Score the samples with the reference model, or raise ConfigError if none runs."""
         reference = self._meshes.reference
         if reference is None:
             raise ConfigError(
@@ -70,6 +79,8 @@ class Policy:
         check = ParityCheck(self._config.exact)
         kept = sorted(self._meshes.versions.kept)
         for version in dict.fromkeys(sample.version for sample in samples):
+            if version is None:
+                raise ConfigError("a sample of your own tokens has no version to be checked with")
             if version not in kept:
                 raise ConfigError(
                     f"a sample is of version {version}, and the trainer keeps only {kept}; "
@@ -89,7 +100,7 @@ class Policy:
         self,
         samples: Sequence[Sample],
         inputs: dict[str, Sequence[Any]],
-        loss: Loss | None,
+        loss: PickledLoss | None,
         batch: Sequence[Sample],
         return_logprobs: bool,
     ) -> ForwardBackwardResult:
@@ -131,13 +142,16 @@ class Policy:
         )
 
     async def optim_step(self, lr: float) -> OptimStepResult:
+        """Apply the stored gradient to the master weights, and clear it."""
         await self._meshes.guard.begin_update()
         self.has_gradient = False
         result = await self._meshes.trainer.optim_step(lr)
-        self.is_published &= not result.applied
+        if result.applied and lr:  # a rate of 0 changes only Adam's state
+            self.is_published = False
         return result
 
     async def publish(self, version: int) -> None:
+        """Publish the master weights as `version`."""
         await self._meshes.guard.begin_update()
         await self._meshes.publish(version)
         self.is_published = True
@@ -158,10 +172,9 @@ class Policy:
     def _trajectory(
         self, sample: Sample, inputs: dict[str, Sequence[Any]], index: int
     ) -> Trajectory:
-        is_stale = sample.version not in (None, self.version)
         return trajectory_of(
             sample,
-            is_off_policy=is_stale or not self._config.exact,
+            is_off_policy=self.is_off_policy(sample),
             **{name: values[index] for name, values in inputs.items()},
         )
 

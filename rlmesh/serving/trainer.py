@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from rlmesh.algorithms.pickled_loss import PickledLoss
+from rlmesh.errors import RunError
 from rlmesh.mesh.actors import CheckpointActor
 from rlmesh.mesh.processes import Cluster
 from rlmesh.mesh.role_mesh import RoleMesh
@@ -16,7 +18,7 @@ from rlmesh.models.hf.export import ExportOptions
 from rlmesh.placement.placement import Placement
 from rlmesh.store.checkpoints import Checkpoint, Files
 from rlmesh.trainer.batching import split_across_ranks
-from rlmesh.trainer.trainer import Loss, Microbatch
+from rlmesh.trainer.trainer import Microbatch
 from rlmesh.types import (
     BatchSize,
     MicrobatchResult,
@@ -31,6 +33,8 @@ _Shares = list[list[slice]]  # each DP rank's micro-batches
 
 
 class TrainerMesh:
+    """Calls the ranks of the trainer, and puts their answers together."""
+
     def __init__(self, placement: Placement, cluster: Cluster) -> None:
         assert placement.trainer.microbatch_tokens is not None
         self.mesh = RoleMesh(placement.roles[0], cluster)
@@ -55,7 +59,7 @@ class TrainerMesh:
         trajectories: Sequence[Trajectory],
         sampling: Sampling,
         size: BatchSize,
-        loss: Loss | None,
+        loss: PickledLoss | None,
         accumulate: bool,
     ) -> AsyncIterator[tuple[slice, MicrobatchResult]]:
         """Yield each micro-batch with its result. Unless `accumulate`, the gradient starts at 0."""
@@ -64,6 +68,8 @@ class TrainerMesh:
                 lambda actor: actor.forward_backward,
                 partial(self._arguments, trajectories, shares, (sampling, size, loss, accumulate)),
             )
+            if errors := [answer for answer in answers if isinstance(answer, RunError)]:
+                raise errors[0]
             accumulate = True
             for dp_rank, share in enumerate(shares):
                 tp_ranks = answers[dp_rank * self._sharding.tp : (dp_rank + 1) * self._sharding.tp]

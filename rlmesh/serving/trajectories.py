@@ -39,7 +39,27 @@ def check_tokens(tokens: np.ndarray, name: str, num_token_ids: int) -> None:
             )
 
 
-def per_sample(values: Any, samples: Sequence[Sample], name: str) -> list[float | np.ndarray]:
+def training_inputs(
+    given: dict[str, Any], samples: Sequence[Sample], batch: Sequence[Sample]
+) -> dict[str, Sequence[Any]]:
+    """Check the arguments of a `forward_backward`, and align those in `given` with the samples.
+
+    `given` has the arguments by name, and any that is None is left out.
+    """
+    for some in (samples, batch):
+        if not any(sample.mask.any() for sample in some):
+            raise ConfigError("forward_backward needs a sample with a token to train on")
+    inputs: dict[str, Sequence[Any]] = {
+        name: _per_sample(values, samples, name)
+        for name, values in given.items()
+        if values is not None
+    }
+    if "advantages" in inputs:
+        _check_advantages(inputs["advantages"], samples)
+    return inputs
+
+
+def _per_sample(values: Any, samples: Sequence[Sample], name: str) -> list[float | np.ndarray]:
     """Return a number for each sample, or an array that is as long as its tokens.
 
     An array may also be given for the trained tokens alone.
@@ -56,7 +76,7 @@ def per_sample(values: Any, samples: Sequence[Sample], name: str) -> list[float 
     return [_aligned(value, sample, f"{name}[{n}]") for n, (value, sample) in pairs]
 
 
-def check_advantages(advantages: Sequence[float | np.ndarray], samples: Sequence[Sample]) -> None:
+def _check_advantages(advantages: Sequence[float | np.ndarray], samples: Sequence[Sample]) -> None:
     for index, (advantage, sample) in enumerate(zip(advantages, samples, strict=True)):
         trained = advantage[sample.mask] if isinstance(advantage, np.ndarray) else advantage
         if not np.isfinite(trained).all():

@@ -12,11 +12,12 @@ from rlmesh.steps import StepLog
 async def rl_step(session: Session, batches: BatchQueue, config: Config, log: StepLog) -> None:
     """Train one step, and note in `log` what it finds."""
     algorithm = Algorithm.of(config.algorithm)
-    lr = log.lr = learning_rate(config.trainer, log.step, config.steps)
+    log.lr = learning_rate(config.trainer, log.step, config.steps)
 
     # Sample a group of episodes for each prompt, and score them. With staleness, that began
     # some steps ago. The reference scores them while the last rewards come in.
-    batch = log.batch = await batches.next(log)
+    batch = await batches.next(log)
+    log.batch = batch
 
     # Compare each episode's reward with those of its group.
     for group in batch.groups_to_train:
@@ -42,7 +43,8 @@ async def rl_step(session: Session, batches: BatchQueue, config: Config, log: St
                 proximal_logprobs=minibatch.proximal_logprobs,
                 return_logprobs=False,
             )
-            log.updates.append((result, await session.optim_step_async(lr)))
+            update = await session.optim_step_async(log.lr)
+            log.updates.append((result, update))
 
     if log.has_updated:
         await batch.stopwatch.measure("sync", session.sync_weights_async())

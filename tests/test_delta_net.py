@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from rlmesh.kernels.delta_net import chunked
+from rlmesh.kernels.delta_net.mixer import state_shapes
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState, DeltaNetWeights
 from rlmesh.kernels.metadata import Span
 from rlmesh.kernels.quantize import Quantized, quantize_torch
@@ -141,15 +142,16 @@ def test_prefill_in_pieces_and_decoding_give_the_trainers_bits(
     name, device_type, dtype, sizes, taps, forks
 ):
     if forks is FORKS:
-        forks = [(0, 7), (4, 2)]
+        forks = [(0, 13), (11, 2)]
     batch = Batch(name, device_type, dtype, sizes, taps, forks[:2])
     heads = batch.heads
     qkvz, ba, *weights = batch.inputs
     expected = batch.train(batch.inputs)
-    state = DeltaNetState(
-        qkvz.new_full((3, taps - 1, heads.conv_size), torch.nan),
-        qkvz.new_full((3, *heads[1:]), torch.nan, dtype=torch.float32),
+    window, *others = (
+        torch.full((3, *shape), torch.nan, device=batch.device)
+        for shape in state_shapes(heads, taps)
     )
+    state = DeltaNetState(window.to(dtype), *others)
 
     def generate(*spans):
         """Each span is its rows, its source and its destination."""
@@ -167,8 +169,10 @@ def test_prefill_in_pieces_and_decoding_give_the_trainers_bits(
     first = batch.spans[0].pages
     fork, _, second = batch.spans[1]
     generate((first[:1], NO_SLOT, 1))
-    generate((first[1:3], 1, 1), (first[:1], NO_SLOT, NO_SLOT))
-    generate((first[3:fork], 1, 1))
+    generate((first[1:2], 1, 1), (first[:1], NO_SLOT, NO_SLOT))
+    generate((first[2 : fork - 6], 1, 1))
+    for position in range(fork - 6, fork):  # the fork is at a state with pending updates
+        generate((first[position : position + 1], 1, 1))
     generate((first[fork : fork + 1], 1, 0), (second[fork : fork + 1], 1, 2))
     generate((second[fork + 1 : fork + 2], 2, 2), (first[fork + 1 :], 0, NO_SLOT))
 

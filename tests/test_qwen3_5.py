@@ -80,7 +80,7 @@ def test_the_4b_model_has_a_state_of_48_mib_and_any_tp_up_to_its_key_heads(tmp_p
     spec = spec_of_config(tmp_path, SHAPES["Qwen/Qwen3.5-4B"])
     assert possible_tp(spec) == [1, 2, 4, 8, 16]
     caches = Decoder(replace(spec, vision=None), KERNELS["triton"]).cache_specs()
-    assert [cache.shapes for cache in caches].count(((3, 8192), (32, 128, 128))) == 24
+    assert [cache.shapes[:2] for cache in caches].count(((3, 8192), (32, 128, 128))) == 24
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlmesh.errors import ConfigError
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
+from rlmesh.kernels.delta_net.mixer import state_shapes
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState, DeltaNetWeights
 from rlmesh.kernels.latent import LatentNorm
 from rlmesh.kernels.matmul import cancelling_operands
@@ -172,9 +173,10 @@ class _Checks:
         weights = DeltaNetWeights(*(self._randn(*shape) for shape in shapes))
         qkvz = self._randn(_NUM_TOKENS, heads.conv_size + heads.value_size)
         ba = self._randn(_NUM_TOKENS, 2 * heads.num_value_heads)
-        state = DeltaNetState(
-            self._randn(1, 3, heads.conv_size), self._randn(1, *heads[1:], dtype=torch.float32)
+        window, matrix, pending = (
+            self._randn(1, *shape, dtype=torch.float32) for shape in state_shapes(heads, 4)
         )
+        state = DeltaNetState(window.to(self.dtype), matrix, pending)
 
         def mix(rows: slice, metadata: StateMetadata) -> Tensor:
             return self.kernels.gated_delta_net(

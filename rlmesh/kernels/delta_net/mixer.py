@@ -14,6 +14,13 @@ from rlmesh.kernels.state_tree import StateTree
 TRITON_HEAD_DIMS = (16, 32, 64, 128, 256)  # the portable form takes heads of any size
 
 
+def state_shapes(heads: DeltaNetHeads, conv_taps: int) -> tuple[tuple[int, ...], ...]:
+    """Return the shape of one slot of each tensor in a `DeltaNetState`."""
+    window = (conv_taps - 1, heads.conv_size)
+    matrix = (heads.num_value_heads, heads.key_dim, heads.value_dim)
+    return window, matrix, recurrence.pending_shape(heads)
+
+
 def gated_delta_net(
     qkvz: Tensor,
     ba: Tensor,
@@ -63,14 +70,14 @@ def _schedule(
     """Return the state, the convolution's spans, and the spans of each launch of the delta rule."""
     if isinstance(metadata, StateMetadata):
         assert state is not None
-        assert state.window.is_contiguous()
-        assert state.matrix.is_contiguous()
+        assert all(tensor.is_contiguous() for tensor in state)
         spans = metadata.spans
         return state, spans, [spans]
     windows, spans = conv.tree_windows(qkvz, conv_weight, metadata)
-    shape = (metadata.num_forks, heads.num_value_heads, heads.key_dim, heads.value_dim)
-    matrices = qkvz.new_empty(shape, dtype=torch.float32)
-    return DeltaNetState(windows, matrices), spans, metadata.level_spans()
+    _, matrix_shape, pending_shape = state_shapes(heads, conv_taps=conv_weight.shape[1])
+    matrices = qkvz.new_empty(metadata.num_forks, *matrix_shape, dtype=torch.float32)
+    pending = qkvz.new_empty(metadata.num_forks, *pending_shape, dtype=torch.float32)
+    return DeltaNetState(windows, matrices, pending), spans, metadata.level_spans()
 
 
 class _GatedDeltaNet(torch.autograd.Function):
@@ -92,7 +99,7 @@ class _GatedDeltaNet(torch.autograd.Function):
         gates = recurrence.gates(ba, a_log, dt_bias)
         readouts_and_errors = qkvz.new_empty(len(qkvz), 2, heads.value_size)
         for level in levels:
-            recurrence.delta_rule(qkv, gates, state.matrix, level, heads, readouts_and_errors)
+            recurrence.delta_rule(qkv, gates, state, level, heads, readouts_and_errors)
         ctx.save_for_backward(readouts_and_errors, *inputs)
         ctx.settings = (eps, heads, metadata)
         readouts = readouts_and_errors[:, 0]
@@ -107,9 +114,9 @@ class _GatedDeltaNet(torch.autograd.Function):
         qkv = conv.short_conv(
             qkvz, conv_weight, windows, spans, heads, tree.max_span_tokens, qkvz.dtype
         )
-        gate_inputs = [x.detach().requires_grad_() for x in (ba, a_log, dt_bias)]
+        ba, a_log, dt_bias = (x.detach().requires_grad_() for x in (ba, a_log, dt_bias))
         with torch.enable_grad():
-            log_decay, beta = recurrence.log_gates_torch(*gate_inputs, compute_dtype=torch.float32)
+            log_decay, beta = recurrence.log_gates_torch(ba, a_log, dt_bias, torch.float32)
 
         d_qkvz = torch.empty_like(qkvz)
         d_readouts, d_norm_weight = gated_norm.gated_norm_backward(
@@ -122,7 +129,7 @@ class _GatedDeltaNet(torch.autograd.Function):
             d_qk, d_v, qkvz, conv_weight, windows, tree, heads, d_qkvz
         )
         d_ba, d_a_log, d_dt_bias = torch.autograd.grad(
-            (log_decay, beta), gate_inputs, (d_log_decay, d_beta)
+            (log_decay, beta), (ba, a_log, dt_bias), (d_log_decay, d_beta)
         )
         return *[None] * 5, d_qkvz, d_ba, d_conv_weight, d_a_log, d_dt_bias, d_norm_weight
 

@@ -3,6 +3,10 @@
 With a head's state S [K, V], each token does
 
     S = decay * S;  error = v - k S;  S = S + outer(k, beta * error);  readout = q S / sqrt(K).
+
+Decoding spends its time on reading and writing S. So the Triton kernel writes S only at every
+fourth step. In between it keeps the steps' updates, and applies them again after reading S, with
+the same two roundings for each element.
 """
 
 import numpy as np
@@ -11,13 +15,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlmesh.kernels.delta_net.types import DeltaNetHeads
+from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState
 from rlmesh.kernels.ordered import ordered_sum, sigmoid
 from rlmesh.kernels.state_metadata import NO_SLOT, StateSpans
 
 _LINEAR_SOFTPLUS = tl.constexpr(20.0)  # from here on, softplus(x) is x
 _GATES_PER_PROGRAM = 128
 _WARP_COLUMNS = 16  # of a head's state
+_MAX_PENDING = tl.constexpr(3)
+_SCALAR_SIZE = tl.constexpr(4)  # a lone number is padded to this many, to keep what follows aligned
 
 
 @triton.jit(
@@ -48,6 +54,15 @@ def _load_key(key_ptr, K: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
+def _load_columns(ptr, WARPS: tl.constexpr, WARP_COLUMNS: tl.constexpr):
+    """Load a value for each column of the state's tile."""
+    # Each is loaded twice, so that every thread has one. Otherwise one thread would load them all.
+    twice = tl.load(ptr + tl.arange(0, 2 * WARPS * WARP_COLUMNS) % (WARPS * WARP_COLUMNS))
+    once, _ = twice.reshape(2, WARPS, WARP_COLUMNS).permute(1, 2, 0).split()
+    return once
+
+
+@triton.jit
 def _read(state, key):
     """Return key @ state, summed within each lane first and then across the lanes."""
     return tl.sum(tl.sum(state * key, 2), 0)
@@ -58,7 +73,8 @@ def _read(state, key):
     do_not_specialize_on_alignment=["starts_ptr", "ends_ptr", "sources_ptr", "destinations_ptr"],
 )
 def _delta_rule_kernel(
-    qkv_ptr, gates_ptr, state_ptr, out_ptr, starts_ptr, ends_ptr, sources_ptr, destinations_ptr, HK,
+    qkv_ptr, gates_ptr, state_ptr, pending_ptr, out_ptr,
+    starts_ptr, ends_ptr, sources_ptr, destinations_ptr, HK,
     G: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     LANES: tl.constexpr, WARPS: tl.constexpr, WARP_COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -86,29 +102,52 @@ def _delta_rule_kernel(
     tile = block * COLUMNS * K + ((rows * WARPS + warps) * LANES + lanes) * WARP_COLUMNS + columns
     state = tl.load(state_ptr + source * HV * K * V + tile, source >= 0, 0.0)
 
+    # A program's pending updates are their count, and then each one's decay, key and delta.
+    UPDATE_SIZE: tl.constexpr = _SCALAR_SIZE + K + COLUMNS
+    PENDING_SIZE: tl.constexpr = _SCALAR_SIZE + _MAX_PENDING * UPDATE_SIZE
+    count_ptr = pending_ptr + (source * num_blocks + block) * PENDING_SIZE
+    num_pending = tl.load(count_ptr, source >= 0, 0.0).to(tl.int32)
+    update_ptr = count_ptr + _SCALAR_SIZE
+    for _ in tl.range(0, num_pending, num_stages=4):
+        pending_k = _load_key(update_ptr + _SCALAR_SIZE, K, LANES)
+        pending_delta = _load_columns(update_ptr + _SCALAR_SIZE + K, WARPS, WARP_COLUMNS)
+        state = tl.fma(pending_k, pending_delta[None, :, None, :], state * tl.load(update_ptr))
+        update_ptr += UPDATE_SIZE
+
     first_row = start.to(tl.int64)
     q_ptr = qkv_ptr + first_row * C + head // G * K
     v_ptr = qkv_ptr + first_row * C + 2 * HK * K + block * COLUMNS
     gates_ptr += (first_row * HV + head) * 2
     out_ptr += first_row * 2 * HV * V + block * COLUMNS
     out_offsets = tl.arange(0, COLUMNS)[:, None] + tl.arange(0, 2)[None, :] * HV * V
+    delta = tl.zeros((WARPS, WARP_COLUMNS), tl.float32)
     for _ in tl.range(0, num_tokens, num_stages=4):
         q = _load_key(q_ptr, K, LANES)
         k = _load_key(q_ptr + HK * K, K, LANES)
-        # v is loaded twice, so that each thread has one element. Otherwise one thread loads it all.
-        v_twice = tl.load(v_ptr + tl.arange(0, 2 * COLUMNS) % COLUMNS)
-        v, _v = v_twice.reshape(2, WARPS, WARP_COLUMNS).permute(1, 2, 0).split()
+        v = _load_columns(v_ptr, WARPS, WARP_COLUMNS)
         decay, beta = tl.load(gates_ptr + tl.arange(0, 2)).split()
         state *= decay
         error = v - _read(state, k)
-        state = tl.fma(k, (error * beta)[None, :, None, :], state)
+        delta = error * beta
+        state = tl.fma(k, delta[None, :, None, :], state)
         readout = _read(state, q) * K**-0.5
         tl.store(out_ptr + out_offsets, tl.join(readout, error).reshape(COLUMNS, 2))
         q_ptr += C
         v_ptr += C
         gates_ptr += 2 * HV
         out_ptr += 2 * HV * V
-    tl.store(state_ptr + destination * HV * K * V + tile, state, destination >= 0)
+
+    if destination >= 0:
+        tl.debug_barrier()  # every thread has read the count
+        if (num_tokens == 1) & (destination == source) & (num_pending < _MAX_PENDING):
+            keys = tl.arange(0, K)
+            tl.store(count_ptr, num_pending + 1.0)
+            tl.store(update_ptr, tl.load(gates_ptr - 2 * HV))
+            tl.store(update_ptr + _SCALAR_SIZE + keys, tl.load(q_ptr - C + HK * K + keys))
+            tl.store(update_ptr + _SCALAR_SIZE + K + tl.arange(0, COLUMNS), delta.reshape(COLUMNS))
+        else:
+            tl.store(pending_ptr + (destination * num_blocks + block) * PENDING_SIZE, 0.0)
+            tl.store(state_ptr + destination * HV * K * V + tile, state)
 
 
 def gates(ba: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
@@ -131,22 +170,33 @@ def log_gates_torch(
     return -a_log.to(compute_dtype).exp() * softplus, sigmoid(b)
 
 
+def _program_columns(heads: DeltaNetHeads) -> int:
+    return min(heads.value_dim, 4 * _WARP_COLUMNS)
+
+
+def pending_shape(heads: DeltaNetHeads) -> tuple[int, int]:
+    """Return the shape of a slot's pending updates, which only the Triton kernel uses."""
+    columns = _program_columns(heads)
+    update_size = _SCALAR_SIZE.value + heads.key_dim + columns
+    return heads.value_size // columns, _SCALAR_SIZE.value + _MAX_PENDING.value * update_size
+
+
 def delta_rule(
     qkv: Tensor,
     gates: Tensor,
-    matrices: Tensor,
+    state: DeltaNetState,
     spans: StateSpans,
     heads: DeltaNetHeads,
     out: Tensor,
 ) -> None:
-    """Take each span from its source in `matrices` to its destination. `qkv` [T, C] is fp32.
+    """Take each span from its source in `state` to its destination. `qkv` [T, C] is fp32.
 
     The spans' rows of `out` [T, 2, HV V] get the readouts, and the errors for the backward pass.
     """
-    num_warps = min(heads.value_dim // _WARP_COLUMNS, 4)
-    grid = (len(spans.starts) * heads.value_size // (num_warps * _WARP_COLUMNS),)
+    num_warps = _program_columns(heads) // _WARP_COLUMNS
+    grid = (len(spans.starts) * heads.value_size // _program_columns(heads),)
     _delta_rule_kernel[grid](
-        qkv, gates, matrices, out, *spans, **heads.kernel_sizes(),
+        qkv, gates, state.matrix, state.pending, out, *spans, **heads.kernel_sizes(),
         LANES=min(heads.key_dim // 4, 8), WARPS=num_warps, WARP_COLUMNS=_WARP_COLUMNS,
         num_warps=num_warps,
     )  # fmt: skip

@@ -55,7 +55,8 @@ class DeltaNetWeights(NamedTuple):
 
 
 class DeltaNetState(NamedTuple):
-    """All that a layer remembers of a sequence, for each slot. Both tensors are contiguous."""
+    """All that a layer remembers of a sequence, for each slot. Each tensor is contiguous."""
 
     window: Tensor  # [slots, W - 1, C]: the convolution's last inputs
     matrix: Tensor  # [slots, HV, K, V], fp32; a set of kernels orders a head's elements as it likes
+    pending: Tensor  # fp32: the last few tokens' updates, if `matrix` does not have them yet

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlmesh.errors import ConfigError
-from rlmesh.kernels.delta_net.mixer import TRITON_HEAD_DIMS
+from rlmesh.kernels.delta_net.mixer import TRITON_HEAD_DIMS, state_shapes
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState, DeltaNetWeights
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
@@ -63,9 +63,8 @@ class GatedDeltaNet(Block):
             num_key_heads=whole.num_key_heads // tp.size,
             num_value_heads=whole.num_value_heads // tp.size,
         )
-        window_shape = (spec.conv_taps - 1, heads.conv_size)
-        matrix_shape = (heads.num_value_heads, heads.key_dim, heads.value_dim)
-        self.cache = StateCache((window_shape, matrix_shape), (kernels.dtype, torch.float32))
+        dtypes = (kernels.dtype, torch.float32, torch.float32)
+        self.cache = StateCache(state_shapes(heads, spec.conv_taps), dtypes)
 
         key_shard = ShardSpec.split(whole.key_size, tp)
         value_shard = ShardSpec.split(whole.value_size, tp)

@@ -35,6 +35,11 @@ def _seed():
     torch.manual_seed(0)
 
 
+def on_a_card(*case):
+    """The interpreter would take seconds, and add nothing to a neighbouring case."""
+    return pytest.param(*case, marks=pytest.mark.gpu)
+
+
 def assert_same_bits(actual, expected, kernels=TRITON):
     assert_equal_to_rounding(actual, expected)
     if DEVICE.type == "cuda" or kernels is ORACLE:  # the interpreter adds in its own order
@@ -94,7 +99,14 @@ def test_a_window_reads_no_freed_page_and_keeps_its_bits(kernels, start, num_tok
 
 @pytest.mark.parametrize(
     ("H", "KV", "dim", "window"),
-    [(8, 1, 64, 5), (3, 1, 24, 65), (2, 2, 256, 0), (2, 1, 256, 40), (1, 1, 512, 0)],
+    [
+        on_a_card(8, 1, 64, 5),
+        (3, 1, 24, 65),
+        on_a_card(4, 4, 256, 0),
+        (1, 1, 256, 40),
+        on_a_card(8, 2, 512, 0),
+        on_a_card(2, 1, 512, 40),
+    ],
 )
 def test_windows_sinks_and_wide_heads_match_torch(H, KV, dim, window, monkeypatch):
     monkeypatch.setattr(attention_backward, "_QUERIES_PER_SPLIT", 70)
@@ -109,7 +121,14 @@ def test_windows_sinks_and_wide_heads_match_torch(H, KV, dim, window, monkeypatc
 
 
 # Query heads to a KV head, a value's width, a latent's further columns, and the window.
-LAYERS = [(8, 64, 0, 70), (4, 256, 0, 0), (8, 512, 0, 0), (20, 512, 64, 0), (3, 24, 8, 0)]
+LAYERS = [
+    (8, 64, 0, 70),
+    on_a_card(4, 256, 0, 0),
+    on_a_card(2, 256, 0, 70),
+    on_a_card(8, 512, 0, 0),
+    (20, 512, 64, 0),
+    on_a_card(3, 24, 8, 0),
+]
 
 
 @torch.no_grad()
@@ -151,7 +170,7 @@ def test_every_way_to_decode_has_the_bits_of_prefill(G, dim, rope_dim, window, m
 
 @pytest.mark.parametrize(
     ("T", "H", "N", "C", "R", "interleaved"),
-    [(3, 33, 24, 40, 6, False), (70, 2, 192, 512, 64, True)],
+    [(1, 33, 24, 40, 6, False), (3, 2, 72, 80, 8, True), on_a_card(600, 20, 192, 512, 64, True)],
 )
 def test_absorbing_matches_torch_and_writes_only_its_slots(T, H, N, C, R, interleaved):
     q = randn(T, H, N + R)

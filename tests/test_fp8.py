@@ -16,7 +16,14 @@ from transformers.integrations import finegrained_fp8
 import rlmesh
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import fp8, fp8_backward
-from rlmesh.kernels.quantize import Quantized, dequantize, quantize, quantize_blocks, quantize_torch
+from rlmesh.kernels.quantize import (
+    Quantized,
+    dequantize,
+    dequantize_fused,
+    quantize,
+    quantize_blocks,
+    quantize_torch,
+)
 from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
@@ -268,3 +275,9 @@ def test_fp8_values_without_their_scales_are_refused(model_folder, tmp_path):
     file.with_name("new").replace(file)
     with pytest.raises(ConfigError, match=r"up_proj.weight_scale_inv: floats \[2, 1\]"):
         check_weights(Decoder(tiny.spec_of(file.parent), KERNELS["torch-fp32"]))
+
+
+@needs_tensor_cores
+def test_dequantizing_in_one_launch_gives_the_same_bits():
+    weight = quantize_torch(randn(40, 200))
+    assert torch.equal(dequantize_fused(weight, DTYPE), dequantize(weight, DTYPE))

@@ -100,6 +100,25 @@ def _quantize_blocks_kernel(weight_ptr, values_ptr, scales_ptr, K):
     tl.store(scales_ptr + rows * tl.num_programs(1) + tl.program_id(1), scale)
 
 
+@triton.jit
+def _dequantize_kernel(values_ptr, scales_ptr, out_ptr, num_rows, K, ROWS: tl.constexpr):
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    mask = (rows < num_rows) & (columns < K)
+    values = tl.load(values_ptr + rows * K + columns, mask).to(tl.float32)
+    scales = tl.load(scales_ptr + rows * tl.num_programs(1) + tl.program_id(1), rows < num_rows)
+    tl.store(out_ptr + rows * K + columns, values * scales, mask)
+
+
+def dequantize_fused(x: Quantized, dtype: torch.dtype) -> Tensor:
+    """Compute `dequantize` of a matrix in one launch, on a card that has FP8."""
+    num_rows, K = x.values.shape
+    out = torch.empty_like(x.values, dtype=dtype)
+    grid = (triton.cdiv(num_rows, 32), triton.cdiv(K, BLOCK))
+    _dequantize_kernel[grid](*x, out, num_rows, K, ROWS=32)
+    return out
+
+
 def quantize_blocks(weight: Tensor, out: Quantized) -> None:
     """Quantise a weight into `out` in blocks of 128 x 128. Its rows must be a multiple of 128."""
     K = weight.shape[-1]

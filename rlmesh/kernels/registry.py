@@ -28,7 +28,7 @@ from rlmesh.kernels import (
 )
 from rlmesh.kernels.delta_net import mixer
 from rlmesh.kernels.metadata import AttentionMetadata
-from rlmesh.kernels.quantize import Quantized
+from rlmesh.kernels.quantize import Quantized, dequantize, dequantize_fused
 
 
 def _unchanged(metadata: AttentionMetadata) -> AttentionMetadata:
@@ -76,6 +76,7 @@ class Kernels:
     operand_dtype: torch.dtype = torch.bfloat16  # in which the device's own matmul gets its inputs
     compute_dtype: torch.dtype = torch.float32  # of the arithmetic between two roundings to `dtype`
     dtype: torch.dtype = torch.bfloat16  # of weights and activations
+    dequantize: Callable[[Quantized, torch.dtype], Tensor] = dequantize
     # Converts the metadata to the form that `attention` takes, once for each forward pass.
     prepare_attention: Callable[[AttentionMetadata], Any] = _unchanged
 
@@ -174,6 +175,7 @@ def get_kernels(name: str, attention_backend: str = "varlen", in_fp8: bool = Fal
             kernels,
             fp8_matmul=fp8.matmul,
             fp8_grouped_matmul=fp8.grouped_matmul,
+            dequantize=dequantize_fused,
             fp8_tensor_cores=True,
         )
     if attention_backend == "varlen":

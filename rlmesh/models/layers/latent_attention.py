@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmesh.kernels.latent import LatentNorm, LatentWrite, rotate
-from rlmesh.kernels.quantize import Quantized, dequantize
+from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.models.layers.block import (
     AttentionKind,
@@ -92,8 +92,10 @@ class _UpProjection(Linear):
 
     def weights_by_head(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return the keys' and the values' weights [H, rows, latent], with any adapter merged."""
-        fp8_weight = self.fp8.get("weight")
-        weight = self.weight.to(dtype) if fp8_weight is None else dequantize(fp8_weight, dtype)
+        if self.fp8:  # the matmuls for each head take the quantised weight in `dtype`
+            weight = self.kernels.dequantize(self.fp8["weight"], dtype)
+        else:
+            weight = self.weight.to(dtype)
         if self.lora_scale is not None:
             scaled_a = (self.lora_a.to(dtype) * self.lora_scale).T.contiguous()
             weight = weight + self.kernels.matmul(self.lora_b.to(dtype), scaled_a, None)

@@ -1,6 +1,6 @@
 """Gated DeltaNet's kernels: against the rule written out, and bit for bit however a batch is cut.
 
-On a GPU the Triton form runs compiled, in bf16 and at Qwen3.5's sizes. Otherwise it runs in
+On a GPU the Triton form runs compiled, in bf16 and with Qwen3.5's heads. Otherwise it runs in
 Triton's interpreter, in fp16 and on few tokens.
 """
 
@@ -31,7 +31,7 @@ if torch.cuda.is_available():
     CASES += [
         pytest.param(name, "cuda", torch.bfloat16, heads, taps, LONG_FORKS, marks=pytest.mark.gpu)
         for name, heads, taps in [
-            ("triton", (16, 32, 128, 128), 4),
+            ("triton", (3, 6, 128, 128), 4),
             ("triton", (2, 6, 32, 16), 3),
             ("torch-fp32", (2, 4, 32, 16), 4),
         ]

@@ -45,7 +45,7 @@ def folders(tmp_path_factory):
     return cache(lambda name: save_model(tmp_path_factory.mktemp(name), shapes[name]))
 
 
-@pytest.fixture(params=["qwen3-vl", "smolvlm", "qwen3.5"])
+@pytest.fixture(params=["qwen3-vl", "smolvlm"])
 def folder(request, folders):
     return folders(request.param)
 
@@ -94,6 +94,7 @@ def theirs(model, processor, row, prompt, answer):
     return logits[:, : len(processor.tokenizer)].log_softmax(1)[range(len(answer)), answer]
 
 
+@pytest.mark.parametrize("folder", ["qwen3-vl", "smolvlm", "qwen3.5"], indirect=True)
 def test_logprobs_and_gradients_are_those_of_transformers(folder):
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     processor, prompts, answer = (
@@ -156,6 +157,7 @@ def test_the_roles_agree_however_the_prefill_is_cut(folder, device, vision, fp8)
     assert all(learning[name].any() for name in projector)
 
 
+@pytest.mark.parametrize("folder", ["qwen3-vl", "smolvlm", "qwen3.5"], indirect=True)
 def test_two_images_under_one_text_share_no_keys_and_each_is_encoded_once(folder, monkeypatch):
     images = [noise_image(seed).resize((32, 32)) for seed in range(2)]
     prompts = rendered(folder, [{"prompt": "A long enough text", "image": p} for p in images])

@@ -166,6 +166,7 @@ def route_torch(
     else:
         # On a CPU, the rounding of sigmoid depends on an element's index, and exp's does not.
         scores = 1 / (1 + torch.exp((-logits.to(compute_dtype)).clamp(max=80)))
+        assert bias is not None
         expert_ids = _rank_in_groups(scores.detach() + bias, routing)
         weights = scores.gather(1, expert_ids[:, :k])
         if routing.normalize:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import rlmesh
 from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.prefill_order import forward_passes
 from rlmesh.generator.shared_prefix import shared_keys
@@ -16,6 +17,7 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.layers.block import AttentionKind
 from rlmesh.placement.cache_sizing import CacheSizer, Workload
 from rlmesh.placement.sizing import generator_limits
+from rlmesh.run.plan import make_plan
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
 from tests import tiny
@@ -260,3 +262,15 @@ def test_the_plan_of_windows_does_not_grow_with_the_length_of_samples(model_fold
         return CacheLayout(decoder, sizer.wanted()).num_bytes
 
     assert planned_bytes(1000) == planned_bytes(30000)
+
+
+def test_a_runs_plan_has_states_for_its_judge_and_windows_for_its_policy(model_folder):
+    judge = rlmesh.Judge(str(model_folder(HYBRID)), "Is {completion} right?", float, max_tokens=4)
+    task = rlmesh.Task([{"prompt": "Hello"}], judge)
+    config = rlmesh.Config(model=model_folder(ONLY_WINDOWS), task=task, device="cpu")
+    config.rollout.prompts = 8
+    config.rollout.group_size = 4
+    config.rollout.max_tokens = 200
+    placement = make_plan(config).placement
+    assert 32 * WINDOW < placement.limits.window_cache_tokens < 32 * 200 / 2
+    assert 32 < placement.judges["judge"].limits.cache_states < 2 * 32

@@ -149,7 +149,7 @@ class _RunnerExecutor(Executor):
         for segment in self._state_slots.segments(request_id):
             state.state_slot = segment.destination
             chunk = state.chunk(segment.start, segment.end - segment.start, num_samples=1)
-            chunks.append(replace(chunk, state_source=segment.source))
+            chunks.append(chunk._replace(state_source=segment.source))
         return chunks
 
     def _prefill(self, batch: list[tuple[RequestState, Chunk]]) -> None:

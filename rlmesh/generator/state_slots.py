@@ -69,7 +69,7 @@ class StateSlots:
                 self._evictable[page_hash] = self._pinned.pop(page_hash)
                 self._evictable.move_to_end(page_hash, last=not snapshot.is_superseded)
         for sequence in sequences:
-            if sequence.prompt_hash in self._evictable:
+            if sequence.prompt_hash and sequence.prompt_hash in self._evictable:
                 self._evictable.move_to_end(sequence.prompt_hash)
 
     def longest_hit(self, page_hashes: Sequence[bytes], max_length: int) -> int:

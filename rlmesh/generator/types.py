@@ -69,8 +69,7 @@ class SamplerOutput(NamedTuple):
         return SamplerOutput(self.tokens[index], self.logprobs[index], self.logit_checksums[index])
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """The tokens of one sequence that a step computes."""
 
     tokens: list[int]

@@ -9,13 +9,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from rlmesh import Config, Task
 from rlmesh.errors import ConfigError
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
 from rlmesh.models.hf.export import export
-from rlmesh.models.hf.weights import check_weights
+from rlmesh.models.hf.weights import check_weights, fingerprint, load_weights
 from rlmesh.models.parallel_sizes import possible_tp
+from rlmesh.run.plan import make_plan
 from rlmesh.trainer.scoring import score
 from rlmesh.types import Sampling
 from scripts.random_models import (
@@ -26,6 +28,7 @@ from scripts.random_models import (
     save_tokenizer,
 )
 from tests import family_shapes, tiny
+from tests.test_dense_families import no_reward
 
 FP32 = replace(KERNELS["torch-fp32"], dtype=torch.float32)
 TOKENS = tiny.random_tokens(12)
@@ -69,6 +72,25 @@ def test_a_text_model_that_was_taken_from_a_vision_model_loads(with_experts, tmp
     model.save_pretrained(tmp_path / "text")
     save_tokenizer(tmp_path / "text")
     assert_loads_and_exports_whole(tmp_path / "text", model, tmp_path / "export")
+
+
+def test_a_vision_model_without_its_processor_takes_text_and_keeps_its_tower(
+    with_experts, tmp_path
+):
+    folder = tmp_path / "model"
+    tiny.in_transformers(with_experts, torch.bfloat16).save_pretrained(folder)
+    save_tokenizer(folder)
+
+    def plan(row):
+        config = Config(model=str(folder), task=Task([row], no_reward), device="cpu")
+        config.rollout.max_tokens = 8
+        return make_plan(config)
+
+    spec = plan({"prompt": "Hello"}).placement.spec
+    export(load_weights(Decoder(spec, FP32).allocate(tiny.CPU, 16)), tmp_path / "export")
+    assert fingerprint(tmp_path / "export") == spec.fingerprint
+    with pytest.raises(ConfigError, match=r"has an image, and .* without its processor_config"):
+        plan({"prompt": "What is this?", "image": "cat.png"})
 
 
 def spec_of_config(folder, shape):

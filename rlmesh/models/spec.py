@@ -65,7 +65,7 @@ class ModelSpec:
     module_prefix: str | None = None  # of its modules in transformers, if that is not `prefix`
     lm_head_name: str = "lm_head.weight"
     vision: VisionSpec | None = None
-    # The model's type, if it is published with a vision tower and only its text side is run.
+    # What errors call the model, if it has a vision tower and only its text side is run.
     text_side_of: str | None = None
     fp8: bool = False  # attention, MLP and experts multiply quantised numbers
     # If this is not 0, attention and dense MLPs get adapters, and nothing else is trained.
@@ -104,6 +104,12 @@ class ModelSpec:
         if self.long_context is None or max_context <= self.long_context.threshold:
             return self
         return replace(self, layers=self.long_context.layers)
+
+    def text_side(self, name: str) -> "ModelSpec":
+        """Return the model without its vision part, which is then carried. Errors use `name`."""
+        assert self.vision is not None
+        prefixes = map(re.escape, (self.vision.tower, *self.vision.projector))
+        return replace(self, vision=None, carried=(*self.carried, *prefixes), text_side_of=name)
 
     def module_name(self, name: str) -> str:
         """Return what a tensor of the decoder is called once transformers has loaded it."""

@@ -1,5 +1,6 @@
 """Load a model folder's tokenizer, which also decides the ids that can be sampled."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,24 @@ from rlmesh.models.hf.weights import find_model
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.towers import load_processor
 
+logger = logging.getLogger(__name__)
+
 _VOCAB_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def open_model(model: str | Path) -> tuple[Any, ModelSpec]:
-    """Return a model's tokenizer and its spec, without downloading its weights."""
+    """Return a model's tokenizer and its spec, without downloading its weights.
+
+    Of a vision model that was saved without its processor, the spec is of the text side.
+    """
     folder = find_model(model, with_weights=False)
-    read_config(folder)  # an unknown family should be named before its tokenizer is tried
+    config = read_config(folder)  # an unknown family should be named before its tokenizer is tried
     tokenizer = load_tokenizer(folder)
     num_token_ids = max(tokenizer.get_vocab().values()) + 1
     spec = read_spec(folder, num_token_ids)
+    if spec.vision is not None and not any(folder.glob("*processor_config.json")):
+        logger.warning(f"{folder} has no image processor, so the model takes only text")
+        spec = spec.text_side(f"{config.model_type} without its processor_config.json")
     if spec.vision is not None:
         tokenizer.chat_template = (
             load_processor(folder, {}).chat_template or tokenizer.chat_template

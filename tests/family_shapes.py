@@ -90,7 +90,7 @@ SHAPES["gemma4-shared-keys"] = {
         "pad_token_id": 300,
         "use_double_wide_mlp": True,
         "hidden_size_per_layer_input": 16,
-        "vocab_size_per_layer_input": SMALL["vocab_size"],
+        "vocab_size_per_layer_input": 1100,  # so it is sharded unlike the main table
     },
     "vision_config": _SMALL_TOWER | {"position_embedding_size": 4, "use_clipped_linears": True},
 }

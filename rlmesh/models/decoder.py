@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.rope import Rotation
-from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.kernels.state_metadata import StateMetadata
 from rlmesh.kernels.state_tree import StateTree
 from rlmesh.models.layers.block import (
@@ -26,7 +25,7 @@ from rlmesh.models.layers.block import (
     scaled,
 )
 from rlmesh.models.layers.decoder_layer import DecoderLayer
-from rlmesh.models.layers.embeddings import LayerEmbeddings, embed
+from rlmesh.models.layers.embeddings import LayerEmbeddings, embed, table_shard
 from rlmesh.models.layers.experts import Experts
 from rlmesh.models.layers.linear import Linear, QuantizableModule
 from rlmesh.models.layers.locations import Location, replicated, under
@@ -34,7 +33,6 @@ from rlmesh.models.layers.norm import RMSNorm
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.encoder import VisionEncoder
 from rlmesh.models.vision.inputs import ImageSlice
-from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
 
@@ -72,16 +70,13 @@ class Decoder(nn.Module):
         self.kernels = kernels
         self.ranks = ranks
         self.recompute = False  # activation checkpointing, layer by layer
-        # Each rank has whole blocks of the vocabulary, so the last ranks' tables end in padding.
-        vocab_rows = -(-spec.vocab_size // (VOCAB_BLOCK * tp.size)) * VOCAB_BLOCK
-        self.vocab_shard = ShardSpec.split(vocab_rows * tp.size, tp)._replace(total=spec.vocab_size)
+        self.vocab_shard = table_shard(spec.vocab_size, tp)
+        vocab_rows = self.vocab_shard.size
         with torch.device("meta"):
             self.embed_tokens = nn.Parameter(torch.empty(vocab_rows, spec.hidden_size))
             self.layer_embeddings = None
             if spec.layer_embeddings is not None:
-                self.layer_embeddings = LayerEmbeddings(
-                    spec.layer_embeddings, self.vocab_shard, kernels, tp
-                )
+                self.layer_embeddings = LayerEmbeddings(spec.layer_embeddings, kernels, tp)
             self.layers = cast(
                 Sequence[DecoderLayer],
                 nn.ModuleList(layer.build(kernels, ranks) for layer in spec.layers),

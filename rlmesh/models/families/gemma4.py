@@ -318,11 +318,13 @@ def _layer_embeddings(source: Source, names: tuple[str, ...]) -> LayerEmbeddings
     config = source.config
     if not config.hidden_size_per_layer_input:
         return None
-    if config.vocab_size_per_layer_input != config.vocab_size:
-        size = config.vocab_size_per_layer_input
-        raise source.unsupported("vocab_size_per_layer_input", size, "it must be vocab_size")
+    vocab_size = config.vocab_size_per_layer_input
+    if vocab_size < config.vocab_size:
+        hint = "it must be at least vocab_size"
+        raise source.unsupported("vocab_size_per_layer_input", vocab_size, hint)
     return LayerEmbeddingsSpec(
         names=names,
+        vocab_size=vocab_size,
         hidden_size=config.hidden_size,
         size=config.hidden_size_per_layer_input,
         norm_eps=config.rms_norm_eps,

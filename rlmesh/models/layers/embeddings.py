@@ -8,11 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location
 from rlmesh.models.layers.norm import NormSpec, RMSNorm
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardSpec
+
+
+def table_shard(vocab_size: int, tp: RankGroup) -> ShardSpec:
+    """Return a rank's rows of a table. They are whole blocks, so the last ranks' end in padding."""
+    num_rows = -(-vocab_size // (VOCAB_BLOCK * tp.size)) * VOCAB_BLOCK
+    return ShardSpec.split(num_rows * tp.size, tp)._replace(total=vocab_size)
 
 
 def embed(
@@ -29,6 +36,7 @@ def embed(
 @dataclass(frozen=True, kw_only=True)
 class LayerEmbeddingsSpec:
     names: tuple[str, ...]  # for each layer, under which it finds its embedding among its inputs
+    vocab_size: int  # rows of its table, which may have more than the main one
     hidden_size: int
     size: int  # of one layer's embedding
     norm_eps: float
@@ -37,16 +45,14 @@ class LayerEmbeddingsSpec:
 class LayerEmbeddings(nn.Module):
     """Gives each layer an embedding of the token: a table's, plus a projection of the main one."""
 
-    def __init__(
-        self, spec: LayerEmbeddingsSpec, vocab_shard: ShardSpec, kernels: Kernels, tp: RankGroup
-    ) -> None:
+    def __init__(self, spec: LayerEmbeddingsSpec, kernels: Kernels, tp: RankGroup) -> None:
         super().__init__()
         self.spec = spec
-        self.vocab_shard = vocab_shard
+        self.vocab_shard = table_shard(spec.vocab_size, tp)
         self.kernels = kernels
         self.tp = tp
         width = len(spec.names) * spec.size
-        self.table = nn.Parameter(torch.empty(vocab_shard.size, width))
+        self.table = nn.Parameter(torch.empty(self.vocab_shard.size, width))
         self.projection = Linear(spec.hidden_size, [ShardSpec.split(width, tp)], False, kernels, tp)
         norm = NormSpec(name="per_layer_projection_norm", size=spec.size, eps=spec.norm_eps)
         self.norm = RMSNorm(norm, kernels, tp)

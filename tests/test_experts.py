@@ -22,9 +22,11 @@ from rlmesh.models.hf.export import export
 from rlmesh.models.hf.weights import check_weights, fingerprint
 from rlmesh.run.plan import make_plan
 from rlmesh.types import Sampling
+from scripts.random_models import save_model
 from scripts.small_run import shrunk
-from tests import tiny
+from tests import family_shapes, tiny
 from tests.test_kernels import DEVICE, ORACLE, TRITON, assert_equal_to_rounding, randn
+from tests.test_qwen3_5 import assert_loads_and_exports_whole
 
 SOFTMAX = Routing(experts_per_token=3)
 SIGMOID = Routing(experts_per_token=3, scoring="sigmoid", scale=2.5)
@@ -252,3 +254,15 @@ def test_a_config_that_the_experts_cannot_follow_is_refused(model_folder, tmp_pa
     folder = rewritten(model_folder("glm4-moe"), tmp_path / "model", {}, **change)
     with pytest.raises(ConfigError, match=f"{next(iter(change))}=.* is not supported"):
         read_spec(folder, tiny.NUM_TOKEN_IDS)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+@pytest.mark.parametrize(
+    "change", [{"n_shared_experts": 0}, {"first_k_dense_replace": 2, "n_group": 5}]
+)
+def test_a_model_needs_neither_shared_experts_nor_routing_that_it_never_uses(tmp_path, change):
+    folder = save_model(tmp_path / "source", family_shapes.SHAPES["glm4-moe"] | change)
+    assert_loads_and_exports_whole(
+        folder, tiny.in_transformers(folder, torch.float32), tmp_path / "export"
+    )
+    assert fingerprint(tmp_path / "export") == fingerprint(folder)

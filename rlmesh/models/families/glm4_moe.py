@@ -32,23 +32,30 @@ def sigmoid_moe_model(source: Source, attention: BlockSpec, has_experts: list[bo
     The routers' biases are not trained. Nor are the layers after the last, which are for MTP.
     """
     config = source.config
-    shared_size = config.moe_intermediate_size * config.n_shared_experts
-    if not shared_size:
-        raise source.unsupported("n_shared_experts", config.n_shared_experts)
-    moe = MoESpec(
+    mlps = [_moe(source) if is_moe else mlp_spec(source) for is_moe in has_experts]
+    layers = [layer_spec(source, attention, mlp) for mlp in mlps]
+    num_mtp_layers = max(getattr(config, "num_nextn_predict_layers", None) or 0, 1)
+    mtp_layers = range(len(layers), len(layers) + num_mtp_layers)
+    carried = [rf"model\.layers\.{index}\." for index in mtp_layers]
+    if not config.n_shared_experts:
+        carried.append(r".*\.shared_experts\.")  # transformers saves empty tensors for them
+    return model_spec(source, layers, carried=(rf".*\.{SCORE_BIAS_NAME}$", *carried))
+
+
+def _moe(source: Source) -> MoESpec:
+    config = source.config
+    shared = None
+    if config.n_shared_experts:
+        size = config.moe_intermediate_size * config.n_shared_experts
+        shared = mlp_spec(source, name="shared_experts", intermediate_size=size)
+    return MoESpec(
         hidden_size=config.hidden_size,
         intermediate_size=config.moe_intermediate_size,
         num_experts=config.n_routed_experts,
         routing=_routing(source),
         fp32_logits=True,
-        shared=mlp_spec(source, name="shared_experts", intermediate_size=shared_size),
+        shared=shared,
     )
-    dense = mlp_spec(source)
-    layers = [layer_spec(source, attention, moe if is_moe else dense) for is_moe in has_experts]
-    num_mtp_layers = max(getattr(config, "num_nextn_predict_layers", None) or 0, 1)
-    mtp_layers = range(len(layers), len(layers) + num_mtp_layers)
-    carried = [rf"model\.layers\.{index}\." for index in mtp_layers]
-    return model_spec(source, layers, carried=(rf".*\.{SCORE_BIAS_NAME}$", *carried))
 
 
 def _routing(source: Source) -> Routing:

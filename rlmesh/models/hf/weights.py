@@ -138,9 +138,9 @@ def fingerprint(folder: Path) -> str:
     digests = {}
     for name, reader in open_tensors(folder).items():
         stored = reader.get_slice(name)
-        if stored.get_shape():
+        if stored.get_shape() and all(stored.get_shape()):
             ends = torch.cat([stored[:1].float(), stored[stored.get_shape()[0] - 1 :].float()])
-        else:  # a scalar, as in Gemma 4's towers
+        else:  # a scalar, as in Gemma 4's towers, or an empty tensor
             ends = reader.get_tensor(name).float()
         digests[name] = zlib.crc32(ends.numpy().tobytes())
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]

@@ -27,6 +27,7 @@ def main() -> int:
     from benchmarks.bench import SMALLEST, Bench
     from benchmarks.comparisons import GRPO_STEP, generation
     from benchmarks.driver import driver
+    from benchmarks.families import MODELS, family
     from benchmarks.growth import growth
     from benchmarks.truncation import truncation
     from benchmarks.work import Work
@@ -39,6 +40,7 @@ def main() -> int:
         "tail": sampling(SMALLEST, {Work(1, 8, 256, 8192): 0.8}),
         "8b": sampling("Qwen/Qwen3-8B", {GRPO_STEP: 1.0}),
         "moe": sampling("Qwen/Qwen3-30B-A3B", {GRPO_STEP: 0.9}, layers=12),
+        **{row: partial(family, model=model) for row, model in MODELS.items()},
         "truncation": truncation,
         "update": comparisons.update,
         "fp8": comparisons.fp8_generation,
@@ -89,7 +91,7 @@ def main() -> int:
     versions = {d.name.lower(): d.version for d in metadata.distributions()}
     packages = [
         f"{p} {versions[p]}"
-        for p in ("torch", "triton", "vllm", "transformers", "trl")
+        for p in ("torch", "triton", "vllm", "transformers", "trl", "fla-core")
         if p in versions
     ]
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}; {', '.join(packages)}")

@@ -1,5 +1,6 @@
 """What all rows share: models, configs, contenders, and the printing of results."""
 
+import copy
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -38,14 +39,21 @@ class Bench:
     def ceilings(self) -> Ceilings:
         return Ceilings.measure()
 
-    def spec(self, name: str, layers: int = 0) -> ModelSpec:
-        """Both sides load the same random weights, so that experts get the same loads."""
-        shape = SHAPES[name] | ({"num_hidden_layers": layers} if layers else {})
+    def spec(self, name: str, layers: int = 0, toy: dict[str, Any] | None = None) -> ModelSpec:
+        """Both sides load the same random weights, so that experts get the same loads.
+
+        `toy` is the shape for --tiny, if that of a small Qwen3 will not do.
+        """
+        shape = copy.deepcopy(SHAPES[name])
         if self.tiny:
-            shape = SMALL_QWEN3_MOE if "num_experts" in shape else SMALL_QWEN3
-        if not (folder := self.scratch / name).exists():
-            save_model(folder, shape, shape["vocab_size"])
-        return read_spec(folder, shape["vocab_size"])
+            shape = toy or (SMALL_QWEN3_MOE if "num_experts" in shape else SMALL_QWEN3)
+        text_shape = shape.get("text_config", shape)
+        if layers and not self.tiny:
+            text_shape["num_hidden_layers"] = layers
+        folder = self.scratch / f"{name}-{text_shape['num_hidden_layers']}"
+        if not folder.exists():
+            save_model(folder, shape, text_shape["vocab_size"])
+        return read_spec(folder, text_shape["vocab_size"])
 
     def sized(self, work: Work) -> Work:
         return Work(min(work.prompts, 2), work.samples, 20, 6) if self.tiny else work

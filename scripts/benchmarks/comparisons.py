@@ -14,8 +14,9 @@ from driver import start_hosts
 import rlmesh
 from benchmarks.bench import SMALLEST, Bench
 from benchmarks.contender import Contender, ContenderError
-from benchmarks.device import ON_GPU, cache_bytes, weight_bytes
+from benchmarks.device import ON_GPU, vllm_cache_bytes, weight_bytes
 from benchmarks.work import Timing, Work, slowed
+from rlmesh.models.spec import ModelSpec
 
 GB = 1e9
 GRPO_STEP = Work(32, 8, 256, 512)
@@ -26,16 +27,23 @@ _VLLM |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a fork could not use CUDA
 
 
 def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int = 0) -> None:
-    spec, works = bench.spec(name, layers), [bench.sized(work) for work in targets]
+    spec = bench.spec(name, layers)
+    compare_generation(bench, name, spec, targets, peers=["vllm", "vllm-invariant"])
+
+
+def compare_generation(
+    bench: Bench, name: str, spec: ModelSpec, targets: dict[Work, float], peers: list[str]
+) -> None:
+    works = [bench.sized(work) for work in targets]
     sides = {
         "rlmesh": ("ours.Generation", {}),
         "vllm": ("peers.Vllm", _VLLM),
         "vllm-invariant": ("peers.Vllm", _VLLM | {"VLLM_BATCH_INVARIANT": "1"}),
     }
     floors = [bench.ceilings.generation_seconds(spec, work) for work in works]
-    names, seconds = [side for side in sides if bench.takes_part(side)], {}
+    names, seconds = [side for side in ["rlmesh", *peers] if bench.takes_part(side)], {}
     # As many as fit start together, since that takes most of the time.
-    needed = weight_bytes(spec) + cache_bytes(spec, max(w.cache_tokens for w in works)) + 7 * GB
+    needed = weight_bytes(spec) + max(vllm_cache_bytes(spec, work) for work in works) + 7 * GB
     together = max(int(torch.cuda.mem_get_info()[0] / needed), 1) if ON_GPU else 1
     for first in range(0, len(names), together):
         with ExitStack() as stack:

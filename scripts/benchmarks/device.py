@@ -10,7 +10,7 @@ import torch
 from benchmarks.work import Timing, Work
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.layers.block import TokenCache
+from rlmesh.models.layers.block import StateCache, TokenCache
 from rlmesh.models.spec import ModelSpec
 
 ON_GPU = torch.cuda.is_available()
@@ -32,6 +32,27 @@ def cache_bytes(spec: ModelSpec, num_tokens: int) -> int:
     caches = Decoder(spec, KERNELS["triton"]).cache_specs()
     shapes = [shape for cache in caches if isinstance(cache, TokenCache) for shape in cache.shapes]
     return num_tokens * 2 * sum(map(math.prod, shapes))
+
+
+def state_bytes(spec: ModelSpec) -> int:
+    """The size of one sequence's recurrent states."""
+    caches = Decoder(spec, KERNELS["triton"]).cache_specs()
+    return sum(
+        math.prod(shape) * dtype.itemsize
+        for cache in caches
+        if isinstance(cache, StateCache)
+        for shape, dtype in zip(cache.shapes, cache.dtypes, strict=True)
+    )
+
+
+def vllm_cache_bytes(spec: ModelSpec, work: Work) -> int:
+    """A cache in which vLLM runs all of the work at once."""
+    if not (state := state_bytes(spec)):
+        return cache_bytes(spec, work.cache_tokens)
+    # Beside recurrent layers, a page is as large as a state, so little of a prompt is shared.
+    # A sequence holds two states while it crosses into a page.
+    sequences = work.prompts * (work.samples + 1)
+    return sequences * (cache_bytes(spec, work.context) + 2 * state)
 
 
 def weight_bytes(spec: ModelSpec) -> int:
@@ -64,7 +85,8 @@ class Ceilings(NamedTuple):
         """Prefill at the matmul's rate, then decoding at the slower of the two."""
         prefill, decoding = _flops(spec, work)
         keys = work.prompts * (work.prompt_tokens + work.samples * work.new_tokens // 2)
-        read = work.new_tokens * (weight_bytes(spec) + cache_bytes(spec, keys))
+        states = work.prompts * work.samples * state_bytes(spec)
+        read = work.new_tokens * (weight_bytes(spec) + cache_bytes(spec, keys) + states)
         return prefill / self.flops + max(decoding / self.flops, read / self.bytes_per_second)
 
     def update_seconds(self, spec: ModelSpec, work: Work) -> float:

@@ -11,8 +11,9 @@ import torch
 import transformers
 
 import rlmesh
-from benchmarks.device import DEVICE, ON_GPU, cache_bytes, timed
+from benchmarks.device import DEVICE, ON_GPU, state_bytes, timed, vllm_cache_bytes
 from benchmarks.work import UNTIMED_STEPS, Timing, Work
+from rlmesh.models.layers.latent_attention import LatentAttentionSpec
 from rlmesh.models.spec import ModelSpec
 from rlmesh.types import Trajectory
 
@@ -24,6 +25,7 @@ class Vllm:
         from vllm import LLM
 
         sizes = {work.prompts * work.samples for work in works}
+        is_latent = isinstance(spec.layers[0].mixer, LatentAttentionSpec)
         self.llm = LLM(
             str(spec.folder),
             skip_tokenizer_init=True,
@@ -31,8 +33,11 @@ class Vllm:
             max_model_len=max(work.context for work in works),
             max_num_seqs=max(sizes),
             enable_prefix_caching=True,
-            attention_backend="FLASH_ATTN",
-            kv_cache_memory_bytes=cache_bytes(spec, max(work.cache_tokens for work in works)),
+            language_model_only=True,
+            attention_backend="FLASH_ATTN_MLA" if is_latent else "FLASH_ATTN",
+            gdn_prefill_backend="triton",  # FlashInfer's takes minutes to compile
+            mamba_ssm_cache_dtype="float32",  # as Qwen3.5's published config asks
+            kv_cache_memory_bytes=max(vllm_cache_bytes(spec, work) for work in works),
             gpu_memory_utilization=0.1,  # with the line above, only a check of what is free
             # The sizes that this work decodes at. The others would only slow its start.
             compilation_config={"cudagraph_capture_sizes": sorted(sizes | {max(sizes) // 2})},
@@ -54,11 +59,23 @@ class Vllm:
 
 
 class Transformers:
-    """bf16 weights and moments, SDPA, fused AdamW, and logits for the sampled tokens only."""
+    """bf16 weights and moments, SDPA, fused AdamW, and logits for the sampled tokens only.
+
+    Experts use grouped matmuls, and recurrent layers the kernels of flash-linear-attention.
+    """
 
     def __init__(self, spec: ModelSpec, context: int) -> None:
+        if ON_GPU and state_bytes(spec):
+            import fla.ops.gated_delta_rule  # noqa: F401  (transformers would do without it, slowly)
+
+        attention = "sdpa"
+        if transformers.AutoConfig.from_pretrained(spec.folder).model_type == "gpt_oss":
+            attention = "flex_attention" if ON_GPU else "eager"  # SDPA has no sinks
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            spec.folder, dtype=torch.bfloat16, attn_implementation="sdpa"
+            spec.folder,
+            dtype=torch.bfloat16,
+            attn_implementation=attention,
+            experts_implementation="grouped_mm" if spec.num_experts else None,
         ).to(DEVICE)
         self.optimizer = torch.optim.AdamW(self.model.train().parameters(), lr=0, fused=True)
 
@@ -77,6 +94,18 @@ class Transformers:
             self.optimizer.zero_grad()
 
         return timed(update)
+
+    def most_at_once(self, work: Work, batch: list[Trajectory], at_once: int) -> int:
+        """Halve `at_once` until that many sequences fit beside the gradients and moments."""
+        while at_once > 1:
+            try:
+                self.run(work, batch[:at_once], at_once)  # which makes the moments
+                self.run(work, batch[: 2 * at_once], at_once)
+                break
+            except torch.OutOfMemoryError:
+                self.optimizer.zero_grad()
+                at_once //= 2
+        return at_once
 
 
 class Trl:

@@ -35,7 +35,7 @@ def main() -> int:
     def sampling(name: str, targets: dict[Work, float], layers: int = 0) -> Callable[[Bench], None]:
         return partial(generation, name=name, targets=targets, layers=layers)
 
-    rows = {
+    rows: dict[str, Callable[[Bench], None]] = {
         "0.6b": sampling(SMALLEST, {GRPO_STEP: 1.5, Work(32, 8, 1024, 256): 1.8}),
         "tail": sampling(SMALLEST, {Work(1, 8, 256, 8192): 0.8}),
         "8b": sampling("Qwen/Qwen3-8B", {GRPO_STEP: 1.0}),

@@ -28,7 +28,7 @@ def timed(action: Callable[[], object]) -> Timing:
     return Timing(time.perf_counter() - started, torch.cuda.max_memory_allocated() if ON_GPU else 0)
 
 
-def cache_bytes(spec: ModelSpec, num_tokens: int) -> int:
+def _cache_bytes(spec: ModelSpec, num_tokens: int) -> int:
     caches = Decoder(spec, KERNELS["triton"]).cache_specs()
     shapes = [shape for cache in caches if isinstance(cache, TokenCache) for shape in cache.shapes]
     return num_tokens * 2 * sum(map(math.prod, shapes))
@@ -48,11 +48,11 @@ def state_bytes(spec: ModelSpec) -> int:
 def vllm_cache_bytes(spec: ModelSpec, work: Work) -> int:
     """A cache in which vLLM runs all of the work at once."""
     if not (state := state_bytes(spec)):
-        return cache_bytes(spec, work.cache_tokens)
+        return _cache_bytes(spec, work.cache_tokens)
     # Beside recurrent layers, a page is as large as a state, so little of a prompt is shared.
     # A sequence holds two states while it crosses into a page.
     sequences = work.prompts * (work.samples + 1)
-    return sequences * (cache_bytes(spec, work.context) + 2 * state)
+    return sequences * (_cache_bytes(spec, work.context) + 2 * state)
 
 
 def weight_bytes(spec: ModelSpec) -> int:
@@ -84,9 +84,7 @@ class Ceilings(NamedTuple):
     def generation_seconds(self, spec: ModelSpec, work: Work) -> float:
         """Prefill at the matmul's rate, then decoding at the slower of the two."""
         prefill, decoding = _flops(spec, work)
-        keys = work.prompts * (work.prompt_tokens + work.samples * work.new_tokens // 2)
-        states = work.prompts * work.samples * state_bytes(spec)
-        read = work.new_tokens * (weight_bytes(spec) + cache_bytes(spec, keys) + states)
+        read = work.new_tokens * (weight_bytes(spec) + _cache_bytes_read(spec, work))
         return prefill / self.flops + max(decoding / self.flops, read / self.bytes_per_second)
 
     def update_seconds(self, spec: ModelSpec, work: Work) -> float:
@@ -96,6 +94,18 @@ class Ceilings(NamedTuple):
         """Generation, the reference and the update, as if all samples had the mean length."""
         even = work._replace(new_tokens=round(sampled_tokens / (work.prompts * work.samples)))
         return self.generation_seconds(spec, even) + 4 / 3 * self.update_seconds(spec, even)
+
+
+def _cache_bytes_read(spec: ModelSpec, work: Work) -> int:
+    """What the middle decoding step reads of the cache, with each prompt counted once."""
+    group_bytes = work.samples * state_bytes(spec)
+    for cache in Decoder(spec, KERNELS["triton"]).cache_specs():
+        if isinstance(cache, TokenCache):
+            window = cache.window or work.context
+            own = min(work.new_tokens // 2, window)
+            shared = min(work.prompt_tokens, window - own)
+            group_bytes += (shared + work.samples * own) * 2 * sum(map(math.prod, cache.shapes))
+    return work.prompts * group_bytes
 
 
 def _flops(spec: ModelSpec, work: Work) -> tuple[int, int]:

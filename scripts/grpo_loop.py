@@ -3,6 +3,7 @@
 python scripts/grpo_loop.py [--trainer.dp 2]
 """
 
+import asyncio
 from dataclasses import replace
 
 import numpy as np
@@ -11,33 +12,37 @@ import tyro
 import rlmesh
 from rlmesh.configs import quickstart
 
-recipe = quickstart()
-task = recipe.task
-config = tyro.cli(rlmesh.Config, default=replace(recipe, task=None), description=__doc__)
+task = quickstart().task
+config = tyro.cli(rlmesh.Config, default=replace(quickstart(), task=None), description=__doc__)
 rng = np.random.default_rng(config.seed)
 
+
+async def sample(rows: list[dict], n: int, temperature: float) -> list[list[rlmesh.Sample]]:
+    """Sample a group for each row. The generator batches the calls that are in flight."""
+    system = {"role": "system", "content": task.system}
+    prompts = [session.encode([system, {"role": "user", "content": r["prompt"]}]) for r in rows]
+    calls = [session.sample_async(prompt, n, temperature=temperature) for prompt in prompts]
+    return await asyncio.gather(*calls)
+
+
+def held_out_accuracy() -> str:
+    pairs = zip(task.eval_data, asyncio.run(sample(task.eval_data, 1, 0)), strict=True)
+    right = [group[0].text.strip() == row["answer"] for row, group in pairs]
+    return f"{sum(right)} of {len(right)}"
+
+
 with rlmesh.Session(config) as session:
-
-    def answers(row: dict[str, str], n: int, temperature: float) -> list[rlmesh.Sample]:
-        system = {"role": "system", "content": task.system}
-        prompt = session.encode([system, {"role": "user", "content": row["prompt"]}])
-        return session.sample(prompt, n, temperature=temperature)
-
-    def accuracy() -> str:
-        right = [answers(row, 1, 0)[0].text.strip() == row["answer"] for row in task.eval_data]
-        return f"{sum(right)} of {len(right)}"
-
-    print(f"before: {accuracy()}")
+    print(f"before: {held_out_accuracy()}")
     for step in range(1, config.steps + 1):
-        samples: list[rlmesh.Sample] = []
+        rows = list(rng.choice(task.data, config.rollout.prompts, replace=False))
+        groups = asyncio.run(sample(rows, config.rollout.group_size, config.rollout.temperature))
         advantages: list[float] = []
-        for row in rng.choice(task.data, config.rollout.prompts, replace=False):
-            group = answers(row, config.rollout.group_size, config.rollout.temperature)
-            rewards = np.array([task.reward(sample.text, row["answer"]) for sample in group])
-            samples += group
+        for row, group in zip(rows, groups, strict=True):
+            rewards = np.array([task.reward(answer.text, row["answer"]) for answer in group])
             advantages += list((rewards - rewards.mean()) / (rewards.std() + 1e-6))
+        samples = [answer for group in groups for answer in group]
         result = session.forward_backward(samples, advantages=advantages)
         session.optim_step()
         session.sync_weights()
         print(f"step {step}: entropy {result.entropy:.2f}, logprob_gap {result.logprob_gap}")
-    print(f"after: {accuracy()}")
+    print(f"after: {held_out_accuracy()}")

@@ -128,7 +128,6 @@ SHAPES["qwen3-next"] = {
 
 # GLM-4.5 and gpt-oss
 
-# Where bf16 changes a token's last expert, that is luck. So here the last has little weight.
 SHAPES["glm4-moe"] = SMALL | {
     "model_type": "glm4_moe",
     "head_dim": 32,
@@ -140,7 +139,7 @@ SHAPES["glm4-moe"] = SMALL | {
     "n_group": 4,
     "topk_group": 2,
     "num_experts_per_tok": 3,
-    "routed_scaling_factor": 0.3,
+    "routed_scaling_factor": 1.5,
 }
 SHAPES["gpt-oss"] = SMALL | {
     "model_type": "gpt_oss",
@@ -148,7 +147,7 @@ SHAPES["gpt-oss"] = SMALL | {
     "num_attention_heads": 8,
     "sliding_window": WINDOW,
     "num_local_experts": 6,
-    "num_experts_per_tok": 5,
+    "num_experts_per_tok": 3,
     "swiglu_limit": 1.5,  # which these weights often exceed
     "max_position_embeddings": 131_072,
 }
@@ -177,10 +176,7 @@ SHAPES["deepseek-v3"] = _LATENT | {
     "attention_bias": True,
     "rope_interleave": False,
     "first_k_dense_replace": 1,
-    # Every expert is chosen: one route that rounding flips would drown out attention's error.
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 4,
-    "n_group": 2,
+    "n_group": 4,
     "topk_group": 2,
     "rope_parameters": {
         "rope_type": "yarn",

@@ -76,8 +76,10 @@ def test_in_fp32_logprobs_and_gradients_are_those_of_transformers(folder):
         assert (gradients[name] - gradient).norm() <= 5e-4 * gradient.norm(), name
 
 
+@pytest.mark.slow
 def test_in_bf16_it_is_as_close_as_transformers(folder, device):
-    batches = map(test_accuracy.random_batch, range(3))
+    """It takes many batches, as in a few the routes that rounding happens to flip would decide."""
+    batches = map(test_accuracy.random_batch, range(24))
     test_accuracy.assert_as_close_as_transformers(folder, device, batches)
 
 

@@ -5,6 +5,7 @@ python scripts/grpo_loop.py [--trainer.dp 2]
 
 import asyncio
 from dataclasses import replace
+from itertools import cycle, islice
 
 import numpy as np
 import tyro
@@ -14,7 +15,7 @@ from rlmesh.configs import quickstart
 
 task = quickstart().task
 config = tyro.cli(rlmesh.Config, default=replace(quickstart(), task=None), description=__doc__)
-rng = np.random.default_rng(config.seed)
+all_rows = cycle(task.data)  # they ask for a city and for a name in turn
 
 
 async def sample(rows: list[dict], n: int, temperature: float) -> list[list[rlmesh.Sample]]:
@@ -34,15 +35,17 @@ def held_out_accuracy() -> str:
 with rlmesh.Session(config) as session:
     print(f"before: {held_out_accuracy()}")
     for step in range(1, config.steps + 1):
-        rows = list(rng.choice(task.data, config.rollout.prompts, replace=False))
+        rows = list(islice(all_rows, config.rollout.prompts))
         groups = asyncio.run(sample(rows, config.rollout.group_size, config.rollout.temperature))
         advantages: list[float] = []
+        mean_rewards = []
         for row, group in zip(rows, groups, strict=True):
             rewards = np.array([task.reward(answer.text, row["answer"]) for answer in group])
-            advantages += list((rewards - rewards.mean()) / (rewards.std() + 1e-6))
+            advantages += list((rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4))
+            mean_rewards.append(rewards.mean())
         samples = [answer for group in groups for answer in group]
         result = session.forward_backward(samples, advantages=advantages)
         session.optim_step()
         session.sync_weights()
-        print(f"step {step}: entropy {result.entropy:.2f}, logprob_gap {result.logprob_gap}")
+        print(f"step {step}: reward {np.mean(mean_rewards):.2f}, logprob_gap {result.logprob_gap}")
     print(f"after: {held_out_accuracy()}")

@@ -88,11 +88,11 @@ def main() -> int:
     except OSError as error:
         parser.error(f"--logs: cannot make the folder {options.logs}: {error.strerror}")
 
-    versions = {d.name.lower(): d.version for d in metadata.distributions()}
+    installed = {d.name.lower() for d in metadata.distributions()}
     packages = [
-        f"{p} {versions[p]}"
+        f"{p} {metadata.version(p)}"
         for p in ("torch", "triton", "vllm", "transformers", "trl", "fla-core")
-        if p in versions
+        if p in installed
     ]
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}; {', '.join(packages)}")
     if options.tiny:

@@ -1,6 +1,7 @@
 """The driver's event loop, which has a thread of its own."""
 
 import asyncio
+import gc
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -16,6 +17,8 @@ class EventLoopThread:
     """Runs an event loop on a thread, so a caller may block, or have its own as Jupyter does."""
 
     def __init__(self) -> None:
+        # A full collection would stall the loop for 0.25 s, mostly on the libraries' objects.
+        gc.freeze()
         self.loop = asyncio.new_event_loop()
         self._executor = DaemonThreads()
         self.loop.set_default_executor(self._executor)
@@ -35,6 +38,7 @@ class EventLoopThread:
         self.run(end_other_work(self._executor))
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join(CLEAN_UP_S)
+        gc.unfreeze()
 
     def _run(self) -> None:
         """Run the loop until `stop` is called."""

@@ -41,6 +41,7 @@ from rlmesh.weights import store
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+_STEPS: dict[str, Any] = {}  # each recipe's step by `algorithm.name`, except for RL's
 
 
 class Experiment:
@@ -227,12 +228,14 @@ class Experiment:
         reference_logprobs = partial(session.logprobs_async, reference=True)
         batches = BatchQueue(rollout_manager, plan.train, reference_logprobs, run_start_s)
 
+        step = _STEPS.get(plan.config.algorithm.name, rl_step)
+
         async def reset() -> None:
             session._drop_gradient()
             await batches.drop()
 
         return Recipe(
-            step=partial(rl_step, session, batches, plan.config),
+            step=partial(step, session, batches, plan.config),
             sync_weights=session.sync_weights_async,
             evaluate=partial(evaluate, rollout_manager, plan.held_out),
             reset=reset,

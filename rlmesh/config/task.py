@@ -31,7 +31,8 @@ class Task:
             of them; a hub data set's name; a `datasets.Dataset`; a DataFrame; or a list of dicts.
         reward: Returns a number, or None to leave the episode out. It asks by argument name for
             any column, and for `completion`, `row` and `episode`. For several, give a list, or a
-            dict by name, of functions, `Judge`s and (function, weight) pairs.
+            dict by name, of functions, `Judge`s and (function, weight) pairs. SFT and distillation
+            need none.
         eval_data: Held-out rows, in any of the forms of `data`.
         eval_reward: Scores the held-out rows, where that should differ from `reward`.
         encoding: The encoding of the text files in `data` and `eval_data`, such as "cp1251".
@@ -48,7 +49,7 @@ class Task:
     """
 
     data: Data
-    reward: Reward
+    reward: Reward | None = None
     _: KW_ONLY
     eval_data: Data | None = None
     eval_reward: Reward | None = None

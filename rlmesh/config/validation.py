@@ -41,6 +41,7 @@ def validated(config: Config, with_task: bool = True) -> Config:
     if config.attention == "xformers":
         config.exact = False
     config.task = _validated_tasks(config.task) if with_task else []
+    _check_rewards(config)
     return config
 
 
@@ -97,6 +98,15 @@ def validated_judge(judge: Judge, default_name: str) -> Judge:
 def tasks_of(config: Config) -> list[Task]:
     """Return the tasks of a validated config as a list, even if it has only one."""
     return config.task if isinstance(config.task, list) else [config.task]
+
+
+def _check_rewards(config: Config) -> None:
+    name = config.algorithm.name
+    if name not in ("sft", "distill") and any(task.reward is None for task in tasks_of(config)):
+        raise ConfigError(
+            f"algorithm.name={name!r} needs a reward in each task; only 'sft' and 'distill' "
+            "train without one"
+        )
 
 
 def _is_pool_name(name: str) -> bool:

@@ -208,10 +208,11 @@ class Rollout:
         It gets none if it failed, if it sampled nothing, or if its prompt comes from no row.
         """
         episode = await generating
-        if episode.finish == "error" or not episode.sampled_tokens or prompt.row is None:
+        split = self.splits[prompt.task]
+        has_failed = episode.finish == "error" or not episode.sampled_tokens
+        if has_failed or prompt.row is None or not split.rewards:
             return episode
         await self.pacer.wait()
-        split = self.splits[prompt.task]
         row = split.table[prompt.row]
         where = split.table.place(prompt.row)
         return await score(self.pool, split.rewards, episode, row, where, failures, self.ask_judge)

@@ -38,9 +38,10 @@ class Split:
         `field` is the task's name in errors, such as "task" or "task[1]".
         """
         _check_types(task, field)
+        rewards = []
         if held_out and task.eval_reward is not None:
             rewards = reward_functions(task.eval_reward, f"{field}.eval_reward")
-        else:
+        elif task.reward is not None:
             rewards = reward_functions(task.reward, f"{field}.reward")
         episode_function = None
         if task.episode is not None:

@@ -29,7 +29,8 @@ from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
-from rlmesh.models.layers.experts import STACKED_NAMES, MoESpec
+from rlmesh.models.layers.experts import STACKED_NAMES
+from rlmesh.models.layers.moe import MoESpec
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tensor_files import matching_folder
 from rlmesh.parallel.sharding import Ranks

@@ -30,9 +30,10 @@ from rlmesh.models.layers.attention import Attention, AttentionSpec
 from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext
 from rlmesh.models.layers.decoder_layer import DecoderLayer, LayerSpec
 from rlmesh.models.layers.embeddings import LayerEmbeddingsSpec
-from rlmesh.models.layers.experts import STACKED_NAMES, MixtureOfExperts, MoESpec
+from rlmesh.models.layers.experts import STACKED_NAMES
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location, replicated
+from rlmesh.models.layers.moe import MixtureOfExperts, MoESpec
 from rlmesh.models.layers.norm import NormSpec, RMSNorm
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.sharded_tensor import ShardSpec

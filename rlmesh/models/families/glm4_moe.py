@@ -11,7 +11,7 @@ from rlmesh.models.families.common import (
     rope_spec,
 )
 from rlmesh.models.layers.block import BlockSpec
-from rlmesh.models.layers.experts import SCORE_BIAS_NAME, MoESpec
+from rlmesh.models.layers.moe import SCORE_BIAS_NAME, MoESpec
 from rlmesh.models.spec import ModelSpec
 
 

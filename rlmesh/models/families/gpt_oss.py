@@ -10,7 +10,8 @@ from rlmesh.models.families.common import (
     layer_windows,
     model_spec,
 )
-from rlmesh.models.layers.experts import STACKED_NAMES, MoESpec
+from rlmesh.models.layers.experts import STACKED_NAMES
+from rlmesh.models.layers.moe import MoESpec
 from rlmesh.models.spec import ModelSpec
 
 

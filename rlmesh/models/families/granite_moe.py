@@ -9,7 +9,7 @@ from rlmesh.models.families.common import (
     model_spec,
     norm_spec,
 )
-from rlmesh.models.layers.experts import MoESpec
+from rlmesh.models.layers.moe import MoESpec
 from rlmesh.models.spec import ModelSpec
 
 

@@ -14,7 +14,7 @@ from rlmesh.models.families.common import (
     model_spec,
     sliding_window,
 )
-from rlmesh.models.layers.experts import MoESpec
+from rlmesh.models.layers.moe import MoESpec
 from rlmesh.models.spec import ModelSpec, VisionSpec
 
 

@@ -17,9 +17,10 @@ from rlmesh.models.families.common import (
 )
 from rlmesh.models.families.qwen3 import qwen_vision
 from rlmesh.models.layers.block import BlockSpec
-from rlmesh.models.layers.experts import STACKED_NAMES, MoESpec
+from rlmesh.models.layers.experts import STACKED_NAMES
 from rlmesh.models.layers.gated_delta_net import GatedDeltaNetSpec
 from rlmesh.models.layers.mlp import MLPSpec
+from rlmesh.models.layers.moe import MoESpec
 from rlmesh.models.spec import ModelSpec
 
 

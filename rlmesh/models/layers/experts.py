@@ -1,100 +1,39 @@
-"""The mixture-of-experts block. A token's routing depends on its own hidden state alone.
+"""The routed experts that one rank holds, and their matmuls.
 
 Shapes: T tokens, k experts for each token, D the hidden size, E this rank's experts.
 """
 
-from collections.abc import Iterator, Set
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
-from rlmesh.kernels.router import Routing, route_torch
-from rlmesh.kernels.routing import combine_backward_torch
-from rlmesh.kernels.swiglu import SIGMOID, SILU, Activation
-from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext
-from rlmesh.models.layers.linear import Linear, QuantizableModule, has_fp32_grad
-from rlmesh.models.layers.locations import Location, replicated, under
-from rlmesh.models.layers.mlp import MLP, MLPSpec
+from rlmesh.kernels.swiglu import SILU, Activation
+from rlmesh.models.layers.linear import QuantizableModule, has_fp32_grad
+from rlmesh.models.layers.locations import Location
+from rlmesh.models.layers.permute import Permute
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
 # How transformers holds experts in memory, and some publishers store them.
 STACKED_NAMES = ("experts.gate_up_proj", "experts.down_proj")
-SCORE_BIAS_NAME = "e_score_correction_bias"
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoESpec(BlockSpec):
-    name: str = "mlp"
+class ExpertsSpec:
+    hidden_size: int
     intermediate_size: int  # of one expert
     num_experts: int
-    # Sigmoid scoring has a fixed bias, which the model must list as carried.
-    routing: Routing
-    router_name: str = "gate"
-    router_bias: bool = False
-    fp32_logits: bool = False  # the router's logits are not rounded to bf16
-    # The fused kernels round differently from torch's, with which some families were released.
-    fused_routing: bool = True
     activation: Activation = SILU
     bias: bool = False  # only for stacked experts: each name with "_bias" after it
     # If the folder has one tensor for all experts: the names of that for gate and up, and for down.
     stacked_names: tuple[str, str] | None = None
     transposed: bool = False  # the stacked tensors are [experts, inputs, outputs]
-    shared: MLPSpec | None = None  # an expert for every token
-    shared_gate_name: str | None = None  # a projection whose sigmoid weights the shared expert
-
-    def build(self, kernels: Kernels, ranks: Ranks) -> "MixtureOfExperts":
-        return MixtureOfExperts(self, kernels, ranks)
-
-    def matching(self, stored_names: Set[str]) -> "MoESpec":
-        if STACKED_NAMES[0] in stored_names:
-            return replace(self, stacked_names=STACKED_NAMES)
-        if "experts.0.gate_proj.weight" in stored_names and not self.bias:
-            return replace(self, stacked_names=None)
-        return self
-
-    def sharded_sizes(self) -> dict[str, int]:
-        return self.shared.sharded_sizes() if self.shared else {}
-
-    def expert_count(self) -> int:
-        return self.num_experts
-
-    def num_parameters(self, active_only: bool) -> int:
-        num_experts = self.routing.experts_per_token if active_only else self.num_experts
-        routed = (self.num_experts + 3 * num_experts * self.intermediate_size) * self.hidden_size
-        return routed + (self.shared.num_parameters(active_only) if self.shared else 0)
-
-
-class _UnroundedMatmul(torch.autograd.Function):
-    """x @ weight.T + bias in fp32. A master weight is rounded, as in a linear layer."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels
-    ) -> Tensor:
-        ctx.kernels = kernels
-        ctx.weight_dtype = weight.dtype
-        weight = weight.to(x.dtype)
-        ctx.save_for_backward(x, weight)
-        return kernels.unrounded_matmul(x, weight, None if bias is None else bias.to(x.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        _, needs_d_weight, needs_d_bias, _ = ctx.needs_input_grad
-        d_bias = d_out.sum(0) if needs_d_bias else None
-        d_out = d_out.to(x.dtype)
-        d_weight = None
-        if needs_d_weight:
-            d_weight = ctx.kernels.backward_matmul(d_out.T, x, ctx.weight_dtype)
-        return ctx.kernels.backward_matmul(d_out, weight, x.dtype), d_weight, d_bias, None
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -146,48 +85,10 @@ class _GroupedMatmul(torch.autograd.Function):
         return d_x, d_weights, d_biases, None, None, None, None
 
 
-class _Permute(torch.autograd.Function):
-    """Returns x[source_tokens], in which token t's copies are the rows token_rows[t].
-
-    The backward pass adds those rows in a fixed order. Any other row is padding, and is ignored.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, source_tokens: Tensor, token_rows: Tensor, kernels: Kernels
-    ) -> Tensor:
-        ctx.token_rows = token_rows
-        ctx.kernels = kernels
-        return x.index_select(0, source_tokens)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        kernels = ctx.kernels
-        ones = torch.ones_like(ctx.token_rows, dtype=kernels.compute_dtype)
-        return kernels.combine(d_out, ctx.token_rows, ones), None, None, None
-
-
-class _Combine(torch.autograd.Function):
-    """Adds up each token's rows of the experts' outputs, times its routing weights [T, k]."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, outputs: Tensor, token_rows: Tensor, weights: Tensor, kernels: Kernels
-    ) -> Tensor:
-        ctx.kernels = kernels
-        ctx.save_for_backward(outputs, token_rows, weights)
-        return kernels.combine(outputs, token_rows, weights)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        d_outputs, d_weights = ctx.kernels.combine_backward(d_out, *ctx.saved_tensors)
-        return d_outputs, None, d_weights, None
-
-
 class Experts(QuantizableModule):
     """This rank's experts: gated MLPs whose weights are stacked on a first dimension."""
 
-    def __init__(self, spec: MoESpec, kernels: Kernels, ranks: Ranks) -> None:
+    def __init__(self, spec: ExpertsSpec, kernels: Kernels, ranks: Ranks) -> None:
         hidden_size = spec.hidden_size
         intermediate_size = spec.intermediate_size
         # FP8 blocks follow the folder's tensors, in which gate and up are either one or two.
@@ -220,7 +121,7 @@ class Experts(QuantizableModule):
         kernels = self.kernels
         token_rows, order, expert_ends = kernels.sort(expert_ids.flatten(), self.shard.size)
         token_rows = token_rows.view_as(expert_ids)
-        x = _Permute.apply(x, order // expert_ids.shape[1], token_rows, kernels)
+        x = Permute.apply(x, order // expert_ids.shape[1], token_rows, kernels)
         fp8_gate_up = self.fp8.get("gate_up_proj")
         fp8_down = self.fp8.get("down_proj")
         x = _GroupedMatmul.apply(
@@ -254,147 +155,3 @@ class Experts(QuantizableModule):
             yield Location(f"{name}.gate_proj.weight", gate_up, index, up_shard, gate_rows)
             yield Location(f"{name}.up_proj.weight", gate_up, index, up_shard, up_rows)
             yield Location(f"{name}.down_proj.weight", down, index, down_shard, slice(None))
-
-
-class MixtureOfExperts(Block):
-    """A router, which every rank has whole, and experts that are sharded over EP.
-
-    A shared expert is a dense MLP, which is sharded over TP.
-    """
-
-    score_bias: Tensor | None  # [all experts], always fp32
-
-    def __init__(self, spec: MoESpec, kernels: Kernels, ranks: Ranks) -> None:
-        super().__init__()
-        tp = ranks.tp
-        if not spec.fused_routing:
-            route = partial(route_torch, compute_dtype=kernels.compute_dtype)
-            kernels = replace(kernels, route=route, combine_backward=combine_backward_torch)
-        self.spec = spec
-        self.kernels = kernels
-        self.tp = tp
-        self.ep = ranks.ep
-        self.num_local_experts = spec.num_experts // ranks.ep.size
-        # The router is not quantised, and the routed experts get permuted tokens.
-        self.takes_fp8_input = spec.shared is not None
-        router_shard = ShardSpec.replicated(spec.num_experts, tp)
-        self.router = Linear(spec.hidden_size, [router_shard], spec.router_bias, kernels, tp)
-        has_score_bias = spec.routing.scoring == "sigmoid"
-        self.register_buffer(
-            "score_bias", torch.empty(spec.num_experts) if has_score_bias else None
-        )
-        self.experts = Experts(spec, kernels, ranks)
-        self.shared = MLP(spec.shared, kernels, ranks) if spec.shared else None
-        self.shared_gate = None
-        if spec.shared_gate_name:
-            gate_shard = ShardSpec.replicated(1, tp)
-            self.shared_gate = Linear(spec.hidden_size, [gate_shard], False, kernels, tp)
-
-    def forward(self, x: Tensor, fp8_x: Quantized | None, context: ForwardContext) -> Tensor:
-        """Return the block's output for x [T, D].
-
-        All TP ranks have the same x. Each routes a share of its tokens, and then they all-gather.
-        """
-        own_x = self.own_tokens(x)
-        weights, expert_ids = self._route(own_x)
-        out = self.run_experts(own_x, weights, expert_ids, context)[: len(x)]
-        if self.shared is None:
-            return out
-        shared_out = self.shared(x, fp8_x, context)
-        if self.shared_gate is not None:
-            gate = self.shared_gate(x).expand_as(shared_out)
-            shared_out = self.kernels.swiglu(torch.cat([gate, shared_out], 1), None, SIGMOID)
-        return out + shared_out
-
-    def own_tokens(self, x: Tensor) -> Tensor:
-        """Return this TP rank's share of the rows of x. The last ranks' shares end in zeros."""
-        tp = self.tp
-        if tp.size == 1:
-            return x
-        tokens_per_rank = -(-len(x) // tp.size)
-        x = F.pad(x, (0, 0, 0, tokens_per_rank * tp.size - len(x)))
-        return x.narrow(0, tp.rank * tokens_per_rank, tokens_per_rank)
-
-    def run_experts(
-        self, x: Tensor, weights: Tensor, expert_ids: Tensor, context: ForwardContext
-    ) -> Tensor:
-        """Mix the experts' outputs for this TP rank's tokens, and return all ranks' results."""
-        if self.ep.size == 1:
-            outputs, token_rows = self.experts(x, expert_ids)
-        else:
-            outputs, token_rows = self._dispatch(x, expert_ids, context.static_shapes)
-        # A token's outputs are summed on its own rank, in routing order, so EP changes no bit.
-        combined = _Combine.apply(outputs, token_rows, weights, self.kernels)
-        return self.tp.all_gather(combined).flatten(0, 1)
-
-    def locations(self) -> Iterator[Location]:
-        spec = self.spec
-        yield from self.router.locations(spec.router_name)
-        if self.score_bias is not None:
-            yield replicated(f"{spec.router_name}.{SCORE_BIAS_NAME}", self.score_bias, self.tp)
-        yield from self.experts.locations()
-        if self.shared is not None:
-            yield from under(self.shared.spec.name, self.shared.locations())
-        if self.shared_gate is not None and spec.shared_gate_name:
-            yield from self.shared_gate.locations(spec.shared_gate_name)
-
-    def projections(self) -> list[Linear]:
-        return [] if self.shared is None else self.shared.projections()
-
-    def activation_bytes_per_token(self) -> int:
-        spec = self.spec
-        # A token is copied for each of its experts, there and back. That is doubled here, as the
-        # experts' loads are uneven.
-        per_expert = 6 * spec.hidden_size + 6 * spec.intermediate_size
-        num_bytes = 2 * spec.routing.experts_per_token * per_expert // self.tp.size
-        if self.shared is not None:
-            num_bytes += self.shared.activation_bytes_per_token()
-        if self.shared_gate is not None:
-            num_bytes += 4 * spec.hidden_size
-        return num_bytes
-
-    def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return routing weights and expert ids [T, k], best first."""
-        spec = self.spec
-        kernels = self.kernels
-        if spec.fp32_logits:
-            logits = _UnroundedMatmul.apply(x, self.router.weight, self.router.bias, kernels)
-        else:
-            logits = self.router(x)
-        return kernels.route(logits, spec.routing, self.score_bias)
-
-    def _dispatch(
-        self, x: Tensor, expert_ids: Tensor, static_shapes: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Send each token to its experts' ranks, and return what `Experts.forward` would."""
-        ep = self.ep
-        num_local = self.num_local_experts
-        T, k = expert_ids.shape
-        target_ranks = expert_ids.flatten() // num_local
-        send_rows, _, rank_ends = self.kernels.sort(target_ranks, ep.size)
-        counts = rank_ends.diff(prepend=rank_ends.new_zeros(1))
-        if static_shapes:
-            # Pad to the most that one rank could get, so that the host need not read the counts.
-            capacity = T * min(k, num_local)
-            rank_starts = rank_ends - counts
-            send_rows = send_rows - rank_starts[target_ranks] + target_ranks * capacity
-            send_counts = [capacity] * ep.size
-            recv_counts = send_counts
-        else:
-            one_each = [1] * ep.size
-            send_counts = counts.tolist()
-            recv_counts = ep.all_to_all(counts, one_each, one_each).tolist()
-
-        def in_send_order(values: Tensor, padding: int) -> Tensor:
-            return values.new_full((sum(send_counts),), padding).index_copy_(0, send_rows, values)
-
-        token_rows = send_rows.view(T, k)
-        source_tokens = in_send_order(torch.arange(T * k, device=x.device) // k, padding=0)
-        send_ids = in_send_order(expert_ids.flatten() % num_local, padding=num_local)
-        recv_ids = ep.all_to_all(send_ids, send_counts, recv_counts)
-        send_x = _Permute.apply(x, source_tokens, token_rows, self.kernels)
-        outputs, output_rows = self.experts(
-            ep.all_to_all(send_x, send_counts, recv_counts), recv_ids[:, None]
-        )
-        in_recv_order = outputs.index_select(0, output_rows[:, 0])
-        return ep.all_to_all(in_recv_order, recv_counts, send_counts), token_rows

@@ -39,7 +39,7 @@ class Placement:
     limits: Limits
     trainer: TrainerConfig  # with every size that was None filled in
     algorithm: AlgorithmConfig
-    num_versions: int  # of the weights that exist at one time
+    num_versions: int  # of the weights that are published at one time; 0 without a generator
     rank_bytes: dict[str, int]  # the memory planned for one rank, by `Role.pool`
     judges: dict[str, JudgeModel]
 

@@ -33,6 +33,7 @@ def plan_placement(
     typical_prompt_tokens: int,
     judges: dict[str, JudgeModel],
     with_reference: bool,
+    with_generator: bool = True,
 ) -> Placement:
     """Assign devices to all roles, and fit the trainer and the KV cache into their memory.
 
@@ -42,6 +43,8 @@ def plan_placement(
     rollout = config.rollout
     assert rollout.max_context is not None
     shardings = _shardings(config, spec, with_reference)
+    if not with_generator:
+        del shardings["generator"]
     ranks = {kind: Ranks.of(sharding, 0, spec) for kind, sharding in shardings.items()}
     roles = _assign_roles(shardings, config.generator.replicas, judges, hardware)
     kernels = kernels_for_model(config, spec, hardware, list(ranks.values()))
@@ -55,7 +58,7 @@ def plan_placement(
     default_microbatch_tokens = 1024 if hardware.device == "cpu" else 16384
     microbatch_tokens = config.trainer.microbatch_tokens or default_microbatch_tokens
     max_pass_tokens = max(microbatch_tokens, rollout.max_context)
-    num_versions = rollout.staleness + 1
+    num_versions = rollout.staleness + 1 if with_generator else 0
 
     def placement_with(limits: Limits, recompute: bool) -> Placement:
         trainer = replace(config.trainer, microbatch_tokens=microbatch_tokens, recompute=recompute)
@@ -63,7 +66,8 @@ def plan_placement(
         rank_bytes["trainer"] = memory["trainer"].trainer_bytes(
             max_pass_tokens, recompute, trainer.offload_optimizer, num_versions
         )
-        rank_bytes["generator"] = memory["generator"].generator_bytes(limits)
+        if with_generator:
+            rank_bytes["generator"] = memory["generator"].generator_bytes(limits)
         if with_reference:
             rank_bytes["reference"] = memory["reference"].reference_bytes(max_pass_tokens)
         return Placement(
@@ -80,11 +84,16 @@ def plan_placement(
             judges=judges,
         )
 
+    def recomputes_beside(limits: Limits) -> bool:
+        if config.trainer.recompute is not None:
+            return config.trainer.recompute
+        spare = placement_with(limits, recompute=False).spare_bytes()
+        return any(spare[slot] < 0 for slot in roles[0].device_slots)
+
+    if not with_generator:
+        return placement_with(smallest, recomputes_beside(smallest))
     sizer = CacheSizer(decoders["generator"], smallest, _workload(config, typical_prompt_tokens))
-    recompute = config.trainer.recompute
-    if recompute is None:
-        spare = placement_with(sizer.wanted(), recompute=False).spare_bytes()
-        recompute = any(spare[slot] < 0 for slot in roles[0].device_slots)
+    recompute = recomputes_beside(sizer.wanted())
     smallest_bytes = CacheLayout(decoders["generator"], smallest).num_bytes
     spare_bytes = _spare_bytes_per_generator_rank(placement_with(smallest, recompute))
     return placement_with(sizer.within(smallest_bytes + spare_bytes), recompute)

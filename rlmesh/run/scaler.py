@@ -30,10 +30,9 @@ class Scaler:
         self._recorder = recorder
         self._run_folder = recorder.folder.path
         # Each has `replicas` and `max_replicas`.
-        self._pool_configs: dict[str, Any] = {
-            "generator": plan.config.generator,
-            **plan.judges.local,
-        }
+        self._pool_configs: dict[str, Any] = {}
+        if plan.placement.roles_of("generator"):
+            self._pool_configs = {"generator": plan.config.generator, **plan.judges.local}
         self._targets = {name: config.replicas for name, config in self._pool_configs.items()}
         self._states = dict.fromkeys(self._pool_configs, AutoscalerState())
         self._meshes: Meshes | None = None

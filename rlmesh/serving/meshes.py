@@ -11,6 +11,7 @@ from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.faults import Launcher, Restarter, RetryBudget
 from rlmesh.mesh.processes import Cluster, Processes
 from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.parallel.sharding import Sharding
 from rlmesh.placement.placement import Placement
 from rlmesh.serving.guard import WeightsGuard
 from rlmesh.serving.pool import ReplicaPool
@@ -65,22 +66,24 @@ class Meshes:
             await mesh.start(self.placement, await asyncio.shield(transfer))
 
         launcher = Launcher(self.cluster, start_mesh, self.retries)
-        for name in ("generator", *self.placement.judges):
+        generators = self.placement.roles_of("generator")
+        for name in ("generator", *self.placement.judges) if generators else ():
             self.pools[name] = self._start_pool(name, launcher)
         for role in self.placement.roles_of("reference"):
             self.reference = ReferenceMesh(role, launcher, self.fail)
         transfer.set_result(
             TransferConfig(
-                store=await self._start_store(),
-                generator_sharding=self.placement.roles_of("generator")[0].sharding,
-                between_hosts=len(self.cluster.hosts) > 1,
+                store=await self._start_store() if generators else None,
+                generator_sharding=generators[0].sharding if generators else Sharding(),
+                between_hosts=len(self.cluster.hosts) > 1 and bool(generators),
             )
         )
         await start_mesh(self._trainer_mesh)
         if checkpoint is not None:
             await self._restore(checkpoint)
         await self.versions.publish(checkpoint.progress.step if checkpoint else 0)
-        self._policy_router.notify()
+        if generators:
+            self._policy_router.notify()
         for pool in self.pools.values():
             await pool.wait_until_settled()
         if self.reference is not None:
@@ -116,6 +119,8 @@ class Meshes:
 
     async def wait_until_loaded(self, version: int) -> None:
         """Wait for the idle generators to load `version`, but briefly, as one may be hung."""
+        if "generator" not in self.pools:
+            return
         with suppress(TimeoutError):
             await asyncio.wait_for(self._policy_router.wait_until_loaded(version), _LOAD_TIMEOUT_S)
 

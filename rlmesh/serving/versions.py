@@ -33,8 +33,12 @@ class WeightVersions:
         """Publish the trainer's master weights as `version`.
 
         It blocks while a generator is reading a version that this one evicts. The end of that
-        generator's `load` frees it.
+        generator's `load` frees it. Where nothing samples, and no version is kept, it only counts.
         """
+        if not self._num_versions:
+            await self._trainer.call(lambda actor: actor.refresh)  # for a checkpoint
+            self.newest = version
+            return
         for old in self.evicted_by(version):
             del self.kept[old]
             while self._num_readers[old]:

@@ -28,7 +28,7 @@ def numeric_settings(group, prefix=""):
         value = getattr(group, field.name)
         if is_dataclass(value):
             yield from numeric_settings(value, f"{prefix}{field.name}.")
-        elif re.search(r"\b(int|float)\b", str(field.type)):
+        elif re.search(r"\b(int|float)\b", str(field.type)) and not isinstance(value, tuple):
             yield prefix + field.name
 
 

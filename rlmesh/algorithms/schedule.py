@@ -19,4 +19,4 @@ def learning_rate(config: TrainerConfig, step: int, last_step: int) -> float:
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
     }
-    return config.lr * factors[config.schedule]
+    return config.min_lr + (config.lr - config.min_lr) * factors[config.schedule]

@@ -26,6 +26,10 @@ def _is_greedy_or_temperature(value: float) -> bool:
     return value == 0 or 1e-3 <= value <= 1e3
 
 
+def _are_decay_rates(values: tuple[float, ...]) -> bool:
+    return all(0 <= value < 1 for value in values)
+
+
 def _is_not_blank(value: str | Path) -> bool:
     return bool(str(value).strip())
 
@@ -63,6 +67,11 @@ Temperature = Annotated[float, Interval(ge=1e-3, le=1e3), MustBe("from 0.001 to 
 TemperatureOrGreedy = Annotated[
     float, Predicate(_is_greedy_or_temperature), MustBe("0, or from 0.001 to 1000")
 ]
+Betas = Annotated[
+    tuple[float, float], Predicate(_are_decay_rates), MustBe("two numbers, at least 0 and below 1")
+]
+# A number that is 0 in fp32 would divide 0 by 0 for every weight that has had no gradient.
+AdamEpsilon = Annotated[float, Interval(ge=1e-37, lt=inf), MustBe("at least 1e-37")]
 
 NonBlankText = Annotated[str, Predicate(_is_not_blank), MustBe("a text that is not empty")]
 NonBlankPath = Annotated[str | Path, Predicate(_is_not_blank), MustBe("a text that is not empty")]

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 from tyro.conf import Suppress
 
 from rlmesh.config.ranges import (
+    AdamEpsilon,
+    Betas,
     FiniteFloat,
     GroupSize,
     HeartbeatTimeout,
@@ -133,8 +135,16 @@ class TrainerConfig:
     lr: NonNegativeFloat = 1e-6
     # The number of steps over which the learning rate rises linearly.
     warmup_steps: NonNegativeInt = 0
-    # How the learning rate falls after the warmup, towards 0 at `steps`.
+    # How the learning rate falls after the warmup, towards min_lr at `steps`.
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    # The learning rate towards which a linear or cosine schedule falls.
+    min_lr: NonNegativeFloat = 0.0
+    # AdamW's decoupled weight decay, which spares biases and norms.
+    weight_decay: NonNegativeFloat = 0.0
+    # The decay rates of AdamW's first and second moments.
+    betas: Betas = (0.9, 0.999)
+    # The number that AdamW adds to its denominator.
+    eps: AdamEpsilon = 1e-8
     # Train only LoRA adapters of this rank. 0 trains all weights.
     lora_rank: NonNegativeInt = 0
     # The adapters are scaled by lora_alpha / lora_rank. With None, they are scaled by 1.

@@ -7,7 +7,7 @@ from typing import Any
 from rlmesh.config import ranges
 from rlmesh.config.fields import check_range, check_ranges, with_declared_types
 from rlmesh.config.judge import Judge
-from rlmesh.config.schema import Config, GeneratorConfig, RolloutConfig
+from rlmesh.config.schema import Config, GeneratorConfig, RolloutConfig, TrainerConfig
 from rlmesh.config.task import Task
 from rlmesh.errors import ConfigError
 
@@ -34,6 +34,7 @@ def validated(config: Config, with_task: bool = True) -> Config:
     _check_max_replicas(config.generator, "generator.")
     if config.rollout.rescore and not config.rollout.staleness:
         raise ConfigError("rollout.rescore needs rollout.staleness: without it all are checked")
+    _check_min_lr(config.trainer)
     if config.trainer.lora_alpha and not config.trainer.lora_rank:
         raise ConfigError("trainer.lora_alpha needs trainer.lora_rank")
     if config.trainer.lora_rank and config.trainer.vision not in (None, "frozen"):
@@ -113,6 +114,13 @@ def _is_pool_name(name: str) -> bool:
     """Tell whether `name` can name a pool's processes and log files."""
     is_reserved = re.fullmatch(r"generator\d*|trainer|reference|store|driver", name)
     return bool(re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,40}", name)) and not is_reserved
+
+
+def _check_min_lr(trainer: TrainerConfig) -> None:
+    if trainer.min_lr > trainer.lr:
+        raise ConfigError(f"trainer.min_lr={trainer.min_lr} must be at most lr={trainer.lr}")
+    if trainer.min_lr and trainer.schedule == "constant":
+        raise ConfigError("trainer.min_lr needs a trainer.schedule that falls: linear or cosine")
 
 
 def _check_max_replicas(pool: Judge | GeneratorConfig, prefix: str) -> None:

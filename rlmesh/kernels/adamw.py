@@ -1,32 +1,45 @@
-"""One AdamW step on one tensor, in place, without weight decay."""
+"""One AdamW step on one tensor, in place."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
-_BETA1 = 0.9
-_BETA2 = 0.999
-_EPS = 1e-8
+
+class AdamWStep(NamedTuple):
+    """The hyperparameters of one step, as `torch.optim.AdamW` means them."""
+
+    number: int  # counting from 1
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
 
 
 def adamw(
-    weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: int, lr: float
+    weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamWStep
 ) -> None:
-    """Take step number `step`, counting from 1, with torch's fused kernel for a GPU or a CPU."""
-    steps_before = torch.full((), step - 1.0, device=weight.device)
+    """Take the step with torch's fused kernel for a GPU or a CPU."""
+    beta1, beta2 = step.betas
+    steps_before = torch.full((), step.number - 1.0, device=weight.device)
     torch_adamw(
         [weight], [grad], [exp_avg], [exp_avg_sq], [], [steps_before], fused=True, amsgrad=False,
-        beta1=_BETA1, beta2=_BETA2, lr=lr, weight_decay=0.0, eps=_EPS, maximize=False,
+        beta1=beta1, beta2=beta2, lr=step.lr, weight_decay=step.weight_decay, eps=step.eps,
+        maximize=False,
     )  # fmt: skip
 
 
 def adamw_torch(
-    weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: int, lr: float
+    weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamWStep
 ) -> None:
     """Compute `adamw` in operations that round once each, to get the same bits on any processor."""
-    exp_avg.mul_(_BETA1).add_(grad * (1 - _BETA1))
-    exp_avg_sq.mul_(_BETA2).add_(grad * grad * (1 - _BETA2))
-    denominator = exp_avg_sq.double().sqrt().float() * (1 / math.sqrt(1 - _BETA2**step)) + _EPS
-    weight.sub_(exp_avg / denominator * (lr / (1 - _BETA1**step)))
+    beta1, beta2 = step.betas
+    if step.weight_decay:
+        weight.mul_(1 - step.lr * step.weight_decay)
+    exp_avg.mul_(beta1).add_(grad * (1 - beta1))
+    exp_avg_sq.mul_(beta2).add_(grad * grad * (1 - beta2))
+    bias_correction = 1 / math.sqrt(1 - beta2**step.number)
+    denominator = exp_avg_sq.double().sqrt().float() * bias_correction + step.eps
+    weight.sub_(exp_avg / denominator * (step.lr / (1 - beta1**step.number)))

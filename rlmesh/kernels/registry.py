@@ -26,6 +26,7 @@ from rlmesh.kernels import (
     truncation,
     xformers,
 )
+from rlmesh.kernels.adamw import AdamWStep
 from rlmesh.kernels.delta_net import mixer
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.quantize import Quantized, dequantize, dequantize_fused
@@ -68,7 +69,7 @@ class Kernels:
     weighted_softmax: Callable[[Tensor, float, Sequence[softmax.SoftmaxTerm]], Tensor]
     entropy: Callable[[Tensor, float, Tensor], Tensor]
     find_cutoff: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cutoff]
-    adamw: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], None]
+    adamw: Callable[[Tensor, Tensor, Tensor, Tensor, AdamWStep], None]
     tile_rows: int  # of an attention tile in prefill and training
     capturable: bool  # nothing syncs with the host, so a CUDA graph can hold a forward pass
     fused: bool  # an operation keeps nothing but its inputs and outputs for the backward pass

@@ -1,27 +1,37 @@
 """Gradient clipping and AdamW on one rank's shard of the master weights."""
 
-import torch
-from torch import Tensor
+import re
 
+import torch
+from torch import Tensor, nn
+
+from rlmesh.config.schema import TrainerConfig
+from rlmesh.kernels.adamw import AdamWStep
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.state_dict import deduplicated, sharded_gradients, sharded_state_dict
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardedTensor, local_rows
 
+# The names by which transformers' Trainer knows biases and norms.
+_BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
+
 
 class Optimizer:
-    """AdamW. With `offload`, the moments stay on the host, and go to the device one at a time."""
+    """AdamW. Offloaded moments stay on the host, and go to the device one at a time."""
 
-    def __init__(self, decoder: Decoder, offload: bool) -> None:
+    def __init__(self, decoder: Decoder, config: TrainerConfig) -> None:
         self.decoder = decoder
+        self.config = config
         self.kernels = decoder.kernels
         self.ranks = decoder.ranks
         self.num_steps = 0
-        device = torch.device("cpu") if offload else decoder.device
+        device = torch.device("cpu") if config.offload_optimizer else decoder.device
         self.moments = []  # exp_avg and exp_avg_sq, stacked, for each trainable parameter
         for parameter in self._trainable_parameters():
             weight, _ = local_rows(parameter)
             self.moments.append(torch.zeros(2, *weight.shape, device=device))
+        spared = _biases_and_norms(decoder)
+        self.decays = [parameter not in spared for parameter in self._trainable_parameters()]
 
     def finish_gradient(self, max_norm: float) -> float:
         """All-reduce the gradients of replicated weights, clip, and return the norm before that.
@@ -40,11 +50,15 @@ class Optimizer:
     def step(self, lr: float) -> None:
         """Take one AdamW step along the stored gradients."""
         self.num_steps += 1
-        pairs = self._weights_and_gradients()
-        for (weight, gradient), stored_moments in zip(pairs, self.moments, strict=True):
+        config = self.config
+        for (weight, gradient), stored_moments, decays in zip(
+            self._weights_and_gradients(), self.moments, self.decays, strict=True
+        ):
             if weight.numel():  # FSDP may leave a rank no rows of a small weight
+                weight_decay = config.weight_decay if decays else 0.0
+                step = AdamWStep(self.num_steps, lr, config.betas, config.eps, weight_decay)
                 moments = stored_moments.to(weight.device)
-                self.kernels.adamw(weight, gradient, moments[0], moments[1], self.num_steps, lr)
+                self.kernels.adamw(weight, gradient, moments[0], moments[1], step)
                 stored_moments.copy_(moments)
 
     def sharded_moments(self, order: int) -> dict[str, ShardedTensor]:
@@ -61,11 +75,18 @@ class Optimizer:
         squares = self.ranks.world.all_gather_object(local_norm**2)
         return torch.tensor(sum(squares) ** 0.5, dtype=torch.float32).item()
 
-    def _trainable_parameters(self) -> list[torch.nn.Parameter]:
+    def _trainable_parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.decoder.parameters() if parameter.requires_grad]
 
     def _weights_and_gradients(self) -> list[tuple[Tensor, Tensor]]:
         return [(local_rows(p)[0], local_rows(p.grad)[0]) for p in self._trainable_parameters()]
+
+
+def _biases_and_norms(decoder: Decoder) -> set[Tensor]:
+    """Return the parameters that weight decay spares."""
+    by_name = {place.parameter for place in decoder.locations() if _BIAS_OR_NORM.search(place.name)}
+    layer_norms = [module for module in decoder.modules() if isinstance(module, nn.LayerNorm)]
+    return by_name | {parameter for module in layer_norms for parameter in module.parameters()}
 
 
 def _all_reduce_replicated(gradients: dict[str, ShardedTensor], group: RankGroup) -> None:

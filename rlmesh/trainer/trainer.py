@@ -60,7 +60,7 @@ class Trainer:
         self.algorithm = Algorithm.of(algorithm)
         self.kl_weight = algorithm.kl
         decoder.recompute = bool(config.recompute)
-        self.optimizer = Optimizer(decoder, config.offload_optimizer)
+        self.optimizer = Optimizer(decoder, config)
         requantize(decoder, frozen_too=True)
 
     def forward_backward(

@@ -110,6 +110,13 @@ def test_with_fewer_rows_than_prompts_every_row_is_used_epoch_after_epoch(prompt
     )
 
 
+def test_without_shuffling_the_rows_come_as_they_are_whatever_the_seed(prompts):
+    source = prompts("abcde", shuffle=False)
+    for seed in (0, 1):
+        drawn = draw_prompts([source], seed, [3], 8).prompts
+        assert [prompt.row for prompt in drawn] == [3, 4, 0, 1, 2, 3, 4, 0]
+
+
 def test_tasks_share_the_prompts_by_weight_and_replacements_depend_on_their_index_alone(prompts):
     tasks = [prompts("abc", weight=3), prompts(["d", "e" * 200], number=1)]
     drawn = draw_prompts(tasks, 0, [0, 0], 7)

@@ -46,6 +46,10 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, Integral)
 
 
+def _is_bool(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
 def _is_plain_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
@@ -82,5 +86,6 @@ IsoDate = Annotated[str, Predicate(_is_iso_date), MustBe("a date such as 2025-01
 TaskWeight = Annotated[
     float, Predicate(_is_plain_number), Interval(gt=0, lt=inf), MustBe("a number above 0")
 ]
+Switch = Annotated[bool, Predicate(_is_bool), MustBe("True or False")]
 SampleCount = Annotated[int, Predicate(_is_integer), Gt(0), MustBe("a whole number above 0")]
 Seed = Annotated[int, Predicate(_is_integer), Ge(0), MustBe("a whole number, at least 0")]

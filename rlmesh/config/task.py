@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Protocol
 
 from rlmesh.config.judge import Judge
-from rlmesh.config.ranges import TaskWeight
+from rlmesh.config.ranges import Switch, TaskWeight
 from rlmesh.types import Message, Row
 
 
@@ -46,6 +46,7 @@ class Task:
             `Conversation`. What it returns becomes `episode.result`.
         name: In a mix of tasks, for the metrics.
         weight: In a mix of tasks, its share of the prompts relative to the others.
+        shuffle: Draw the rows in a new order in each epoch. With False, they come as they are.
     """
 
     data: Data
@@ -61,6 +62,7 @@ class Task:
     name: str | None = None
     weight: TaskWeight = 1.0
     encoding: str | None = None
+    shuffle: Switch = True
 
 
 def is_list_of_files(data: Any) -> bool:

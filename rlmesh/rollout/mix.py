@@ -28,7 +28,7 @@ def draw_prompts(
     num_skipped = [0] * len(tasks)
     while len(prompts) < count:
         index = min(range(len(tasks)), key=lambda n: (num_drawn[n] + 0.5) / tasks[n].weight)
-        row = tasks[index].shuffled_row(seed, num_drawn[index])
+        row = tasks[index].order.row(seed, num_drawn[index])
         prompt = tasks[index].prompt(row, draw_index=sum(num_drawn))
         if prompt is None:
             num_skipped[index] += 1

@@ -1,4 +1,4 @@
-"""Render a task's rows as prompts, and shuffle them for training."""
+"""Render a task's rows as prompts."""
 
 import hashlib
 import logging
@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from rlmesh.chat import image_marks
 from rlmesh.chat.format import ChatFormat
@@ -18,6 +16,7 @@ from rlmesh.errors import ConfigError, RunError, describe_user_error, suggest
 from rlmesh.rewards.judge import JudgeReward
 from rlmesh.rollout.digests import PromptDigest
 from rlmesh.rollout.images import ImageError, ImageLoader
+from rlmesh.rollout.order import RowOrder
 from rlmesh.rollout.split import Split
 from rlmesh.types import Columns, Image, Message, normalize_name
 
@@ -43,12 +42,6 @@ class _Content(NamedTuple):
 
     messages: list[Message]  # of text alone, with a placeholder for each image
     image_sources: list[Any]  # a path, a URL, bytes or a PIL image for each placeholder
-
-
-class _Shuffle(NamedTuple):
-    seed: int
-    epoch: int
-    rows: np.ndarray
 
 
 class PromptDataset:
@@ -78,6 +71,7 @@ class PromptDataset:
         self.chat = chat
         self.max_length = max_length
         self.image_loader = image_loader
+        self.order = RowOrder(self.num_rows, task_index, split.task.shuffle)
         self.num_images = 0
         self.digest = PromptDigest(split.task.system)  # of every row's messages
         self.image_digest = hashlib.sha256()  # of the contents of every row's images
@@ -87,7 +81,6 @@ class PromptDataset:
             self._text_only = f"rlmesh runs only the text side of {text_side_of}"
         self._image_columns = _image_columns(split, bool(image_loader or text_side_of))
         self._unusable_rows: set[int] = set()  # those drawn since the last usable one
-        self._shuffle: _Shuffle | None = None
         self._has_warned = False  # of messages that are written out as a text
 
         self._check_and_digest_rows()
@@ -143,17 +136,6 @@ class PromptDataset:
         for row in range(self.num_rows):
             if prompt := self.prompt(row, first_draw_index + row):
                 yield prompt
-
-    def shuffled_row(self, seed: int, num_drawn: int) -> int:
-        """Return the row that follows `num_drawn` others. Each epoch has its own shuffle."""
-        epoch, index = divmod(num_drawn, self.num_rows)
-        shuffle = self._shuffle  # read once, as a cancelled draw may still run on another thread
-        if shuffle is None or shuffle.seed != seed or shuffle.epoch != epoch:
-            key = (epoch, self.task_index) if self.task_index else (epoch,)
-            rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
-            shuffle = _Shuffle(seed, epoch, rng.permutation(self.num_rows))
-            self._shuffle = shuffle
-        return int(shuffle.rows[index])
 
     def prompt_from(self, prompt: Any, images: Any) -> Prompt:
         """Render a text or messages that are in no row, with this task's system text and tools."""

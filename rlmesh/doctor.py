@@ -44,12 +44,8 @@ def _examine(config: Config) -> int:
 
     from rlmesh.kernels import devices
     from rlmesh.kernels.registry import KERNELS
-    from rlmesh.models.batch_invariance import (
-        COMMON_ATTENTION_SHAPES,
-        attention_shapes_of,
-        check_batch_invariance,
-        has_delta_net,
-    )
+    from rlmesh.models.batch_invariance import COMMON_ATTENTION_SHAPES, check_batch_invariance
+    from rlmesh.models.families import all_kernel_checks
     from rlmesh.models.hf.tokenizer import open_model
     from rlmesh.parallel.sharding import Ranks
     from rlmesh.placement.hardware import GIB, find_hardware
@@ -59,12 +55,12 @@ def _examine(config: Config) -> int:
     hardware = find_hardware(config, prefer_named_gpu=False)
     shapes = _WEIGHT_SHAPES
     attention_shapes = COMMON_ATTENTION_SHAPES
-    with_delta_net = True
+    block_checks = all_kernel_checks()
     if config.model:
         _, spec = open_model(config.model)
         shapes = matmul_shapes(spec, [Ranks()])
-        attention_shapes = attention_shapes_of(spec)
-        with_delta_net = has_delta_net(spec)
+        attention_shapes = spec.attention_shapes
+        block_checks = spec.kernel_checks
     kernels_name = choose_kernels(config.kernels, hardware, lambda: shapes)
     kernels = KERNELS[kernels_name]
     free = ", ".join(f"{size / GIB:.1f}" for size in hardware.free_bytes)
@@ -79,7 +75,7 @@ def _examine(config: Config) -> int:
     }
     logger.info("\n" + "".join(f"{label:<16} {text}\n" for label, text in lines.items()))
     device = torch.device("cpu") if hardware.device == "cpu" else devices.claim(0)
-    problems = check_batch_invariance(kernels, shapes, device, attention_shapes, with_delta_net)
+    problems = check_batch_invariance(kernels, shapes, device, attention_shapes, block_checks)
     for operation, problem in problems.items():
         logger.info(f"{operation:<17}{problem or 'batch-invariant'}")
     if any(problems.values()):

@@ -13,7 +13,7 @@ from rlmesh.kernels.latent import LatentNorm, LatentWrite
 from rlmesh.kernels.matmul import DeviceLimits, cancelling_operands
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.registry import KERNELS
-from rlmesh.models.batch_invariance import attention_shapes_of, check_batch_invariance
+from rlmesh.models.batch_invariance import check_batch_invariance
 from rlmesh.models.layers.block import AttentionKind
 from rlmesh.placement.kernel_choice import check_attention_backend
 from tests import tiny
@@ -202,14 +202,16 @@ def test_every_tile_of_the_head_matmul_gives_the_same_bits(transposed):
 
 
 def test_the_check_of_a_latent_model_covers_its_own_kernels(model_folder):
-    shapes = attention_shapes_of(tiny.spec_of(model_folder("deepseek-v3")))
+    spec = tiny.spec_of(model_folder("deepseek-v3"))
     portable = KERNELS["torch-fp32"]
 
     def off_in_a_small_batch(x, weights):
         return portable.head_matmul(x, weights) * (1.01 if len(x) < 100 else 1)
 
     kernels = replace(portable, head_matmul=off_in_a_small_batch)
-    problems = check_batch_invariance(kernels, [], tiny.CPU, shapes)
+    problems = check_batch_invariance(
+        kernels, [], tiny.CPU, spec.attention_shapes, spec.kernel_checks
+    )
     assert [name for name, problem in problems.items() if problem] == ["latent's matmul"]
 
 

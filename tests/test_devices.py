@@ -15,6 +15,7 @@ from rlmesh.configs import qwen3_4b_async_npu
 from rlmesh.kernels import xformers
 from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.models.batch_invariance import check_batch_invariance, require_exactness
+from rlmesh.models.families import all_kernel_checks
 from rlmesh.run.plan import make_plan
 from rlmesh.types import Sampling
 from scripts.random_models import SHAPES, save_tokenizer
@@ -61,7 +62,8 @@ def off_in_a_small_batch(operation):
 )
 def test_the_checks_find_the_one_operation_that_depends_on_its_batch(field, name):
     kernels = replace(PORTABLE, **{field: off_in_a_small_batch(getattr(PORTABLE, field))})
-    found = check_batch_invariance(kernels, [], tiny.CPU, with_delta_net=name == "delta rule")
+    block_checks = all_kernel_checks() if name == "delta rule" else None
+    found = check_batch_invariance(kernels, [], tiny.CPU, block_checks=block_checks)
     assert [name for name, fault in found.items() if fault] == [name]
 
 

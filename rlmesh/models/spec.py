@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlmesh.models.layers.block import BlockSpec
+from rlmesh.models.layers.block import AttentionShape, BlockSpec
 from rlmesh.models.layers.decoder_layer import LayerSpec
 from rlmesh.models.layers.embeddings import LayerEmbeddingsSpec
 from rlmesh.models.layers.norm import NormSpec
+from rlmesh.models.layers.trial import KernelCheck
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +86,14 @@ class ModelSpec:
     @property
     def kv_head_counts(self) -> set[int]:
         return {count for block in self.blocks for count in block.kv_head_counts()}
+
+    @property
+    def attention_shapes(self) -> frozenset[AttentionShape]:
+        return frozenset(filter(None, (block.attention_shape() for block in self.blocks)))
+
+    @property
+    def kernel_checks(self) -> dict[str, KernelCheck]:
+        return {name: check for block in self.blocks for name, check in block.kernel_checks.items()}
 
     @property
     def num_experts(self) -> int:

@@ -7,8 +7,6 @@ from rlmesh.errors import ConfigError
 from rlmesh.kernels import devices
 from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.layers.attention import AttentionSpec
-from rlmesh.models.layers.latent_attention import LatentAttentionSpec
 from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import Hardware
@@ -38,12 +36,12 @@ def check_attention_backend(backend: str, spec: ModelSpec) -> None:
     """Raise ConfigError if the model's attention has a feature that only "varlen" computes."""
     if backend == "varlen":
         return
-    layers = [block for block in spec.blocks if isinstance(block, AttentionSpec)]
+    per_head = [shape for shape in spec.attention_shapes if not shape.latent_size]
     lacks = {
-        "latent attention": any(isinstance(block, LatentAttentionSpec) for block in spec.blocks),
-        "attention sinks": any(layer.sinks for layer in layers),
-        "sliding windows": backend == "flex" and any(layer.window for layer in layers),
-        "heads wider than 256": any(layer.head_dim > 256 for layer in layers),
+        "latent attention": any(shape.latent_size for shape in spec.attention_shapes),
+        "attention sinks": any(shape.has_sinks for shape in per_head),
+        "sliding windows": backend == "flex" and any(shape.has_window for shape in per_head),
+        "heads wider than 256": any(shape.head_dim > 256 for shape in per_head),
     }
     if features := [feature for feature, is_needed in lacks.items() if is_needed]:
         raise ConfigError(

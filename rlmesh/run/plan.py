@@ -19,18 +19,11 @@ from rlmesh.kernels import devices, xformers
 from rlmesh.kernels.quantize import BLOCK
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.mesh.hosts import check_cluster
-from rlmesh.models.batch_invariance import (
-    attention_shapes_of,
-    check_batch_invariance,
-    has_delta_net,
-    require_exactness,
-)
+from rlmesh.models.batch_invariance import check_batch_invariance, require_exactness
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.models.hf.tokenizer import open_model
 from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
-from rlmesh.models.layers.experts import STACKED_NAMES
-from rlmesh.models.layers.moe import MoESpec
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tensor_files import matching_folder
 from rlmesh.parallel.sharding import Ranks
@@ -121,7 +114,8 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     prompt_tokens = _typical_prompt_tokens(train)
     spec = _with_lora_and_precision(spec, config)
     if config.export_precision == "fp8":
-        _check_fp8_export_of_experts(spec)
+        for block in spec.blocks:
+            block.check_fp8_export()
         _warn_of_partial_blocks(spec)
     all_splits = [*train_splits.values(), *held_out_splits.values()]
     judges = Judges(all_splits, config, hardware, prompt_tokens + config.rollout.max_tokens)
@@ -201,25 +195,10 @@ def _check_device(placement: Placement, config: Config) -> None:
     roles = (role for role in placement.roles if role.judge is None)
     shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
     problems = check_batch_invariance(
-        kernels, shapes, devices.claim(0), attention_shapes_of(spec), has_delta_net(spec)
+        kernels, shapes, devices.claim(0), spec.attention_shapes, spec.kernel_checks
     )
     require_exactness(problems, hardware.name, config.exact)
     torch.accelerator.empty_cache()
-
-
-def _check_fp8_export_of_experts(spec: ModelSpec) -> None:
-    """Refuse or warn of experts whose stored form transformers cannot read in FP8."""
-    moe_specs = [block for block in spec.blocks if isinstance(block, MoESpec)]
-    if any(moe.bias for moe in moe_specs):
-        raise ConfigError(
-            "export_precision='fp8' is not supported for experts with biases, such as gpt-oss's, "
-            "as transformers cannot load them; use 'bf16'"
-        )
-    if any(moe.stacked_names == STACKED_NAMES for moe in moe_specs):
-        logger.warning(
-            "transformers ignores the scales of this FP8 export's stacked experts on a CPU; for "
-            "that, run again with the same out and export_precision='bf16'"
-        )
 
 
 def _warn_of_partial_blocks(spec: ModelSpec) -> None:

@@ -16,6 +16,8 @@ from transformers import AutoConfig
 from rlmesh.errors import ConfigError
 from rlmesh.models.families.common import Family, Source, unsupported
 from rlmesh.models.fp8 import QUANTIZATION_CONFIG
+from rlmesh.models.layers.block import BlockSpec
+from rlmesh.models.layers.trial import KernelCheck
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tensor_files import matching_folder
 
@@ -52,6 +54,18 @@ def read_config(folder: Path) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(f"transformers refuses {file}: {error}") from None
+
+
+def all_kernel_checks() -> dict[str, KernelCheck]:
+    """Return the checks of the kernels that any family's blocks have of their own."""
+    _families()  # importing them defines every kind of block
+    checks: dict[str, KernelCheck] = {}
+    kinds = BlockSpec.__subclasses__()
+    while kinds:
+        kind = kinds.pop(0)
+        checks |= kind.kernel_checks
+        kinds += kind.__subclasses__()
+    return checks
 
 
 @cache

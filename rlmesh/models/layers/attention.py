@@ -12,6 +12,7 @@ from rlmesh.kernels.rope import CacheWrite, QKNorm
 from rlmesh.kernels.swiglu import SIGMOID
 from rlmesh.models.layers.block import (
     AttentionKind,
+    AttentionShape,
     Block,
     BlockSpec,
     ForwardContext,
@@ -51,6 +52,9 @@ class AttentionSpec(BlockSpec):
 
     def kv_head_counts(self) -> set[int]:
         return {self.num_kv_heads}
+
+    def attention_shape(self) -> AttentionShape:
+        return AttentionShape(self.head_dim, has_window=self.window > 0, has_sinks=self.sinks)
 
     def num_parameters(self, active_only: bool) -> int:
         num_heads = (3 if self.output_gate else 2) * self.num_heads + 2 * self.num_kv_heads

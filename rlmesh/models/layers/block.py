@@ -7,7 +7,7 @@ of any family. T is packed tokens, and D the hidden size.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from rlmesh.kernels.state_metadata import StateMetadata
 from rlmesh.kernels.state_tree import StateTree
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location
+from rlmesh.models.layers.trial import KernelCheck
 from rlmesh.parallel.sharding import Ranks
 
 
@@ -32,6 +33,15 @@ class AttentionKind(NamedTuple):
 
     queries_per_kv: int  # on this rank
     window: int = 0  # a query sees this many keys, its own included; 0 is all
+
+
+class AttentionShape(NamedTuple):
+    """What decides the kernels' path through an attention layer."""
+
+    head_dim: int
+    latent_size: int = 0  # unless it is 0, the values are this many of the keys' columns
+    has_window: bool = False
+    has_sinks: bool = False
 
 
 class TokenCache(NamedTuple):
@@ -90,6 +100,9 @@ class Block(nn.Module, ABC):
 class BlockSpec(ABC):
     """A block's sizes, as plain values that can be sent to any process."""
 
+    # For the kernels that only this kind of block runs, by what the doctor calls them.
+    kernel_checks: ClassVar[Mapping[str, KernelCheck]] = {}
+
     name: str  # of its module in a Hugging Face layer
     hidden_size: int
 
@@ -119,6 +132,14 @@ class BlockSpec(ABC):
     def expert_count(self) -> int:
         """Return the number of experts, which an EP size must divide."""
         return 0
+
+    def attention_shape(self) -> AttentionShape | None:
+        """Return what it asks of the attention kernel, if it runs that."""
+        return None
+
+    def check_fp8_export(self) -> None:
+        """Raise ConfigError, or warn, if transformers cannot read the block's tensors in FP8."""
+        return None
 
 
 def num_query_key_pairs(positions: range, window: int = 0) -> int:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +13,46 @@ from rlmesh.kernels.delta_net.mixer import TRITON_HEAD_DIMS, state_shapes
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState, DeltaNetWeights
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.state_metadata import NO_SLOT, StateMetadata
 from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext, StateCache
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location, part_of, replicated
+from rlmesh.models.layers.trial import NUM_TOKENS, Trial
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
 
+def _delta_rule_is_invariant(trial: Trial) -> bool:
+    """Compare a batch of two sequences with the first alone, cut into pieces."""
+    heads = DeltaNetHeads(num_key_heads=1, num_value_heads=3, key_dim=128, value_dim=128)
+    shapes = [(heads.conv_size, 4), (3,), (3,), (heads.value_dim,)]
+    weights = DeltaNetWeights(*(trial.randn(*shape) for shape in shapes))
+    qkvz = trial.randn(NUM_TOKENS, heads.conv_size + heads.value_size)
+    ba = trial.randn(NUM_TOKENS, 2 * heads.num_value_heads)
+    window, matrix, pending = (
+        trial.randn(1, *shape, dtype=torch.float32) for shape in state_shapes(heads, 4)
+    )
+    state = DeltaNetState(window.to(trial.dtype), matrix, pending)
+
+    def mix(rows: slice, metadata: StateMetadata) -> Tensor:
+        return trial.kernels.gated_delta_net(
+            qkvz[rows].clone(), ba[rows].clone(), weights, 1e-6, heads, metadata, state
+        )
+
+    no_slots = [NO_SLOT, NO_SLOT]
+    both = StateMetadata.of([100, NUM_TOKENS - 100], no_slots, no_slots, trial.device)
+    whole = mix(slice(None), both)
+    for start, stop in pairwise([0, 1, 2, 19, 99, 100]):
+        piece = StateMetadata.of([stop - start], [0 if start else NO_SLOT], [0], trial.device)
+        if not torch.equal(mix(slice(start, stop), piece), whole[start:stop]):
+            return False
+    return True
+
+
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaNetSpec(BlockSpec):
+    kernel_checks: ClassVar = {"delta rule": _delta_rule_is_invariant}
+
     name: str = "linear_attn"
     heads: DeltaNetHeads
     conv_taps: int

@@ -9,10 +9,10 @@ expanded form, whose heads are half as wide or less.
 Each TP rank computes its own heads, and all of the latent.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +21,10 @@ from torch import Tensor, nn
 from rlmesh.kernels.latent import LatentNorm, LatentWrite, rotate
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.rope import Rotation
 from rlmesh.models.layers.block import (
     AttentionKind,
+    AttentionShape,
     Block,
     BlockSpec,
     ForwardContext,
@@ -32,13 +34,32 @@ from rlmesh.models.layers.block import (
 )
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location, replicated
+from rlmesh.models.layers.trial import NUM_TOKENS, Trial, rows_agree
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
 
+def _absorb_is_invariant(trial: Trial) -> bool:
+    """Check the steps before and after latent attention, with their matmuls for each head."""
+    key_weights, value_weights = trial.randn(2, 2, 128, 512, dtype=trial.kernels.dtype)
+    norm = LatentNorm(trial.randn(512), 1e-6)
+
+    def absorb(q: Tensor, compressed: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        rotation = Rotation(cos, sin)
+        q, latents = trial.kernels.absorb(q, compressed, key_weights, norm, rotation, True, None)
+        return q, latents, trial.kernels.head_matmul(q[..., :512], value_weights)
+
+    q = trial.randn(NUM_TOKENS, 2, 192, dtype=trial.kernels.dtype)
+    compressed = trial.randn(NUM_TOKENS, 576)
+    cos, sin = trial.randn(2, NUM_TOKENS, 32, dtype=torch.float32)
+    return rows_agree(absorb, q, compressed, cos, sin)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LatentAttentionSpec(BlockSpec):
+    kernel_checks: ClassVar = {"latent's matmul": _absorb_is_invariant}
+
     name: str = "self_attn"
     num_heads: int
     q_lora_rank: int | None  # if None, the queries are projected straight from the hidden state
@@ -61,6 +82,9 @@ class LatentAttentionSpec(BlockSpec):
 
     def sharded_sizes(self) -> dict[str, int]:
         return {"heads": self.num_heads, "hidden_size": self.hidden_size}
+
+    def attention_shape(self) -> AttentionShape:
+        return AttentionShape(self.kv_lora_rank + self.rope_dim, latent_size=self.kv_lora_rank)
 
     def num_parameters(self, active_only: bool) -> int:
         down = self.hidden_size * ((self.q_lora_rank or 0) + self.kv_lora_rank + self.rope_dim)

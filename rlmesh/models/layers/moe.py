@@ -3,6 +3,7 @@
 Shapes: T tokens, k experts for each token, D the hidden size.
 """
 
+import logging
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlmesh.errors import ConfigError
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.router import Routing, route_torch
@@ -25,6 +27,8 @@ from rlmesh.models.layers.mlp import MLP, MLPSpec
 from rlmesh.models.layers.permute import Combine, Permute
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
+
+logger = logging.getLogger(__name__)
 
 SCORE_BIAS_NAME = "e_score_correction_bias"
 
@@ -57,6 +61,18 @@ class MoESpec(ExpertsSpec, BlockSpec):
 
     def expert_count(self) -> int:
         return self.num_experts
+
+    def check_fp8_export(self) -> None:
+        if self.bias:
+            raise ConfigError(
+                "export_precision='fp8' is not supported for experts with biases, such as "
+                "gpt-oss's, as transformers cannot load them; use 'bf16'"
+            )
+        if self.stacked_names == STACKED_NAMES:
+            logger.warning(
+                "transformers ignores the scales of this FP8 export's stacked experts on a CPU; "
+                "for that, run again with the same out and export_precision='bf16'"
+            )
 
     def num_parameters(self, active_only: bool) -> int:
         num_experts = self.routing.experts_per_token if active_only else self.num_experts

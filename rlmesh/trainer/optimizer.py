@@ -84,9 +84,12 @@ class Optimizer:
 
 def _biases_and_norms(decoder: Decoder) -> set[Tensor]:
     """Return the parameters that weight decay spares."""
-    by_name = {place.parameter for place in decoder.locations() if _BIAS_OR_NORM.search(place.name)}
-    layer_norms = [module for module in decoder.modules() if isinstance(module, nn.LayerNorm)]
-    return by_name | {parameter for module in layer_norms for parameter in module.parameters()}
+    layer_norms = decoder.vision.layer_norm_names() if decoder.vision else set()
+    return {
+        location.parameter
+        for location in decoder.locations()
+        if _BIAS_OR_NORM.search(location.name) or location.name.rpartition(".")[0] in layer_norms
+    }
 
 
 def _all_reduce_replicated(gradients: dict[str, ShardedTensor], group: RankGroup) -> None:

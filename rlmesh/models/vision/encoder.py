@@ -58,6 +58,11 @@ class VisionEncoder(nn.Module):
             for (name, _), weight in zip(module.named_parameters(), weights, strict=True):
                 yield f"model.{name}", weight
 
+    def layer_norm_names(self) -> set[str]:
+        """Return the names, in the model's folder, of the modules that are a `LayerNorm`."""
+        modules = (pair for root in self.hf_modules for pair in root.named_modules(prefix="model"))
+        return {name for name, module in modules if isinstance(module, nn.LayerNorm)}
+
     def invalidate_cache(self) -> None:
         """Drop cached outputs if the tower is trained. Call this after overwriting the weights."""
         if self.spec.trains == "all":

@@ -17,7 +17,7 @@ from rlmesh.config.schema import Config
 from rlmesh.config.task import Reward
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError, suggest
-from rlmesh.recipes.evaluate import evaluate
+from rlmesh.recipes.evaluate import Measure, evaluate
 from rlmesh.recipes.rl import rl_step
 from rlmesh.report import progress
 from rlmesh.report.charts import curve_names, curves
@@ -42,6 +42,8 @@ logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _STEPS: dict[str, Any] = {}  # each recipe's step by `algorithm.name`, except for RL's
+# What makes a recipe's held-out measure of a session and a config, by `algorithm.name`.
+_MEASURES: dict[str, Callable[[Session, Config], Measure]] = {}
 
 
 class Experiment:
@@ -229,6 +231,8 @@ class Experiment:
         batches = BatchQueue(rollout_manager, plan.train, reference_logprobs, run_start_s)
 
         step = _STEPS.get(plan.config.algorithm.name, rl_step)
+        make_measure = _MEASURES.get(plan.config.algorithm.name)
+        measure = None if make_measure is None else make_measure(session, plan.config)
 
         async def reset() -> None:
             session._drop_gradient()
@@ -237,7 +241,7 @@ class Experiment:
         return Recipe(
             step=partial(step, session, batches, plan.config),
             sync_weights=session.sync_weights_async,
-            evaluate=partial(evaluate, rollout_manager, plan.held_out),
+            evaluate=partial(evaluate, rollout_manager, measure=measure),
             reset=reset,
         )
 

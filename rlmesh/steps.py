@@ -1,13 +1,14 @@
-"""The records of one step, which a recipe fills in and the run reports."""
+"""The records of a step and of an evaluation, which a recipe fills in and the run reports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from rlmesh.samples import ArrayEpisode
 from rlmesh.timing import Stopwatch
-from rlmesh.types import ForwardBackwardResult, OptimStepResult, Parity
+from rlmesh.types import Episode, ForwardBackwardResult, OptimStepResult, Parity
 
 
 @dataclass
@@ -66,3 +67,31 @@ class StepLog:
     def has_updated(self) -> bool:
         """Whether any optimizer step has changed the weights."""
         return any(step.applied for _, step in self.updates)
+
+
+class RewardInfo(NamedTuple):
+    """What pass@k needs to know of a reward."""
+
+    name: str
+    weight: float
+    built_in: str | None  # its function's name, if that is of `rlmesh.rewards`
+
+
+class RowTotal(NamedTuple):
+    """The sum of the values of one row, such as its samples' rewards, and their number."""
+
+    total: float
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluatedSet:
+    """What an evaluation found on one set of rows."""
+
+    task: str | None = None  # its task's name
+    name: str | None = None  # its own, if it is one of several named sets
+    weight: float = 1.0  # of its task in the mix
+    rewards: Sequence[RewardInfo]
+    episodes: list[Episode]
+    skipped_prompts: int = 0
+    measures: dict[str, list[RowTotal]] = field(default_factory=dict)  # "loss" or "kl"

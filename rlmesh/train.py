@@ -92,22 +92,17 @@ def _dry_run(config: Config) -> None:
 
 
 def _train(config: Config) -> None:
-    """Train to the config's last step, and show how the held-out reward has changed."""
+    """Train to the config's last step, and show how the held-out figures have changed."""
     gc.disable()  # collecting would take a quarter of the import's time
     from rlmesh.experiment import Experiment
+    from rlmesh.report.progress import show_changes
 
     gc.freeze()
     gc.enable()
 
     with Experiment(config) as run:
         evaluations = run.train().evaluations
-    scored = [evaluation for evaluation in evaluations if evaluation.reward is not None]
-    if len(scored) > 1:
-        first = scored[0]
-        last = scored[-1]
-        is_whole_run = first.step == 0 and last.step == config.steps
-        span = "" if is_whole_run else f" between steps {first.step} and {last.step}"
-        logger.info(f"eval_reward went from {first.reward:.3f} to {last.reward:.3f}{span}.")
+    show_changes(evaluations, config.steps)
     logger.info(
         f"The trained model is in {run.out / 'model'}, and the report in {run.out / 'report.html'}"
     )

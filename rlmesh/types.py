@@ -269,11 +269,25 @@ class Evaluation:
     # Where there are several rewards: `pass_at` as each that is no penalty would have it alone.
     pass_at_by_reward: dict[str, dict[int, float | None]] = field(default_factory=dict)
     skipped_prompts: int = 0  # rows that were too long, or had a bad image
+    loss: float | None = None  # of SFT: the mean cross-entropy of the assistant's tokens
+    kl: float | None = None  # of distillation: the mean reverse KL of the sampled tokens
+    # The standard errors of those means over rows. They are None with fewer than two rows.
+    reward_stderr: float | None = None
+    pass_at_stderr: dict[int, float | None] = field(default_factory=dict)
+    loss_stderr: float | None = None
+    kl_stderr: float | None = None
+    # Where a task has named sets of rows. Its own figures are then the means of theirs.
+    sets: dict[str, "Evaluation"] = field(default_factory=dict)
 
     @property
     def left_out(self) -> int:
-        """How many episodes have no reward, and so count in neither `reward` nor `pass_at`."""
-        return sum(episode.reward is None for episode in self.episodes)
+        """How many episodes got no reward, and so count in neither `reward` nor `pass_at`.
+
+        Rows that have no reward function leave nothing out, and their `pass_at` is empty.
+        """
+        if parts := self.tasks or self.sets:
+            return sum(part.left_out for part in parts.values())
+        return sum(episode.reward is None for episode in self.episodes) if self.pass_at else 0
 
 
 @dataclass(frozen=True, kw_only=True)

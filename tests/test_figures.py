@@ -1,16 +1,19 @@
 """Reported numbers mean what they say, on episodes small enough to count by hand."""
 
+import math
+import statistics
 from itertools import permutations
 
 import pytest
 
 from rlmesh.config.schema import EvalConfig
 from rlmesh.report.advice import ConstantRewards, unreachable_passes
-from rlmesh.report.evaluation import EvalTask, RewardInfo, evaluation_metrics, summarize
+from rlmesh.report.evaluation import evaluation_metrics, summarize
 from rlmesh.report.metrics import episode_metrics
-from rlmesh.report.progress import show_evaluation, show_step
+from rlmesh.report.progress import show_changes, show_evaluation, show_step
 from rlmesh.rewards import exact_match, length_penalty, matches, math_answer
 from rlmesh.rewards.listing import reward_functions
+from rlmesh.steps import EvaluatedSet, RewardInfo, RowTotal
 from rlmesh.timing import Stopwatch
 from tests import tiny
 
@@ -38,7 +41,8 @@ def evaluate(reward, rows, skipped=0, **settings):
     infos = [RewardInfo(f.name, f.weight, f.built_in) for f in reward_functions(reward, "reward")]
     episodes = scored(rows, {info.name: info.weight for info in infos})
     config = EvalConfig(samples=len(rows[0]), **settings)
-    return summarize(0, episodes, config, [EvalTask(None, 1, infos, skipped)], is_mix=False)
+    evaluated = EvaluatedSet(rewards=infos, episodes=episodes, skipped_prompts=skipped)
+    return summarize(0, [evaluated], config, is_mix=False)
 
 
 @pytest.mark.parametrize("weight", [0.1, 1, 5])
@@ -116,3 +120,52 @@ def test_each_reward_that_never_varies_gets_one_warning():
     assert by_row.startswith("step 3: reward by row has never varied within a group")
     assert len(warnings(2)) == 2
     assert warnings(9, [{"reward/stuck": 0.25}]) == [by_row]
+
+
+def test_a_standard_error_is_over_rows_however_many_samples_each_has():
+    means = [0, 0, 1, 1, 1]
+    expected = statistics.stdev(means) / math.sqrt(5)
+    for samples in (1, 8):
+        evaluation = evaluate(own, [[{"own": value}] * samples for value in means])
+        assert evaluation.reward_stderr == pytest.approx(expected)
+        assert evaluation.pass_at_stderr[1] == pytest.approx(expected)
+    assert evaluate(own, [[{"own": 0}, {"own": 1}]]).reward_stderr is None
+
+
+def test_a_loss_is_a_mean_over_tokens_and_rows_without_a_reward_report_none(capsys):
+    def evaluation(step, *rows):
+        measures = {"loss": [RowTotal(*row) for row in rows]}
+        evaluated = EvaluatedSet(rewards=[], episodes=[tiny.episode()], measures=measures)
+        return summarize(step, [evaluated], EvalConfig(), is_mix=False)
+
+    before = evaluation(0, (9.0, 3), (1.0, 1), (0.0, 0))
+    # The rows are 1.5 above and below what a mean of 2.5 would give them.
+    assert (before.loss, before.loss_stderr) == (2.5, pytest.approx(3 / 4))
+    assert (before.reward, before.pass_at, before.left_out) == (None, {}, 0)
+    line = evaluation_metrics(before)
+    assert line["eval_loss"] == 2.5
+    assert not [key for key in line if "reward" in key or "pass" in key or "left_out" in key]
+    show_evaluation(before)
+    show_changes([before, evaluation(9, (1.0, 1))], last_step=9)
+    shown = capsys.readouterr().out
+    assert "after step 0: eval_loss 2.500 +/- 0.750\n" in shown
+    assert "eval_loss went from 2.500 to 1.000.\n" in shown
+
+
+def test_a_task_is_the_mean_of_its_sets_and_a_mix_the_weighted_mean_of_its_tasks():
+    def evaluated(task, name, weight, values):
+        episodes = scored([[{"own": value}] for value in values], task=task)
+        rewards = [RewardInfo("own", 1, None)]
+        return EvaluatedSet(task=task, name=name, weight=weight, rewards=rewards, episodes=episodes)
+
+    sets = [
+        evaluated("math", "easy", 3, [1, 1, 1, None]),
+        evaluated("math", "hard", 3, [0, 1]),
+        evaluated("code", None, 1, [0, 1]),
+    ]
+    mix = summarize(0, sets, EvalConfig(), is_mix=True)
+    line = evaluation_metrics(mix)
+    assert (line["eval_reward/math/hard/own"], line["eval_reward/math"]) == (0.5, 0.75)
+    assert (mix.reward, mix.left_out) == ((3 * 0.75 + 0.5) / 4, 1)
+    assert line["eval_reward_stderr/math"] == pytest.approx(0.25)
+    assert mix.reward_stderr == pytest.approx(math.hypot(3 * 0.25, 0.5) / 4)

@@ -22,10 +22,10 @@ import pytest
 import rlmesh
 from rlmesh.config.flags import apply_flags
 from rlmesh.config.schema import EvalConfig
-from rlmesh.report.evaluation import EvalTask, RewardInfo, evaluation_metrics, summarize
+from rlmesh.report.evaluation import evaluation_metrics, summarize
 from rlmesh.report.metrics import step_metrics
 from rlmesh.samples import ArrayEpisode
-from rlmesh.steps import Batch, StepLog
+from rlmesh.steps import Batch, EvaluatedSet, RewardInfo, StepLog
 from rlmesh.store.episode_log import EpisodeLog
 from rlmesh.timing import Stopwatch
 from rlmesh.types import Image, Parity
@@ -117,8 +117,8 @@ def metrics_line(step, is_mix):
     batch = Batch(step, 0, True, (1,), 0, stopwatch, [episodes])
     parity = Parity(logprob_gap=0.0, mismatched_tokens=0, checked_tokens=1)
     log = StepLog(step, step, (0,), batch=batch, parities=[parity])
-    task = EvalTask("sums", 1.0, [RewardInfo("mood", 1.0, None)], 0)
-    evaluation = summarize(step, episodes, EvalConfig(), [task], is_mix)
+    task = EvaluatedSet(task="sums", rewards=[RewardInfo("mood", 1.0, None)], episodes=episodes)
+    evaluation = summarize(step, [task], EvalConfig(), is_mix)
     line = step_metrics(log, is_mix, peak_flops=None, seconds=1.0, sync_bytes=0)
     return line | evaluation_metrics(evaluation)
 

@@ -67,7 +67,8 @@ class RolloutConfig:
     max_turns: PositiveInt = 10
     # The most characters of a tool's result. None is what the context has room for.
     max_tool_chars: PositiveInt | None = None
-    # The most tokens in a whole episode. None is max_tokens + 4,096.
+    # The most tokens in a whole episode. None is 4,096 more than max_tokens, or than
+    # eval.max_tokens if that is larger.
     max_context: PositiveInt | None = None
     # Texts that end a turn, besides the model's end tokens.
     stop: NonEmptyTexts = ()
@@ -100,6 +101,10 @@ class EvalConfig:
     # The least total reward that passes, for pass@k. With None, exact_match or math_answer must
     # give 1, or without those every reward that is no penalty.
     pass_reward: FiniteFloat | None = None
+    # The most tokens that are sampled in one turn. None is rollout.max_tokens.
+    max_tokens: PositiveInt | None = None
+    # Evaluate only this many rows of each set, which are the same in every run. None is all.
+    rows: PositiveInt | None = None
 
 
 @dataclass(slots=True, kw_only=True)

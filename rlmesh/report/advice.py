@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rlmesh.config.schema import RolloutConfig
+from rlmesh.report.evaluation import leaves
 from rlmesh.report.metrics import mean
 from rlmesh.types import Episode, Evaluation, Metrics
 
@@ -122,7 +123,7 @@ def unreachable_passes(evaluation: Evaluation) -> Iterator[str]:
 
     It gives values other than 0 and never 1, although another deciding reward does give 1.
     """
-    for task in evaluation.tasks.values() or [evaluation]:
+    for task in leaves(evaluation):
         values = {
             name: [episode.rewards.get(name) or 0 for episode in task.episodes]
             for name in task.deciding_rewards

@@ -17,7 +17,9 @@ _MAIN_PREFIXES = (
     "eval_reward",
     "eval_pass",
     "loss",
+    "eval_loss",
     "kl",
+    "eval_kl",
     "entropy",
     "grad_norm",
     "logprob_gap",
@@ -43,6 +45,7 @@ def curve_names(runs: Runs) -> tuple[list[str], list[str]]:
     lines = (line for metrics in runs.values() for line in metrics)
     names = dict.fromkeys(key for line in lines for key, value in line.items() if _is_number(value))
     drawn = [name for name in names if name != "step" and not name.endswith("_started")]
+    drawn = [name for name in drawn if not name.split("/")[0].endswith("_stderr")]
     untimed = [name for name in drawn if "second" not in name.split("/")[0]]
     main = [name for prefix in _MAIN_PREFIXES for name in untimed if name.startswith(prefix)]
     return main, [name for name in drawn if name not in main]

@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+from rlmesh.report.evaluation import Estimate, leaves, main_figures
 from rlmesh.types import Evaluation, Metrics
 
 logger = logging.getLogger(__name__)
@@ -66,30 +67,58 @@ def show_step(metrics: Metrics, last_step: int) -> None:
     logger.info("  ".join([f"step {metrics['step']}/{last_step}", *values]))
 
 
-def show_evaluation(evaluation: Evaluation) -> None:
+def show_evaluation(evaluation: Evaluation, title: str | None = None) -> None:
     """Log an evaluation's figures, and a few of its prompts with their answers."""
     episodes = evaluation.episodes
-    reward = "none" if evaluation.reward is None else f"{evaluation.reward:.3f}"
-    figures = [_describe_passes(evaluation)]
+    figures = main_figures(evaluation)
+    details = [_describe_passes(evaluation)] if evaluation.pass_at else []
     if evaluation.left_out:
-        figures.append(f"{evaluation.left_out} of {len(episodes)} episodes left out")
+        num_scorable = sum(len(leaf.episodes) for leaf in leaves(evaluation) if leaf.pass_at)
+        details.append(f"{evaluation.left_out} of {num_scorable} episodes left out")
     if evaluation.skipped_prompts:
-        figures.append(f"{evaluation.skipped_prompts} rows skipped")
+        details.append(f"{evaluation.skipped_prompts} rows skipped")
     if len(evaluation.pass_at) > 1:
         rates = evaluation.pass_at.items()
-        figures += [f"pass@{k} {rate:.3f}" for k, rate in rates if rate is not None]
-    # The tasks of a mix, or else the task's reward functions.
-    parts = {name: task.reward for name, task in evaluation.tasks.items()} or evaluation.rewards
+        details += [f"pass@{k} {rate:.3f}" for k, rate in rates if rate is not None]
+    # The first figure of each task or set, or else the reward functions.
+    first = next(iter(figures), "")
+    parts = {
+        name: main_figures(part).get(first, Estimate())
+        for name, part in (evaluation.tasks or evaluation.sets).items()
+    } or {name: Estimate(value) for name, value in evaluation.rewards.items()}
     if len(parts) > 1:
-        figures += [f"{name} {value:.3f}" for name, value in parts.items() if value is not None]
-    logger.info(
-        f"held-out, after step {evaluation.step}: eval_reward {reward} ({', '.join(figures)})"
-    )
+        details += [f"{name} {_format(one)}" for name, one in parts.items() if one.mean is not None]
+    summary = ", ".join(f"eval_{name} {_format(figure)}" for name, figure in figures.items())
+    summary = summary or f"{len(episodes)} episodes, with no reward to score them"
+    if details:
+        summary += f" ({', '.join(details)})"
+    logger.info(f"{title or f'held-out, after step {evaluation.step}'}: {summary}")
     first_of_each_row = [episode for episode in episodes if episode.episode == 0]
     for episode in first_of_each_row[:_NUM_EXAMPLES]:
         asked = [message["content"] for message in episode.messages if message["role"] == "user"]
         question = asked[-1] if asked else ""
         logger.info(f"    {_shorten(question)!r} -> {_shorten(episode.completion)!r}")
+
+
+def show_changes(evaluations: Sequence[Evaluation], last_step: int) -> None:
+    """Log how each main figure has changed between the first evaluation and the last."""
+    values: dict[str, list[tuple[int, float]]] = {}
+    for evaluation in evaluations:
+        for name, figure in main_figures(evaluation).items():
+            if figure.mean is not None:
+                values.setdefault(name, []).append((evaluation.step, figure.mean))
+    for name, points in values.items():
+        if len(points) > 1:
+            start, before = points[0]
+            end, after = points[-1]
+            span = "" if (start, end) == (0, last_step) else f" between steps {start} and {end}"
+            logger.info(f"eval_{name} went from {before:.3f} to {after:.3f}{span}.")
+
+
+def _format(figure: Estimate) -> str:
+    if figure.mean is None:
+        return "none"
+    return f"{figure.mean:.3f}" + ("" if figure.stderr is None else f" +/- {figure.stderr:.3f}")
 
 
 def _describe_passes(evaluation: Evaluation) -> str:

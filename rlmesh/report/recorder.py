@@ -76,7 +76,7 @@ class Recorder:
     def is_evaluated(self, step: int) -> bool:
         """Return whether `step` is the last one recorded, and has an evaluation."""
         last_line = self.metrics[-1] if self.metrics else {}
-        return last_line.get("step") == step and "eval_reward" in last_line
+        return last_line.get("step") == step and any(key.startswith("eval_") for key in last_line)
 
     def forget_rewards(self, task: str | None) -> None:
         """Forget which of a task's rewards have varied, as it has been given others."""

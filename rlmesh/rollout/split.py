@@ -30,6 +30,7 @@ class Split:
     rewards: list[RewardFunction]
     tools: Tools
     episode_function: EpisodeFunction | None
+    name: str | None = None  # of one of several named sets of held-out rows
 
     @staticmethod
     def open(task: Task, field: str, held_out: bool) -> "Split":

@@ -2,17 +2,18 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from rlmesh.errors import RunError
-from rlmesh.report.evaluation import EvalTask, RewardInfo, summarize
+from rlmesh.report.evaluation import summarize
 from rlmesh.report.metrics import step_metrics
 from rlmesh.report.recorder import Recorder
 from rlmesh.rollout.manager import RolloutManager
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.run.plan import Plan
-from rlmesh.steps import Batch, StepLog
-from rlmesh.types import Episode, Evaluation, Progress
+from rlmesh.steps import Batch, EvaluatedSet, StepLog
+from rlmesh.types import Evaluation, Progress
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +26,8 @@ class Recipe:
 
     step: Callable[[StepLog], Awaitable[None]]  # trains a step; syncs the weights if they changed
     sync_weights: Callable[[], Awaitable[int]]
-    # Takes a version, and returns the scored episodes and each task's number of skipped rows.
-    evaluate: Callable[[int], Awaitable[tuple[list[Episode], list[int]]]]
+    # Takes sets of rows, a version of the weights, and the most rows to use of each set.
+    evaluate: Callable[[Sequence[PromptDataset], int, int | None], Awaitable[list[EvaluatedSet]]]
     reset: Callable[[], Awaitable[None]]  # drops whatever it has begun for the steps to come
 
 
@@ -78,15 +79,9 @@ class Loop:
 
     async def evaluate(self) -> Evaluation:
         """Score the held-out rows with the present weights, and return the summary."""
-        episodes, skipped = await self.recipe.evaluate(self.progress.step)
-        tasks = []
-        for dataset, num_skipped in zip(self.plan.held_out, skipped, strict=True):
-            rewards = [
-                RewardInfo(reward.name, reward.weight, reward.built_in)
-                for reward in dataset.split.rewards
-            ]
-            tasks.append(EvalTask(dataset.task_name, dataset.weight, rewards, num_skipped))
-        return summarize(self.progress.step, episodes, self.plan.config.eval, tasks, self._is_mix)
+        config = self.plan.config.eval
+        sets = await self.recipe.evaluate(self.plan.held_out, self.progress.step, config.rows)
+        return summarize(self.progress.step, sets, config, self._is_mix)
 
     async def reset_recipe(self) -> None:
         """Make the recipe drop whatever it has begun for the steps to come."""

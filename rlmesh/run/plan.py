@@ -12,7 +12,7 @@ import torch
 
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.chat.format import ChatFormat
-from rlmesh.config.schema import Config, RolloutConfig
+from rlmesh.config.schema import Config
 from rlmesh.config.validation import tasks_of, validated
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import devices, xformers
@@ -99,18 +99,19 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
             "The chat template has no tools, so the prompts explain them and <tool_call> tags."
         )
     image_loader = ImageLoader(spec.folder, config.images) if spec.vision else None
-    config.rollout.max_context = _max_context(config.rollout, spec)
+    config.rollout.max_context = _max_context(config, spec)
     spec = _with_context(spec, config.rollout.max_context)
-    max_length = config.rollout.max_context - config.rollout.max_tokens
+    max_context = config.rollout.max_context
 
-    def datasets(splits: dict[int, Split]) -> list[PromptDataset]:
+    def datasets(splits: dict[int, Split], max_tokens: int) -> list[PromptDataset]:
+        max_length = max_context - max_tokens
         return [
             PromptDataset(split, task_index, chat, max_length, image_loader, spec.text_side_of)
             for task_index, split in splits.items()
         ]
 
-    train = datasets(train_splits)
-    held_out = datasets(held_out_splits)
+    train = datasets(train_splits, config.rollout.max_tokens)
+    held_out = datasets(held_out_splits, config.eval.max_tokens or config.rollout.max_tokens)
     prompt_tokens = _typical_prompt_tokens(train)
     spec = _with_lora_and_precision(spec, config)
     if config.export_precision == "fp8":
@@ -242,17 +243,22 @@ def _with_context(spec: ModelSpec, max_context: int) -> ModelSpec:
     return chosen
 
 
-def _max_context(rollout: RolloutConfig, spec: ModelSpec) -> int:
+def _max_context(config: Config, spec: ModelSpec) -> int:
     """Return `rollout.max_context` or its default, checked against the model and `max_tokens`."""
     limit = spec.max_positions
-    max_context = rollout.max_context or min(rollout.max_tokens + _DEFAULT_PROMPT_TOKENS, limit)
+    field = "rollout.max_tokens"
+    max_tokens = config.rollout.max_tokens
+    if config.eval.max_tokens is not None and config.eval.max_tokens > max_tokens:
+        field = "eval.max_tokens"
+        max_tokens = config.eval.max_tokens
+    max_context = config.rollout.max_context or min(max_tokens + _DEFAULT_PROMPT_TOKENS, limit)
     if max_context > limit:
         raise ConfigError(
             f"rollout.max_context={max_context} is past the model's {limit} positions"
         )
-    if rollout.max_tokens >= max_context:
+    if max_tokens >= max_context:
         raise ConfigError(
-            f"rollout.max_tokens={rollout.max_tokens} leaves no room for a prompt in a context of "
+            f"{field}={max_tokens} leaves no room for a prompt in a context of "
             f"{max_context}; lower it, or raise rollout.max_context (the model takes {limit})"
         )
     return max_context

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken, normalizers
@@ -60,6 +61,12 @@ class Escaper:
         """Tokenise a template's output. What was escaped becomes the tokens of ordinary text."""
         tokenizer = self.unescaping_tokenizer if _GAP in text else self._tokenizer
         return tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Return the escaped text of token ids, in which only control tokens are markup."""
+        runs = groupby(ids, key=self.control_tokens.__contains__)
+        texts = ((is_control, self._tokenizer.decode(list(run))) for is_control, run in runs)
+        return "".join(text if is_control else self.escape(text) for is_control, text in texts)
 
     @cached_property
     def unescaping_tokenizer(self) -> Any:

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Sequence
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from rlmesh.chat import image_marks, probes
+from rlmesh.chat.answers import AnswerWriter, continuation
 from rlmesh.chat.escaping import Escaper, without_surrogates
-from rlmesh.chat.messages import Reply, Schemas, ToolCall
+from rlmesh.chat.messages import Reply, Schemas, ToolCall, normalized
 from rlmesh.chat.parsers import Parser, RendererParser, TextParser
 from rlmesh.chat.renderer import NamedRenderer
 from rlmesh.chat.round_trip import RoundTrip
@@ -158,6 +159,46 @@ class ChatFormat:
             prompt, sampled, messages, new, tools, len(images), self.end_tokens
         )
         return extended or self.render(messages + new, tools, images)
+
+    def as_sampled(
+        self,
+        prompt: list[int],
+        history: list[Message],
+        answer: Message,
+        tools: Schemas = (),
+        num_images: int = 0,
+    ) -> list[int]:
+        """Return the ids with which the model would give `answer`, its end token included.
+
+        `prompt` holds the ids of `history`. Raises ValueError if the format cannot write the
+        answer, or would read it back without its reasoning or one of its calls.
+        """
+        answer = normalized([*history, answer])[-1]
+        if self._writer is None:
+            if answer.keys() & {"tool_calls", "reasoning_content"}:
+                raise ValueError("with chat.template=None an answer has no reasoning or tool calls")
+            encode = partial(self.tokenizer.encode, add_special_tokens=False)
+            texts = map(without_surrogates, (history[-1]["content"], answer["content"]))
+            tokens = continuation(encode, *texts)
+        else:
+            writer = AnswerWriter(self._writer, self.escaper, self.end_tokens)
+            tokens = writer.tokens(history, answer, tools, num_images)
+        if not tokens or tokens[-1] not in self.end_tokens:
+            if self.tokenizer.eos_token_id is None:
+                raise ValueError("the model has no token that ends a turn")
+            tokens.append(self.tokenizer.eos_token_id)
+
+        names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
+        has_reasoning = bool(answer.get("reasoning_content", "").strip())
+        if names or has_reasoning:
+            message, calls = self.parse(
+                prompt, tokens, (), (tools or probes.TOOLS) if names else ()
+            )
+            if [call.name for call in calls] != names:
+                raise ValueError(f"the chat format cannot hold one turn's calls of {names}")
+            if has_reasoning and "reasoning_content" not in message:
+                raise ValueError("the chat format has no place for the answer's reasoning")
+        return tokens
 
     @cached_property
     def _longest_token(self) -> int:

@@ -25,12 +25,17 @@ class NamedRenderer:
 
     def render(self, messages: list[Message], tools: Schemas, num_images: int) -> list[int]:
         """Return the token ids of the prompt for the assistant's next turn."""
-        ids = self.renderer.render_ids(
-            prepared(messages, self._escaper),
-            tools=self._escaper.escape(tools) or None,
-            add_generation_prompt=True,
-        )
-        return list(ids)
+        return self._ids(messages, tools, add_generation_prompt=True)
+
+    def text(
+        self,
+        messages: list[Message],
+        tools: Schemas = (),
+        num_images: int = 0,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """Return the conversation as escaped text, for `Escaper.encode`."""
+        return self._escaper.decode(self._ids(messages, tools, add_generation_prompt))
 
     def extend(
         self,
@@ -49,3 +54,13 @@ class NamedRenderer:
             prompt, sampled, following, tools=self._escaper.escape(tools) or None
         )
         return list(bridge.token_ids) if bridge else None
+
+    def _ids(
+        self, messages: list[Message], tools: Schemas, add_generation_prompt: bool
+    ) -> list[int]:
+        ids = self.renderer.render_ids(
+            prepared(messages, self._escaper),
+            tools=self._escaper.escape(tools) or None,
+            add_generation_prompt=add_generation_prompt,
+        )
+        return list(ids)

@@ -1,17 +1,15 @@
 """Choose the parser for a template: the one that reads back the turns that the template writes."""
 
-import re
 from collections.abc import Collection
 from typing import Any
 
 from rlmesh.chat import probes, tool_text
+from rlmesh.chat.answers import common_length
 from rlmesh.chat.escaping import Escaper
 from rlmesh.chat.messages import Reply, Schemas
 from rlmesh.chat.parsers import Parser, TextParser, renderer_parsers
 from rlmesh.chat.template import Template
 from rlmesh.types import Message
-
-_TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|.", re.DOTALL)
 
 
 class RoundTrip:
@@ -66,7 +64,7 @@ class RoundTrip:
         if reasoned.startswith(prompt) and probes.REASONING in reasoned and not is_closed:
             return prompt, reasoned.removeprefix(prompt)
         plain = template.probe([probes.QUESTION, answer], tools, add_generation_prompt=False)
-        turn = _after_common_start(plain, prompt)
+        turn = plain[common_length(plain, prompt) :]
         if tags.are_open(prompt):
             turn = f"{probes.REASONING}{tags.closer}{turn.rpartition(tags.closer)[2]}"
         return prompt, turn
@@ -100,11 +98,3 @@ class RoundTrip:
             if token in parser.end_tokens or token in self._end_tokens:
                 break
         return parser.parse(self._escaper.encode(prompt), sampled, tools)
-
-
-def _after_common_start(text: str, other: str) -> str:
-    """Return `text` from where it differs from `other`, but never from inside a tag."""
-    for piece in _TAG_OR_CHARACTER.finditer(text):
-        if not other.startswith(piece[0], piece.start()):
-            return text[piece.start() :]
-    return ""

@@ -241,6 +241,28 @@ def test_the_planned_caches_hold_their_workload_and_have_the_planned_bytes(model
     assert allocated == watched.runner.layout.num_bytes
 
 
+@pytest.mark.parametrize("model", [ONLY_WINDOWS, HYBRID])
+def test_windows_and_states_count_as_full_only_when_a_sequence_lacks_room(model_folder, model):
+    """They are planned to be nearly all in use, which must not make the autoscaler add replicas."""
+    workload = Workload(num_sequences=24, group_size=24, prompt_tokens=9, new_tokens=200)
+    smallest = replace(generator_limits("cpu", 256), decode_steps=0, page_size=PAGE)
+    smallest = replace(smallest, max_step_tokens=32)
+    limits = CacheSizer(unallocated(model_folder(model)), smallest, workload).wanted()
+
+    def peak_use(num_sequences):
+        generator = tiny.generator(tiny.decoder(model_folder(model)), **vars(limits))
+        requests = tiny.group(tiny.random_tokens(9), num_sequences, 200)
+        generator.step({str(index): request for index, request in enumerate(requests)})
+        uses = []
+        for _ in range(WINDOW + 10):
+            generator.step({})
+            uses.append(generator.cache_use)
+        return max(uses)
+
+    assert peak_use(24) < 0.5
+    assert peak_use(40) == 1
+
+
 @pytest.mark.parametrize("model", ["qwen3", ONLY_WINDOWS, SOME_WINDOWS, HYBRID])
 def test_less_memory_is_filled_and_never_exceeded(model_folder, model):
     decoder = unallocated(model_folder(model))

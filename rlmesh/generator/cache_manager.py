@@ -65,16 +65,25 @@ class HybridCacheManager:
         self._limits = limits
         self._windows = windows
         self._states = states
+        self._was_short = False  # a request found no room in the latest step
         self.managers = [_page_manager(limits, window) for window in windows]
         self.empty_kv_cache_blocks = KVCacheBlocks(tuple(() for _ in windows))
 
     @property
     def usage(self) -> float:
-        """The share of the fullest pool that is in use."""
-        shares = [manager.block_pool.get_usage() for manager in self.managers]
-        return max(*shares, self._states.usage if self._states else 0.0)
+        """The share of full attention's pages that is in use, or 1 if any pool was just short.
+
+        A sequence's windows and states stop growing, and their pools are planned with little to
+        spare. So how much of them is in use says nothing of whether more will be needed.
+        """
+        if self._was_short:
+            return 1.0
+        if 0 not in self._windows:
+            return 0.0
+        return self.managers[self._windows.index(0)].block_pool.get_usage()
 
     def new_step_starts(self) -> None:
+        self._was_short = False
         if self._states:
             self._states.start_step()
 
@@ -112,12 +121,13 @@ class HybridCacheManager:
         if request.status == RequestStatus.RUNNING:
             for manager in self.managers:
                 manager.remove_skipped_blocks(request_id, start, request.num_prompt_tokens)
-            if not all(_has_room(m, request_id, (), start, reserved_end) for m in self.managers):
-                return None
+            fits = all(_has_room(m, request_id, (), start, reserved_end) for m in self.managers)
         else:
             hits = new_computed_blocks or self.empty_kv_cache_blocks
-            if not self._admit(request, hits, start, num_lookahead_tokens):
-                return None
+            fits = self._admit(request, hits, start, num_lookahead_tokens)
+        if not fits:
+            self._was_short = True
+            return None
 
         new_blocks = []
         for manager in self.managers:

@@ -48,17 +48,11 @@ class StateSlots:
     """The owner of the state slots. It holds no tensor, and runs beside the scheduler."""
 
     def __init__(self, num_slots: int, page_size: int) -> None:
-        self._num_slots = num_slots
         self._page_size = page_size
         self._free_slots = list(range(num_slots))
         self._sequences: dict[str, _Sequence] = {}
         self._pinned: dict[bytes, _Snapshot] = {}  # that this step reads or writes
         self._evictable: OrderedDict[bytes, _Snapshot] = OrderedDict()  # the next to go is first
-
-    @property
-    def usage(self) -> float:
-        """The share of the slots that running sequences hold."""
-        return len(self._sequences) / self._num_slots
 
     def start_step(self) -> None:
         """Unpin the last step's snapshots, and mark those of running prompts as recently used."""

@@ -73,10 +73,11 @@ class Experiment:
         except BaseException:
             self.close()
             raise
-        if config.profile_step and not self.step < config.profile_step <= config.steps:
+        steps = self._config.steps
+        if config.profile_step and not self.step < config.profile_step <= steps:
             logger.warning(
                 f"profile_step={config.profile_step} is not among the steps to come: the run is "
-                f"at step {self.step} of {config.steps}"
+                f"at step {self.step} of {steps}"
             )
         atexit.register(self.close)  # after Monarch's own handler, so that it runs before it
 

@@ -102,7 +102,7 @@ def _train(config: Config) -> None:
 
     with Experiment(config) as run:
         evaluations = run.train().evaluations
-    show_changes(evaluations, config.steps)
+    show_changes(evaluations, run.step)
     logger.info(
         f"The trained model is in {run.out / 'model'}, and the report in {run.out / 'report.html'}"
     )

@@ -48,6 +48,11 @@ def apply_flags(
         description=description,
         registry=_constructors,
     )
+    names = {flag.partition("=")[0] for flag in flags}
+    if "--steps" in names:
+        if "--epochs" in names and parsed.epochs is not None:
+            raise ConfigError("give the run's length with --steps or --epochs, not both")
+        parsed.epochs = None  # or the config's would win over the flag
     return replace(parsed, task=config.task)
 
 

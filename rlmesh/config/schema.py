@@ -18,6 +18,7 @@ from rlmesh.config.ranges import (
     NonEmptyTexts,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFiniteFloat,
     PositiveFloat,
     PositiveInt,
     Share,
@@ -268,6 +269,8 @@ class Config:
     name: NonBlankText = "run"
     # The number of steps to train.
     steps: NonNegativeInt = 100
+    # The number of passes over the rows, which then sets `steps`. It may be a fraction.
+    epochs: PositiveFiniteFloat | None = None
     # The seed of everything random in the run.
     seed: NonNegativeInt = 0
     # The run folder. An existing run in it is resumed. None is outputs/NAME-TIMESTAMP.

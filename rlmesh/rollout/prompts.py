@@ -90,7 +90,7 @@ class PromptDataset:
                 f"{name} has no image, so the model gets text alone; if a column holds images, "
                 "name it in task.images"
             )
-        if not any(self._try_render(row, 0) for row in range(self.num_rows)):
+        if not any(map(self.is_usable, range(self.num_rows))):
             raise ConfigError(
                 f"every prompt of {name} is too long: the shortest has {self._shortest_length()} "
                 f"tokens, and rollout.max_context less rollout.max_tokens leaves {max_length}"
@@ -130,6 +130,10 @@ class PromptDataset:
         if len(self._unusable_rows) == self.num_rows:
             raise RunError(f"no row of {self.split.table.name} can be used any more")
         return None
+
+    def is_usable(self, row: int) -> bool:
+        """Return whether a row would be used if it were drawn."""
+        return self._try_render(row, 0) is not None
 
     def in_order(self, first_draw_index: int = 0) -> Iterator[Prompt]:
         """Yield the prompt of every usable row once, without shuffling."""

@@ -32,6 +32,7 @@ from rlmesh.placement.kernel_choice import matmul_shapes
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.sizing import check_fits, plan_placement
 from rlmesh.report.sinks import check_sinks
+from rlmesh.rollout.epochs import steps_for_epochs
 from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges
 from rlmesh.rollout.prompts import PromptDataset
@@ -112,6 +113,9 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
 
     train = datasets(train_splits, config.rollout.max_tokens)
     held_out = datasets(held_out_splits, config.eval.max_tokens or config.rollout.max_tokens)
+    if train and config.epochs is not None:
+        config.steps = steps_for_epochs(train, config.epochs, config.rollout.prompts)
+        logger.info(f"epochs={config.epochs:g} sets steps={config.steps}.")
     prompt_tokens = _typical_prompt_tokens(train)
     spec = _with_lora_and_precision(spec, config)
     if config.export_precision == "fp8":

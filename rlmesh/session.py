@@ -193,7 +193,7 @@ class Session:
             samples: Their tokens whose log-prob is not NaN are trained on.
             advantages: For each sample a number, or an array with one for each token.
             loss: A function from `rlmesh.SampledTokens` to a loss for each token, in place of
-                `config.algorithm`'s. The KL term is added to either.
+                `config.algorithm`'s. The KL term and the entropy bonus apply to either.
             batch: The loss is averaged as `config.algorithm` says over these samples, by default
                 over `samples`. Calls on parts of one `batch` add up to one call on all of it.
             reference_logprobs: For the KL term. By default the reference is asked for them.

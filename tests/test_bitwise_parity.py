@@ -181,6 +181,26 @@ class TestBitwiseParityVarlen(Parity):
         self.check_generators(model_folder(name))
         self.check_trainers(model_folder(name), rank)
 
+    def test_the_entropy_bonus_is_that_of_one_rank(self, folder):
+        batch = [
+            tiny.trajectory(tiny.random_tokens(30, n), range(5, 30), advantages=0.0) for n in (0, 1)
+        ]
+
+        def bonus(sharding):
+            trainer = self.trainer(folder, sharding)
+            trainer.entropy_weight = 1.0
+            return tiny.backward(trainer, batch, None, TRUNCATED), sharded_gradients(
+                trainer.decoder
+            )
+
+        expected, whole = bonus(Sharding())
+        for sharding in shardings(tiny.spec_of(folder)):
+            result, gradients = bonus(sharding)
+            assert result.loss == pytest.approx(-expected.entropy, rel=1e-5)
+            for name, piece in gradients.items():
+                error = (piece.tensor - whole[name].part(piece.rows)).norm()
+                assert error < 0.05 * whole[name].tensor.norm(), (sharding, name)
+
     def test_adapters(self, model_folder):
         self.check_trainers(model_folder("qwen3-moe-mixed"), lora_rank=3)
 

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 import rlmesh
 from rlmesh.recipes.minibatches import episodes_to_check, split_into_minibatches
 from rlmesh.steps import Batch
@@ -33,6 +35,24 @@ def test_an_episode_without_advantage_is_not_computed_but_counts_in_the_mean():
     assert (places(first.samples), first.advantages) == ([(0, 0), (0, 1)], [1, -1])
     assert len(first.all_samples) == 6
     assert places(second.samples) == [(2, 1), (2, 2), (3, 0), (3, 1), (3, 2)]
+
+
+def test_with_an_entropy_bonus_an_episode_without_advantage_is_computed():
+    [minibatch] = split_into_minibatches(batch_of(1), config_with(entropy=0.1).algorithm)
+    assert len(minibatch.samples) == 11
+
+
+@pytest.mark.parametrize(("name", "num_counted"), [("grpo", 5), ("dr_grpo", 5), ("dapo", 4)])
+def test_a_masked_episode_counts_as_an_episode_without_tokens(name, num_counted):
+    batch = batch_of(1)
+    for group, num_cut_off in zip(batch.groups, [3, 3, 0, 1], strict=True):
+        group[:num_cut_off] = [replace(episode, finish="length") for episode in group[:num_cut_off]]
+    algorithm = config_with(name=name, minibatches=2, entropy=0.1).algorithm
+    assert len(split_into_minibatches(batch, algorithm)) == 2
+    [minibatch] = split_into_minibatches(batch, replace(algorithm, mask_truncated=True))
+    assert places(minibatch.samples) == [(2, 1), (2, 2), (3, 1), (3, 2)]
+    assert minibatch.advantages == [1, -1, -1, -1]
+    assert len(minibatch.all_samples) == num_counted
 
 
 def test_no_place_in_a_fresh_batch_goes_unchecked_for_long():

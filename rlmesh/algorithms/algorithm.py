@@ -79,7 +79,7 @@ class Algorithm:
         return self.ratios(replace(tokens, generator_logprobs=tokens.proximal_logprobs))
 
     def token_losses(self, tokens: SampledTokens) -> Tensor:
-        """Return the loss of each token, without the KL term."""
+        """Return the loss of each token, without the KL term and the entropy bonus."""
         if self.loss is None:
             values = self.surrogate(tokens, self.step_ratios(tokens))
             return losses.importance_weighted(values, tokens, self.ratios)
@@ -103,6 +103,7 @@ class Algorithm:
             clip_low=self.clip_low,
             clip_high=self.clip_high,
             proximal_logprobs=logprobs.detach() if has_proximal else None,
+            entropy=-logprobs,
         )
         try:
             with torch.enable_grad():

@@ -26,6 +26,8 @@ class SampledTokens:
     clip_high: float
     # The trainer's log-probs at the start of the step, if the samples are stale or inexact.
     proximal_logprobs: Tensor | None = None
+    # Of the trainer's untruncated distribution at each token, with a gradient. A trainer sets it.
+    entropy: Tensor | None = None
 
     @property
     def log_ratios(self) -> Tensor:

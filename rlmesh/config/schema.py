@@ -116,6 +116,10 @@ class AlgorithmConfig:
     name: Literal["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo"] = "grpo"
     # The weight of the KL term against the starting model. With 0, no reference model starts.
     kl: NonNegativeFloat = 0.0
+    # The weight of the entropy bonus, which is subtracted from the loss.
+    entropy: NonNegativeFloat = 0.0
+    # Leave episodes that were cut off at a length limit out of the loss, but not the baseline.
+    mask_truncated: bool = False
     # The ratio is clipped below at 1 - clip_low. None is the algorithm's default.
     clip_low: NonNegativeFloat | None = None
     # The ratio is clipped above at 1 + clip_high. None is the algorithm's default.

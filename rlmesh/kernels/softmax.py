@@ -13,6 +13,7 @@ from rlmesh.kernels.truncation import Cutoff, apply_cutoff, apply_cutoff_torch
 
 VOCAB_BLOCK = 1024  # TP shards hold whole blocks, so a block's sum is the same on any sharding
 _NO_CUTOFF = (None, None, None)
+_ENTROPY_LOGITS = 1 << 23  # that the entropy's gradient takes at a time, to keep temporaries small
 
 
 class SoftmaxTerm(NamedTuple):
@@ -159,3 +160,18 @@ def entropy_torch(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
     """Compute `entropy` in torch."""
     logprobs = _scaled(logits, scale).sub_(lse[:, None]).clamp_(min=-1e4)
     return -logprobs.exp().mul_(logprobs).sum(1)
+
+
+def add_entropy_gradient_(
+    d_logits: Tensor, logits: Tensor, scale: float, lse: Tensor, entropies: Tensor, grad: Tensor
+) -> None:
+    """Add to d_logits [R, V] the gradient of `entropies` [R], which are of the whole vocabulary.
+
+    That is -grad * scale * p * (log p + entropy). Every device computes it in torch.
+    """
+    num_rows = max(_ENTROPY_LOGITS // logits.shape[1], 1)
+    for start in range(0, len(logits), num_rows):
+        rows = slice(start, start + num_rows)
+        logprobs = _scaled(logits[rows], scale).sub_(lse[rows, None]).clamp_(min=-1e4)
+        weighted = logprobs.exp().mul_(-scale * grad[rows, None])
+        d_logits[rows] += logprobs.add_(entropies[rows, None]).mul_(weighted)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.config.schema import AlgorithmConfig, Config
 from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.steps import Batch
@@ -17,18 +18,22 @@ class Minibatch:
     episodes: list[ArrayEpisode]  # that are trained on
     samples: list[Sample]  # their sequences
     advantages: list[float]
-    all_samples: list[Sample]  # with those that are omitted as they would add nothing
+    all_samples: list[Sample]  # that the loss is a mean over, with those that add nothing to it
     reference_logprobs: list[np.ndarray] | None
     proximal_logprobs: list[np.ndarray] | None = None
 
 
 def split_into_minibatches(batch: Batch, config: AlgorithmConfig) -> list[Minibatch]:
-    """Split the episodes that have an advantage into up to `minibatches` parts of whole groups."""
+    """Split the episodes that have an advantage into up to `minibatches` parts of whole groups.
+
+    A part is dropped if `mask_truncated` leaves nothing of it.
+    """
     groups = [[e for e in group if e.advantage is not None] for group in batch.groups]
     groups = [group for group in groups if group]
     minibatches = []
     for part in np.array_split(np.arange(len(groups)), config.minibatches):
-        if episodes := [episode for number in part for episode in groups[number]]:
+        episodes = [episode for number in part for episode in groups[number]]
+        if _unmasked(episodes, config):
             minibatches.append(_minibatch(episodes, batch, config))
     return minibatches
 
@@ -54,9 +59,16 @@ def episodes_to_check(
     return [sample for episode in chosen for sample in episode.samples]
 
 
-def _minibatch(episodes: list[ArrayEpisode], batch: Batch, config: AlgorithmConfig) -> Minibatch:
-    all_samples = [sample for episode in episodes for sample in episode.samples]
-    if not config.kl and config.loss is None:
+def _unmasked(episodes: list[ArrayEpisode], config: AlgorithmConfig) -> list[ArrayEpisode]:
+    return [e for e in episodes if not (config.mask_truncated and e.finish == "length")]
+
+
+def _minibatch(given: list[ArrayEpisode], batch: Batch, config: AlgorithmConfig) -> Minibatch:
+    episodes = _unmasked(given, config)
+    # A masked episode still counts as an episode, but as one without tokens.
+    counted = episodes if Algorithm.of(config).mean_over == "tokens" else given
+    all_samples = [sample for episode in counted for sample in episode.samples]
+    if not config.kl and not config.entropy and config.loss is None:
         episodes = [episode for episode in episodes if episode.advantage] or episodes[:1]
     places = Batch.sequences(episodes)
     references = None

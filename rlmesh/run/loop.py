@@ -108,6 +108,11 @@ class Loop:
             return
         if log.updates:
             cause = "the gradient is not finite"
+        elif any(episode.advantage is not None for episode in batch.episodes):
+            cause = (
+                "algorithm.mask_truncated left no episode, as all were cut off; raise "
+                "rollout.max_tokens"
+            )
         elif any(episode.reward is not None for episode in batch.episodes):
             cause = "every group was filtered out, as all of its rewards were equal"
         else:

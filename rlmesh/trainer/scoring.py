@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlmesh.kernels.devices import widest_float
-from rlmesh.kernels.softmax import SoftmaxTerm
+from rlmesh.kernels.softmax import SoftmaxTerm, add_entropy_gradient_
 from rlmesh.kernels.truncation import Cutoff
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.distribution import Softmax, find_cutoff, local_columns
@@ -25,7 +25,8 @@ class Scores(NamedTuple):
     logprobs: Tensor  # under the sampler's distribution, with top-k and top-p
     untruncated_logprobs: Tensor
     logit_checksums: Tensor
-    entropy: Tensor  # summed over the tokens, for this rank's vocabulary; 0 without gradients
+    entropies: Tensor  # of the untruncated distribution; empty without gradients
+    entropy_sum: Tensor  # over the tokens, for this rank's vocabulary; 0 without gradients
 
 
 def chunk_logits(device_type: str) -> int:
@@ -74,10 +75,9 @@ def _logit_gradient(
     decoder: Decoder, logits: Tensor, scale: float, targets: Tensor,
     grads: list[tuple[_ChunkScores, Tensor]],
 ) -> Tensor:  # fmt: skip
-    """Return d_logits: the sum of grad * scale * (one-hot - p) over the given distributions.
-
-    If the model caps its logits, this is the gradient before the cap.
-    """
+    """Return d_logits: the sum of grad * scale * (one-hot - p) over the given distributions."""
+    if not grads:
+        return torch.zeros_like(logits)
     kernels = decoder.kernels
     terms = []
     at_targets = []
@@ -90,17 +90,14 @@ def _logit_gradient(
     d_logits = kernels.weighted_softmax(logits, scale, terms)
     columns, is_local = local_columns(targets[:, None], logits.shape[1], decoder.ranks.tp)
     values = sum(at_targets[1:], at_targets[0]).where(is_local, d_logits.gather(1, columns))
-    d_logits.scatter_(1, columns, values)
-    if decoder.spec.logit_cap is not None:
-        kernels.softcap_backward_(d_logits, logits, decoder.spec.logit_cap)
-    return d_logits
+    return d_logits.scatter_(1, columns, values)
 
 
 class _Logprobs(torch.autograd.Function):
     """Maps hidden states [R, D] and the LM head to the scores of `targets` [R].
 
-    The outputs are the entropy, the checksums, the untruncated log-probs and, under top-k or
-    top-p, the truncated log-probs.
+    The outputs are the entropies' sum, the checksums, the entropies, the untruncated log-probs and,
+    under top-k or top-p, the truncated log-probs.
     """
 
     @staticmethod
@@ -114,31 +111,37 @@ class _Logprobs(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         kernels = decoder.kernels
         lm_head = lm_head.to(hidden.dtype)
-        entropy = hidden.new_zeros((), dtype=torch.float32)
+        tp = decoder.ranks.tp
+        entropy_sum = hidden.new_zeros((), dtype=torch.float32)
+        entropy_parts = [entropy_sum.new_empty(0)]  # each for this rank's vocabulary
         chunks: list[list[_ChunkScores]] = []
         for rows in _chunks(hidden, lm_head):
             logits = decoder.logits(hidden[rows], lm_head)
             chunk = _score_chunk(decoder, logits, targets[rows], sampling)
             chunks.append(chunk)
             if ctx.needs_input_grad[0]:
-                entropy += kernels.entropy(logits, sampling.scale, chunk[0].lse).sum()
-        ctx.save_for_backward(hidden, lm_head, targets)
+                entropy_parts.append(kernels.entropy(logits, sampling.scale, chunk[0].lse))
+                entropy_sum += entropy_parts[-1].sum()
+        entropies = torch.cat(entropy_parts)
+        if ctx.needs_input_grad[0] and tp.size > 1:
+            entropies = tp.all_gather(entropies).sum(0)
+        ctx.save_for_backward(hidden, lm_head, targets, entropies)
         ctx.decoder = decoder
         ctx.scale = sampling.scale
         ctx.chunks = chunks
         ctx.last_logits = logits  # the backward pass begins with the last chunk
         checksums = torch.cat([chunk[0].logit_checksums for chunk in chunks])
-        ctx.mark_non_differentiable(entropy, checksums)
-        ctx.set_materialize_grads(False)  # log-probs that the loss does not use then cost nothing
+        ctx.mark_non_differentiable(entropy_sum, checksums)
+        ctx.set_materialize_grads(False)  # scores that the loss does not use then cost nothing
         by_distribution = zip(*chunks, strict=True)
         logprobs = [torch.cat([s.logprobs for s in parts]) for parts in by_distribution]
-        return entropy, checksums, *logprobs
+        return entropy_sum, checksums, entropies, *logprobs
 
     @staticmethod
     def backward(
-        ctx: Any, _entropy: None, _checksums: None, *grads: Tensor | None
+        ctx: Any, _sum: None, _checksums: None, d_entropies: Tensor | None, *grads: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, lm_head, targets = ctx.saved_tensors
+        hidden, lm_head, targets, entropies = ctx.saved_tensors
         decoder = ctx.decoder
         kernels = decoder.kernels
         d_hidden = torch.empty_like(hidden)
@@ -154,6 +157,12 @@ class _Logprobs(torch.autograd.Function):
             pairs = zip(chunk, grads, strict=True)
             used = [(scores, grad[rows]) for scores, grad in pairs if grad is not None]
             d_logits = _logit_gradient(decoder, logits, ctx.scale, targets[rows], used)
+            if d_entropies is not None:
+                add_entropy_gradient_(
+                    d_logits, logits, ctx.scale, chunk[0].lse, entropies[rows], d_entropies[rows]
+                )
+            if decoder.spec.logit_cap is not None:
+                kernels.softcap_backward_(d_logits, logits, decoder.spec.logit_cap)
             d_hidden[rows] = kernels.backward_matmul(d_logits, lm_head, hidden.dtype)
             if d_lm_head is not None:
                 kernels.accumulate_matmul(d_lm_head, d_logits.T, hidden[rows])
@@ -164,10 +173,10 @@ def score(decoder: Decoder, trajectories: Sequence[Trajectory], sampling: Sampli
     """Run one micro-batch through the decoder, and return the scores of its sampled tokens."""
     batch, targets = pack(trajectories, decoder)
     hidden = decoder(batch)  # under FSDP this gathers the LM head, so it has to come first
-    entropy, checksums, *logprobs = _Logprobs.apply(
+    entropy_sum, checksums, entropies, *logprobs = _Logprobs.apply(
         hidden, decoder.lm_head, targets, decoder, sampling
     )
-    return Scores(logprobs[-1], logprobs[0], checksums, entropy)
+    return Scores(logprobs[-1], logprobs[0], checksums, entropies, entropy_sum)
 
 
 def by_trajectory(scores: Scores, trajectories: Sequence[Trajectory]) -> list[TokenScores]:

@@ -59,6 +59,7 @@ class Trainer:
         self.config = config
         self.algorithm = Algorithm.of(algorithm)
         self.kl_weight = algorithm.kl
+        self.entropy_weight = algorithm.entropy
         decoder.recompute = bool(config.recompute)
         self.optimizer = Optimizer(decoder, config)
         requantize(decoder, frozen_too=True)
@@ -89,7 +90,7 @@ class Trainer:
                 scores=self._scores_on_tp_rank_0(result.scores, microbatch),
                 loss=_to_numpy_scalar(result.loss),
                 kl=_to_numpy_scalar(result.kl),
-                entropy=float(result.scores.entropy),
+                entropy=float(result.scores.entropy_sum),
                 num_clipped=int(result.num_clipped),
             )
             for result, microbatch in zip(pending, filter(None, microbatches), strict=True)
@@ -158,6 +159,10 @@ class Trainer:
         if tokens.reference_logprobs is not None:
             kl = algorithm.aggregate_loss(kl_divergence(tokens), microbatch, size)
         loss = loss + self.kl_weight * kl
+        if self.entropy_weight:
+            assert tokens.entropy is not None
+            entropy = algorithm.aggregate_loss(tokens.entropy, microbatch, size)
+            loss = loss - self.entropy_weight * entropy
         loss.backward()
         with torch.no_grad():
             ratios = algorithm.step_ratios(tokens)
@@ -204,6 +209,7 @@ class Trainer:
             clip_low=self.algorithm.clip_low,
             clip_high=self.algorithm.clip_high,
             proximal_logprobs=proximal,
+            entropy=scores.entropies.to(dtype),
         )
 
     def _scores_on_tp_rank_0(self, scores: Scores, microbatch: Microbatch) -> list[TokenScores]:

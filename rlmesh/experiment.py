@@ -1,4 +1,4 @@
-"""`Experiment`, which runs the RL recipe on a session and keeps a run folder for it."""
+"""`Experiment`, which runs a recipe on a session and keeps a run folder for it."""
 
 import asyncio
 import atexit
@@ -19,11 +19,13 @@ from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.recipes.evaluate import Measure, evaluate
 from rlmesh.recipes.rl import rl_step
+from rlmesh.recipes.sft import held_out_loss, sft_step
 from rlmesh.report import progress
 from rlmesh.report.charts import curve_names, curves
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.table import MetricsTable
 from rlmesh.rollout.batches import BatchQueue
+from rlmesh.rollout.demonstrations import DemonstrationQueue
 from rlmesh.rollout.episodes import RngStream
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.prompts import PromptDataset
@@ -41,9 +43,11 @@ from rlmesh.weights import store
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-_STEPS: dict[str, Any] = {}  # each recipe's step by `algorithm.name`, except for RL's
+_STEPS: dict[str, Any] = {
+    "sft": sft_step
+}  # each recipe's step by `algorithm.name`, except for RL's
 # What makes a recipe's held-out measure of a session and a config, by `algorithm.name`.
-_MEASURES: dict[str, Callable[[Session, Config], Measure]] = {}
+_MEASURES: dict[str, Callable[[Session, Config], Measure]] = {"sft": held_out_loss}
 
 
 class Experiment:
@@ -225,11 +229,15 @@ class Experiment:
         self.close()
 
     def _build_recipe(self, rollout_manager: RolloutManager, run_start_s: float) -> Recipe:
-        """Return the RL recipe on a session of the manager's meshes."""
+        """Return the config's recipe on a session of the manager's meshes."""
         plan = self._plan
         session = Session._on(rollout_manager.meshes, plan, self._events)
-        reference_logprobs = partial(session.logprobs_async, reference=True)
-        batches = BatchQueue(rollout_manager, plan.train, reference_logprobs, run_start_s)
+        batches: BatchQueue | DemonstrationQueue
+        if plan.config.algorithm.name == "sft":
+            batches = DemonstrationQueue(plan.train, plan.config, run_start_s)
+        else:
+            reference_logprobs = partial(session.logprobs_async, reference=True)
+            batches = BatchQueue(rollout_manager, plan.train, reference_logprobs, run_start_s)
 
         step = _STEPS.get(plan.config.algorithm.name, rl_step)
         make_measure = _MEASURES.get(plan.config.algorithm.name)

@@ -202,7 +202,7 @@ class Session:
             return_logprobs: If false, the result's `logprobs` is empty, which saves memory.
         """
         algorithm = self._plan.config.algorithm
-        if advantages is None and loss is None and algorithm.loss is None:
+        if advantages is None and loss is None and Algorithm.of(algorithm).loss is None:
             raise ConfigError("forward_backward needs advantages, or a loss of your own")
         given = {
             "advantages": advantages,

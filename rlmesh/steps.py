@@ -16,7 +16,7 @@ class Batch:
     """The scored episodes that one step trains on."""
 
     step: int
-    version: int  # of the weights that sampled it
+    version: int | None  # of the weights that sampled it; None if its answers are given
     is_exact: bool  # the config's `exact`
     position: tuple[int, ...]  # afterwards: the rows drawn from each task
     skipped_prompts: int
@@ -33,7 +33,7 @@ class Batch:
     @property
     def is_stale(self) -> bool:
         """Whether it was sampled with older weights than those that its step starts from."""
-        return self.version < self.step - 1
+        return self.version is not None and self.version < self.step - 1
 
     @property
     def is_off_policy(self) -> bool:

@@ -32,7 +32,7 @@ class Algorithm:
     clip_low: float = 0.2
     clip_high: float = 0.2
     resamples: int = 0  # rounds of DAPO's dynamic sampling
-    loss: Callable[[SampledTokens], Tensor] | None = None  # a user's, in place of the surrogate
+    loss: Callable[[SampledTokens], Tensor] | None = None  # a user's or SFT's, for the surrogate
 
     @staticmethod
     def of(config: AlgorithmConfig) -> "Algorithm":
@@ -140,6 +140,7 @@ _ALGORITHMS = {
     "cispo": Algorithm(
         surrogate=losses.clipped_weight_loss, mean_over="tokens", clip_low=1, clip_high=4
     ),
+    "sft": Algorithm(mean_over="tokens", loss=losses.cross_entropy),
 }
 
 

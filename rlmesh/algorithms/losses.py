@@ -77,6 +77,11 @@ def clipped_weight_loss(tokens: SampledTokens, ratios: Tensor) -> Tensor:
     return -weights * tokens.advantages * tokens.trainer_logprobs
 
 
+def cross_entropy(tokens: SampledTokens) -> Tensor:
+    """Return the loss of supervised fine-tuning, which takes no advantage."""
+    return -tokens.untruncated_logprobs
+
+
 def kl_divergence(tokens: SampledTokens) -> Tensor:
     """Estimate KL(policy || reference) with k3, r - log r - 1, which is never negative."""
     assert tokens.reference_logprobs is not None

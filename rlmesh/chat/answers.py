@@ -78,7 +78,9 @@ class AnswerWriter:
         if open_tags is None:
             return prompt, turn
         if probes.REASONING not in turn:  # R1's template drops it from every finished turn
-            turn = f"{probes.REASONING}\n{open_tags.closer}\n\n{turn}"
+            closer = open_tags.closer
+            rest = turn if turn.lstrip().startswith(closer) else f"\n{closer}\n\n{turn}"
+            turn = probes.REASONING + rest
         return prompt, self._escaper.escape(reasoning) + turn.partition(probes.REASONING)[2]
 
     def _end_of_open_turn(self, is_call: bool) -> list[int]:

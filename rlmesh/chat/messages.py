@@ -46,14 +46,22 @@ def as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
     `system` goes first unless the prompt has a system message. `where` names the prompt in errors.
     """
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = checked_messages(given, where, "a prompt is a text, or")
+    if system is not None and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    if messages[-1]["role"] == "assistant":
+        raise ConfigError(f"{where}: the prompt ends with the assistant's answer; remove that")
+    return messages
+
+
+def checked_messages(given: Any, where: str, what_is: str) -> list[Message]:
+    """Return copies of a user's messages. An error says "`what_is` a list of messages"."""
     if not (isinstance(given, list | tuple) and given and all(map(_is_message, given))):
         raise ConfigError(
-            f"{where}: a prompt is a text, or a list of messages with a text `role` and `content`, "
-            f"not {prompt!r:.80}"
+            f"{where}: {what_is} a list of messages with a text `role` and `content`, "
+            f"not {given!r:.80}"
         )
     messages = []
-    if system is not None and given[0]["role"] != "system":
-        messages.append({"role": "system", "content": system})
     for message in given:
         if message["role"] not in _ROLES:
             role = message["role"]
@@ -66,8 +74,6 @@ def as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
         # A Parquet file gives every message the keys that any of them has.
         messages.append({key: value for key, value in message.items() if value is not None})
         messages[-1].setdefault("content", "")
-    if messages[-1]["role"] == "assistant":
-        raise ConfigError(f"{where}: the prompt ends with the assistant's answer; remove that")
     return messages
 
 

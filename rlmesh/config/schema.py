@@ -113,7 +113,7 @@ class AlgorithmConfig:
     """The objective."""
 
     # The algorithm, which sets the advantage, the loss and the defaults below.
-    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo"] = "grpo"
+    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo", "sft"] = "grpo"
     # The weight of the KL term against the starting model. With 0, no reference model starts.
     kl: NonNegativeFloat = 0.0
     # The weight of the entropy bonus, which is subtracted from the loss.

@@ -38,6 +38,7 @@ class Task:
         encoding: The encoding of the text files in `data` and `eval_data`, such as "cp1251".
             UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised without it.
         prompt: The column that holds text or chat messages, or a function of the row.
+        completion: For SFT, the same for the answer. A row without one is read from `messages`.
         images: The column that holds a row's images, for a vision model. By default it is
             `images` or `image`.
         system: A system message, for prompts that bring none.
@@ -55,6 +56,7 @@ class Task:
     eval_data: Data | None = None
     eval_reward: Reward | None = None
     prompt: str | Callable[[Row], str | list[Message]] = "prompt"
+    completion: str | Callable[[Row], str | list[Message]] = "completion"
     images: str | None = None
     system: str | None = None
     tools: Sequence[Callable[..., Any]] = ()

@@ -1,13 +1,19 @@
 """The checks that need nothing but the config: its fields, and the rules between them."""
 
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from rlmesh.config import ranges
 from rlmesh.config.fields import check_range, check_ranges, with_declared_types
 from rlmesh.config.judge import Judge
-from rlmesh.config.schema import Config, GeneratorConfig, RolloutConfig, TrainerConfig
+from rlmesh.config.schema import (
+    AlgorithmConfig,
+    Config,
+    GeneratorConfig,
+    RolloutConfig,
+    TrainerConfig,
+)
 from rlmesh.config.task import Task
 from rlmesh.errors import ConfigError
 
@@ -43,6 +49,8 @@ def validated(config: Config, with_task: bool = True) -> Config:
         config.exact = False
     config.task = _validated_tasks(config.task) if with_task else []
     _check_rewards(config)
+    if config.algorithm.name == "sft":
+        _check_sft(config)
     return config
 
 
@@ -108,6 +116,18 @@ def _check_rewards(config: Config) -> None:
             f"algorithm.name={name!r} needs a reward in each task; only 'sft' and 'distill' "
             "train without one"
         )
+
+
+def _check_sft(config: Config) -> None:
+    """Refuse the settings that only RL would follow."""
+    defaults = AlgorithmConfig()
+    for field in fields(defaults):
+        is_set = getattr(config.algorithm, field.name) != getattr(defaults, field.name)
+        if is_set and field.name not in ("name", "loss", "entropy"):
+            hint = "; `epochs` counts the passes over the rows" if field.name == "epochs" else ""
+            raise ConfigError(f"algorithm.{field.name} has no meaning for SFT{hint}")
+    if config.rollout.staleness:
+        raise ConfigError("rollout.staleness has no meaning for SFT, which samples no batch")
 
 
 def _is_pool_name(name: str) -> bool:

@@ -29,19 +29,19 @@ def parse_messages(text: str) -> Any:
     A text that holds anything else, such as a question after the list, is returned as it is.
     A list that cannot be read raises ValueError.
     """
+    value = parse_list(text)
+    return value if isinstance(value, list) and all(map(_is_message, value)) else text
+
+
+def parse_list(text: str) -> Any:
+    """Read JSON, or the repr of a list, or raise ValueError. Text after the list gives None."""
     with suppress(ValueError, RecursionError):
-        return _if_messages(json.loads(text), text)
+        return json.loads(text)
     try:
         source, rest = _split_list(text.strip())
-        if rest.strip():
-            return text
-        return _if_messages(_evaluate(ast.parse(source, mode="eval").body), text)
+        return None if rest.strip() else _evaluate(ast.parse(source, mode="eval").body)
     except (SyntaxError, TypeError, RecursionError, tokenize.TokenError) as error:
         raise ValueError(error.args[0]) from None
-
-
-def _if_messages(value: Any, text: str) -> Any:
-    return value if isinstance(value, list) and all(map(_is_message, value)) else text
 
 
 def _is_message(value: Any) -> bool:

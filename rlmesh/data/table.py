@@ -70,15 +70,22 @@ class Table:
         for index, row in enumerate(self.rows):
             if spelling not in row:
                 if name not in Columns(row):
-                    columns = ", ".join(f"{key!r:.40}" for key in row) or "none"
-                    nearest = suggest(name, [*map(str, row), *other_names])
-                    hint = f"; {nearest}" if nearest.endswith("?") else "."
-                    raise ConfigError(
-                        f"{wanted_by} asks for {name!r}, but {self.place(index)} has no such "
-                        f"column{hint} Its columns are {columns}"
-                    )
+                    raise self.missing_column(index, name, wanted_by, other_names)
                 spelling = Columns(row).spelling(name)
             yield row, row[spelling]
+
+    def missing_column(
+        self, index: int, name: str, wanted_by: str, other_names: Sequence[str] = ()
+    ) -> ConfigError:
+        """Return the error for a row that lacks a column. The arguments are as for `column`."""
+        row = self.rows[index]
+        columns = ", ".join(f"{key!r:.40}" for key in row) or "none"
+        nearest = suggest(name, [*map(str, row), *other_names])
+        hint = f"; {nearest}" if nearest.endswith("?") else "."
+        return ConfigError(
+            f"{wanted_by} asks for {name!r}, but {self.place(index)} has no such column{hint} "
+            f"Its columns are {columns}"
+        )
 
 
 def copy_row(row: Row) -> Columns:
@@ -235,16 +242,17 @@ def _rows(source: Source, options: ReadOptions) -> Iterator[tuple[Row, int | Non
         if prompt is not None and index == 0:
             prompt = Columns(row).spelling(prompt)
         if prompt is not None and saved_messages.looks_like_messages(row.get(prompt)):
-            row[prompt] = _parse_prompt(row[prompt], _place(source.name, index, line))
+            row[prompt] = parse_saved_messages(row[prompt], _place(source.name, index, line))
         yield row, line
 
 
-def _parse_prompt(text: str, place: str) -> Any:
+def parse_saved_messages(text: str, place: str) -> Any:
+    """Read a cell that looks like chat messages, or raise ConfigError."""
     try:
         return saved_messages.parse_messages(text)
     except ValueError as error:
         raise ConfigError(
-            f"{place}: the prompt looks like chat messages, but cannot be read as them ({error}); "
+            f"{place}: a cell looks like chat messages, but cannot be read as them ({error}); "
             "save the data as JSON Lines or Parquet"
         ) from None
 

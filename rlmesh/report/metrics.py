@@ -75,7 +75,11 @@ def step_metrics(
     """
     batch = log.batch
     assert batch is not None
-    line = episode_metrics(log.step, batch.episodes, batch.stopwatch, is_mix)
+    if batch.version is None:  # nothing was sampled
+        line = empty_metrics() | {"step": log.step, "episodes": len(batch.episodes)}
+        line["trained_tokens"] = sum(episode.sampled_tokens for episode in batch.episodes)
+    else:
+        line = episode_metrics(log.step, batch.episodes, batch.stopwatch, is_mix)
     line |= update_metrics(log.updates, batch.stopwatch, peak_flops)
     line |= batch.stopwatch.metrics()
     line |= {"skipped_prompts": batch.skipped_prompts, "lr": log.lr}

@@ -116,6 +116,7 @@ class BatchQueue:
         Rewards are computed during generation, and the reference runs beside the last of them.
         """
         size = self._config.rollout.group_size
+        assert batch.version is not None
         rollout = self._rollout_manager.rollout(
             self._tasks, rng_stream, self._config.rollout.temperature, batch.version
         )

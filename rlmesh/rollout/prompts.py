@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from rlmesh.chat import image_marks
 from rlmesh.chat.format import ChatFormat
-from rlmesh.chat.messages import as_messages
+from rlmesh.chat.messages import Schemas, as_messages
 from rlmesh.data import image_files, saved_messages
-from rlmesh.data.table import copy_row
-from rlmesh.errors import ConfigError, RunError, describe_user_error, suggest
+from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.rewards.judge import JudgeReward
 from rlmesh.rollout.digests import PromptDigest
 from rlmesh.rollout.images import ImageError, ImageLoader
@@ -37,11 +36,12 @@ class Prompt:
     images: tuple[Image, ...] = ()
 
 
-class _Content(NamedTuple):
+class PromptContent(NamedTuple):
     """A prompt before it is rendered."""
 
     messages: list[Message]  # of text alone, with a placeholder for each image
     image_sources: list[Any]  # a path, a URL, bytes or a PIL image for each placeholder
+    tools: Schemas
 
 
 class PromptDataset:
@@ -91,10 +91,7 @@ class PromptDataset:
                 "name it in task.images"
             )
         if not any(map(self.is_usable, range(self.num_rows))):
-            raise ConfigError(
-                f"every prompt of {name} is too long: the shortest has {self._shortest_length()} "
-                f"tokens, and rollout.max_context less rollout.max_tokens leaves {max_length}"
-            )
+            raise ConfigError(self._nothing_fits())
 
     @property
     def num_rows(self) -> int:
@@ -113,9 +110,9 @@ class PromptDataset:
         """Warn that `count` prompts were skipped, unless it is 0."""
         if count:
             logger.warning(
-                f"skipped {count} prompts of {self.split.table.name} with more than "
-                f"{self.max_length} tokens{' or a bad image' if self.image_loader else ''}; raise "
-                "rollout.max_context to use longer ones"
+                f"skipped {count} prompts of {self.split.table.name} with {self._too_long()}"
+                f"{' or a bad image' if self.image_loader else ''}; raise rollout.max_context to "
+                "use longer ones"
             )
 
     def prompt(self, row: int, draw_index: int) -> Prompt | None:
@@ -143,9 +140,19 @@ class PromptDataset:
 
     def prompt_from(self, prompt: Any, images: Any) -> Prompt:
         """Render a text or messages that are in no row, with this task's system text and tools."""
-        content = self._content(prompt, [images], "the prompt")
+        content = self._content(prompt, [images], "the prompt", self.split.tools.schemas)
         tokens, loaded = self._render(content, Path(), "the prompt")
         return Prompt(self.task_index, None, 0, content.messages, tokens, loaded)
+
+    def _too_long(self) -> str:
+        return f"more than {self.max_length} tokens"
+
+    def _nothing_fits(self) -> str:
+        return (
+            f"every prompt of {self.split.table.name} is too long: the shortest has "
+            f"{self._shortest_length()} tokens, and rollout.max_context less rollout.max_tokens "
+            f"leaves {self.max_length}"
+        )
 
     def _check_and_digest_rows(self) -> None:
         """Raise ConfigError for the first bad row, and add each row to the digests."""
@@ -164,12 +171,16 @@ class PromptDataset:
             content = self._row_content(row, Columns(values))
             self.digest.add_messages(content.messages)
             self._warn_of_messages_as_text(row, content.messages[-1]["content"])
-            for image in content.image_sources:
-                assert self.image_loader is not None  # or `_content` would have refused the image
-                contents = self.image_loader.check(image, table.folder_of(row), table.place(row))
-                self.image_digest.update(contents.encode())
-                self.legacy_image_digest.update(image_files.likeness(image))
-                self.num_images += 1
+            self._check_and_digest_images(row, content)
+
+    def _check_and_digest_images(self, row: int, content: PromptContent) -> None:
+        table = self.split.table
+        for image in content.image_sources:
+            assert self.image_loader is not None  # or `_content` would have refused the image
+            contents = self.image_loader.check(image, table.folder_of(row), table.place(row))
+            self.image_digest.update(contents.encode())
+            self.legacy_image_digest.update(image_files.likeness(image))
+            self.num_images += 1
 
     def _warn_of_messages_as_text(self, row: int, text: str) -> None:
         """Warn once of a prompt that is a list of messages written out, as a CSV cell holds it."""
@@ -211,18 +222,15 @@ class PromptDataset:
         tokens, _ = self._render(content, table.folder_of(row), table.place(row))
         return len(tokens)
 
-    def _row_content(self, row: int, values: Columns) -> _Content:
+    def _row_content(self, row: int, values: Columns) -> PromptContent:
         """Return the messages and the images of a row, whose columns are `values`."""
-        source = self.split.task.prompt
-        where = self.split.table.place(row)
-        try:
-            prompt = values[source] if isinstance(source, str) else source(copy_row(values))
-        except Exception as error:
-            cause = describe_user_error(error)
-            raise ConfigError(f"on {where}, task.prompt raised {cause}") from error
-        return self._content(prompt, [values.get(name) for name in self._image_columns], where)
+        prompt = self.split.value_of("prompt", row, values)
+        cells = [values.get(name) for name in self._image_columns]
+        return self._content(prompt, cells, self.split.table.place(row), self.split.tools.schemas)
 
-    def _content(self, prompt: Any, image_cells: list[Any], where: str) -> _Content:
+    def _content(
+        self, prompt: Any, image_cells: list[Any], where: str, tools: Schemas
+    ) -> PromptContent:
         """Check a prompt, and return it as messages of text with an image for each placeholder.
 
         Images may be parts of the messages, or be in `image_cells`, each of which holds none, one
@@ -247,13 +255,13 @@ class PromptDataset:
         if messages[-1]["role"] != "tool" and not messages[-1]["content"].strip():
             raise ConfigError(f"{where}: the prompt is empty")
         try:
-            self.chat.check(messages, self.split.tools.schemas)
+            self.chat.check(messages, tools)
         except Exception as error:  # a template can raise anything
             raise ConfigError(f"{where} cannot be rendered: {error}") from None
-        return _Content(messages, image_sources)
+        return PromptContent(messages, image_sources, tools)
 
     def _render(
-        self, content: _Content, folder: Path, where: str
+        self, content: PromptContent, folder: Path, where: str
     ) -> tuple[list[int], tuple[Image, ...]]:
         """Return a prompt's token ids and its loaded images, whose paths start from `folder`."""
         images: tuple[Image, ...] = ()
@@ -262,7 +270,7 @@ class PromptDataset:
                 self.image_loader.load(source, folder, where) for source in content.image_sources
             )
         try:
-            tokens = self.chat.render(content.messages, self.split.tools.schemas, images)
+            tokens = self.chat.render(content.messages, content.tools, images)
         except Exception as error:
             raise ConfigError(f"{where} cannot be rendered: {error}") from None
         if not tokens:

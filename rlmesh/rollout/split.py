@@ -3,14 +3,15 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rlmesh.config.task import Reward, Task
-from rlmesh.data.table import Table, open_table
-from rlmesh.errors import ConfigError
+from rlmesh.data.table import Table, copy_row, open_table
+from rlmesh.errors import ConfigError, describe_user_error
 from rlmesh.rewards.function import BUILT_IN, RewardFunction, Signature, name_of
 from rlmesh.rewards.listing import reward_functions
 from rlmesh.rollout.tools import Tools
+from rlmesh.types import Columns
 from rlmesh.workers.remote import is_async
 
 
@@ -33,12 +34,15 @@ class Split:
     name: str | None = None  # of one of several named sets of held-out rows
 
     @staticmethod
-    def open(task: Task, field: str, held_out: bool) -> "Split":
+    def open(task: Task, field: str, held_out: bool, with_answers: bool = False) -> "Split":
         """Open `task.data`, or `task.eval_data` if `held_out`, and check the task against it.
 
-        `field` is the task's name in errors, such as "task" or "task[1]".
+        `field` is the task's name in errors, such as "task" or "task[1]". SFT's rows come
+        `with_answers`, and its training rows are neither sampled nor scored.
         """
         _check_types(task, field)
+        if with_answers and not held_out:
+            task = replace(task, reward=None, episode=None)
         rewards = []
         if held_out and task.eval_reward is not None:
             rewards = reward_functions(task.eval_reward, f"{field}.eval_reward")
@@ -53,6 +57,8 @@ class Split:
         prompt_column = task.prompt if isinstance(task.prompt, str) else None
         if prompt_column is not None:
             columns.append(prompt_column)
+        if with_answers:
+            columns += [name for name in (task.completion, "messages") if isinstance(name, str)]
         data: Any = task.eval_data if held_out else task.data
         table = open_table(
             data,
@@ -69,6 +75,19 @@ class Split:
     def signatures(self) -> list[Signature]:
         """The signatures of the rewards, and then that of the episode function if there is one."""
         return _signatures(self.rewards, self.episode_function)
+
+    def value_of(self, field: Literal["prompt", "completion"], row: int, values: Columns) -> Any:
+        """Return what that field of the task, a column or a function, gives for a row's values."""
+        source = self.task.prompt if field == "prompt" else self.task.completion
+        if isinstance(source, str):
+            if source not in values:
+                raise self.table.missing_column(row, source, f"task.{field}")
+            return values[source]
+        try:
+            return source(copy_row(values))
+        except Exception as error:
+            cause = describe_user_error(error)
+            raise ConfigError(f"on {self.table.place(row)}, task.{field} raised {cause}") from error
 
     def trust_functions(self) -> None:
         """Make a whole batch of errors from a user's function a warning, and not the run's end.
@@ -88,8 +107,9 @@ class Split:
 def _check_types(task: Task, field: str) -> None:
     if not isinstance(task.system, str | None):
         raise ConfigError(f"{field}.system must be a text, not {type(task.system).__name__}")
-    if not isinstance(task.prompt, str) and not callable(task.prompt):
-        raise ConfigError(f"{field}.prompt must be a column's name or a function of the row")
+    for name, source in (("prompt", task.prompt), ("completion", task.completion)):
+        if not isinstance(source, str) and not callable(source):
+            raise ConfigError(f"{field}.{name} must be a column's name or a function of the row")
     if not isinstance(task.images, str | None):
         raise ConfigError(f"{field}.images must be a column's name")
     if not isinstance(task.encoding, str | None):

@@ -32,6 +32,7 @@ from rlmesh.placement.kernel_choice import matmul_shapes
 from rlmesh.placement.placement import Placement
 from rlmesh.placement.sizing import check_fits, plan_placement
 from rlmesh.report.sinks import check_sinks
+from rlmesh.rollout.datasets import DatasetBuilder
 from rlmesh.rollout.epochs import steps_for_epochs
 from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges
@@ -56,6 +57,7 @@ class Plan:
     held_out: list[PromptDataset]  # for those that have any
     placement: Placement
     judges: Judges
+    datasets: DatasetBuilder  # for rows that come later
 
     def export_options(self, step: int) -> ExportOptions:
         """Return how the weights after `step` are to be written as a Hugging Face folder."""
@@ -92,6 +94,8 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     check_cluster(config.cluster, hardware.hosts)
     Algorithm.of(config.algorithm).check_loss(with_reference)
     train_splits, held_out_splits = _open_splits(config)
+    is_sft_run = config.algorithm.name == "sft" and bool(train_splits)
+    with_generator = not is_sft_run or any(split.rewards for split in held_out_splits.values())
     tokenizer, spec = open_model(config.model)
     spec = _with_vision(spec, config)
     chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
@@ -100,19 +104,11 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
             "The chat template has no tools, so the prompts explain them and <tool_call> tags."
         )
     image_loader = ImageLoader(spec.folder, config.images) if spec.vision else None
-    config.rollout.max_context = _max_context(config, spec)
+    config.rollout.max_context = _max_context(config, spec, with_generator)
     spec = _with_context(spec, config.rollout.max_context)
-    max_context = config.rollout.max_context
-
-    def datasets(splits: dict[int, Split], max_tokens: int) -> list[PromptDataset]:
-        max_length = max_context - max_tokens
-        return [
-            PromptDataset(split, task_index, chat, max_length, image_loader, spec.text_side_of)
-            for task_index, split in splits.items()
-        ]
-
-    train = datasets(train_splits, config.rollout.max_tokens)
-    held_out = datasets(held_out_splits, config.eval.max_tokens or config.rollout.max_tokens)
+    datasets = DatasetBuilder(config, chat, image_loader, spec.text_side_of)
+    train = [datasets.build(split, n, held_out=False) for n, split in train_splits.items()]
+    held_out = [datasets.build(split, n, held_out=True) for n, split in held_out_splits.items()]
     if train and config.epochs is not None:
         config.steps = steps_for_epochs(train, config.epochs, config.rollout.prompts)
         logger.info(f"epochs={config.epochs:g} sets steps={config.steps}.")
@@ -124,7 +120,9 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         _warn_of_partial_blocks(spec)
     all_splits = [*train_splits.values(), *held_out_splits.values()]
     judges = Judges(all_splits, config, hardware, prompt_tokens + config.rollout.max_tokens)
-    placement = plan_placement(config, spec, hardware, prompt_tokens, judges.models, with_reference)
+    placement = plan_placement(
+        config, spec, hardware, prompt_tokens, judges.models, with_reference, with_generator
+    )
     if not dry_run:
         check_fits(placement)
         _check_device(placement, config)
@@ -140,21 +138,24 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         "kernels": placement.kernels,
         "trainer": placement.trainer,
     }
-    return Plan(replace(config, **resolved), chat, train, held_out, placement, judges)
+    return Plan(replace(config, **resolved), chat, train, held_out, placement, judges, datasets)
 
 
 def _open_splits(config: Config) -> tuple[dict[int, Split], dict[int, Split]]:
     """Return the training rows and the held-out rows, by their tasks' indices."""
     tasks = tasks_of(config)
+    with_answers = config.algorithm.name == "sft"
     train = {}
     held_out = {}
     for index, task in enumerate(tasks):
         field = f"task[{index}]" if len(tasks) > 1 else "task"
-        train[index] = Split.open(task, field, held_out=False)
+        train[index] = Split.open(task, field, held_out=False, with_answers=with_answers)
         if task.eval_data is not None:
-            held_out[index] = Split.open(task, field, held_out=True)
+            held_out[index] = Split.open(task, field, held_out=True, with_answers=with_answers)
         elif task.eval_reward is not None:
             raise ConfigError(f"{field}.eval_reward needs {field}.eval_data")
+        elif with_answers and task.reward is not None:
+            logger.warning(f"{field}.reward is not used: with SFT it scores only {field}.eval_data")
     if tasks and config.eval.every and not held_out:
         raise ConfigError("eval.every needs task.eval_data")
     return train, held_out
@@ -247,7 +248,7 @@ def _with_context(spec: ModelSpec, max_context: int) -> ModelSpec:
     return chosen
 
 
-def _max_context(config: Config, spec: ModelSpec) -> int:
+def _max_context(config: Config, spec: ModelSpec, with_generator: bool) -> int:
     """Return `rollout.max_context` or its default, checked against the model and `max_tokens`."""
     limit = spec.max_positions
     field = "rollout.max_tokens"
@@ -260,7 +261,7 @@ def _max_context(config: Config, spec: ModelSpec) -> int:
         raise ConfigError(
             f"rollout.max_context={max_context} is past the model's {limit} positions"
         )
-    if max_tokens >= max_context:
+    if with_generator and max_tokens >= max_context:
         raise ConfigError(
             f"{field}={max_tokens} leaves no room for a prompt in a context of "
             f"{max_context}; lower it, or raise rollout.max_context (the model takes {limit})"

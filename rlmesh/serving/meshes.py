@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from rlmesh.errors import Fault, RunError
+from rlmesh.errors import ConfigError, Fault, RunError
 from rlmesh.mesh.faults import Launcher, Restarter, RetryBudget
 from rlmesh.mesh.processes import Cluster, Processes
 from rlmesh.mesh.role_mesh import RoleMesh
@@ -149,6 +149,11 @@ class Meshes:
 
     @property
     def _policy_router(self) -> Router:
+        if "generator" not in self.pools:
+            raise ConfigError(
+                "this run has no generator, as SFT starts one only to score task.eval_data with a "
+                "reward; to sample, open an rlmesh.Session on the run's model/ folder"
+            )
         return self.pools["generator"].router
 
     @property

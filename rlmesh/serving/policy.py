@@ -38,6 +38,8 @@ class Policy:
         self._config = config
         rollout = config.rollout
         self._default_sampling = Sampling(rollout.temperature, rollout.top_k, rollout.top_p)
+        if config.algorithm.name == "sft":  # its cross-entropy is of the model's own distribution
+            self._default_sampling = Sampling()
         self.is_published = True  # the masters are still those of the newest version
         self.has_gradient = False
 

@@ -231,6 +231,7 @@ SHAPES["google/gemma-4-E2B-it"] = {  # likewise
 }
 SHAPES["google/gemma-4-26B-A4B-it"] = {  # likewise
     "model_type": "gemma4_text",
+    "max_position_embeddings": 262_144,
     "vocab_size": 262_144,
     "num_hidden_layers": 30,
     "hidden_size": 2816,

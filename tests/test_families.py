@@ -77,9 +77,11 @@ def test_in_fp32_logprobs_and_gradients_are_those_of_transformers(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 def test_in_bf16_it_is_as_close_as_transformers(folder, device):
-    """It takes many batches, as in a few the routes that rounding happens to flip would decide."""
-    batches = map(test_accuracy.random_batch, range(24))
+    """Experts take many batches, as in a few the routes that rounding flips would decide."""
+    num_batches = 72 if tiny.spec_of(folder).num_experts else 24
+    batches = map(test_accuracy.random_batch, range(num_batches))
     test_accuracy.assert_as_close_as_transformers(folder, device, batches)
 
 

@@ -1,5 +1,6 @@
 """The configs that ship with rlmesh. Importing this registers them."""
 
+from .distillation import distill_smollm2
 from .families import rl_grpo_gpt_oss_20b, rl_grpo_qwen3_5_9b, rl_grpo_qwen3_5_35b_a3b
 from .fields import quickstart
 from .products import calculator
@@ -20,6 +21,7 @@ __all__ = [
     "alphabet_sort",
     "calculator",
     "dapo_math",
+    "distill_smollm2",
     "gsm8k",
     "judged_reviews",
     "quickstart",

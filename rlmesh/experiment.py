@@ -15,8 +15,10 @@ from rlmesh.config.fields import check_range
 from rlmesh.config.ranges import NonNegativeFloat, TemperatureOrGreedy
 from rlmesh.config.schema import Config
 from rlmesh.config.task import Reward
+from rlmesh.config.validation import check_group_size
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError, suggest
+from rlmesh.recipes.distill import distill_step, held_out_kl
 from rlmesh.recipes.evaluate import Measure, evaluate
 from rlmesh.recipes.rl import rl_step
 from rlmesh.recipes.sft import held_out_loss, sft_step
@@ -43,11 +45,13 @@ from rlmesh.weights import store
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-_STEPS: dict[str, Any] = {
-    "sft": sft_step
-}  # each recipe's step by `algorithm.name`, except for RL's
+# Each recipe's step by `algorithm.name`, except for RL's.
+_STEPS: dict[str, Any] = {"sft": sft_step, "distill": distill_step}
 # What makes a recipe's held-out measure of a session and a config, by `algorithm.name`.
-_MEASURES: dict[str, Callable[[Session, Config], Measure]] = {"sft": held_out_loss}
+_MEASURES: dict[str, Callable[[Session, Config], Measure]] = {
+    "sft": held_out_loss,
+    "distill": held_out_kl,
+}
 
 
 class Experiment:
@@ -173,6 +177,7 @@ class Experiment:
         new_reward_names = None
         new_splits: dict[PromptDataset, Split] = {}
         if reward is not None:
+            check_group_size(self._config)
             train = self._train_dataset(task)
             new_splits = self._splits_with_reward(train, reward)
             task_index = train.task_index

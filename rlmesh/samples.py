@@ -1,7 +1,7 @@
 """Sampled sequences as arrays: the public `Sample`, and episodes that are made of samples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -128,6 +128,19 @@ def sample_of(
         images=images,
     )
     return Sample(tokens, logprobs, "", output.finish, output.version, origin=origin)
+
+
+def untruncated(sample: Sample) -> Sample:
+    """Return a sample that the trainer scores at this one's temperature, without top-k or top-p."""
+    assert sample.origin is not None
+    sampling = Sampling(sample.origin.sampling.temperature)
+    return replace(sample, origin=replace(sample.origin, sampling=sampling))
+
+
+def is_left_out(episode: Episode) -> bool:
+    """Tell whether an episode or a reward of it has failed. To have no reward is no failure."""
+    has_failed = episode.finish == "error" or not episode.sampled_tokens
+    return episode.reward is None and (has_failed or bool(episode.rewards))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,7 +59,8 @@ class Session:
     Args:
         config: Its model, layout, optimizer and algorithm apply. Its `rollout` gives the defaults
             of `sample`, and sizes the generator's cache. The roles' logs go to `out`, if set.
-        reference: Start the reference model although `algorithm.kl` is 0.
+        reference: Start the reference model although `algorithm.kl` is 0, and
+            `config.reference.model` is not set.
     """
 
     def __init__(self, config: Config, *, reference: bool = False) -> None:

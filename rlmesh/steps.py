@@ -23,7 +23,7 @@ class Batch:
     stopwatch: Stopwatch
     groups: list[list[ArrayEpisode]] = field(default_factory=list)
     groups_to_train: list[list[ArrayEpisode]] = field(default_factory=list)  # after resampling
-    # By group, episode and sequence, where there is a KL term.
+    # By group, episode and sequence, where there is a KL term or a teacher.
     reference_logprobs: dict[tuple[int, int, int], np.ndarray] = field(default_factory=dict)
 
     @property
@@ -59,6 +59,7 @@ class StepLog:
     last_step: int  # nothing is sampled for a later one
     position: tuple[int, ...]  # before the step: the rows drawn from each task
     lr: float | None = None
+    kl: float | None = None  # the recipe's own measure, in place of the KL term's
     batch: Batch | None = None
     parities: list[Parity | None] = field(default_factory=list)  # besides those of the updates
     updates: list[tuple[ForwardBackwardResult, OptimStepResult]] = field(default_factory=list)

@@ -141,6 +141,8 @@ _ALGORITHMS = {
         surrogate=losses.clipped_weight_loss, mean_over="tokens", clip_low=1, clip_high=4
     ),
     "sft": Algorithm(mean_over="tokens", loss=losses.cross_entropy),
+    # The advantage is not standardised, so that a reward's weight sets it against the teacher.
+    "distill": Algorithm(advantages.centered, mean_over="tokens"),
 }
 
 

@@ -56,7 +56,6 @@ def _is_plain_number(value: Any) -> bool:
 
 NonNegativeInt = Annotated[int, Ge(0), MustBe("at least 0")]
 PositiveInt = Annotated[int, Gt(0), MustBe("above 0")]
-GroupSize = Annotated[int, Ge(2), MustBe("at least 2, as samples are compared in a group")]
 
 FiniteFloat = Annotated[float, Interval(gt=-inf, lt=inf), MustBe("a finite number")]
 NonNegativeFloat = Annotated[float, Interval(ge=0, lt=inf), MustBe("at least 0")]

@@ -10,7 +10,6 @@ from rlmesh.config.ranges import (
     AdamEpsilon,
     Betas,
     FiniteFloat,
-    GroupSize,
     HeartbeatTimeout,
     IsoDate,
     NonBlankPath,
@@ -60,8 +59,8 @@ class RolloutConfig:
 
     # The number of prompts in a step.
     prompts: PositiveInt = 8
-    # The number of samples of each prompt.
-    group_size: GroupSize = 8
+    # The number of samples of each prompt. Rewards need at least 2, to be compared.
+    group_size: PositiveInt = 8
     # The most tokens that are sampled in one turn.
     max_tokens: PositiveInt = 256
     # The most turns of the model in an episode, tool calls included.
@@ -113,8 +112,8 @@ class AlgorithmConfig:
     """The objective."""
 
     # The algorithm, which sets the advantage, the loss and the defaults below.
-    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo", "sft"] = "grpo"
-    # The weight of the KL term against the starting model. With 0, no reference model starts.
+    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "gspo", "cispo", "sft", "distill"] = "grpo"
+    # The weight of the KL term against the reference model. With 0, RL starts no reference.
     kl: NonNegativeFloat = 0.0
     # The weight of the entropy bonus, which is subtracted from the loss.
     entropy: NonNegativeFloat = 0.0
@@ -193,8 +192,12 @@ class GeneratorConfig:
 
 @dataclass(slots=True, kw_only=True)
 class ReferenceConfig:
-    """The ranks of the frozen model that the KL term measures against."""
+    """The frozen model that the KL term measures against, or that distillation learns from."""
 
+    # A hub name or a folder, with the same tokenizer as `model`. None is the starting model.
+    model: NonBlankPath | None = None
+    # The precision of that model's layers' matmuls. None is the run's.
+    precision: Literal["bf16", "fp8"] | None = None
     # The tensor-parallel size.
     tp: PositiveInt = 1
     # The expert-parallel size, out of the tp ranks. None is the largest possible.

@@ -1,5 +1,6 @@
 """The checks that need nothing but the config: its fields, and the rules between them."""
 
+import logging
 import re
 from dataclasses import fields, replace
 from typing import Any
@@ -16,6 +17,8 @@ from rlmesh.config.schema import (
 )
 from rlmesh.config.task import Task
 from rlmesh.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 # The fields of a `Judge` that apply only if the run serves its model. Judges that share a pool of
 # replicas must agree on them.
@@ -51,6 +54,7 @@ def validated(config: Config, with_task: bool = True) -> Config:
     _check_rewards(config)
     if config.algorithm.name == "sft":
         _check_sft(config)
+    _check_reference(config)
     return config
 
 
@@ -109,6 +113,20 @@ def tasks_of(config: Config) -> list[Task]:
     return config.task if isinstance(config.task, list) else [config.task]
 
 
+def uses_reference(algorithm: AlgorithmConfig) -> bool:
+    """Tell whether the reference model scores every episode that is trained on."""
+    return bool(algorithm.kl) or algorithm.name == "distill"
+
+
+def check_group_size(config: Config) -> None:
+    """Raise ConfigError if a run that trains on rewards has nothing to compare them with."""
+    if config.rollout.group_size < 2 and config.algorithm.name != "sft":
+        raise ConfigError(
+            f"rollout.group_size={config.rollout.group_size} must be at least 2, as rewards are "
+            "compared in a group"
+        )
+
+
 def _check_rewards(config: Config) -> None:
     name = config.algorithm.name
     if name not in ("sft", "distill") and any(task.reward is None for task in tasks_of(config)):
@@ -116,6 +134,36 @@ def _check_rewards(config: Config) -> None:
             f"algorithm.name={name!r} needs a reward in each task; only 'sft' and 'distill' "
             "train without one"
         )
+    if any(task.reward is not None for task in tasks_of(config)):
+        check_group_size(config)
+
+
+def _check_reference(config: Config) -> None:
+    algorithm = config.algorithm
+    tasks = tasks_of(config)  # a session has none, and may ask the reference whatever it likes
+    if config.reference.model is None and config.reference.precision is not None:
+        raise ConfigError("reference.precision needs reference.model")
+    if config.reference.model is not None and tasks and not uses_reference(algorithm):
+        raise ConfigError("reference.model needs algorithm.name='distill', or algorithm.kl above 0")
+    if algorithm.name != "distill":
+        return
+    if algorithm.kl:
+        raise ConfigError(
+            f"algorithm.kl={algorithm.kl} must be 0 with algorithm.name='distill': the reference "
+            "is the teacher, and the KL from it is in each token's advantage"
+        )
+    if algorithm.resamples:
+        raise ConfigError(
+            f"algorithm.resamples={algorithm.resamples} must be 0 with algorithm.name='distill': "
+            "a group whose rewards are equal still learns from the teacher"
+        )
+    if tasks and all(task.reward is None for task in tasks):
+        if algorithm.advantage is not None:
+            raise ConfigError("algorithm.advantage needs a task with a reward")
+        if config.reference.model is None:
+            logger.warning(
+                "reference.model is not set, so the student is its own teacher and learns nothing"
+            )
 
 
 def _check_sft(config: Config) -> None:

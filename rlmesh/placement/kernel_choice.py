@@ -1,6 +1,6 @@
 """Choose the set of kernels for the hardware, and refuse a config that it cannot run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
@@ -12,24 +12,33 @@ from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import Hardware
 
 
-def kernels_for_model(
-    config: Config, spec: ModelSpec, hardware: Hardware, ranks: list[Ranks]
+def kernels_for_models(
+    config: Config, shards: Sequence[tuple[ModelSpec, Ranks]], hardware: Hardware
 ) -> str:
-    """Return the name of the kernels for a model that is sharded in each of these ways."""
-    if not devices.has_all_floats(hardware.device):
-        if spec.fp8:
-            raise ConfigError(f"the {hardware.name} has no FP8; leave precision at its default")
-        if config.kernels == "torch-fp64":
-            raise ConfigError(f"the {hardware.name} has no fp64; leave kernels at its default")
-    if config.attention != "varlen" and hardware.device != "cpu" and not hardware.is_nvidia:
-        raise ConfigError(f"attention={config.attention!r} needs one of NVIDIA's cards")
-    check_attention_backend(config.attention, spec)
-    kernels = choose_kernels(config.kernels, hardware, lambda: matmul_shapes(spec, ranks))
+    """Return the name of the one set of kernels that runs all these shards of models."""
+    for spec, _ in shards:
+        check_model(config, spec, hardware)
+    if config.kernels == "torch-fp64" and not devices.has_all_floats(hardware.device):
+        raise ConfigError(f"the {hardware.name} has no fp64; leave kernels at its default")
+
+    def shapes() -> set[tuple[int, int]]:
+        return {shape for spec, ranks in shards for shape in matmul_shapes(spec, [ranks])}
+
+    kernels = choose_kernels(config.kernels, hardware, shapes)
     if config.attention == "xformers" and kernels != "triton":
         raise ConfigError(
             "attention='xformers' needs one of NVIDIA's cards, with the Triton kernels"
         )
     return kernels
+
+
+def check_model(config: Config, spec: ModelSpec, hardware: Hardware) -> None:
+    """Raise ConfigError if the hardware or the attention backend cannot run the model."""
+    if spec.fp8 and not devices.has_all_floats(hardware.device):
+        raise ConfigError(f"the {hardware.name} has no FP8; leave precision at its default")
+    if config.attention != "varlen" and hardware.device != "cpu" and not hardware.is_nvidia:
+        raise ConfigError(f"attention={config.attention!r} needs one of NVIDIA's cards")
+    check_attention_backend(config.attention, spec)
 
 
 def check_attention_backend(backend: str, spec: ModelSpec) -> None:

@@ -42,6 +42,7 @@ class Placement:
     num_versions: int  # of the weights that are published at one time; 0 without a generator
     rank_bytes: dict[str, int]  # the memory planned for one rank, by `Role.pool`
     judges: dict[str, JudgeModel]
+    teacher: ModelSpec | None = None  # `reference.model`, which the reference runs if it is set
 
     @property
     def trainer_peak_flops(self) -> float | None:
@@ -53,7 +54,9 @@ class Placement:
         return [role for role in self.roles if role.kind == kind]
 
     def for_role(self, role: Role) -> "Placement":
-        """Return the placement to build `role` from. A judge's has the judge's own model."""
+        """Return the placement to build `role` from. A judge or a teacher has its own model."""
+        if role.kind == "reference" and self.teacher is not None:
+            return replace(self, spec=self.teacher)
         if role.judge is None:
             return self
         judge = self.judges[role.judge]

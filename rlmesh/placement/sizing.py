@@ -19,7 +19,7 @@ from rlmesh.models.spec import ModelSpec
 from rlmesh.parallel.sharding import Ranks, Sharding
 from rlmesh.placement.cache_sizing import CacheSizer, Workload
 from rlmesh.placement.hardware import Hardware
-from rlmesh.placement.kernel_choice import kernels_for_model
+from rlmesh.placement.kernel_choice import kernels_for_models
 from rlmesh.placement.memory import MemoryEstimator
 from rlmesh.placement.placement import JudgeModel, Placement
 from rlmesh.placement.roles import Role, RoleKind, assign_devices, candidate_slots, replica_name
@@ -34,22 +34,25 @@ def plan_placement(
     judges: dict[str, JudgeModel],
     with_reference: bool,
     with_generator: bool = True,
+    teacher: ModelSpec | None = None,
 ) -> Placement:
     """Assign devices to all roles, and fit the trainer and the KV cache into their memory.
 
     Free memory decides only what changes no result: activation recomputation, and the size of the
-    KV cache. The placement may still be too large, which `check_fits` tells.
+    KV cache. The placement may still be too large, which `check_fits` tells. The reference runs
+    `teacher`, or without one the policy's own model.
     """
     rollout = config.rollout
     assert rollout.max_context is not None
-    shardings = _shardings(config, spec, with_reference)
+    shardings = _shardings(config, spec, (teacher or spec) if with_reference else None)
     if not with_generator:
         del shardings["generator"]
-    ranks = {kind: Ranks.of(sharding, 0, spec) for kind, sharding in shardings.items()}
+    specs = {kind: teacher if teacher and kind == "reference" else spec for kind in shardings}
+    ranks = {kind: Ranks.of(sharding, 0, specs[kind]) for kind, sharding in shardings.items()}
     roles = _assign_roles(shardings, config.generator.replicas, judges, hardware)
-    kernels = kernels_for_model(config, spec, hardware, list(ranks.values()))
+    kernels = kernels_for_models(config, [(specs[kind], ranks[kind]) for kind in ranks], hardware)
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
-    decoders = {kind: Decoder(spec, KERNELS[kernels], shard) for kind, shard in ranks.items()}
+    decoders = {kind: Decoder(specs[kind], KERNELS[kernels], ranks[kind]) for kind in ranks}
     memory = {
         kind: MemoryEstimator(decoder, hardware.device, truncates)
         for kind, decoder in decoders.items()
@@ -82,6 +85,7 @@ def plan_placement(
             num_versions=num_versions,
             rank_bytes=rank_bytes,
             judges=judges,
+            teacher=teacher,
         )
 
     def recomputes_beside(limits: Limits) -> bool:
@@ -113,7 +117,7 @@ def size_judge(
     """
     sharding = make_sharding("Judge", spec, 1, judge.tp, judge.ep)
     ranks = Ranks.of(sharding, 0, spec)
-    kernels = kernels_for_model(config, spec, hardware, [ranks])
+    kernels = kernels_for_models(config, [(spec, ranks)], hardware)
     decoder = Decoder(spec, KERNELS[kernels], ranks)
     memory = MemoryEstimator(decoder, hardware.device, truncates=False)
     smallest = generator_limits(hardware.device, max_context)
@@ -146,15 +150,19 @@ def generator_limits(device_type: str, max_context: int) -> Limits:
 def check_fits(placement: Placement) -> None:
     """Raise ConfigError if more memory is planned on any device than is free there."""
     if any(size > placement.free_bytes(slot) for slot, size in placement.planned_bytes().items()):
+        for_reference = "set algorithm.kl=0 to drop the reference"
+        if placement.teacher is not None:
+            for_reference = "set reference.precision='fp8'"
         raise ConfigError(
             f"the run does not fit in memory. {placement.describe()}\nLower "
-            "trainer.microbatch_tokens, rollout.max_context or rollout.staleness, set "
-            "algorithm.kl=0 to drop the reference, or on GPUs set trainer.offload_optimizer or "
-            "shard over more of them"
+            "trainer.microbatch_tokens, rollout.max_context or rollout.staleness, "
+            f"{for_reference}, or on GPUs set trainer.offload_optimizer or shard over more of them"
         )
 
 
-def _shardings(config: Config, spec: ModelSpec, with_reference: bool) -> dict[RoleKind, Sharding]:
+def _shardings(
+    config: Config, spec: ModelSpec, reference_spec: ModelSpec | None
+) -> dict[RoleKind, Sharding]:
     trainer = config.trainer
     generator = config.generator
     reference = config.reference
@@ -162,8 +170,10 @@ def _shardings(config: Config, spec: ModelSpec, with_reference: bool) -> dict[Ro
         "trainer": make_sharding("trainer", spec, trainer.dp, trainer.tp, trainer.ep),
         "generator": make_sharding("generator", spec, 1, generator.tp, generator.ep),
     }
-    if with_reference:
-        shardings["reference"] = make_sharding("reference", spec, 1, reference.tp, reference.ep)
+    if reference_spec is not None:
+        shardings["reference"] = make_sharding(
+            "reference", reference_spec, 1, reference.tp, reference.ep
+        )
     return shardings
 
 

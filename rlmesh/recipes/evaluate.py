@@ -11,6 +11,7 @@ import numpy as np
 from rlmesh.rollout.episodes import RngStream
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.prompts import Prompt, PromptDataset
+from rlmesh.rollout.split import Split
 from rlmesh.samples import ArrayEpisode, with_lists
 from rlmesh.steps import EvaluatedSet, RewardInfo, RowTotal
 from rlmesh.types import Episode
@@ -39,7 +40,8 @@ async def evaluate(
 ) -> list[EvaluatedSet]:
     """Return what one version of the weights makes of each set, or of `max_rows` rows of each.
 
-    A set without rewards is not sampled if there is a measure that needs no samples.
+    A set without rewards is not sampled if there is a measure that needs no samples. Greedy
+    answers are no samples, so for a measure that needs some, the rows are then answered once more.
     """
     prompts = await asyncio.to_thread(_prompts_of, datasets, max_rows)
     needs_samples = measure is None or measure.needs_samples
@@ -47,15 +49,23 @@ async def evaluate(
         set_prompts if needs_samples or dataset.split.rewards else []
         for dataset, set_prompts in zip(datasets, prompts, strict=True)
     ]
-    episodes = await _sample(rollout_manager, datasets, to_sample, version)
+    config = rollout_manager.config
+    splits = [dataset.split for dataset in datasets]
+    episodes = await _sample(rollout_manager, splits, to_sample, config.eval.temperature, version)
+    measured = episodes
+    if measure is not None and measure.needs_samples and not config.eval.temperature:
+        splits = [replace(split, rewards=[]) for split in splits]
+        temperature = config.rollout.temperature
+        measured = await _sample(rollout_manager, splits, prompts, temperature, version)
 
     results = []
-    for dataset, set_prompts, set_episodes in zip(datasets, prompts, episodes, strict=True):
+    by_set = zip(datasets, prompts, episodes, measured, strict=True)
+    for dataset, set_prompts, set_episodes, set_measured in by_set:
         num_skipped = len(_chosen_rows(dataset, max_rows)) - len(set_prompts)
         dataset.report_skipped(num_skipped)
         measures = {}
         if measure is not None:
-            measures[measure.name] = await _row_totals(measure, set_prompts, set_episodes)
+            measures[measure.name] = await _row_totals(measure, set_prompts, set_measured)
         results.append(
             EvaluatedSet(
                 task=dataset.task_name,
@@ -93,19 +103,20 @@ def _prompts_of(datasets: Sequence[PromptDataset], max_rows: int | None) -> list
 
 async def _sample(
     rollout_manager: RolloutManager,
-    datasets: Sequence[PromptDataset],
+    splits: Sequence[Split],
     prompts: list[list[Prompt]],
+    temperature: float,
     version: int,
 ) -> list[list[ArrayEpisode]]:
     """Return the scored episodes of each set's prompts. All sets are sampled at the same time."""
     if not any(prompts):
         return [[] for _ in prompts]
     config = rollout_manager.config.eval
-    rollout = rollout_manager.rollout(datasets, RngStream.EVAL, config.temperature, version)
+    rollout = rollout_manager.rollout([], RngStream.EVAL, temperature, version)
     # A task may have several sets, so here a prompt's task is the index of its set.
     rollout = replace(
         rollout,
-        splits={index: dataset.split for index, dataset in enumerate(datasets)},
+        splits=dict(enumerate(splits)),
         config=replace(rollout.config, max_tokens=config.max_tokens or rollout.config.max_tokens),
     )
     numbered = [replace(one, task=index) for index, some in enumerate(prompts) for one in some]

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.config.schema import AlgorithmConfig, Config
+from rlmesh.config.validation import uses_reference
 from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.steps import Batch
 
@@ -17,7 +18,7 @@ class Minibatch:
 
     episodes: list[ArrayEpisode]  # that are trained on
     samples: list[Sample]  # their sequences
-    advantages: list[float]
+    advantages: Sequence[float | np.ndarray]  # for each sample, or for each of its tokens
     all_samples: list[Sample]  # that the loss is a mean over, with those that add nothing to it
     reference_logprobs: list[np.ndarray] | None
     proximal_logprobs: list[np.ndarray] | None = None
@@ -68,11 +69,11 @@ def _minibatch(given: list[ArrayEpisode], batch: Batch, config: AlgorithmConfig)
     # A masked episode still counts as an episode, but as one without tokens.
     counted = episodes if Algorithm.of(config).mean_over == "tokens" else given
     all_samples = [sample for episode in counted for sample in episode.samples]
-    if not config.kl and not config.entropy and config.loss is None:
+    if not uses_reference(config) and not config.entropy and config.loss is None:
         episodes = [episode for episode in episodes if episode.advantage] or episodes[:1]
     places = Batch.sequences(episodes)
     references = None
-    if config.kl:
+    if uses_reference(config):
         references = [batch.reference_logprobs[e.group, e.episode, n] for e, n in places]
     return Minibatch(
         episodes=episodes,

@@ -3,10 +3,10 @@
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.schedule import learning_rate
 from rlmesh.config.schema import Config
-from rlmesh.recipes.minibatches import episodes_to_check, split_into_minibatches
+from rlmesh.recipes.minibatches import Minibatch, episodes_to_check, split_into_minibatches
 from rlmesh.rollout.batches import BatchQueue
 from rlmesh.session import Session
-from rlmesh.steps import StepLog
+from rlmesh.steps import Batch, StepLog
 
 
 async def rl_step(session: Session, batches: BatchQueue, config: Config, log: StepLog) -> None:
@@ -24,6 +24,13 @@ async def rl_step(session: Session, batches: BatchQueue, config: Config, log: St
         group[:] = algorithm.with_advantages(group)
     minibatches = split_into_minibatches(batch, config.algorithm)
 
+    await train_on(session, batch, minibatches, config, log)
+
+
+async def train_on(
+    session: Session, batch: Batch, minibatches: list[Minibatch], config: Config, log: StepLog
+) -> None:
+    """Make an update for each of a batch's minibatches, and give the generators the result."""
     # The first forward pass checks its own samples against the generator. Check some others too.
     unchecked = episodes_to_check(batch, minibatches, config)
     log.parities.append(await session.check_parity_async(unchecked))

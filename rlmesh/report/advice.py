@@ -37,7 +37,8 @@ class Adviser:
     def _cut_off_completions(self, episodes: Sequence[Episode]) -> str | None:
         """Return a warning if most completions hit the length limit, and ending earns no more."""
         cut_off = [episode.reward for episode in episodes if episode.finish == "length"]
-        if 2 * len(cut_off) <= len(episodes):
+        has_rewards = any(episode.rewards or episode.reward is not None for episode in episodes)
+        if 2 * len(cut_off) <= len(episodes) or not has_rewards:
             return None
         ended_reward = mean(episode.reward for episode in episodes if episode.finish != "length")
         # Where ending earns more, the reward is already teaching the model to be brief.

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
+from rlmesh.samples import is_left_out
 from rlmesh.steps import StepLog
 from rlmesh.timing import Stopwatch
 from rlmesh.types import Episode, ForwardBackwardResult, Metrics, OptimStepResult
@@ -61,7 +62,7 @@ def episode_metrics(
         "sampled_tokens": num_tokens,
         "sampled_tokens_per_second": num_tokens / stopwatch.seconds["generate"],
         "cut_off_episodes": sum(episode.finish == "length" for episode in episodes),
-        "left_out_episodes": sum(episode.reward is None for episode in episodes),
+        "left_out_episodes": sum(map(is_left_out, episodes)),
         "tied_groups": sum(len(rewards) == 1 for rewards in group_rewards.values()),
     }
 
@@ -81,6 +82,8 @@ def step_metrics(
     else:
         line = episode_metrics(log.step, batch.episodes, batch.stopwatch, is_mix)
     line |= update_metrics(log.updates, batch.stopwatch, peak_flops)
+    if log.kl is not None:
+        line["kl"] = log.kl
     line |= batch.stopwatch.metrics()
     line |= {"skipped_prompts": batch.skipped_prompts, "lr": log.lr}
     parities = [*log.parities, *(result.parity for result, _ in log.updates)]

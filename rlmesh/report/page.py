@@ -143,7 +143,8 @@ def _thumbnail_html(image: dict[str, str]) -> str:
 
 def _episode_html(episode: dict[str, Any]) -> str:
     """Return a table row with an episode's rewards, advantage, finish, turns and verdicts."""
-    reward = _format_score(episode["reward"])
+    needs_no_reward = episode["advantage"] is not None and not episode["rewards"]
+    reward = "none" if needs_no_reward else _format_score(episode["reward"])
     if len(episode["rewards"]) > 1:
         for name, value in episode["rewards"].items():
             reward += f"<br><small>{escape_text(name)} {_format_score(value)}</small>"

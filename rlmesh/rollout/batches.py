@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlmesh.algorithms.algorithm import Algorithm
+from rlmesh.config.validation import uses_reference
 from rlmesh.rollout.episodes import RngStream
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.mix import draw_prompts, draw_replacements
@@ -36,8 +37,8 @@ class BatchQueue:
     ) -> None:
         """Create an empty queue.
 
-        `reference_logprobs` is called only if there is a KL term. `run_start_s` is the value of
-        `time.perf_counter` at which the run began.
+        `reference_logprobs` is called only for a KL term or a teacher. `run_start_s` is the value
+        of `time.perf_counter` at which the run began.
         """
         self._rollout_manager = rollout_manager
         self._tasks = tasks
@@ -130,8 +131,8 @@ class BatchQueue:
         batch.groups += [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
     async def _add_reference_logprobs(self, batch: Batch, episodes: list[ArrayEpisode]) -> None:
-        """Store the reference's log-probs of the episodes in the batch, if there is a KL term."""
-        if not self._config.algorithm.kl or not episodes:
+        """Store the reference's log-probs of the episodes in the batch, if they are needed."""
+        if not uses_reference(self._config.algorithm) or not episodes:
             return
         sequences = Batch.sequences(episodes)
         samples = [episode.samples[index] for episode, index in sequences]

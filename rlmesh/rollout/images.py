@@ -37,7 +37,7 @@ class ImageLoader:
     def __init__(self, model: Path, config: ImagesConfig) -> None:
         self.config = config
         self.processor = load_processor(model, config.processor_args)
-        self._cached_tokens_and_grid = lru_cache(_CACHED_SIZES)(self._tokens_and_grid)
+        self._cached_tokens_and_grid = lru_cache(_CACHED_SIZES)(self.tokens_and_grid)
         self._checked_pixels = 0
 
     def check(self, source: Any, folder: Path, where: str) -> str:
@@ -75,7 +75,7 @@ class ImageLoader:
             thumbnail=encode_image(image, "JPEG"),
         )
 
-    def _tokens_and_grid(self, size: tuple[int, int]) -> tuple[tuple[int, ...], Any]:
+    def tokens_and_grid(self, size: tuple[int, int]) -> tuple[tuple[int, ...], Any]:
         """Return `Image.tokens` and `Image.grid`, which depend on nothing but the image's size."""
         processor = self.processor
         blank = PIL.Image.new("RGB", size)

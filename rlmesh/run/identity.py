@@ -14,6 +14,7 @@ from typing import Any
 
 from rlmesh.chat.format import ChatFormat
 from rlmesh.data.table import copy_row
+from rlmesh.models.spec import ModelSpec
 from rlmesh.rewards.function import name_of
 from rlmesh.rollout.digests import column_digests, digest
 from rlmesh.rollout.prompts import PromptDataset
@@ -52,6 +53,8 @@ def identity(plan: Plan) -> Identity:
         "tasks": names if len(names) > 1 else [""],
         "inputs": [_inputs(train, held_out.get(train.task_index)) for train in plan.train],
     }
+    if teacher := _teacher_identity(plan):
+        record["reference"] = teacher
     return Identity(record, cache(lambda: _legacy_identity(plan)))
 
 
@@ -62,11 +65,8 @@ def reward_names(split: Split) -> list[str]:
 def model_identity(plan: Plan) -> Record:
     """Describe the weights that a checkpoint fits."""
     spec = plan.placement.spec
-    model = spec.fingerprint
-    if spec.is_long_context:
-        model = f"{model} with the long RoPE table, by rollout.max_context"
     return {
-        "model": model,
+        "model": _weights(spec),
         "precision": plan.config.precision,
         "seed": plan.config.seed,
         "trainer": {
@@ -75,6 +75,21 @@ def model_identity(plan: Plan) -> Record:
             "vision": plan.config.trainer.vision,
         },
     }
+
+
+def _weights(spec: ModelSpec) -> str | None:
+    if spec.is_long_context:
+        return f"{spec.fingerprint} with the long RoPE table, by rollout.max_context"
+    return spec.fingerprint
+
+
+def _teacher_identity(plan: Plan) -> str | None:
+    """Describe `reference.model`, unless it is not set or is the starting model all the same."""
+    teacher = plan.placement.teacher
+    spec = plan.placement.spec
+    if teacher is None or (_weights(teacher), teacher.fp8) == (_weights(spec), spec.fp8):
+        return None
+    return f"{_weights(teacher)} in {'fp8' if teacher.fp8 else 'bf16'}"
 
 
 def _inputs(train: PromptDataset, held_out: PromptDataset | None) -> Record:

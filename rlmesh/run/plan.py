@@ -13,7 +13,7 @@ import torch
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import Config
-from rlmesh.config.validation import tasks_of, validated
+from rlmesh.config.validation import tasks_of, uses_reference, validated
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import devices, xformers
 from rlmesh.kernels.quantize import BLOCK
@@ -38,6 +38,7 @@ from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
+from rlmesh.run.teacher import check_images, fetch_teacher, open_teacher
 from rlmesh.store.folder import check_out, recorded_config
 
 logger = logging.getLogger(__name__)
@@ -79,14 +80,15 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     check_out(config.out)
     check_sinks(config.report.sinks)
     config.chat.date = config.chat.date or _start_date(config)
-    return _plan(config, bool(config.algorithm.kl), dry_run)
+    return _plan(config, uses_reference(config.algorithm), dry_run)
 
 
 def make_session_plan(config: Config, with_reference: bool) -> Plan:
     """Return the plan of a session, which has only meshes. Any task of the config is ignored."""
     config = validated(config, with_task=False)
     config.chat.date = config.chat.date or date.today().isoformat()
-    return _plan(config, with_reference or bool(config.algorithm.kl), dry_run=False)
+    is_implied = uses_reference(config.algorithm) or config.reference.model is not None
+    return _plan(config, with_reference or is_implied, dry_run=False)
 
 
 def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
@@ -104,14 +106,18 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
             "The chat template has no tools, so the prompts explain them and <tool_call> tags."
         )
     image_loader = ImageLoader(spec.folder, config.images) if spec.vision else None
-    config.rollout.max_context = _max_context(config, spec, with_generator)
+    teacher = open_teacher(config, tokenizer, spec, hardware) if with_reference else None
+    config.rollout.max_context = _max_context(config, spec, teacher, with_generator)
     spec = _with_context(spec, config.rollout.max_context)
+    teacher = teacher and teacher.for_context(config.rollout.max_context)
     datasets = DatasetBuilder(config, chat, image_loader, spec.text_side_of)
     train = [datasets.build(split, n, held_out=False) for n, split in train_splits.items()]
     held_out = [datasets.build(split, n, held_out=True) for n, split in held_out_splits.items()]
     if train and config.epochs is not None:
         config.steps = steps_for_epochs(train, config.epochs, config.rollout.prompts)
         logger.info(f"epochs={config.epochs:g} sets steps={config.steps}.")
+    if teacher and image_loader and any(dataset.num_images for dataset in (*train, *held_out)):
+        check_images(config, teacher, image_loader)
     prompt_tokens = _typical_prompt_tokens(train)
     spec = _with_lora_and_precision(spec, config)
     if config.export_precision == "fp8":
@@ -121,7 +127,14 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     all_splits = [*train_splits.values(), *held_out_splits.values()]
     judges = Judges(all_splits, config, hardware, prompt_tokens + config.rollout.max_tokens)
     placement = plan_placement(
-        config, spec, hardware, prompt_tokens, judges.models, with_reference, with_generator
+        config,
+        spec,
+        hardware,
+        prompt_tokens,
+        judges.models,
+        with_reference,
+        with_generator,
+        teacher,
     )
     if not dry_run:
         check_fits(placement)
@@ -132,7 +145,8 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[placement.kernels]))
         judges.fetch_weights()
         spec = replace(spec, fingerprint=fingerprint(spec.folder))
-        placement = replace(placement, spec=spec, judges=judges.models)
+        teacher = teacher and fetch_teacher(config, teacher)
+        placement = replace(placement, spec=spec, judges=judges.models, teacher=teacher)
     resolved: dict[str, Any] = {
         "device": hardware.device,
         "kernels": placement.kernels,
@@ -193,17 +207,17 @@ def _check_device(placement: Placement, config: Config) -> None:
     """
     hardware = placement.hardware
     kernels = KERNELS[placement.kernels]
-    spec = placement.spec
     if config.attention == "xformers":
         xformers.check_installed()
     if hardware.device == "cpu" or kernels.fused or config.cluster.launcher != "local":
         return
-    roles = (role for role in placement.roles if role.judge is None)
-    shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
-    problems = check_batch_invariance(
-        kernels, shapes, devices.claim(0), spec.attention_shapes, spec.kernel_checks
-    )
-    require_exactness(problems, hardware.name, config.exact)
+    for spec in filter(None, (placement.spec, placement.teacher)):
+        roles = (role for role in placement.roles if placement.for_role(role).spec is spec)
+        shapes = matmul_shapes(spec, (Ranks.of(role.sharding, 0, spec) for role in roles))
+        problems = check_batch_invariance(
+            kernels, shapes, devices.claim(0), spec.attention_shapes, spec.kernel_checks
+        )
+        require_exactness(problems, hardware.name, config.exact)
     torch.accelerator.empty_cache()
 
 
@@ -248,9 +262,15 @@ def _with_context(spec: ModelSpec, max_context: int) -> ModelSpec:
     return chosen
 
 
-def _max_context(config: Config, spec: ModelSpec, with_generator: bool) -> int:
-    """Return `rollout.max_context` or its default, checked against the model and `max_tokens`."""
+def _max_context(
+    config: Config, spec: ModelSpec, teacher: ModelSpec | None, with_generator: bool
+) -> int:
+    """Return `rollout.max_context` or its default, checked against the models and `max_tokens`."""
     limit = spec.max_positions
+    model = "the model"
+    if teacher is not None and teacher.max_positions < limit:
+        limit = teacher.max_positions
+        model = "reference.model"
     field = "rollout.max_tokens"
     max_tokens = config.rollout.max_tokens
     if config.eval.max_tokens is not None and config.eval.max_tokens > max_tokens:
@@ -258,12 +278,10 @@ def _max_context(config: Config, spec: ModelSpec, with_generator: bool) -> int:
         max_tokens = config.eval.max_tokens
     max_context = config.rollout.max_context or min(max_tokens + _DEFAULT_PROMPT_TOKENS, limit)
     if max_context > limit:
-        raise ConfigError(
-            f"rollout.max_context={max_context} is past the model's {limit} positions"
-        )
+        raise ConfigError(f"rollout.max_context={max_context} is past {model}'s {limit} positions")
     if with_generator and max_tokens >= max_context:
         raise ConfigError(
             f"{field}={max_tokens} leaves no room for a prompt in a context of "
-            f"{max_context}; lower it, or raise rollout.max_context (the model takes {limit})"
+            f"{max_context}; lower it, or raise rollout.max_context ({model} takes {limit})"
         )
     return max_context

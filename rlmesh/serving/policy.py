@@ -64,8 +64,8 @@ class Policy:
         reference = self._meshes.reference
         if reference is None:
             raise ConfigError(
-                "there is no reference model; set algorithm.kl, or open the session with "
-                "reference=True"
+                "there is no reference model; set algorithm.kl or reference.model, or open the "
+                "session with reference=True"
             )
         found = [_unscored(sample) for sample in samples]
         for sampling, indices in self._by_sampling(samples).items():

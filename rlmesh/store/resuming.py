@@ -37,6 +37,9 @@ def compare(recorded: Record, identity: Identity, changes: Sequence[Record]) -> 
     fixed = {key: recorded[key] for key in _FIXED_KEYS}
     for name, (old, new) in differences(fixed, current).items():
         result.conflicts.append(_differs(name, old, new))
+    old, new = (one.get("reference", "the starting model") for one in (recorded, identity.record))
+    if old != new:
+        result.conflicts.append(_differs("reference.model", old, new))
     if result.conflicts:
         return result
 

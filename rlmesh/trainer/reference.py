@@ -1,4 +1,4 @@
-"""The reference model: the frozen initial policy, which the KL term measures against."""
+"""The reference model: the frozen starting model, or a teacher."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

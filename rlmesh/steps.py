@@ -94,5 +94,6 @@ class EvaluatedSet:
     weight: float = 1.0  # of its task in the mix
     rewards: Sequence[RewardInfo]
     episodes: list[Episode]
+    answers: dict[int, dict[str, str]] = field(default_factory=dict)  # by row and column
     skipped_prompts: int = 0
     measures: dict[str, list[RowTotal]] = field(default_factory=dict)  # "loss" or "kl"

@@ -105,6 +105,8 @@ class EvalConfig:
     max_tokens: PositiveInt | None = None
     # Evaluate only this many rows of each set, which are the same in every run. None is all.
     rows: PositiveInt | None = None
+    # Also keep the checkpoint with the highest held-out reward, or else the lowest loss or KL.
+    keep_best: bool = False
 
 
 @dataclass(slots=True, kw_only=True)

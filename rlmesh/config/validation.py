@@ -40,6 +40,8 @@ def validated(config: Config, with_task: bool = True) -> Config:
         raise ConfigError("algorithm.minibatches cannot be more than rollout.prompts")
     if config.eval.samples > 1 and config.eval.temperature == 0:
         raise ConfigError("eval.samples above 1 would all be the same; set eval.temperature too")
+    if config.eval.keep_best and not config.checkpoint_every:
+        raise ConfigError("eval.keep_best keeps a checkpoint, and checkpoint_every=0 saves none")
     _check_max_replicas(config.generator, "generator.")
     if config.rollout.rescore and not config.rollout.staleness:
         raise ConfigError("rollout.rescore needs rollout.staleness: without it all are checked")

@@ -16,6 +16,9 @@ from rlmesh.samples import ArrayEpisode, with_lists
 from rlmesh.steps import EvaluatedSet, RewardInfo, RowTotal
 from rlmesh.types import Episode
 
+_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reward_model", "completion")
+_MAX_ANSWER_CHARACTERS = 10_000  # a column may hold a whole suite of tests
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -73,6 +76,7 @@ async def evaluate(
                 weight=dataset.weight,
                 rewards=[RewardInfo(r.name, r.weight, r.built_in) for r in dataset.split.rewards],
                 episodes=await asyncio.to_thread(list[Episode], map(with_lists, set_episodes)),
+                answers=await asyncio.to_thread(_answers, dataset, set_episodes),
                 skipped_prompts=num_skipped,
                 measures=measures,
             )
@@ -122,6 +126,22 @@ async def _sample(
     numbered = [replace(one, task=index) for index, some in enumerate(prompts) for one in some]
     episodes = iter(await rollout.run(numbered, config.samples))
     return [list(islice(episodes, len(some) * config.samples)) for some in prompts]
+
+
+def _answers(dataset: PromptDataset, episodes: list[ArrayEpisode]) -> dict[int, dict[str, str]]:
+    """Return the texts of the columns that the functions ask for by name, for each episode's row.
+
+    If they ask for none, those are the columns that have a usual name of an answer.
+    """
+    split = dataset.split
+    asked = [name for s in split.signatures for name in (*s.columns, *s.optional_columns)]
+    answers = {}
+    for row in {episode.row for episode in episodes if episode.row is not None}:
+        values = split.table[row]
+        names = [name for name in asked if name in values and name != split.task.prompt]
+        names = names or [name for name in _ANSWER_COLUMNS if name in values]
+        answers[row] = {name: str(values[name])[:_MAX_ANSWER_CHARACTERS] for name in names}
+    return answers
 
 
 async def _row_totals(

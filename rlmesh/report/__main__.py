@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rlmesh.errors import ConfigError
+from rlmesh.report.changes import setting_changes
+from rlmesh.report.held_out import held_out_section
 from rlmesh.report.page import GroupSections, write_page
 from rlmesh.report.scaling import scaling_section
+from rlmesh.store.episode_log import EpisodeLog
 
 logger = logging.getLogger("rlmesh")
 
@@ -28,12 +31,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"--out: there is no folder {options.out.parent}")
     try:
         runs = {str(run): list(_read_lines(run / "metrics.jsonl")) for run in options.runs}
+        changes = {str(run): setting_changes(run) for run in options.runs}
         if len(runs) > 1:
-            write_page(options.out, runs, None)
+            write_page(options.out, runs, None, changes=changes)
         else:
             run_folder = options.runs[0]
-            groups = _read_groups(run_folder)
-            write_page(options.out, runs, groups, scaling_html=scaling_section(run_folder))
+            eval_log = EpisodeLog(run_folder / "eval_episodes.jsonl")
+            write_page(
+                options.out,
+                runs,
+                _read_groups(run_folder),
+                scaling_html=scaling_section(run_folder),
+                held_out_html=held_out_section(eval_log, runs[str(run_folder)]),
+                changes=changes,
+            )
     except (ConfigError, OSError) as error:
         logger.error(error)
         return 2
@@ -45,6 +56,8 @@ def _read_groups(run_folder: Path) -> GroupSections:
     """Read all of a run's episodes.jsonl, and keep the groups that the page shows."""
     groups = GroupSections()
     file = run_folder / "episodes.jsonl"
+    if not file.exists() and (run_folder / "eval_episodes.jsonl").exists():
+        return groups  # the folder of `python -m rlmesh.eval`
     try:
         for step, lines in groupby(_read_lines(file), key=lambda line: line["step"]):
             groups.add(step, lines)

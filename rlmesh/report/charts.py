@@ -1,14 +1,17 @@
 """Draw the report's charts as SVG that needs no script and no style sheet."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
+from rlmesh.console import printable
 from rlmesh.timing import PHASES
 from rlmesh.types import Metrics
 
 Runs = Mapping[str, Sequence[Metrics]]  # each run's lines of metrics, by its name
+Changes = Mapping[str, Mapping[int, str]]  # the settings that changed, by run and by step
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
 # The metrics whose names begin with these are shown first, in this order.
@@ -23,12 +26,16 @@ _MAIN_PREFIXES = (
     "entropy",
     "grad_norm",
     "logprob_gap",
+    "mean_length",
+    "eval_mean_length",
     "sampled_tokens",
 )
 _MAX_POINTS = 500  # of a curve
 _MAX_DOTS = 60  # a curve with more points is only a line
 _TIMELINE_STEPS = 20
 _TEXT_STYLE = 'font-size="11" fill="currentColor"'
+_DIGIT_WIDTH = 7.5  # at least that of any digit or sign in that style, in the usual fonts
+_TITLE_CHARACTERS = 32  # of a line above a curve
 
 
 class _Bar(NamedTuple):
@@ -51,7 +58,7 @@ def curve_names(runs: Runs) -> tuple[list[str], list[str]]:
     return main, [name for name in drawn if name not in main]
 
 
-def curves(runs: Runs, names: Sequence[str]) -> str:
+def curves(runs: Runs, names: Sequence[str], changes: Changes | None = None) -> str:
     """Return a chart of each named metric over the steps, with a legend for several runs."""
     legend = ""
     if len(runs) > 1:
@@ -60,7 +67,7 @@ def curves(runs: Runs, names: Sequence[str]) -> str:
             for index, name in enumerate(runs)
         )
         legend = f"<p>{entries}</p>"
-    charts = "".join(_curve(runs, name) for name in names)
+    charts = "".join(_curve(runs, name, changes or {}) for name in names)
     return f'{legend}<div style="display:flex;flex-wrap:wrap;gap:8px">{charts}</div>'
 
 
@@ -116,39 +123,93 @@ def replica_chart(name: str, changes: Sequence[tuple[float, int, int]], seconds:
     return _svg('viewBox="0 0 980 94" width="100%"', f"replicas of {name}", parts)
 
 
-def _curve(runs: Runs, name: str) -> str:
-    """Return the chart of one metric, with a line for each run."""
+def _curve(runs: Runs, name: str, changes: Changes) -> str:
+    """Return the chart of one metric, with a line for each run.
+
+    A dot has a bar of one standard error each way, and a dashed line marks a change of settings.
+    """
     series = [_points(metrics, name) for metrics in runs.values()]
-    steps, values = zip(*(point for points in series for point in points), strict=True)
+    kind, slash, part = name.partition("/")
+    stderrs = [
+        dict(_points(metrics, f"{kind}_stderr{slash}{part}")) if len(points) <= _MAX_DOTS else {}
+        for metrics, points in zip(runs.values(), series, strict=True)
+    ]
+    steps = [step for points in series for step, _ in points]
+    ends = [
+        value + sign * errors.get(step, 0)
+        for points, errors in zip(series, stderrs, strict=True)
+        for step, value in points
+        for sign in (-1, 1)
+    ]
     first_step = min(steps)
     last_step = max(steps)
-    low = min(values)
-    high = max(values)
+    low = min(ends)
+    high = max(ends)
+    labels = _axis_labels(low, high)
+    left = max(48, 6 + _DIGIT_WIDTH * max(map(len, labels)))
+
+    def x_of(step: float) -> str:
+        return f"{left + (252 - left) * _fraction(step, first_step, last_step):.1f}"
+
+    def y_of(value: float) -> str:
+        return f"{142 - 104 * _fraction(value, low, high):.1f}"
+
     parts = [
-        f'<text x="56" y="13" font-weight="700" {_TEXT_STYLE}>{escape(name)}</text>',
-        '<path d="M56 22V132H252" fill="none" stroke="currentColor" opacity=".3"/>',
-        f'<text x="56" y="146" {_TEXT_STYLE}>{first_step:g}</text>',
-        f'<text x="252" y="146" text-anchor="end" {_TEXT_STYLE}>step {last_step:g}</text>',
+        _title(name),
+        f'<path d="M{left} 34V144H252" fill="none" stroke="currentColor" opacity=".3"/>',
+        f'<text x="{left}" y="158" {_TEXT_STYLE}>{first_step:.0f}</text>',
+        f'<text x="252" y="158" text-anchor="end" {_TEXT_STYLE}>step {last_step:.0f}</text>',
     ]
-    spec = ".3g" if max(len(f"{value:.3g}") for value in (low, high)) < 9 else ".2g"
-    ticks = [(high, 30.0), (low, 132)] if high > low else [(low, 82)]
-    for value, y in ticks:
-        parts.append(f'<text x="52" y="{y}" text-anchor="end" {_TEXT_STYLE}>{value:{spec}}</text>')
-    for index, points in enumerate(series):
+    for label, y in zip(labels, (144, 42) if high > low else (94,), strict=True):
+        parts.append(f'<text x="{left - 4}" y="{y}" text-anchor="end" {_TEXT_STYLE}>{label}</text>')
+    for index, (run, points, errors) in enumerate(zip(runs, series, stderrs, strict=True)):
         colour = _colour(index)
-        xs = [56 + 196 * _fraction(step, first_step, last_step) for step, _ in points]
-        ys = [130 - 104 * _fraction(value, low, high) for _, value in points]
-        line = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
+        for changed_step, text in changes.get(run, {}).items():
+            if first_step <= changed_step <= last_step:
+                parts.append(
+                    f'<path d="M{x_of(changed_step)} 34V144" stroke="{colour}" opacity=".6" '
+                    f'stroke-dasharray="3"><title>{escape(printable(text))}</title></path>'
+                )
+        line = " ".join(f"{x_of(step)},{y_of(value)}" for step, value in points)
         parts.append(
             f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
         )
-        if len(points) <= _MAX_DOTS:
-            for x, y, (step, value) in zip(xs, ys, points, strict=True):
-                parts.append(
-                    f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour}">'
-                    f"<title>step {step:g}: {value:.6g}</title></circle>"
-                )
-    return _svg('width="260" height="152"', name, parts)
+        for step, value in points if len(points) <= _MAX_DOTS else ():
+            tip = f"step {step:.0f}: {value:.6g}"
+            if error := errors.get(step):
+                tip += f" +/- {error:.3g}"
+                bar = f"M{x_of(step)} {y_of(value - error)}V{y_of(value + error)}"
+                parts.append(f'<path d="{bar}" stroke="{colour}" opacity=".5"/>')
+            parts.append(
+                f'<circle cx="{x_of(step)}" cy="{y_of(value)}" r="2.5" fill="{colour}">'
+                f"<title>{tip}</title></circle>"
+            )
+    return _svg('width="260" height="164"', name, parts)
+
+
+def _title(name: str) -> str:
+    """Return a curve's name on up to two lines. A longer one is shortened, and whole in its tip."""
+    lines = textwrap.wrap(printable(name), _TITLE_CHARACTERS)
+    if len(lines) > 2:
+        lines = [lines[0], f"...{printable(name)[3 - _TITLE_CHARACTERS :]}"]
+    spans = "".join(
+        f'<tspan x="2" y="{y}">{escape(line)}</tspan>'
+        for line, y in zip(lines, (12, 25)[2 - len(lines) :], strict=True)
+    )
+    tip = escape(printable(name))
+    return f'<text font-weight="700" {_TEXT_STYLE}><title>{tip}</title>{spans}</text>'
+
+
+def _axis_labels(low: float, high: float) -> list[str]:
+    """Return the texts of an axis's ends, with enough digits to differ. Equal ends get one."""
+
+    def text(value: float, digits: int) -> str:
+        return f"{value:,.0f}" if 10**digits <= abs(value) < 1e6 else f"{value:.{digits}g}"
+
+    if low == high:
+        return [text(low, 3)]
+    digits = next((n for n in range(3, 7) if text(low, n) != text(high, n)), 7)
+    return [text(low, digits), text(high, digits)]
 
 
 def _svg(size: str, label: str, parts: list[str]) -> str:

@@ -60,6 +60,7 @@ def episode_metrics(
         "staleness": step - 1 - min(versions, default=step - 1),
         "episodes": len(episodes),
         "sampled_tokens": num_tokens,
+        "mean_length": mean(episode.sampled_tokens for episode in episodes),
         "sampled_tokens_per_second": num_tokens / stopwatch.seconds["generate"],
         "cut_off_episodes": sum(episode.finish == "length" for episode in episodes),
         "left_out_episodes": sum(map(is_left_out, episodes)),

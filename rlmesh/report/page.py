@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmesh.console import printable
-from rlmesh.report.charts import Runs, curve_names, curves, timeline
+from rlmesh.report.charts import Changes, Runs, curve_names, curves, timeline
 
 _MAX_STEPS = 16  # whose groups are shown
 _MAX_GROUPS = 8  # of a step
@@ -30,6 +30,9 @@ details details { margin-left: 20px }
 table { border-collapse: collapse; width: 100%; margin: 6px 0 12px }
 th, td { text-align: left; vertical-align: top; padding: 4px 10px; border-top: 1px solid #8884 }
 td:last-child { width: 65% } small { opacity: .7 }
+.held-out { table-layout: fixed } .held-out td { width: auto } .held-out details { margin: 0 }
+.held-out summary { padding: 0; font-size: 13px } .note { font-size: 13px; opacity: .7 }
+li { overflow-wrap: anywhere }
 pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 13px }
 img { margin: 6px 6px 0 0; outline: 1px solid #8884 }
 .up { color: #009e73 } .down { color: #d55e00 }
@@ -88,16 +91,20 @@ def write_page(
     groups: GroupSections | None,
     warnings: Sequence[str] = (),
     scaling_html: str = "",
+    held_out_html: str = "",
+    changes: Changes | None = None,
 ) -> None:
     """Write the report of one or more runs. A reader never sees a half-written file."""
     title = escape_text(", ".join(runs))
     main_names, other_names = curve_names(runs)
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>"]
     parts += [f'<p class="warning">{escape_text(warning)}</p>' for warning in warnings]
-    parts.append(curves(runs, main_names) if main_names else "<p>No step has ended yet.</p>")
+    charts = curves(runs, main_names, changes) if main_names else "<p>No step has ended yet.</p>"
+    parts += [charts, _changes_html(changes or {})]
     if other_names:
-        charts = curves(runs, other_names)
+        charts = curves(runs, other_names, changes)
         parts.append(f"<details><summary>More metrics</summary>{charts}</details>")
+    parts.append(held_out_html)
     for name, metrics in runs.items():
         if chart := timeline(metrics):
             heading = f"Time in {escape_text(name)}" if len(runs) > 1 else "Time"
@@ -118,20 +125,56 @@ def escape_text(text: str) -> str:
     return escape("\t".join(map(printable, text.split("\t"))))
 
 
+def excerpt(episode: dict[str, Any]) -> str:
+    """Return the beginning of the last message of an episode's prompt, on one line."""
+    return " ".join(episode["messages"][episode["prompt_messages"] - 1]["content"].split())[:90]
+
+
+def prompt_html(episode: dict[str, Any]) -> str:
+    """Return the images and the messages of an episode's prompt."""
+    thumbnails = "".join(map(_thumbnail_html, episode.get("images", [])[:_MAX_IMAGES]))
+    images = f"<div>{thumbnails}</div>" if thumbnails else ""
+    return images + messages_html(episode["messages"][: episode["prompt_messages"]])
+
+
+def turns_html(episode: dict[str, Any]) -> str:
+    """Return all that follows an episode's prompt, with its judges' verdicts."""
+    turns = episode["messages"][episode["prompt_messages"] :]
+    for name, verdict in episode.get("verdicts", {}).items():
+        turns.append({"role": f"verdict of {name}", "content": verdict})
+    return messages_html(turns)
+
+
+def reward_html(episode: dict[str, Any]) -> str:
+    """Return an episode's total reward, with each function's own if there are several."""
+    reward = _format_score(episode["reward"])
+    if len(episode["rewards"]) > 1:
+        for name, value in episode["rewards"].items():
+            reward += f"<br><small>{escape_text(name)} {_format_score(value)}</small>"
+    return reward
+
+
+def _changes_html(changes: Changes) -> str:
+    """Return the list of changed settings, which the curves mark with dashed lines."""
+    items = [
+        escape_text(f"After step {step}{f' of {run}' if len(changes) > 1 else ''}: {text}")
+        for run, texts in changes.items()
+        for step, text in texts.items()
+    ]
+    listed = "".join(f"<li>{item}" for item in items)
+    return f"<p>The dashed lines mark changed settings.</p><ul>{listed}</ul>" if items else ""
+
+
 def _group_html(episodes: list[dict[str, Any]]) -> str:
     """Return a folding section with a group's prompt, and a table of its episodes."""
     first = episodes[0]
-    prompt = first["messages"][: first["prompt_messages"]]
     rewards = [episode["reward"] for episode in episodes if episode["reward"] is not None]
     reward_range = f"rewards {min(rewards):.3g} to {max(rewards):.3g}" if rewards else "no reward"
     task = f"{first['task']}, " if first["task"] else ""
-    excerpt = " ".join(prompt[-1]["content"].split())[:90]
-    heading = f"{task}row {first['row']}, {reward_range}: {excerpt}"
-    thumbnails = "".join(map(_thumbnail_html, first.get("images", [])[:_MAX_IMAGES]))
-    images = f"<div>{thumbnails}</div>" if thumbnails else ""
+    heading = f"{task}row {first['row']}, {reward_range}: {excerpt(first)}"
     columns = "<tr><th>Reward<th>Advantage<th>Finish<th>Completion"
     rows = "".join(map(_episode_html, episodes[:_MAX_EPISODES]))
-    body = f"{images}{_messages_html(prompt)}<table>{columns}{rows}</table>"
+    body = f"{prompt_html(first)}<table>{columns}{rows}</table>"
     return f"<details><summary>{escape_text(heading)}</summary>{body}</details>"
 
 
@@ -144,26 +187,20 @@ def _thumbnail_html(image: dict[str, str]) -> str:
 def _episode_html(episode: dict[str, Any]) -> str:
     """Return a table row with an episode's rewards, advantage, finish, turns and verdicts."""
     needs_no_reward = episode["advantage"] is not None and not episode["rewards"]
-    reward = "none" if needs_no_reward else _format_score(episode["reward"])
-    if len(episode["rewards"]) > 1:
-        for name, value in episode["rewards"].items():
-            reward += f"<br><small>{escape_text(name)} {_format_score(value)}</small>"
+    reward = "none" if needs_no_reward else reward_html(episode)
     advantage = episode["advantage"]
     direction = ""
     if advantage:
         direction = "up" if advantage > 0 else "down"
     is_unused = advantage is None and episode["reward"] is not None  # resampling passed it over
     advantage_text = "not used" if is_unused else _format_score(advantage)
-    turns = episode["messages"][episode["prompt_messages"] :]
-    for name, verdict in episode.get("verdicts", {}).items():
-        turns.append({"role": f"verdict of {name}", "content": verdict})
     return (
         f'<tr><td>{reward}<td class="{direction}">{advantage_text}'
-        f"<td>{escape_text(episode['finish'])}<td>{_messages_html(turns)}"
+        f"<td>{escape_text(episode['finish'])}<td>{turns_html(episode)}"
     )
 
 
-def _messages_html(messages: list[dict[str, Any]]) -> str:
+def messages_html(messages: list[dict[str, Any]]) -> str:
     """Return each message's reasoning, text and tool calls. A lone answer gets no label."""
     max_characters = max(_MAX_CHARACTERS // max(len(messages), 1), _MIN_CHARACTERS)
     parts = []
@@ -179,11 +216,11 @@ def _messages_html(messages: list[dict[str, Any]]) -> str:
         for label, text in shown.items():
             if not is_lone_answer:
                 parts.append(f"<small>{escape_text(label)}</small>")
-            parts.append(f"<pre>\n{escape_text(_cut_middle(text, max_characters))}</pre>")
+            parts.append(f"<pre>\n{escape_text(cut_middle(text, max_characters))}</pre>")
     return "".join(parts)
 
 
-def _cut_middle(text: str, max_characters: int) -> str:
+def cut_middle(text: str, max_characters: int) -> str:
     """Return the start and the end of a long text, with a note of how much is missing."""
     if len(text) <= max_characters:
         return text

@@ -3,21 +3,25 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from rlmesh.config.schema import Config
 from rlmesh.report import progress
 from rlmesh.report.advice import Adviser, ConstantRewards, unreachable_passes
+from rlmesh.report.changes import setting_changes
 from rlmesh.report.evaluation import evaluation_metrics
+from rlmesh.report.held_out import held_out_section
 from rlmesh.report.metrics import empty_metrics
 from rlmesh.report.page import GroupSections, write_page
 from rlmesh.report.scaling import scaling_section
 from rlmesh.report.sinks import Sink
 from rlmesh.report.table import MetricsTable
 from rlmesh.samples import ArrayEpisode
+from rlmesh.steps import EvaluatedSet
 from rlmesh.store.checkpoints import Checkpoint
 from rlmesh.store.episode_log import first_line
-from rlmesh.store.folder import RunFolder
+from rlmesh.store.folder import RunFolder, is_evaluated
 from rlmesh.store.resuming import Identity
 from rlmesh.types import Evaluation, Metrics
 
@@ -38,6 +42,7 @@ class Recorder:
         self._adviser = Adviser(config.rollout)
         self._constant_rewards = ConstantRewards(config.steps, isinstance(config.task, list))
         self._group_sections = GroupSections()
+        self._held_out_html = ""
         self._warnings: list[str] = []  # the latest ones, for the page
         self._pass_warnings: set[str] = set()  # those about pass@k, each of which is given once
         self._sinks = [
@@ -58,8 +63,9 @@ class Recorder:
         self._group_sections = GroupSections.up_to(step, self._episode_log.lines_of)
         if checkpoint and not (self.metrics and self.metrics[-1]["step"] == step):
             # The run was killed while it was rewriting that line to add an evaluation.
-            self.metrics.append(checkpoint.metrics)
-            self.folder.write_metrics(checkpoint.metrics)
+            self.metrics.append(_without_evaluation(checkpoint.metrics))
+            self.folder.write_metrics(self.metrics[-1])
+        self._held_out_html = held_out_section(self.folder.eval_episodes, self.metrics)
         if checkpoint is self.folder.first_checkpoint:
             self._constant_rewards.recall(self.metrics)
         if checkpoint and step not in self._group_sections.sections:
@@ -76,7 +82,7 @@ class Recorder:
     def is_evaluated(self, step: int) -> bool:
         """Return whether `step` is the last one recorded, and has an evaluation."""
         last_line = self.metrics[-1] if self.metrics else {}
-        return last_line.get("step") == step and any(key.startswith("eval_") for key in last_line)
+        return last_line.get("step") == step and is_evaluated(last_line)
 
     def forget_rewards(self, task: str | None) -> None:
         """Forget which of a task's rewards have varied, as it has been given others."""
@@ -96,15 +102,22 @@ class Recorder:
             self._warn(warning)
         self._publish(metrics)
 
-    def record_evaluation(self, evaluation: Evaluation) -> None:
-        """Add an evaluation's figures to the line of the last step."""
+    async def record_evaluation(self, evaluation: Evaluation, sets: Sequence[EvaluatedSet]) -> None:
+        """Log an evaluation's episodes, and then add its figures to the line of the last step.
+
+        Both replace those of an earlier evaluation of that step.
+        """
+        log = self.folder.eval_episodes
+        if self.is_evaluated(evaluation.step):
+            self.metrics[-1] = _without_evaluation(self.metrics[-1])
+            self.folder.write_metrics(self.metrics[-1])
+        await asyncio.to_thread(log.write_evaluation, evaluation.step, sets)
+        added = evaluation_metrics(evaluation)
+        lines = [*self.metrics, {"step": evaluation.step, **added}]
+        self._held_out_html = await asyncio.to_thread(held_out_section, log, lines)
         if not self.metrics:
             self.metrics.append(empty_metrics())
-        line = self.metrics[-1]
-        for key in [key for key in line if key.startswith("eval_")]:
-            del line[key]  # an earlier evaluation of this step may have had other rewards
-        added = evaluation_metrics(evaluation)
-        line.update(added)
+        self.metrics[-1].update(added)
         progress.show_evaluation(evaluation)
         for warning in unreachable_passes(evaluation):
             if warning not in self._pass_warnings:
@@ -138,6 +151,8 @@ class Recorder:
             self._group_sections,
             self._warnings,
             scaling_section(run_folder),
+            self._held_out_html,
+            {run_folder.name: setting_changes(run_folder)},
         )
         self._next_page_s = started + (time.perf_counter() - started) / _PAGE_TIME_SHARE
 
@@ -162,3 +177,7 @@ class Recorder:
             sink.send(added)
         if time.perf_counter() >= self._next_page_s:
             self.write_page()
+
+
+def _without_evaluation(line: Metrics) -> Metrics:
+    return {key: value for key, value in line.items() if not key.startswith("eval_")}

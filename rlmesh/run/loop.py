@@ -78,10 +78,17 @@ class Loop:
                     self._guard.end_step(is_consistent=self.progress.step == log.step)
 
     async def evaluate(self) -> Evaluation:
-        """Score the held-out rows with the present weights, and return the summary."""
+        """Score the held-out rows with the present weights, and record and return the summary."""
         config = self.plan.config.eval
         sets = await self.recipe.evaluate(self.plan.held_out, self.progress.step, config.rows)
-        return summarize(self.progress.step, sets, config, self._is_mix)
+        evaluation = summarize(self.progress.step, sets, config, self._is_mix)
+        await self.recorder.record_evaluation(evaluation, sets)
+        return evaluation
+
+    async def evaluate_other(self, datasets: Sequence[PromptDataset]) -> Evaluation:
+        """Score all of some other rows of one task, and record nothing."""
+        sets = await self.recipe.evaluate(datasets, self.progress.step, None)
+        return summarize(self.progress.step, sets, self.plan.config.eval, is_mix=False)
 
     async def reset_recipe(self) -> None:
         """Make the recipe drop whatever it has begun for the steps to come."""

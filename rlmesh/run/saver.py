@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 
+from rlmesh.durable import sync
 from rlmesh.errors import RunError
 from rlmesh.models.hf.export import set_aside_if_later
 from rlmesh.report.recorder import Recorder
 from rlmesh.run.loop import Loop
 from rlmesh.run.plan import Plan
 from rlmesh.serving.meshes import Meshes
+from rlmesh.store.best import best_step
 from rlmesh.store.checkpoints import Checkpoint, Files
 from rlmesh.store.folder import with_finite_values
 
@@ -54,6 +57,21 @@ class Saver:
         """Write a checkpoint of the present step, unless it has one, and wait for it."""
         await self.begin_checkpoint()
         await self.wait_for_checkpoint()
+
+    async def checkpoint_if_best(self) -> None:
+        """With `eval.keep_best`, write a checkpoint if no kept step has as good a score."""
+        if not self._config.eval.keep_best:
+            return
+        await self.wait_for_checkpoint()
+        checkpoints = self._folder.checkpoints
+        if self._best_step(self._step) != self._step:
+            return
+        await self.checkpoint()
+        if self._step in checkpoints.steps():
+            logger.info(f"Step {self._step} is the best so far, and its checkpoint is kept.")
+            # The former best is still there if the checkpoint was written before the evaluation.
+            with suppress(OSError):  # the next checkpoint will say so
+                await asyncio.to_thread(self._prune, self._step)
 
     async def export(self) -> None:
         """Write the present weights to model/, unless they are there already."""
@@ -119,6 +137,7 @@ class Saver:
             )
             await asyncio.to_thread(self._commit, checkpoint, files)
             self._checkpointed_step = progress.step
+            await asyncio.to_thread(self._prune, self._best_step(progress.step))
         except OSError as error:
             logger.warning(f"the checkpoint of step {progress.step} could not be written: {error}")
             await asyncio.to_thread(checkpoints.drop_drafts)
@@ -127,4 +146,14 @@ class Saver:
 
     def _commit(self, checkpoint: Checkpoint, files: Files) -> None:
         self._folder.sync()  # a checkpoint must never be ahead of the logs
-        self._folder.checkpoints.commit(checkpoint, files, self._config.checkpoints_kept)
+        self._folder.checkpoints.commit(checkpoint, files)
+
+    def _prune(self, best: int | None) -> None:
+        sync(self._folder.path / "metrics.jsonl")  # with the scores by which the former best may go
+        self._folder.checkpoints.prune(self._config.checkpoints_kept, also_kept=best)
+
+    def _best_step(self, new_step: int) -> int | None:
+        """Return the best of the checkpoints' steps and `new_step`, if that one is to be kept."""
+        if not self._config.eval.keep_best:
+            return None
+        return best_step(self._recorder.metrics, {*self._folder.checkpoints.steps(), new_step})

@@ -127,8 +127,8 @@ class Supervisor:
         if not self.plan.held_out:
             raise ConfigError("there is nothing to evaluate: the task has no eval_data")
         evaluation = await self.loop.evaluate()
-        self.recorder.record_evaluation(evaluation)
         self._evaluated_steps.add(evaluation.step)
+        await self.saver.checkpoint_if_best()
         return evaluation
 
     async def evaluate_if_due(self) -> Evaluation | None:

@@ -66,7 +66,11 @@ class Checkpoints:
     def paths(self) -> list[Path]:
         """Return the checkpoints' folders, oldest first, without checking them."""
         found = (p for p in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", p.name))
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+        return sorted(found, key=_step_of)
+
+    def steps(self) -> list[int]:
+        """Return the checkpoints' steps, oldest first, without checking them."""
+        return list(map(_step_of, self.paths()))
 
     def newest(self) -> Checkpoint | None:
         """Return the newest undamaged checkpoint, or None if there is no checkpoint at all.
@@ -108,13 +112,17 @@ class Checkpoints:
         for path in self.folder.glob(".draft-*"):
             shutil.rmtree(path, ignore_errors=True)
 
-    def commit(self, draft: Checkpoint, files: Files, num_kept: int) -> None:
-        """Make a draft a checkpoint in one rename, and delete all but the last `num_kept`."""
+    def commit(self, draft: Checkpoint, files: Files) -> None:
+        """Make a draft a checkpoint in one rename."""
         write_state(draft, files)
         draft.path.rename(self.folder / f"step-{draft.progress.step}")
         sync(self.folder)
-        for old in self.paths()[:-num_kept]:  # hidden first, so that none is ever half there
-            old.rename(self.folder / f".draft-{uuid.uuid4().hex}")
+
+    def prune(self, num_kept: int, also_kept: int | None = None) -> None:
+        """Delete all but the last `num_kept` checkpoints and that of the step `also_kept`."""
+        for old in self.paths()[:-num_kept]:
+            if _step_of(old) != also_kept:  # hidden first, so that none is ever half there
+                old.rename(self.folder / f".draft-{uuid.uuid4().hex}")
         self.drop_drafts()
 
 
@@ -139,6 +147,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
         return _read(path)
     except _DamagedError as damage:
         raise ConfigError(f"{path} is no checkpoint, or a damaged one: {damage}") from None
+
+
+def _step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
 
 
 def _crc(state: Any) -> int:

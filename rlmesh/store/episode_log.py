@@ -1,4 +1,4 @@
-"""episodes.jsonl: written beside the event loop, and read by seeking, as it can be huge."""
+"""The logs of episodes: written beside the event loop, and read by seeking, as they are huge."""
 
 import json
 import os
@@ -7,15 +7,18 @@ import sys
 from base64 import b64encode
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
+from rlmesh.durable import sync
 from rlmesh.samples import ArrayEpisode
-from rlmesh.types import Image
+from rlmesh.steps import EvaluatedSet
+from rlmesh.types import Episode, Image
 
 LINE_START = re.compile(rb'\{"step": ([0-9]+)')  # of each line of this log and of metrics.jsonl
 
@@ -31,7 +34,16 @@ class EpisodeLog:
 
     def append(self, step: int, episodes: Sequence[ArrayEpisode]) -> None:
         """Begin to write a step's episodes. `flush` or `catch_up` raises if that fails."""
-        self._writes.append(self._writer.submit(self._write, step, deque(episodes)))
+        lines = _training_lines(step, deque(episodes))
+        self._writes.append(self._writer.submit(self._write, lines))
+
+    def write_evaluation(self, step: int, sets: Sequence[EvaluatedSet]) -> None:
+        """Put an evaluation's episodes in place of any from `step` on, and wait for the disk."""
+        self.cut_after(step - 1)
+        if any(evaluated.episodes for evaluated in sets):
+            self._writes.append(self._writer.submit(self._write, _evaluation_lines(step, sets)))
+            self.flush()
+            sync(self.file)
 
     def catch_up(self) -> None:
         """Wait until at most one step is unwritten, so that a slow disk cannot fill the memory."""
@@ -48,7 +60,7 @@ class EpisodeLog:
         wait(self._writes)
         self._writes.clear()
         self._error = None
-        with self.file.open("r+b") as file:
+        with suppress(FileNotFoundError), self.file.open("r+b") as file:
             file.truncate(_start_of(file, step + 1))
 
     def lines_of(self, step: int) -> Iterator[dict[str, Any]]:
@@ -66,19 +78,18 @@ class EpisodeLog:
         if self._error is not None:
             raise self._error
 
-    def _write(self, step: int, episodes: deque[ArrayEpisode]) -> None:
-        """Each episode is let go once it is written. After a failure, nothing more is."""
+    def _write(self, lines: Iterable[bytes]) -> None:
+        """Add the lines to the file. After a failure, nothing more is written."""
         if self._error is not None:
             return
         try:
             with self.file.open("ab") as file:
-                while episodes:
-                    file.writelines(_encoded(step, episodes.popleft()))
+                file.writelines(lines)
         except OSError as error:
             self._error = error
 
 
-def first_line(step: int, episode: ArrayEpisode) -> dict[str, Any]:
+def first_line(step: int, episode: Episode) -> dict[str, Any]:
     """Return an episode's first line without its tokens. It alone has the messages and images."""
     line = _line(step, episode, 0)
     line |= {"messages": episode.messages, "prompt_messages": episode.prompt_messages}
@@ -87,7 +98,7 @@ def first_line(step: int, episode: ArrayEpisode) -> dict[str, Any]:
     return line
 
 
-def _line(step: int, episode: ArrayEpisode, sequence: int) -> dict[str, Any]:
+def _line(step: int, episode: Episode, sequence: int) -> dict[str, Any]:
     return {
         "step": step,
         "task": episode.task,
@@ -105,14 +116,31 @@ def _line(step: int, episode: ArrayEpisode, sequence: int) -> dict[str, Any]:
     }
 
 
-def _encoded(step: int, episode: ArrayEpisode) -> Iterator[bytes]:
-    for number, sample in enumerate(episode.samples):
-        line = _line(step, episode, number) if number else first_line(step, episode)
-        # msgspec writes numbers ten times as fast as json, and NaN as null. It refuses the lone
-        # surrogates that the texts may hold.
-        arrays = {"tokens": sample.tokens.tolist(), "logprobs": sample.logprobs.tolist()}
-        texts = json.dumps(line, default=str).encode()
-        yield b"%b, %b\n" % (texts[:-1], msgspec.json.encode(arrays)[1:])
+def _training_lines(step: int, episodes: deque[ArrayEpisode]) -> Iterator[bytes]:
+    """Yield the episodes' lines, and let each episode go once it is written."""
+    while episodes:
+        episode = episodes.popleft()
+        for number, sample in enumerate(episode.samples):
+            line = _line(step, episode, number) if number else first_line(step, episode)
+            yield _encoded(line, sample.tokens.tolist(), sample.logprobs.tolist())
+
+
+def _evaluation_lines(step: int, sets: Sequence[EvaluatedSet]) -> Iterator[bytes]:
+    for evaluated in sets:
+        for episode in evaluated.episodes:
+            assert episode.row is not None
+            first = first_line(step, episode) | {"answers": evaluated.answers.get(episode.row, {})}
+            for number, (tokens, logprobs) in enumerate(episode.sequences):
+                line = _line(step, episode, number) if number else first
+                yield _encoded(line | {"set": evaluated.name}, tokens, logprobs)
+
+
+def _encoded(line: dict[str, Any], tokens: list[int], logprobs: list[float | None]) -> bytes:
+    # msgspec writes numbers ten times as fast as json, and NaN as null. It refuses the lone
+    # surrogates that the texts may hold.
+    texts = json.dumps(line, default=str).encode()
+    arrays = msgspec.json.encode({"tokens": tokens, "logprobs": logprobs})
+    return b"%b, %b\n" % (texts[:-1], arrays[1:])
 
 
 def _listed(image: Image, with_thumbnail: bool) -> dict[str, str]:

@@ -39,6 +39,7 @@ _UNTRAINED_FILES = {
     ".config.json.new",
     "metrics.jsonl",
     "episodes.jsonl",
+    "eval_episodes.jsonl",
     "scaling.jsonl",
     "report.html",
     ".report.html.new",
@@ -110,6 +111,7 @@ class RunFolder:
                 _lock(self._locked_log, config.out, fcntl.LOCK_EX)
                 self.checkpoints = Checkpoints(self.path)
                 self.episodes = EpisodeLog(self.path / "episodes.jsonl")
+                self.eval_episodes = EpisodeLog(self.path / "eval_episodes.jsonl")
                 self.first_checkpoint: Checkpoint | None = None
                 self._record: Record = {
                     "format_version": FORMAT_VERSION,
@@ -135,11 +137,12 @@ class RunFolder:
     def close(self) -> None:
         """Finish writing the episodes, remove what is half written, and release the folder."""
         self.episodes.close()
+        self.eval_episodes.close()
         self._remove_drafts()
         self._locked_log.close()
 
     def rewind(self, step: int) -> list[Metrics]:
-        """Cut both logs after `step`, and return the metrics that stay."""
+        """Cut the logs after `step`, and return the metrics that stay."""
         self.episodes.cut_after(step)
         self._last_metrics_step = -1
         self._last_metrics_offset = 0
@@ -150,6 +153,9 @@ class RunFolder:
                     metrics.append(json.loads(text))
                     self._last_metrics_step = line_step
                     self._last_metrics_offset = file.tell() - len(text)
+        # An evaluation counts once its figures are written, which is after its episodes.
+        evaluated_steps = [line["step"] for line in metrics if is_evaluated(line)]
+        self.eval_episodes.cut_after(max(evaluated_steps, default=-1))
         return metrics
 
     def write_metrics(self, metrics: Metrics) -> None:
@@ -329,6 +335,11 @@ def _check_identity(
             "pass --allow-changed-task once (in Python, config.allow_changed_task = True)"
         )
     return comparison
+
+
+def is_evaluated(line: Metrics) -> bool:
+    """Tell whether a line of metrics.jsonl has the figures of an evaluation."""
+    return any(key.startswith("eval_") for key in line)
 
 
 def with_finite_values(metrics: Metrics) -> Metrics:

@@ -1,6 +1,7 @@
 """The setup and the heartbeat of every process of a run. Importing this does not load torch."""
 
 import gc
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,10 @@ from pathlib import Path
 
 from monarch.actor import Actor, endpoint
 
+from rlmesh.mesh.forking.preload import OBSTACLE_VARIABLE
 from rlmesh.weights.store import import_torchstore
+
+logger = logging.getLogger(__name__)
 
 
 def prepare_process(
@@ -20,6 +24,8 @@ def prepare_process(
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
             stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    if obstacle := os.environ.get(OBSTACLE_VARIABLE):
+        logger.warning(f"this process imports everything anew: {obstacle}")
     os.environ.update(environment)
     # So that a user's loss function can be imported here.
     sys.path += [folder for folder in driver_path if folder not in sys.path]

@@ -26,6 +26,7 @@ from monarch.actor import (
 from rlmesh.config.schema import ClusterConfig, Config
 from rlmesh.console import chatter_to
 from rlmesh.errors import ConfigError, RunError
+from rlmesh.mesh.forking.handle import ForkServer, get_fork_server
 from rlmesh.mesh.processes import Cluster
 from rlmesh.weights import store
 
@@ -62,11 +63,18 @@ def _is_one_machine(cluster: ClusterConfig) -> bool:
 def _process_environment(config: Config) -> dict[str, str]:
     """Return the environment variables to set in every process of a run."""
     variables = dict(_LOOPBACK_VARIABLES) if _is_one_machine(config.cluster) else {}
-    if config.device == "cpu":  # torch then asks for huge pages, which spares most page faults
-        variables["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
+    # torch then asks for huge pages of host memory, which spares most page faults.
+    variables["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
     if config.rollout.staleness:  # roles then compete for cores, and an idle thread must not spin
         variables["OMP_WAIT_POLICY"] = "passive"
     return variables
+
+
+def start_fork_server(config: Config) -> ForkServer | None:
+    """Return the fork server for a run on the driver's own host, and start it if none fits."""
+    if config.cluster.launcher != "local":
+        return None
+    return get_fork_server(_process_environment(config))
 
 
 def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:
@@ -104,6 +112,9 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     # A sender keeps each message until it is acknowledged. In the default 500 ms, the driver can
     # send much of a batch, and would then hold it twice.
     monarch.config.configure(message_ack_time_interval="10ms")
+    fork_server = start_fork_server(config)
+    if fork_server is not None:  # a spawn waits for its imports, which a slow disk can drag out
+        monarch.config.configure(host_spawn_ready_timeout="10m", mesh_proc_spawn_max_idle="10m")
     async with contextlib.AsyncExitStack() as stack:
         with chatter_to(logs / "driver.log"):
             hosts = await stack.enter_async_context(_open_hosts(config.cluster, logs))
@@ -114,6 +125,7 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
             environment=_process_environment(config),
             faults=config.faults,
             is_local=config.cluster.launcher == "local",
+            fork_server=fork_server,
         )
 
 

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from monarch._rust_bindings.monarch_hyperactor.host_mesh import BootstrapCommand
 from monarch._rust_bindings.monarch_hyperactor.supervision import SupervisionError
 from monarch.actor import Actor, ActorError, HostMesh, ProcMesh
 
 from rlmesh.config.schema import FaultsConfig
 from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.bootstrap import HeartbeatActor, pid_namespace, prepare_process
+from rlmesh.mesh.forking.handle import ForkServer
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class Cluster:
     environment: dict[str, str]
     faults: FaultsConfig
     is_local: bool  # the driver's own host is the only one, with no worker in between
+    fork_server: ForkServer | None  # without one, each process is a new interpreter
 
 
 class Processes:
@@ -49,6 +52,7 @@ class Processes:
         cluster: Cluster,
         uses_store: bool,
         memory_advice: str,
+        uses_vllm: bool = False,
     ) -> None:
         """Spawn a process on each rank's host. With `hosts=None`, spawn one on every host."""
         self.name = name
@@ -57,6 +61,7 @@ class Processes:
         self.is_started = False  # until it is, a slow import may keep a process silent
         self._cluster = cluster
         self._memory_advice = memory_advice
+        self._uses_vllm = uses_vllm
         self.calls: set[asyncio.Future[Any]] = set()  # unanswered, even if nobody awaits them
         self._local_processes: list[psutil.Process] = []  # those on the driver's machine
 
@@ -150,7 +155,12 @@ class Processes:
             # A TorchStore client puts to the volume that these name, and each host has one.
             environment = environment | {"RANK": str(host), "LOCAL_RANK": str(host)}
         prepare = partial(prepare_process, self.log_file, environment, uses_store, sys.path)
-        return hosts.spawn_procs({"ranks": count}, prepare, name=self.name.replace(".", "_"))
+        command = None
+        if self._cluster.fork_server is not None:
+            program, *arguments = self._cluster.fork_server.command(self._uses_vllm)
+            command = BootstrapCommand(program, None, arguments, environment)
+        name = self.name.replace(".", "_")
+        return hosts.spawn_procs({"ranks": count}, prepare, name=name, bootstrap_command=command)
 
     def _send(
         self, actors: Sequence[Any], endpoint: Endpoint, arguments: Callable[[int], Sequence[Any]]

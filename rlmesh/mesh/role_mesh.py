@@ -36,7 +36,9 @@ class RoleMesh:
         self._rendezvous_file = cluster.logs / f".ranks-{uuid.uuid4().hex}"
         uses_store = store.is_installed() and role.kind in ("trainer", "generator")
         hosts = [slot.host for slot in role.device_slots]
-        self.processes = Processes(role.name, hosts, cluster, uses_store, _MEMORY_ADVICE[role.kind])
+        uses_vllm = _ACTORS[role.kind] is GeneratorActor
+        advice = _MEMORY_ADVICE[role.kind]
+        self.processes = Processes(role.name, hosts, cluster, uses_store, advice, uses_vllm)
         self._actors = self.processes.spawn(_ACTORS[role.kind])
         # An update takes as long as its batch needs, and to mistake it for a hang costs a restart.
         self._timeout_s = None if role.kind == "trainer" else cluster.faults.call_timeout_s

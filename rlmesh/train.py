@@ -94,6 +94,9 @@ def _dry_run(config: Config) -> None:
 def _train(config: Config) -> None:
     """Train to the config's last step, and show how the held-out figures have changed."""
     gc.disable()  # collecting would take a quarter of the import's time
+    from rlmesh.mesh.hosts import start_fork_server
+
+    start_fork_server(config)  # its imports then run beside the driver's
     from rlmesh.experiment import Experiment
     from rlmesh.report.progress import show_changes
 

@@ -8,10 +8,15 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
+
+from rlmesh import Config
+from rlmesh.mesh.forking.handle import ForkServer
+from rlmesh.mesh.hosts import start_fork_server
 
 _TIME_LIMIT_S = 300  # for anything that is waited for
 # The endings of the metrics that depend on timing.
@@ -73,6 +78,15 @@ class Driver:
             self.output += line
             if line.startswith("step "):
                 self.step = int(line.split()[1].partition("/")[0])
+
+
+@cache
+def share_fork_server() -> ForkServer:
+    """Keep one fork server for all the runs of this process and of the drivers that it starts."""
+    server = start_fork_server(Config(model=""))
+    assert server is not None
+    server.share()
+    return server
 
 
 def workers(pid: int | None = None) -> list[psutil.Process]:

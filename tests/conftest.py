@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from scripts.driver import share_fork_server
 from scripts.random_models import save_model
 from tests import distributed, family_shapes, tiny
 
@@ -74,10 +75,19 @@ def whole_runs(model_folder):
     """What `tests.runs` needs."""
     # A shell's background job ignores Ctrl-C, and so would every process that it starts.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    share_fork_server()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TEST_MODEL", str(model_folder("llama")))
         yield
     signal.signal(signal.SIGINT, handler)
+
+
+@pytest.fixture
+def own_fork_server(whole_runs, monkeypatch):
+    """The test's drivers start a fork server each, as a user's does, and so own all their ranks."""
+    for name in list(os.environ):
+        if name.startswith("RLMESH_FORK_SERVER"):
+            monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import psutil
 
@@ -25,6 +26,16 @@ def letters():
 
 def start(out, *flags, config="letters"):
     return Driver(f"{__file__}:{config}", out, *flags)
+
+
+def without_fork_servers(processes):
+    """A server lasts as long as its driver. A rank has its command line, but prints to a log."""
+    return [
+        process
+        for process in processes
+        if "rlmesh.mesh.forking.server" not in process.cmdline()
+        or Path(f"/proc/{process.pid}/fd/1").readlink() != Path(os.devnull)
+    ]
 
 
 def assert_gone(processes):

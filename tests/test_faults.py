@@ -64,7 +64,7 @@ def test_a_killed_run_leaves_nothing_behind_and_resumes_exactly(
     """At step 10 a checkpoint is being written, and the rows are exactly at an epoch's end."""
     with start(tmp_path, staleness) as run:
         in_mid_step(run, step)
-        started = workers(run.process.pid)
+        started = workers(run.process.pid) + ranks(tmp_path, "")
         shared = {m.path for p in started for m in p.memory_maps() if m.path.startswith("/dev/shm")}
     runs.assert_gone(started)
     assert not [file for file in shared if Path(file).exists()]
@@ -98,6 +98,7 @@ def test_every_role_may_die_or_hang(unbroken, tmp_path):
     assert result(tmp_path) == result(unbroken[2])
 
 
+@pytest.mark.usefixtures("own_fork_server")
 def test_one_rank_of_the_only_generator_may_die_and_sigterm_saves_the_step(unbroken, tmp_path):
     with start(tmp_path, 0, "--generator.tp", 2) as run:
         in_mid_step(run, 2)
@@ -130,7 +131,7 @@ def test_a_terminal_that_closes_saves_the_step(tmp_path):
         written = b""
         while b"step 2/1000" not in written:
             written += os.read(screen, 4096)
-        started = workers(process.pid)
+        started = workers(process.pid) + ranks(tmp_path, "")
         os.close(screen)  # from here on, every write fails
         os.killpg(process.pid, signal.SIGHUP)  # as a shell passes it on to its job
         assert process.wait(120) == 130
@@ -143,6 +144,7 @@ def test_a_terminal_that_closes_saves_the_step(tmp_path):
     assert int((tmp_path / "model/step.txt").read_text()) == step
 
 
+@pytest.mark.usefixtures("own_fork_server")
 def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path):
     with start(tmp_path, 0, "--algorithm.kl", 0, "--faults.silence-s", 1000) as run:
         run.reach(2)

@@ -38,7 +38,7 @@ def finished(tmp_path_factory, whole_runs):
     with runs.start(folders[0]) as first, runs.start(folders[1], "--seed", 1) as second:
         signal.signal(signal.SIGHUP, handler)
         first.reach(1)
-        for process in (first.process, *workers(first.process.pid)):
+        for process in (first.process, *workers(first.process.pid), *ranks(folders[0], "")):
             process.send_signal(signal.SIGHUP)
         assert (first.finish(), second.finish()) == (0, 0), first.output + second.output
     return *folders, first.output
@@ -126,7 +126,7 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(
             run._supervisor.loop.meshes.pools[
                 "generator"
             ].router.capacity = 10  # so the third group has to wait
-            started = workers()
+            started = runs.without_fork_servers(workers())
             assert [e.step for e in run.train(steps=1).evaluations] == [0]
             answers = [run.sample("Say 9", temperature=50).tokens for _ in range(2)]
             assert answers[0] != answers[1]

@@ -17,7 +17,7 @@ import rlmesh
 from rlmesh import ConfigError, RunError, Sample
 from scripts.driver import workers
 from tests import drift, tiny
-from tests.runs import assert_gone
+from tests.runs import assert_gone, without_fork_servers
 
 ADVANTAGES = [1.0, -0.5, 0.25, -2.0, 0.0, 0.5]
 
@@ -369,7 +369,7 @@ def test_lora_in_fp8_is_exact_and_exports_its_adapters_and_closing_leaves_nothin
     config.trainer.tp = 2
     before = workers()
     with rlmesh.Session(config) as session:
-        started = [process for process in workers() if process not in before]
+        started = [process for process in without_fork_servers(workers()) if process not in before]
         assert [train_step(session, 1e-2)[0].logprob_gap for _ in range(2)] == [0.0, 0.0]
         adapter = session.export(tmp_path / "model") / "adapter"
     assert json.loads((adapter / "adapter_config.json").read_text())["r"] == 4

@@ -1,5 +1,8 @@
 """The driver's handle on its fork server. Importing this loads neither torch nor Monarch."""
 
+import contextlib
+import fcntl
+import hashlib
 import os
 import secrets
 import socket
@@ -7,6 +10,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from functools import lru_cache
 
 from rlmesh.mesh.forking import proxy
@@ -25,36 +29,41 @@ _LATE_VARIABLES = ("MKL_CBWR", "TORCHINDUCTOR_CACHE_DIR")
 class ForkServer:
     """A fork server, which runs until this object is dropped or the process ends."""
 
-    def __init__(self, variables: dict[str, str]) -> None:
-        self._environment = os.environ | variables
+    def __init__(self, variables: dict[str, str], cores: tuple[int, ...]) -> None:
+        """Start a server, unless an ancestor of this process shares one that is just the same."""
+        self._variables = variables
         self._lock = threading.Lock()
-        self._start()
+        identity = repr((sys.executable, __file__, variables, cores)).encode()
+        self._shared_as = f"RLMESH_FORK_SERVER_{hashlib.sha256(identity).hexdigest()[:16]}"
+        self._name = os.environ.get(self._shared_as) or self._start()
 
     def command(self, uses_vllm: bool) -> list[str]:
         """Return the command that starts one rank. A server that has died is first replaced."""
         with self._lock:
-            if self._process.poll() is not None:
-                self._stop()
-                self._start()
-            address = self._engine_address if uses_vllm else self._rank_address
-        return [sys.executable, "-I", "-S", proxy.__file__, address]
+            if not _is_listening(_address(self._name, uses_vllm)):
+                self._name = self._start()
+            return [sys.executable, "-I", "-S", proxy.__file__, _address(self._name, uses_vllm)]
 
-    def _start(self) -> None:
-        self._rank_address = f"rlmesh-{secrets.token_hex(16)}"
-        self._engine_address = f"rlmesh-{secrets.token_hex(16)}"
+    def share(self) -> None:
+        """Let the drivers that this process starts from now on use this server."""
+        os.environ[self._shared_as] = self._name
+
+    def _start(self) -> str:
+        """Start the server's process, and return the name from which its addresses follow."""
+        name = f"rlmesh-{secrets.token_hex(16)}"
         # They listen from now on, so a proxy can connect while the server still imports.
-        with _listen(self._rank_address) as ranks, _listen(self._engine_address) as engines:
-            descriptors = [ranks.fileno(), engines.fileno()]
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "rlmesh.mesh.forking.server", *map(str, descriptors)],
-                env=self._environment,
-                pass_fds=descriptors,
+        with _listen(_address(name, False)) as ranks, _listen(_address(name, True)) as engines:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "rlmesh.mesh.forking.server", str(ranks), str(engines)],
+                env=os.environ | self._variables,
+                pass_fds=(ranks, engines),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 process_group=0,  # so that Ctrl-C passes it by
             )
-        self._stop = weakref.finalize(self, _kill, self._process)
+        weakref.finalize(self, _kill, process)
+        return name
 
 
 def get_fork_server(variables: dict[str, str]) -> ForkServer:
@@ -62,26 +71,41 @@ def get_fork_server(variables: dict[str, str]) -> ForkServer:
 
     That is the last call's server, unless something has changed that its imports have read.
     """
-    read_at_import = {
-        name: value
-        for name, value in (os.environ | variables).items()
+    read_at_import = tuple(
+        (name, value)
+        for name, value in sorted((os.environ | variables).items())
         if name.startswith(_IMPORT_VARIABLES) and name not in _LATE_VARIABLES
-    }
-    # OpenMP counts its cores as it loads.
-    return _start_server(frozenset(read_at_import.items()), frozenset(os.sched_getaffinity(0)))
+    )
+    cores = tuple(sorted(os.sched_getaffinity(0)))  # which OpenMP counts as it loads
+    return _cached_server(read_at_import, cores)
 
 
 @lru_cache(maxsize=1)
-def _start_server(variables: frozenset[tuple[str, str]], cores: frozenset[int]) -> ForkServer:
-    return ForkServer(dict(variables))
+def _cached_server(variables: tuple[tuple[str, str], ...], cores: tuple[int, ...]) -> ForkServer:
+    return ForkServer(dict(variables), cores)
 
 
-def _listen(address: str) -> socket.socket:
-    """Listen at an abstract address, which needs no folder and leaves no file."""
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0{address}")
-    listener.listen(socket.SOMAXCONN)
-    return listener
+def _address(name: str, uses_vllm: bool) -> str:
+    return f"{name}-vllm" if uses_vllm else name
+
+
+@contextlib.contextmanager
+def _listen(address: str) -> Iterator[int]:
+    """Yield a descriptor that listens at an abstract address, which leaves no file behind."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0{address}")
+        listener.listen(socket.SOMAXCONN)
+        # It may have taken the number of a standard stream that the driver lacks.
+        descriptor = fcntl.fcntl(listener, fcntl.F_DUPFD_CLOEXEC, 3)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def _is_listening(address: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(f"\0{address}") == 0 and proxy.is_same_user(probe)
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

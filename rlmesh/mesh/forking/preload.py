@@ -43,7 +43,7 @@ def reseed() -> None:
     import numpy as np
     import torch
 
-    np.random.seed()  # noqa: NPY002
+    np.random.seed()
     torch.default_generator.seed()
 
 

@@ -63,7 +63,7 @@ def _main(address: str) -> None:
     server.connect(f"\0{address}")
     if not is_same_user(server):
         sys.exit("the fork server has ended, and another user has taken its address")
-    with open(os.memfd_create("settings"), "w") as file:
+    with os.fdopen(os.memfd_create("settings"), "w") as file:
         json.dump(_read_settings(), file)
         file.seek(0)
         socket.send_fds(server, [b"\0"], [0, 1, 2, file.fileno()])

@@ -17,7 +17,13 @@ import socket
 import sys
 from typing import NoReturn
 
-from rlmesh.mesh.forking.preload import ENGINE_MODULES, OBSTACLE_VARIABLE, RANK_MODULES, preload, reseed
+from rlmesh.mesh.forking.preload import (
+    ENGINE_MODULES,
+    OBSTACLE_VARIABLE,
+    RANK_MODULES,
+    preload,
+    reseed,
+)
 from rlmesh.mesh.forking.proxy import FORWARDED_SIGNALS, Settings, die_with_parent, is_same_user
 
 _MONARCH_MAIN = "monarch._src.actor.bootstrap_main"
@@ -129,7 +135,7 @@ def _adopt_files(files: list[int]) -> Settings:
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
-    with open(settings_file) as file:
+    with os.fdopen(settings_file) as file:
         return json.load(file)
 
 

@@ -16,7 +16,6 @@ import psutil
 
 from rlmesh import Config
 from rlmesh.mesh.forking.handle import ForkServer
-from rlmesh.mesh.hosts import start_fork_server
 
 _TIME_LIMIT_S = 300  # for anything that is waited for
 # The endings of the metrics that depend on timing.
@@ -83,6 +82,8 @@ class Driver:
 @cache
 def share_fork_server() -> ForkServer:
     """Keep one fork server for all the runs of this process and of the drivers that it starts."""
+    from rlmesh.mesh.hosts import start_fork_server  # Monarch, which no reward worker needs
+
     server = start_fork_server(Config(model=""))
     assert server is not None
     server.share()

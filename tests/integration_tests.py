@@ -25,7 +25,7 @@ import rlmesh
 from rlmesh.config.flags import apply_flags
 from rlmesh.models.families import read_spec
 from rlmesh.run.control import send_request
-from scripts.driver import lines, result, start_hosts
+from scripts.driver import lines, result, share_fork_server, start_hosts
 from scripts.random_models import SMALL_QWEN3, SMALL_QWEN3_MOE, SMALL_QWEN3_VL, save_model
 from scripts.small_run import shrunk
 from tests.family_shapes import SHAPES
@@ -304,6 +304,7 @@ def main():
         given_has_experts = given and read_spec(given, 0).num_experts
     except rlmesh.ConfigError as error:
         parser.error(str(error))
+    share_fork_server()
     dense = given.resolve() if given else save_model(out / "random-qwen3", SMALL_QWEN3)
     sparse = dense if given_has_experts else save_model(out / "random-qwen3-moe", SMALL_QWEN3_MOE)
 

@@ -14,8 +14,7 @@ from typing import Any, Self, TypeVar
 from rlmesh.config.fields import check_range
 from rlmesh.config.ranges import NonNegativeFloat, TemperatureOrGreedy
 from rlmesh.config.schema import Config
-from rlmesh.config.task import Reward
-from rlmesh.config.validation import check_group_size
+from rlmesh.config.task import Data, Reward
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.recipes.distill import distill_step, held_out_kl
@@ -30,10 +29,11 @@ from rlmesh.rollout.batches import BatchQueue
 from rlmesh.rollout.demonstrations import DemonstrationQueue
 from rlmesh.rollout.episodes import RngStream
 from rlmesh.rollout.manager import RolloutManager
+from rlmesh.rollout.mix import AllRowsRetired
 from rlmesh.rollout.prompts import PromptDataset
-from rlmesh.rollout.split import Split
+from rlmesh.run.changes import Change
 from rlmesh.run.event_loop import EventLoopThread
-from rlmesh.run.identity import identity, reward_names
+from rlmesh.run.identity import identity
 from rlmesh.run.loop import Recipe
 from rlmesh.run.plan import make_plan
 from rlmesh.run.supervisor import Supervisor
@@ -69,6 +69,9 @@ class Experiment:
         self._folder = self._recorder.folder
         if self._folder.changed_lr is not None:
             self._config.trainer.lr = self._folder.changed_lr
+        for dataset in self._plan.train:
+            dataset.order.start = self._folder.start_of_rows(dataset.task_index)
+        self._is_out_of_rows = False  # a call of `train` has ended as every row was retired
         logger.info(f"Run folder: {self.out}\n{self._plan.placement.describe()}")
         if not store.is_installed():
             logger.info("TorchStore is not installed: the weights' handles go in actor messages.")
@@ -107,7 +110,8 @@ class Experiment:
     def train(self, steps: int | None = None) -> Training:
         """Train `steps` more steps, by default up to `config.steps`, and return their metrics.
 
-        It evaluates whenever that is due, and ends by writing a checkpoint and `model/`.
+        It evaluates whenever that is due, and ends by writing a checkpoint and `model/`. It ends
+        early, with a warning, if every row is retired.
         """
         if steps is not None and not (isinstance(steps, int) and steps >= 0):
             raise ConfigError(f"steps={steps!r} must be a whole number, at least 0")
@@ -116,13 +120,20 @@ class Experiment:
         first_step = self.step
         evaluations = []
         supervisor.last_step = self._config.steps if steps is None else first_step + steps
+        if first_step < supervisor.last_step:
+            self._check_rows()
         with progress.progress_bar(first_step, supervisor.last_step) as update_bar:
             while True:
-                if evaluation := self._run(supervisor.evaluate_if_due):
+                evaluate_if_due = partial(supervisor.evaluate_if_due, is_last=self._is_out_of_rows)
+                if evaluation := self._run(evaluate_if_due):
                     evaluations.append(evaluation)
-                if self.step >= supervisor.last_step:
+                if self.step >= supervisor.last_step or self._is_out_of_rows:
                     break
-                self._run(supervisor.train_step)
+                try:
+                    self._run(supervisor.train_step)
+                except AllRowsRetired as end:
+                    logger.warning(f"training ends after step {self.step}, as {end}")
+                    self._is_out_of_rows = True
                 update_bar(self.step)
         self._run(supervisor.save)
         lines = self._recorder.metrics
@@ -165,35 +176,26 @@ class Experiment:
         return with_lists(episode)
 
     def change(
-        self, *, lr: float | None = None, reward: Reward | None = None, task: str | None = None
+        self,
+        *,
+        lr: float | None = None,
+        reward: Reward | None = None,
+        task: str | None = None,
+        data: Data | None = None,
     ) -> None:
-        """Go on with another `trainer.lr`, or another reward. In a mix, name its `task`.
+        """Go on with another `trainer.lr`, another reward or other rows. In a mix, name the `task`.
 
-        A resumed run keeps the learning rate. It takes its rewards from its config, and says so.
+        Nothing changes unless all of it can. A resumed run keeps the learning rate. It takes its
+        rewards from its config, and says so, and it needs the rows in its config or from this call.
         """
         check_range("lr", lr, NonNegativeFloat | None)
-        new_lr = None if lr is None else float(lr)
-        task_index = 0
-        new_reward_names = None
-        new_splits: dict[PromptDataset, Split] = {}
-        if reward is not None:
-            check_group_size(self._config)
-            train = self._train_dataset(task)
-            new_splits = self._splits_with_reward(train, reward)
-            task_index = train.task_index
-            new_reward_names = reward_names(new_splits[train])
+        change = Change(self._plan, None if lr is None else float(lr))
+        if reward is not None or data is not None:
+            change.prepare_task(self._train_dataset(task), reward, data)
 
         def apply() -> None:
-            try:
-                self._folder.write_change(self.step, new_lr, task_index, new_reward_names)
-            except OSError as error:
-                raise RunError(f"nothing was changed, as it cannot be recorded: {error}") from None
-            for dataset, split in new_splits.items():
-                dataset.split = split
-            if new_splits:
-                self._recorder.forget_rewards(self._plan.train[task_index].task_name)
-            if new_lr is not None:
-                self._config.trainer.lr = new_lr
+            change.apply(self._recorder, self._supervisor.loop.progress)
+            self._is_out_of_rows = False
 
         self._run(lambda: self._supervisor.change(apply))
 
@@ -259,21 +261,12 @@ class Experiment:
             reset=reset,
         )
 
-    def _splits_with_reward(
-        self, train: PromptDataset, reward: Reward
-    ) -> dict[PromptDataset, Split]:
-        """Return a task's splits with another reward, checked but not yet in use.
-
-        The held-out rows get it too, unless the task has an `eval_reward`.
-        """
-        datasets = [train]
-        if train.split.task.eval_reward is None:
-            datasets += [
-                dataset for dataset in self._plan.held_out if dataset.task_index == train.task_index
-            ]
-        splits = {dataset: dataset.split.with_reward(reward) for dataset in datasets}
-        self._plan.judges.check(list(splits.values()))
-        return splits
+    def _check_rows(self) -> None:
+        """Raise an error if it is known that the next step has no rows, or the wrong ones."""
+        for reason in self._folder.missing_rows.values():
+            raise ConfigError(reason)
+        if self._is_out_of_rows:
+            raise RunError("every row is retired; give the run others with change(data=)")
 
     def _run(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """Block until the supervisor has run `work` on the driver's event loop."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlmesh.samples import ArrayEpisode
 from rlmesh.timing import Stopwatch
-from rlmesh.types import Episode, ForwardBackwardResult, OptimStepResult, Parity
+from rlmesh.types import Episode, ForwardBackwardResult, OptimStepResult, Parity, Streaks
 
 
 @dataclass
@@ -53,11 +53,12 @@ class Batch:
 
 @dataclass
 class StepLog:
-    """What happened in one step. The run sets the first three fields, and the recipe the rest."""
+    """What happened in one step. The run sets the first four fields, and the recipe the rest."""
 
     step: int
     last_step: int  # nothing is sampled for a later one
     position: tuple[int, ...]  # before the step: the rows drawn from each task
+    streaks: tuple[Streaks, ...] = ()  # before the step, of the tasks that retire rows
     lr: float | None = None
     kl: float | None = None  # the recipe's own measure, in place of the KL term's
     batch: Batch | None = None

@@ -190,12 +190,21 @@ class OptimStepResult:
     applied: bool  # false if the gradient was not finite, and so was dropped
 
 
+class Streaks(NamedTuple):
+    """How near each row of a task is to retiring. `rlmesh.rollout.retiring` reads and writes it."""
+
+    task: int  # its index in the mix
+    key: str  # a digest of the rows and the rule that they were counted with
+    values: np.ndarray  # [rows], int32; never written to
+
+
 class Progress(NamedTuple):
     """The state that the training loop carries from one step to the next."""
 
     step: int  # steps done, and so the version of the weights
     position: tuple[int, ...]  # how many rows have been drawn from each task
     idle_steps: int = 0  # in a row, without an update
+    streaks: tuple[Streaks, ...] = ()  # of the tasks that retire rows
 
 
 class TokenSequence(NamedTuple):

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Protocol
 
 from rlmesh.config.judge import Judge
-from rlmesh.config.ranges import Switch, TaskWeight
+from rlmesh.config.ranges import SampleCount, Switch, TaskWeight
 from rlmesh.types import Message, Row
 
 
@@ -48,6 +48,8 @@ class Task:
         name: In a mix of tasks, for the metrics.
         weight: In a mix of tasks, its share of the prompts relative to the others.
         shuffle: Draw the rows in a new order in each epoch. With False, they come as they are.
+        retire_after: Stop drawing a row once every episode of it has passed, in this many of its
+            draws in a row.
     """
 
     data: Data
@@ -65,6 +67,7 @@ class Task:
     weight: TaskWeight = 1.0
     encoding: str | None = None
     shuffle: Switch = True
+    retire_after: SampleCount | None = None
 
 
 def is_list_of_files(data: Any) -> bool:

@@ -136,6 +136,9 @@ def _check_rewards(config: Config) -> None:
             f"algorithm.name={name!r} needs a reward in each task; only 'sft' and 'distill' "
             "train without one"
         )
+    for task in tasks_of(config):
+        if task.retire_after is not None and (name == "sft" or task.reward is None):
+            raise ConfigError("a task's retire_after needs a reward, and episodes that are sampled")
     if any(task.reward is not None for task in tasks_of(config)):
         check_group_size(config)
 

@@ -10,12 +10,9 @@ from typing import NamedTuple
 
 from rlmesh.config.schema import EvalConfig
 from rlmesh.report.metrics import mean, mean_rewards
+from rlmesh.rewards.passing import PassRule, is_full_reward
 from rlmesh.steps import EvaluatedSet, RewardInfo, RowTotal
 from rlmesh.types import Episode, Evaluation, Metrics
-
-_ANSWER_GRADERS = ("exact_match", "math_answer")
-_PENALTIES = ("length_penalty",)
-_FULL_REWARD = 1.0
 
 
 class Estimate(NamedTuple):
@@ -184,32 +181,14 @@ def _summarize_set(step: int, evaluated: EvaluatedSet, config: EvalConfig) -> Ev
 def _with_rewards(
     result: Evaluation, rewards: Sequence[RewardInfo], config: EvalConfig
 ) -> Evaluation:
-    """Return one set's figures with the mean rewards and pass@k of its episodes.
-
-    An episode passes if its total reward reaches `eval.pass_reward`. Without that setting, it
-    needs 1 from each built-in answer grader, or if there is none, from each reward that is no
-    penalty.
-    """
+    """Return one set's figures with the mean rewards and pass@k of its episodes."""
     episodes = result.episodes
-    non_penalties = [r for r in rewards if r.weight >= 0 and r.built_in not in _PENALTIES]
-    graders = [reward for reward in non_penalties if reward.built_in in _ANSWER_GRADERS]
-    deciding = []
-    if config.pass_reward is None:
-        deciding = [reward.name for reward in graders or non_penalties]
-    min_total = _FULL_REWARD if config.pass_reward is None else config.pass_reward
-
-    def passes(episode: Episode) -> bool | None:
-        if episode.reward is None:
-            return None
-        if not deciding:
-            return episode.reward >= min_total
-        return all(_is_full_reward(episode.rewards[name]) for name in deciding)
-
-    outcomes = [passes(episode) for episode in episodes]
+    rule = PassRule(rewards, config.pass_reward)
+    outcomes = [rule.passes(episode) for episode in episodes]
     by_reward = {}
     if len(rewards) > 1:
-        for reward in non_penalties:
-            is_full = [_is_full_reward(episode.rewards.get(reward.name)) for episode in episodes]
+        for reward in rule.non_penalties:
+            is_full = [is_full_reward(episode.rewards.get(reward.name)) for episode in episodes]
             rates = _pass_rates(episodes, is_full, config)
             by_reward[reward.name] = {k: rate.mean for k, rate in rates.items()}
     rates = _pass_rates(episodes, outcomes, config)
@@ -222,14 +201,9 @@ def _with_rewards(
         pass_at={k: rate.mean for k, rate in rates.items()},
         pass_at_stderr={k: rate.stderr for k, rate in rates.items()},
         passed=outcomes.count(True),
-        deciding_rewards=tuple(deciding),
+        deciding_rewards=tuple(rule.deciding),
         pass_at_by_reward=by_reward,
     )
-
-
-def _is_full_reward(value: float | None) -> bool | None:
-    """Return whether a reward's value passes, or None if it has no value."""
-    return None if value is None else value >= _FULL_REWARD
 
 
 def _pass_rates(

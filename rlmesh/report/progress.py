@@ -20,6 +20,7 @@ _STEP_FORMATS = {
     "grad_norm": ".3g",
     "logprob_gap": "",
     "stale_logprob_gap": "",
+    "retired_rows": "",
 }
 
 

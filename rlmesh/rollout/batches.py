@@ -11,11 +11,13 @@ from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.config.validation import uses_reference
 from rlmesh.rollout.episodes import RngStream
 from rlmesh.rollout.manager import RolloutManager
-from rlmesh.rollout.mix import draw_prompts, draw_replacements
+from rlmesh.rollout.mix import ActiveRows, AllRowsRetired, draw_prompts, draw_replacements
 from rlmesh.rollout.prompts import Prompt, PromptDataset
+from rlmesh.rollout.retiring import active_rows
 from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.steps import Batch, StepLog
 from rlmesh.timing import Stopwatch
+from rlmesh.types import Streaks
 
 ReferenceLogprobs = Callable[[list[Sample]], Awaitable[list[np.ndarray]]]
 
@@ -52,12 +54,19 @@ class BatchQueue:
 
         It waits until the generators and the reward workers have finished that batch. Step n is
         sampled with version n - 1 - staleness, or with the oldest there is, whatever the timing.
+        It passes over the rows that were retired by step n - 1 - staleness, and raises
+        AllRowsRetired if those are all.
         """
         furthest_step = min(log.step + self._config.rollout.staleness, log.last_step)
         position = log.position
         for step in range(log.step, max(furthest_step, log.step) + 1):
             if step not in self._pending:
-                self._pending[step] = await self._start(step, position)
+                try:
+                    self._pending[step] = await self._start(step, position, log.streaks)
+                except AllRowsRetired:
+                    if step == log.step:
+                        raise
+                    break  # the steps before it are still to be trained
             position = self._pending[step].batch.position
         batch, filling = self._pending.pop(log.step)
         await filling
@@ -71,12 +80,15 @@ class BatchQueue:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _start(self, step: int, position: tuple[int, ...]) -> _PendingBatch:
+    async def _start(
+        self, step: int, position: tuple[int, ...], streaks: Sequence[Streaks]
+    ) -> _PendingBatch:
         """Draw a step's prompts, and begin to sample their episodes in the background."""
         config = self._config
+        active = await asyncio.to_thread(active_rows, streaks, step - 1 - config.rollout.staleness)
         # On a thread, as images take time to fetch and decode.
         drawn = await asyncio.to_thread(
-            draw_prompts, self._tasks, config.seed, position, config.rollout.prompts
+            draw_prompts, self._tasks, config.seed, position, config.rollout.prompts, active
         )
         for dataset, num_skipped in zip(self._tasks, drawn.skipped, strict=True):
             dataset.report_skipped(num_skipped)
@@ -88,9 +100,9 @@ class BatchQueue:
             skipped_prompts=sum(drawn.skipped),
             stopwatch=Stopwatch(self._run_start_s),
         )
-        return _PendingBatch(batch, asyncio.create_task(self._fill(batch, drawn.prompts)))
+        return _PendingBatch(batch, asyncio.create_task(self._fill(batch, drawn.prompts, active)))
 
-    async def _fill(self, batch: Batch, prompts: list[Prompt]) -> None:
+    async def _fill(self, batch: Batch, prompts: list[Prompt], active: ActiveRows) -> None:
         """Sample and score a group for each prompt, and choose the groups to train on.
 
         With resampling (DAPO's dynamic sampling), further groups replace those with tied rewards.
@@ -105,7 +117,7 @@ class BatchQueue:
             first_index = ((batch.step - 1) * num_rounds + round_index) * num_groups
             count = min(2 * num_missing, num_groups)
             replacements = await asyncio.to_thread(
-                draw_replacements, self._tasks, self._config.seed, first_index, count
+                draw_replacements, self._tasks, self._config.seed, first_index, count, active
             )
             await self._add_groups(batch, replacements, RngStream.RESAMPLE)
         usable = [group for group in batch.groups if not num_rounds or has_reward_variance(group)]

@@ -3,9 +3,10 @@
 import hashlib
 import logging
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from rlmesh.chat import image_marks
 from rlmesh.chat.format import ChatFormat
@@ -66,26 +67,31 @@ class PromptDataset:
         If that is the text side of a vision model, `text_side_of` names its type, and the usual
         columns of images are refused and not passed over.
         """
-        self.split = split
         self.task_index = task_index
         self.chat = chat
         self.max_length = max_length
         self.image_loader = image_loader
-        self.order = RowOrder(self.num_rows, task_index, split.task.shuffle)
+        self._takes_images = bool(image_loader or text_side_of)
+        self._text_only = "the model takes only text"
+        if text_side_of:
+            self._text_only = f"rlmesh runs only the text side of {text_side_of}"
+        self._open(split)
+
+    def _open(self, split: Split) -> None:
+        """Set up everything that depends on the rows, and check them."""
+        self.split = split
+        self.order = RowOrder(self.num_rows, self.task_index, split.task.shuffle)
         self.num_images = 0
         self.digest = PromptDigest(split.task.system)  # of every row's messages
         self.image_digest = hashlib.sha256()  # of the contents of every row's images
         self.legacy_image_digest = hashlib.sha256()  # as rlmesh 0.1.0 computed it
-        self._text_only = "the model takes only text"
-        if text_side_of:
-            self._text_only = f"rlmesh runs only the text side of {text_side_of}"
-        self._image_columns = _image_columns(split, bool(image_loader or text_side_of))
+        self._image_columns = _image_columns(split, self._takes_images)
         self._unusable_rows: set[int] = set()  # those drawn since the last usable one
         self._has_warned = False  # of messages that are written out as a text
 
         self._check_and_digest_rows()
         name = split.table.name
-        if image_loader and not self.num_images:
+        if self.image_loader and not self.num_images:
             logger.warning(
                 f"{name} has no image, so the model gets text alone; if a column holds images, "
                 "name it in task.images"
@@ -105,6 +111,12 @@ class PromptDataset:
     def weight(self) -> float:
         """The task's weight in the mix."""
         return self.split.task.weight
+
+    def with_split(self, split: Split) -> Self:
+        """Return the prompts of other rows of this task, which are checked as these were."""
+        other = copy(self)
+        other._open(split)
+        return other
 
     def report_skipped(self, count: int) -> None:
         """Warn that `count` prompts were skipped, unless it is 0."""

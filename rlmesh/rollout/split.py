@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from rlmesh.config.task import Reward, Task
@@ -10,9 +11,12 @@ from rlmesh.data.table import Table, copy_row, open_table
 from rlmesh.errors import ConfigError, describe_user_error
 from rlmesh.rewards.function import BUILT_IN, RewardFunction, Signature, name_of
 from rlmesh.rewards.listing import reward_functions
+from rlmesh.rollout.digests import digest
 from rlmesh.rollout.tools import Tools
 from rlmesh.types import Columns
 from rlmesh.workers.remote import is_async
+
+_RANDOMNESS_TRIALS = 64
 
 
 class EpisodeFunction(NamedTuple):
@@ -89,6 +93,21 @@ class Split:
             cause = describe_user_error(error)
             raise ConfigError(f"on {self.table.place(row)}, task.{field} raised {cause}") from error
 
+    @cached_property
+    def has_random_prompts(self) -> bool:
+        """Whether the prompt function is seen to give one row two different prompts."""
+        make_prompt = self.task.prompt
+        if isinstance(make_prompt, str):
+            return False
+        for trial in range(_RANDOMNESS_TRIALS):
+            row = self.table[trial * len(self.table.rows) // _RANDOMNESS_TRIALS]
+            try:
+                if digest(make_prompt(copy_row(row))) != digest(make_prompt(copy_row(row))):
+                    return True
+            except Exception:  # it did not raise on this row when the prompts were checked
+                return True
+        return False
+
     def trust_functions(self) -> None:
         """Make a whole batch of errors from a user's function a warning, and not the run's end.
 
@@ -101,7 +120,7 @@ class Split:
         """Return a copy that is scored by `reward`, whose columns the rows must have."""
         rewards = reward_functions(reward, "reward")
         _require_columns(self.table, [function.signature for function in rewards])
-        return replace(self, rewards=rewards)
+        return replace(self, task=replace(self.task, reward=reward), rewards=rewards)
 
 
 def _check_types(task: Task, field: str) -> None:

@@ -13,7 +13,6 @@ from itertools import islice
 from typing import Any
 
 from rlmesh.chat.format import ChatFormat
-from rlmesh.data.table import copy_row
 from rlmesh.models.spec import ModelSpec
 from rlmesh.rewards.function import name_of
 from rlmesh.rollout.digests import column_digests, digest
@@ -24,7 +23,6 @@ from rlmesh.store.resuming import Identity, Record
 from rlmesh.types import Message, Row
 
 _ROWS_PER_CHUNK = 1000
-_RANDOMNESS_TRIALS = 64
 _QUESTION = {"role": "user", "content": "Question"}
 # Conversations whose token ids show whether the chat format has changed.
 _PROBES = (
@@ -97,8 +95,8 @@ def _inputs(train: PromptDataset, held_out: PromptDataset | None) -> Record:
     split = train.split
     tools = [_PROBE_TOOL] if split.task.tools else []
     return {
-        "data": _rows(train),
-        "eval_data": _rows(held_out) if held_out else None,
+        "data": rows_identity(train),
+        "eval_data": rows_identity(held_out) if held_out else None,
         "system": split.task.system,
         "chat_format": digest([_rendered(train.chat, probe, tools) for probe in _PROBES]),
         "tools": [name_of(tool) for tool in split.task.tools],
@@ -108,14 +106,14 @@ def _inputs(train: PromptDataset, held_out: PromptDataset | None) -> Record:
     }
 
 
-def _rows(dataset: PromptDataset) -> Record:
+def rows_identity(dataset: PromptDataset) -> Record:
     """Return digests of a split's prompts and of the columns that its functions read.
 
     If the prompt function is random, all columns are digested in place of the prompts.
     """
     split = dataset.split
     signatures = split.signatures
-    is_random = _has_random_prompts(split)
+    is_random = split.has_random_prompts
     all_columns = is_random or any(signature.sees_whole_row for signature in signatures)
     names = {name for s in signatures for name in (*s.columns, *s.optional_columns)}
     return {
@@ -126,21 +124,6 @@ def _rows(dataset: PromptDataset) -> Record:
         "all_columns": all_columns,
         "columns": column_digests(split.table.rows, None if all_columns else names),
     }
-
-
-def _has_random_prompts(split: Split) -> bool:
-    """Return whether the prompt function is seen to give one row two different prompts."""
-    make_prompt = split.task.prompt
-    if isinstance(make_prompt, str):
-        return False
-    for trial in range(_RANDOMNESS_TRIALS):
-        row = split.table[trial * len(split.table.rows) // _RANDOMNESS_TRIALS]
-        try:
-            if digest(make_prompt(copy_row(row))) != digest(make_prompt(copy_row(row))):
-                return True
-        except Exception:  # it did not raise on this row when the prompts were checked
-            return True
-    return False
 
 
 def _rendered(chat: ChatFormat, messages: list[Message], tools: list[Record]) -> list[int] | None:

@@ -11,6 +11,7 @@ from rlmesh.report.metrics import step_metrics
 from rlmesh.report.recorder import Recorder
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.prompts import PromptDataset
+from rlmesh.rollout.retiring import current_streaks, retired_metrics, streaks_after
 from rlmesh.run.plan import Plan
 from rlmesh.steps import Batch, EvaluatedSet, StepLog
 from rlmesh.types import Evaluation, Progress
@@ -51,6 +52,7 @@ class Loop:
         self._versions = self.meshes.versions
         self._guard = self.meshes.guard
         self._is_mix = len(plan.train) > 1
+        self._pass_reward = plan.config.eval.pass_reward
 
     async def train_step(self, last_step: int) -> None:
         """Train and record the next step. No batch is sampled for a step after `last_step`.
@@ -58,7 +60,9 @@ class Loop:
         The step waits while the episode log is more than a step behind, and its first update waits
         for a checkpoint that is being written.
         """
-        log = StepLog(self.progress.step + 1, last_step, self.progress.position)
+        progress = self.progress
+        streaks = current_streaks(self.plan.train, progress.streaks, self._pass_reward)
+        log = StepLog(progress.step + 1, last_step, progress.position, streaks)
         started = time.perf_counter()
         sent_bytes_before = self._versions.sent_bytes
         await self.recorder.catch_up()
@@ -100,9 +104,14 @@ class Loop:
         peak_flops = self.plan.placement.trainer_peak_flops
         sync_bytes = self._versions.sent_bytes - sent_bytes_before
         line = step_metrics(log, self._is_mix, peak_flops, seconds, sync_bytes)
+        tasks = self.plan.train
+        streaks = tuple(
+            streaks_after(log.batch, tasks[one.task], one, self._pass_reward) for one in log.streaks
+        )
+        line |= retired_metrics(tasks, streaks)
         self.recorder.record_step(line, log.batch.episodes, log.last_step)
         idle_steps = 0 if log.has_updated else self.progress.idle_steps + 1
-        self.progress = Progress(log.step, log.batch.position, idle_steps)
+        self.progress = Progress(log.step, log.batch.position, idle_steps, streaks)
 
     def _check_updates(self, log: StepLog, batch: Batch) -> None:
         """Warn of skipped updates, and raise RunError if too many steps in a row have made none."""

@@ -14,11 +14,11 @@ from rlmesh.errors import ConfigError, RunError
 from rlmesh.models.hf.export import ExportOptions, is_export
 from rlmesh.models.hf.weights import CONFIG_FILES, INDEX_FILE
 from rlmesh.serving.trainer import TrainerMesh
-from rlmesh.store.checkpoints import Checkpoint, read_checkpoint, write_state
+from rlmesh.store.checkpoints import STREAKS_FILES, Checkpoint, read_checkpoint, write_state
 from rlmesh.types import Progress
 
 # What a folder of each kind may have that the next one need not, and must not inherit.
-_STATE_FILES = ("shard-*.safetensors",)
+_STATE_FILES = ("shard-*.safetensors", STREAKS_FILES)
 _EXPORT_FILES = (*CONFIG_FILES, "model*.safetensors", INDEX_FILE, "adapter")
 
 

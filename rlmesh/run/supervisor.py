@@ -131,11 +131,11 @@ class Supervisor:
         await self.saver.checkpoint_if_best()
         return evaluation
 
-    async def evaluate_if_due(self) -> Evaluation | None:
+    async def evaluate_if_due(self, is_last: bool = False) -> Evaluation | None:
         """Evaluate before the first step, after the last, and every `eval.every`, but not twice."""
         every = self.config.eval.every
         is_due = self.step in (0, self.config.steps) or (every and self.step % every == 0)
-        if is_due and self.plan.held_out and not self.recorder.is_evaluated(self.step):
+        if (is_due or is_last) and self.plan.held_out and not self.recorder.is_evaluated(self.step):
             return await self.evaluate()
         return None
 

@@ -11,13 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlmesh.durable import replace_text, set_aside, sync
 from rlmesh.errors import ConfigError
-from rlmesh.types import Metrics, Progress
+from rlmesh.types import Metrics, Progress, Streaks
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+STREAKS_FILES = "streaks-*.npz"
 Files = dict[str, list[int]]  # each file's size and CRC-32, by its name
 
 
@@ -127,9 +130,16 @@ class Checkpoints:
 
 
 def write_state(draft: Checkpoint, files: Files) -> None:
-    """Write state.json into a folder whose tensors are written, and wait for the disk."""
+    """Add the streaks and state.json to a folder with the tensors, and wait for the disk."""
+    all_streaks = draft.progress.streaks
+    for streaks in all_streaks:
+        file = _streaks_file(draft.path, streaks.task)
+        np.savez_compressed(file, values=streaks.values)
+        sync(file)
+        files = files | {file.name: checksum(file)}
     state = {
         **draft.progress._asdict(),
+        "streaks": [{"task": streaks.task, "key": streaks.key} for streaks in all_streaks],
         "updates": draft.updates,
         "versions": draft.versions,
         "identity": draft.identity,
@@ -153,6 +163,15 @@ def _step_of(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
 
 
+def _streaks_file(folder: Path, task: int) -> Path:
+    return folder / STREAKS_FILES.replace("*", str(task))
+
+
+def _read_streaks(folder: Path, task: int, key: str) -> Streaks:
+    with np.load(_streaks_file(folder, task)) as arrays:
+        return Streaks(task, key, arrays["values"])
+
+
 def _crc(state: Any) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
@@ -165,7 +184,8 @@ def _read(path: Path) -> Checkpoint:
         state = record["state"]
         if record["crc32"] != _crc(state):
             raise _DamagedError("state.json has changed")
-        present = {file.name: file for file in path.glob("*.safetensors") if file.is_file()}
+        listed = (*path.glob("*.safetensors"), *path.glob(STREAKS_FILES))
+        present = {file.name: file for file in listed if file.is_file()}
         if mismatched := present.keys() ^ state["files"].keys():
             name = min(mismatched)
             raise _DamagedError(f"{name} is {'foreign' if name in present else 'missing'}")
@@ -173,9 +193,11 @@ def _read(path: Path) -> Checkpoint:
             for name, found in zip(present, threads.map(checksum, present.values()), strict=True):
                 if found != state["files"][name]:
                     raise _DamagedError(f"{name} has changed")
+        streaks = tuple(_read_streaks(path, **one) for one in state.get("streaks", ()))
+        progress = Progress(state["step"], tuple(state["position"]), state["idle_steps"], streaks)
         return Checkpoint(
             path=path,
-            progress=Progress(state["step"], tuple(state["position"]), state["idle_steps"]),
+            progress=progress,
             updates=state["updates"],
             versions=state["versions"],
             identity=state["identity"],

@@ -28,8 +28,10 @@ from rlmesh.store.resuming import (
     describe_positions,
     inherit,
     is_same_identity,
+    start_of_rows,
+    with_data_change,
 )
-from rlmesh.types import Metrics
+from rlmesh.types import Metrics, Progress
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +104,7 @@ class RunFolder:
         """
         self.identity = identity.record
         self.changed_lr: float | None = None  # what `Experiment.change` set before a resume
+        self.missing_rows: dict[int, str] = {}  # by task, why it waits for such a call again
         self._last_metrics_step: float | None = -1  # of the last line of metrics.jsonl
         self._last_metrics_offset = 0  # at which that line starts
         with ExitStack() as stack:
@@ -174,16 +177,33 @@ class RunFolder:
             file.write(json.dumps(event) + "\n")
 
     def write_change(
-        self, step: int, lr: float | None, task: int, reward: list[str] | None
+        self,
+        step: int,
+        lr: float | None,
+        task: int,
+        reward: list[str] | None,
+        rows: Record | None = None,
+        position: int = 0,
     ) -> None:
-        """Record a call of `Experiment.change` on the disk, for a run that resumes after `step`."""
+        """Record a call of `Experiment.change` on the disk, for a run that resumes after `step`.
+
+        `rows` is the identity of the task's new rows, which follow the `position` it has drawn.
+        """
         changes = list(self._record["changes"])
         if lr is not None:
             config_lr = self._record["config"]["trainer"]["lr"]
             changes.append({"step": step, "lr": lr, "config_lr": config_lr})
         if reward is not None:
             changes.append({"step": step, "task": task, "reward": reward})
+        if rows is not None:
+            changes = with_data_change(changes, step, task, rows, position)
         self._write_config(self._record | {"changes": changes})
+        if rows is not None:
+            self.missing_rows.pop(task, None)
+
+    def start_of_rows(self, task: int) -> int:
+        """Return the task's position at which `Experiment.change` gave it its rows, or 0."""
+        return start_of_rows(self._record["changes"], task)
 
     def sync(self) -> None:
         """Wait until both logs are on the disk."""
@@ -238,9 +258,11 @@ class RunFolder:
         if earlier["identity"] not in (*former_identities, self.identity):
             former_identities.append(earlier["identity"])
 
-        step = checkpoint.progress.step if checkpoint else 0
+        start = Progress(0, (0,) * len(self.identity["inputs"]))
+        progress = checkpoint.progress if checkpoint else start
+        step = progress.step
         allowed = config.allow_changed_task
-        inherited = inherit(earlier["changes"], step, config.trainer.lr, self.identity, allowed)
+        inherited = inherit(earlier["changes"], progress, config.trainer.lr, self.identity, allowed)
         changed = differences(earlier.get("config"), self._record["config"])
         changed.pop("allow_changed_task", None)
         changed |= differences(earlier.get("packages"), self._record["packages"], "packages")
@@ -251,6 +273,7 @@ class RunFolder:
             "dropped_changes": [c for c in earlier["changes"] if c not in inherited.kept],
         }
         self.changed_lr = inherited.lr
+        self.missing_rows = inherited.missing_rows
         self._record |= {
             "former_identities": former_identities,
             "resumes": [*earlier["resumes"], resume],
@@ -262,7 +285,7 @@ class RunFolder:
         if comparison.task_changes:
             logger.warning(f"going on with a changed task: {'; '.join(comparison.task_changes)}")
         position = checkpoint.progress.position if checkpoint else ()
-        positions = describe_positions(earlier["identity"], self.identity, position)
+        positions = describe_positions(earlier["identity"], self.identity, position, inherited.kept)
         for note in (*positions, *comparison.notes, *inherited.notes):
             logger.info(note)
         for warning in inherited.warnings:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlmesh.config.record import differences
+from rlmesh.types import Progress
 
 Record = dict[str, Any]
 
@@ -59,6 +60,9 @@ def compare(recorded: Record, identity: Identity, changes: Sequence[Record]) -> 
         known = [old["reward"], *(c["reward"] for c in _reward_changes(changes, task_index))]
         if new["reward"] not in known:
             result.task_changes.append(_differs(f"{task}.reward", old["reward"], new["reward"]))
+        for change in _data_changes(changes, task_index):
+            if _are_same_rows(change["data"], new["data"]):
+                old = old | {"data": change["data"]}
         result.task_changes += _task_changes(task, old, new)
         result.notes += _comparison_notes(task, old["data"], new["data"])
     return result
@@ -71,11 +75,13 @@ def is_same_identity(first: Record, second: Record) -> bool:
     return not differences(first, second)
 
 
-def describe_positions(recorded: Record, current: Record, position: Sequence[int]) -> Iterator[str]:
-    """Yield a note for each task whose number of rows has changed, saying where it resumes."""
+def describe_positions(
+    recorded: Record, current: Record, position: Sequence[int], changes: Sequence[Record]
+) -> Iterator[str]:
+    """Yield a note for each task whose config has another number of rows, on where it resumes."""
     for task_index, num_drawn in enumerate(position):
         num_rows = _num_rows(current, task_index)
-        if num_rows != _num_rows(recorded, task_index):
+        if num_rows != _num_rows(recorded, task_index) and not _data_changes(changes, task_index):
             task = _task_field(current, task_index)
             epoch, index = divmod(num_drawn, num_rows)
             yield (
@@ -85,20 +91,48 @@ def describe_positions(recorded: Record, current: Record, position: Sequence[int
             )
 
 
+def with_data_change(
+    changes: Sequence[Record], step: int, task: int, rows: Record, position: int
+) -> list[Record]:
+    """Return the changes with one that gives a task `rows` after `step`, from its `position` on.
+
+    Only the last such change after a step counts, and none that repeats the rows of the change
+    before it. So a script that makes its changes again after a resume goes on where it was.
+    """
+    replaced = [change for change in _data_changes(changes, task) if change["step"] == step]
+    kept = [change for change in changes if change not in replaced]
+    earlier = _data_changes(kept, task)
+    if earlier and _are_same_rows(earlier[-1]["data"], rows):
+        return kept
+    return [*kept, {"step": step, "task": task, "data": rows, "position": position}]
+
+
+def start_of_rows(changes: Sequence[Record], task: int) -> int:
+    """Return the task's position at which its present rows began."""
+    data_changes = _data_changes(changes, task)
+    return data_changes[-1]["position"] if data_changes else 0
+
+
 @dataclass
 class Inheritance:
     """What a resumed run keeps of the earlier calls of `Experiment.change`."""
 
     kept: list[Record]  # the changes that stay in config.json
     lr: float | None = None  # that replaces the config's
+    missing_rows: dict[int, str] = field(default_factory=dict)  # why a task cannot be trained yet
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 def inherit(
-    changes: Sequence[Record], step: int, lr: float, current: Record, allow_changed_task: bool
+    changes: Sequence[Record],
+    progress: Progress,
+    lr: float,
+    current: Record,
+    allow_changed_task: bool,
 ) -> Inheritance:
-    """Decide which changes hold for a run that goes on after `step`, and whose config has `lr`."""
+    """Decide which changes hold for a run that goes on from `progress`, with the config's `lr`."""
+    step = progress.step
     result = Inheritance([change for change in changes if change["step"] <= step])
     if later := [change["step"] for change in changes if change["step"] > step]:
         result.warnings.append(
@@ -135,7 +169,47 @@ def inherit(
             result.notes.append(sentence)
         else:
             result.warnings.append(f"{sentence} Put the new reward there, or call change again")
+
+    for task_index in range(len(current["inputs"])):
+        _inherit_rows(result, changes, progress, current, task_index, allow_changed_task)
     return result
+
+
+def _inherit_rows(
+    result: Inheritance,
+    changes: Sequence[Record],
+    progress: Progress,
+    current: Record,
+    task_index: int,
+    allow_changed_task: bool,
+) -> None:
+    """Add to `result` what follows for a task from the calls of `change` that gave it rows."""
+    data = f"{_task_field(current, task_index)}.data"
+    rows = current["inputs"][task_index]["data"]
+    kept = _data_changes(result.kept, task_index)
+    if not kept:
+        undone = _data_changes(changes, task_index)
+        if steps := [change["step"] for change in undone if _are_same_rows(change["data"], rows)]:
+            result.warnings.append(
+                f"the config's {data} has the rows that Experiment.change set after step "
+                f"{steps[0]}, and the run now draws them from step {progress.step + 1} on"
+            )
+        return
+    last = kept[-1]
+    source = f"the {last['data']['rows']} rows that Experiment.change set after step {last['step']}"
+    if _are_same_rows(last["data"], rows):
+        result.notes.append(f"Going on with {source}, which the config's {data} has.")
+    elif allow_changed_task:
+        position = progress.position[task_index]
+        result.kept = with_data_change(result.kept, progress.step, task_index, rows, position)
+        result.notes.append(f"Going on with the config's {data}, and not {source}.")
+    else:
+        result.missing_rows[task_index] = (
+            f"the run was training on {source}, and the config's {data} has others. A run folder "
+            "holds no rows, so put them in the config, or call change(data=) before train. To go "
+            "on with the config's rows, pass --allow-changed-task once"
+        )
+        result.warnings.append(result.missing_rows[task_index])
 
 
 def _task_changes(task: str, old: Record, new: Record) -> Iterator[str]:
@@ -202,6 +276,14 @@ def _task_field(identity: Record, task_index: int) -> str:
 
 def _reward_changes(changes: Sequence[Record], task: int) -> list[Record]:
     return [change for change in changes if "reward" in change and change["task"] == task]
+
+
+def _data_changes(changes: Sequence[Record], task: int) -> list[Record]:
+    return [change for change in changes if "data" in change and change["task"] == task]
+
+
+def _are_same_rows(first: Record, second: Record) -> bool:
+    return not any(_row_changes("", "", first, second))
 
 
 def _num_rows(identity: Record, task: int) -> int:

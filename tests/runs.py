@@ -1,5 +1,6 @@
 """Configs for whole runs on a small random model, which the tests also give to the command line."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -39,8 +40,13 @@ def without_fork_servers(processes):
 
 
 def assert_gone(processes):
-    _, alive = psutil.wait_procs(processes, timeout=20)
-    assert not [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    """A zombie counts as gone, as a container may have nobody to collect an orphan."""
+    deadline = time.monotonic() + 20
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, process.cmdline()
+                time.sleep(0.02)
 
 
 def long_enough_to_hit():

@@ -35,6 +35,8 @@ def shrunk(config: rlmesh.Config, folder: Path) -> rlmesh.Config:
     It keeps the kernels, the sampling settings and the update, and the layouts as far as that
     model allows.
     """
+    # On policy the rest of RL's loss is 0 whatever the model does. The KL term moves.
+    kl = 0.0 if config.algorithm.name == "distill" else config.algorithm.kl or 0.1
     small = replace(
         config,
         model=folder,
@@ -51,11 +53,10 @@ def shrunk(config: rlmesh.Config, folder: Path) -> rlmesh.Config:
             top_p=config.rollout.top_p,
         ),
         eval=EvalConfig(),
-        # On policy the rest of the loss is 0 whatever the model does. The KL term moves.
-        algorithm=replace(config.algorithm, kl=config.algorithm.kl or 0.1),
+        algorithm=replace(config.algorithm, kl=kl),
         trainer=replace(config.trainer, microbatch_tokens=256),
         generator=replace(config.generator),
-        reference=replace(config.reference),
+        reference=replace(config.reference, model=None, precision=None),
         cluster=ClusterConfig(),
     )
     spec = read_spec(folder, num_token_ids=0)

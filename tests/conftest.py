@@ -78,6 +78,7 @@ def whole_runs(model_folder):
     share_fork_server()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TEST_MODEL", str(model_folder("llama")))
+        patch.setenv("TEST_TEACHER", str(model_folder("qwen3")))
         yield
     signal.signal(signal.SIGINT, handler)
 

@@ -58,6 +58,14 @@ def long_enough_to_hit():
     return config
 
 
+def distill():
+    config = long_enough_to_hit()
+    config.task.reward, config.rollout.group_size, config.rollout.staleness = None, 1, 1
+    config.algorithm.name, config.algorithm.kl = "distill", 0
+    config.reference.model = os.environ["TEST_TEACHER"]
+    return config
+
+
 def format_1():
     """What wrote tests/format_1/run, in tests/format_1. Neither may ever change."""
     rows = [{"prompt": f"Say {number}"} for number in range(3)]

@@ -1,0 +1,28 @@
+"""What every recipe gets without code of its own. tests/test_faults.py has more of it, for RL."""
+
+import json
+
+import pytest
+
+from scripts.driver import result
+from tests import runs
+
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("whole_runs")]
+
+
+@pytest.mark.parametrize(("config", "then"), [("distill", ["--reference.tp", 2])])
+def test_a_recipe_that_is_killed_and_resumed_ends_with_the_same_bits(config, then, tmp_path):
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    with runs.start(unbroken, config=config) as run:
+        assert run.finish() == 0, run.output
+    with runs.start(broken, config=config) as run:
+        run.reach(7)  # and then it gets SIGKILL
+    with runs.start(broken, *then, config=config) as run:
+        assert run.finish() == 0, run.output
+
+    record = json.loads((broken / "config.json").read_text())
+    [resume] = record["resumes"]
+    assert 0 < resume["step"] < record["config"]["steps"]
+    expected = result(unbroken)
+    assert all(line["grad_norm"] for line in expected["metrics"][1:])
+    assert result(broken) == expected

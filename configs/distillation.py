@@ -17,7 +17,7 @@ _QUESTIONS = (
     "Use the word '{}' in a sentence.",
     "Write a riddle about a {}.",
 )
-_HELD_OUT_THINGS = 12  # the last of the list appear only in the held-out rows
+_HELD_OUT_THINGS = 8  # the last of the list appear only in the held-out rows
 
 
 def _rows(things: list[str]) -> list[dict[str, str]]:
@@ -32,14 +32,13 @@ def distill_smollm2() -> rlmesh.Config:
         eval_data=_rows(_THINGS[-_HELD_OUT_THINGS:]),
         system="Answer in one short sentence.",
     )
-    config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=20)
+    config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=16)
     config.algorithm.name = "distill"
     config.reference.model = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    config.rollout.prompts = 32
+    config.rollout.prompts = 16
     config.rollout.group_size = 1
     config.rollout.max_tokens = 16
     config.rollout.max_context = 128
-    config.eval.every = 10
     config.eval.temperature = 1.0
     config.trainer.lr = 5e-5
     config.trainer.schedule = "linear"

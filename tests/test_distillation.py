@@ -7,6 +7,8 @@ import torch
 import transformers
 
 import rlmesh
+import rlmesh.configs
+from rlmesh.config.flags import apply_flags
 from rlmesh.run.identity import identity
 from rlmesh.run.plan import make_plan, make_session_plan
 from rlmesh.store.resuming import compare
@@ -221,3 +223,12 @@ def test_a_run_resumes_only_with_its_teacher_wherever_that_is(config, teacher, t
     for old, new in [(taught, none), (none, taught), (taught, identity_with(teacher, "fp8"))]:
         [conflict] = compare(old.record, new, []).conflicts
         assert conflict.startswith("its reference.model is")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_flag_replaces_the_teacher_that_a_config_names():
+    config = rlmesh.configs.distill_smollm2()
+    config.out = "somewhere"
+    for text, expected in [("./other", "./other"), ("None", None)]:
+        changed = apply_flags(config, ["--reference.model", text], "", "", ())
+        assert changed.reference.model == expected

@@ -78,6 +78,10 @@ AdamEpsilon = Annotated[float, Interval(ge=1e-37, lt=inf), MustBe("at least 1e-3
 
 NonBlankText = Annotated[str, Predicate(_is_not_blank), MustBe("a text that is not empty")]
 NonBlankPath = Annotated[str | Path, Predicate(_is_not_blank), MustBe("a text that is not empty")]
+# tyro warns of a default that is a text if the type is `NonBlankPath | None`, a nested union.
+OptionalPath = Annotated[
+    str | Path | None, Predicate(_is_not_blank), MustBe("a text that is not empty")
+]
 NonEmptyTexts = Annotated[tuple[str, ...], Predicate(all), MustBe("texts that are not empty")]
 IsoDate = Annotated[str, Predicate(_is_iso_date), MustBe("a date such as 2025-01-31")]
 

@@ -17,6 +17,7 @@ from rlmesh.config.ranges import (
     NonEmptyTexts,
     NonNegativeFloat,
     NonNegativeInt,
+    OptionalPath,
     PositiveFiniteFloat,
     PositiveFloat,
     PositiveInt,
@@ -197,7 +198,7 @@ class ReferenceConfig:
     """The frozen model that the KL term measures against, or that distillation learns from."""
 
     # A hub name or a folder, with the same tokenizer as `model`. None is the starting model.
-    model: NonBlankPath | None = None
+    model: OptionalPath = None
     # The precision of that model's layers' matmuls. None is the run's.
     precision: Literal["bf16", "fp8"] | None = None
     # The tensor-parallel size.
@@ -283,7 +284,7 @@ class Config:
     # The seed of everything random in the run.
     seed: NonNegativeInt = 0
     # The run folder. An existing run in it is resumed. None is outputs/NAME-TIMESTAMP.
-    out: NonBlankPath | None = None
+    out: OptionalPath = None
     # Resume even though rows, prompts, rewards or tools have changed.
     allow_changed_task: bool = False
     # Save a checkpoint every so many steps, and whenever training stops. 0 saves none at all.

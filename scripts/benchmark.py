@@ -29,6 +29,7 @@ def main() -> int:
     from benchmarks.driver import driver
     from benchmarks.families import MODELS, family
     from benchmarks.growth import growth
+    from benchmarks.sft import sft_on_a_cpu, sft_on_a_gpu
     from benchmarks.truncation import truncation
     from benchmarks.work import Work
 
@@ -46,12 +47,14 @@ def main() -> int:
         "fp8": comparisons.fp8_generation,
         "fp8-update": comparisons.fp8_update,
         "step": comparisons.step,
+        "sft": sft_on_a_gpu,
         "inexact": comparisons.inexact,
         "start": comparisons.start,
         "32k": comparisons.long_episode,
     }
     on_a_cpu = {
         "quickstart": comparisons.quickstart,
+        "sft-cpu": sft_on_a_cpu,
         "staleness": comparisons.staleness,
         "hosts": comparisons.hosts,
         "growth": growth,

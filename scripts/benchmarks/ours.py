@@ -133,6 +133,9 @@ class Run:
         seconds = (self.experiment.out / "metrics.jsonl").stat().st_mtime - started
         return Timing(seconds / num_steps, 0, self.mean("sampled_tokens"))
 
+    def losses(self) -> list[float | None]:
+        return [line["loss"] for line in self.experiment.metrics]
+
     def mean(self, key: str) -> float:
         return fmean(line[key] or 0 for line in self.metrics)
 

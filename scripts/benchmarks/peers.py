@@ -108,6 +108,58 @@ class Transformers:
         return at_once
 
 
+class _Clock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self._ends: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        timed(lambda: None)  # which waits for the device
+        self._ends.append(time.perf_counter())
+
+    @property
+    def step_seconds(self) -> float:
+        """A step's mean time, after the untimed ones."""
+        return (self._ends[-1] - self._ends[UNTIMED_STEPS - 1]) / (len(self._ends) - UNTIMED_STEPS)
+
+
+class TrlSft:
+    """SFTTrainer on an rlmesh config, without recomputation and with its rows in their order."""
+
+    def __init__(self, config: rlmesh.Config, dtype: str) -> None:
+        """`dtype` is that of the weights and the moments. The matmuls are in bf16 either way."""
+        self.config = config
+        self.dtype = dtype
+
+    def run(self) -> tuple[float, list[float]]:
+        """Return a step's mean time, and the loss of every step."""
+        import datasets
+        import trl
+
+        config = self.config
+        settings = trl.SFTConfig(
+            str(config.out), max_steps=config.steps, learning_rate=config.trainer.lr,
+            lr_scheduler_type=config.trainer.schedule, weight_decay=config.trainer.weight_decay,
+            per_device_train_batch_size=config.rollout.prompts, max_length=None,
+            train_sampling_strategy="sequential", gradient_checkpointing=False,
+            use_cpu=config.device == "cpu" or not ON_GPU, bf16=True,
+            model_init_kwargs={"dtype": self.dtype}, save_strategy="no", logging_steps=1,
+            report_to=[],
+        )  # fmt: skip
+        tokenizer = transformers.AutoTokenizer.from_pretrained(config.model)
+        if config.chat.template != "auto":
+            tokenizer.chat_template = config.chat.template
+        clock = _Clock()
+        trainer = trl.SFTTrainer(
+            str(config.model),
+            settings,
+            train_dataset=datasets.Dataset.from_list(config.task.data),
+            processing_class=tokenizer,
+            callbacks=[clock],
+        )
+        trainer.train()
+        return clock.step_seconds, [line["loss"] for line in trainer.state.log_history[:-1]]
+
+
 class Trl:
     """GRPOTrainer on an rlmesh config. On a GPU vLLM is colocated, and nothing corrects its gap."""
 
@@ -119,7 +171,7 @@ class Trl:
         import datasets
         import trl
 
-        config, rollout, ends = self.config, self.config.rollout, []
+        config, rollout, clock = self.config, self.config.rollout, _Clock()
         num_sequences = rollout.prompts * rollout.group_size
 
         def reward(completions: list[Any], **columns: Any) -> list[float]:
@@ -127,11 +179,6 @@ class Trl:
             return list(
                 map(self.reward, texts, *([columns["answer"]] if "answer" in columns else []))
             )
-
-        class Clock(transformers.TrainerCallback):
-            def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-                timed(lambda: None)  # which waits for the device
-                ends.append(time.perf_counter())
 
         settings = trl.GRPOConfig(
             str(config.out), max_steps=num_steps + UNTIMED_STEPS, learning_rate=config.trainer.lr,
@@ -142,14 +189,12 @@ class Trl:
             save_strategy="no", logging_steps=1, report_to=[], **self._device_settings(),
         )  # fmt: skip
         rows = datasets.Dataset.from_list(self._rows())
-        trainer = trl.GRPOTrainer(str(config.model), reward, settings, rows, callbacks=[Clock()])
+        trainer = trl.GRPOTrainer(str(config.model), reward, settings, rows, callbacks=[clock])
         trainer.train()
         lengths = [
             line["completions/mean_length"] for line in trainer.state.log_history[UNTIMED_STEPS:-1]
         ]
-        return Timing(
-            (ends[-1] - ends[UNTIMED_STEPS - 1]) / num_steps, 0, fmean(lengths) * num_sequences
-        )
+        return Timing(clock.step_seconds, 0, fmean(lengths) * num_sequences)
 
     def _rows(self) -> list[dict[str, Any]]:
         rows: Any = self.config.task.data

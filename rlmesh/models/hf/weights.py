@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from rlmesh.errors import ConfigError, RunError
@@ -64,8 +64,14 @@ def find_model(model: str | Path, with_weights: bool) -> Path:
         raise ConfigError(f"model={str(model)!r} is not a folder")
     try:
         patterns = CONFIG_FILES + _WEIGHT_FILES if with_weights else CONFIG_FILES
+        # The commit that serves config.json: a mirror may name another, whose files it lacks.
+        commit = Path(hf_hub_download(model, "config.json", tqdm_class=_DelayedProgressBar)).parent
         folder = snapshot_download(
-            model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_DelayedProgressBar
+            model,
+            revision=commit.name,
+            allow_patterns=patterns,
+            ignore_patterns="*/*",
+            tqdm_class=_DelayedProgressBar,
         )
         return Path(folder)
     except Exception as error:

@@ -1,8 +1,8 @@
 """`Experiment`, which runs a recipe on a session and keeps a run folder for it."""
 
 import asyncio
-import atexit
 import logging
+import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,7 +14,8 @@ from typing import Any, Self, TypeVar
 from rlmesh.config.fields import check_range
 from rlmesh.config.ranges import NonNegativeFloat, TemperatureOrGreedy
 from rlmesh.config.schema import Config
-from rlmesh.config.task import Data, Reward
+from rlmesh.config.task import Data, EvalData, Reward
+from rlmesh.config.validation import validated
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.recipes.distill import distill_step, held_out_kl
@@ -34,10 +35,12 @@ from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.run.changes import Change
 from rlmesh.run.event_loop import EventLoopThread
 from rlmesh.run.identity import identity
+from rlmesh.run.lifetime import Lifetime, release_folder
 from rlmesh.run.loop import Recipe
 from rlmesh.run.plan import make_plan
 from rlmesh.run.supervisor import Supervisor
 from rlmesh.samples import ArrayEpisode, with_lists
+from rlmesh.serving.meshes import Meshes
 from rlmesh.session import Session
 from rlmesh.types import Episode, Evaluation, Message, Metrics, PoolStatus, Training
 from rlmesh.weights import store
@@ -57,12 +60,16 @@ _MEASURES: dict[str, Callable[[Session, Config], Measure]] = {
 class Experiment:
     """Starts the run that `config` describes, which stays up until `close` or the end of a `with`.
 
-    Where `config.out` is the folder of that run, it goes on from its newest checkpoint.
+    Where `config.out` is the folder of that run, it goes on from its newest checkpoint. An
+    earlier experiment of this process in that folder is closed first, and so is one that the
+    program no longer holds.
+
     Raises ConfigError for a bad config or input, and RunError when a started run cannot go on.
     """
 
     def __init__(self, config: Config) -> None:
         outlive_readers()
+        release_folder(validated(config).out)
         self._plan = make_plan(config)
         self._recorder = Recorder(self._plan.config, identity(self._plan))
         self._config = self._plan.config
@@ -75,10 +82,18 @@ class Experiment:
         logger.info(f"Run folder: {self.out}\n{self._plan.placement.describe()}")
         if not store.is_installed():
             logger.info("TorchStore is not installed: the weights' handles go in actor messages.")
-        self._supervisor = Supervisor(self._plan, self._recorder, self._build_recipe)
+        # Nothing that this holds may refer back to it, or it would outlive the program's last use.
+        build_recipe = partial(Experiment._build_recipe, weakref.proxy(self))
+        supervisor = Supervisor(self._plan, self._recorder, build_recipe)
+        self._supervisor = supervisor
         self._sample_draw_indices = count()
         self._events = EventLoopThread()
-        self._closed = False
+        self._lifetime = Lifetime(
+            self,
+            close=partial(_close, supervisor, self._events),
+            folder=self.out,
+            is_resumable=lambda: bool(supervisor.config.checkpoint_every) or not supervisor.step,
+        )
         try:
             self._events.run(self._supervisor.start())
         except BaseException:
@@ -90,7 +105,7 @@ class Experiment:
                 f"profile_step={config.profile_step} is not among the steps to come: the run is "
                 f"at step {self.step} of {steps}"
             )
-        atexit.register(self.close)  # after Monarch's own handler, so that it runs before it
+        self._lifetime.begin(self)
 
     @property
     def out(self) -> Path:
@@ -122,7 +137,10 @@ class Experiment:
         supervisor.last_step = self._config.steps if steps is None else first_step + steps
         if first_step < supervisor.last_step:
             self._check_rows()
-        with progress.progress_bar(first_step, supervisor.last_step) as update_bar:
+        if first_step > supervisor.last_step:
+            self._warn_of_fewer_steps()
+        bar = progress.progress_bar(first_step, supervisor.last_step)
+        with self._lifetime.busy(), bar as update_bar:
             while True:
                 evaluate_if_due = partial(supervisor.evaluate_if_due, is_last=self._is_out_of_rows)
                 if evaluation := self._run(evaluate_if_due):
@@ -140,9 +158,21 @@ class Experiment:
         num_steps = self.step - first_step
         return Training(metrics=lines[len(lines) - num_steps :], evaluations=evaluations)
 
-    def evaluate(self) -> Evaluation:
-        """Score the held-out rows with the present weights. It changes nothing about training."""
-        return self._run(self._supervisor.evaluate)
+    def evaluate(self, data: EvalData | None = None, *, task: str | None = None) -> Evaluation:
+        """Score the held-out rows with the present weights. It changes nothing about training.
+
+        Given `data`, in any form of `eval_data`, it scores all of those rows instead, and records
+        nothing. In a mix, name the `task` whose prompt and rewards apply to them.
+        """
+        if data is None:
+            if task is not None:
+                raise ConfigError("evaluate's task needs data; without both, it scores every task")
+            return self._run(self._supervisor.evaluate)
+        self._check_open()
+        datasets = self._plan.other_held_out(self._train_dataset(task).task_index, data)
+        evaluation = self._run(lambda: self._supervisor.loop.evaluate_other(datasets))
+        progress.show_evaluation(evaluation, title=f"given rows, after step {evaluation.step}")
+        return evaluation
 
     def sample(
         self,
@@ -219,15 +249,7 @@ class Experiment:
 
     def close(self) -> None:
         """Save the steps that are not yet saved, and stop every process. Safe to repeat."""
-        if self._closed:
-            return
-        self._closed = True
-        atexit.unregister(self.close)
-        with ExitStack() as cleanup:  # each callback runs whatever fails, the last one first
-            cleanup.callback(self._recorder.close)
-            cleanup.callback(self._events.stop)
-            cleanup.callback(lambda: self._events.run(self._supervisor.stop()))
-            self._events.run(self._supervisor.wind_down())
+        self._lifetime.close()
 
     def __enter__(self) -> Self:
         return self
@@ -235,10 +257,12 @@ class Experiment:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _build_recipe(self, rollout_manager: RolloutManager, run_start_s: float) -> Recipe:
-        """Return the config's recipe on a session of the manager's meshes."""
+    def _build_recipe(
+        self, meshes: Meshes, rollout_manager: RolloutManager, run_start_s: float
+    ) -> Recipe:
+        """Return the config's recipe on a session of these meshes."""
         plan = self._plan
-        session = Session._on(rollout_manager.meshes, plan, self._events)
+        session = Session._on(meshes, plan, self._events)
         batches: BatchQueue | DemonstrationQueue
         if plan.config.algorithm.name == "sft":
             batches = DemonstrationQueue(plan.train, plan.config, run_start_s)
@@ -268,13 +292,21 @@ class Experiment:
         if self._is_out_of_rows:
             raise RunError("every row is retired; give the run others with change(data=)")
 
+    def _warn_of_fewer_steps(self) -> None:
+        kept = ", ".join(map(str, self._folder.checkpoints.steps())) or "none"
+        logger.warning(
+            f"the run has done {self.step} steps, more than steps={self._config.steps}, so nothing "
+            f"is trained and model/ is of step {self.step}. For the model of a kept checkpoint "
+            f"({kept}), run: python -m rlmesh.export {self.out} --step N --to DIR"
+        )
+
     def _run(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """Block until the supervisor has run `work` on the driver's event loop."""
         self._check_open()
         return self._events.run(self._supervisor.run(work))
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._lifetime.is_closed:
             raise RunError("this experiment is closed")
 
     def _repr_html_(self) -> str:
@@ -293,3 +325,11 @@ class Experiment:
                 f"task={name!r} is none of the run's; {suggest(str(name), filter(None, tasks))}"
             )
         return tasks[name]
+
+
+def _close(supervisor: Supervisor, events: EventLoopThread) -> None:
+    with ExitStack() as cleanup:  # each callback runs whatever fails, the last one first
+        cleanup.callback(supervisor.recorder.close)
+        cleanup.callback(events.stop)
+        cleanup.callback(lambda: events.run(supervisor.stop()))
+        events.run(supervisor.wind_down())

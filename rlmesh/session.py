@@ -1,13 +1,13 @@
 """The primitives of reinforcement learning on a generator, a trainer and a reference model."""
 
 import asyncio
-import atexit
 import logging
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -29,6 +29,7 @@ from rlmesh.rollout.episodes import RngStream, sampling_of
 from rlmesh.run.calling import blocking, on_event_loop
 from rlmesh.run.event_loop import EventLoopThread
 from rlmesh.run.identity import model_identity
+from rlmesh.run.lifetime import Lifetime
 from rlmesh.run.plan import Plan, make_session_plan
 from rlmesh.run.session_state import export_model, read_state, save_state
 from rlmesh.samples import Sample, sample_of, token_array
@@ -52,9 +53,10 @@ _Result = TypeVar("_Result")
 class Session:
     """Starts the meshes that `config` describes, without a task or a recipe.
 
-    They stay up until `close` or the end of a `with`. Each method that waits for them also has a
-    form ending in `_async`, to be awaited. Calls of the trainer run one at a time, in order, and
-    sampling goes on beside them. Bad input raises ConfigError, and a failure RunError.
+    They stay up until `close`, the end of a `with`, or until the program lets go of the session.
+    Each method that waits for them also has a form ending in `_async`, to be awaited. Calls of the
+    trainer run one at a time, in order, and sampling goes on beside them. Bad input raises
+    ConfigError, and a failure RunError.
 
     Args:
         config: Its model, layout, optimizer and algorithm apply. Its `rollout` gives the defaults
@@ -69,21 +71,20 @@ class Session:
         logger.info(plan.placement.describe())
         self._events = EventLoopThread()
         self._opened = AsyncExitStack()
-        self._is_closed = False
+        self._lifetime = Lifetime(self, partial(_close, self._opened, self._events))
         self._is_supervised = False
         try:
             self._attach(plan, self._events.run(self._start(plan)))
         except BaseException:
             self.close()
             raise
-        atexit.register(self.close)  # after Monarch's own handler, so that it runs before it
+        self._lifetime.begin(self)
 
     @classmethod
     def _on(cls, meshes: Meshes, plan: Plan, events: EventLoopThread) -> Self:
         """Return a session on the meshes of a run, which starts, replaces and stops them."""
         session = cls.__new__(cls)
         session._events = events
-        session._is_closed = False
         session._is_supervised = True
         session._attach(plan, meshes)
         return session
@@ -269,7 +270,7 @@ class Session:
 
         async def export() -> Path:
             options = self._plan.export_options(self.version)._replace(adapters_inside=True)
-            await export_model(self._meshes.trainer, path, options)
+            await export_model(path, partial(self._meshes.trainer.export, options=options))
             return path
 
         return await self._to_its_end(export)
@@ -316,14 +317,7 @@ class Session:
 
     def close(self) -> None:
         """Stop every process. Nothing is saved. It is safe to call this again."""
-        if self._is_closed:
-            return
-        self._is_closed = True
-        atexit.unregister(self.close)
-        try:
-            self._events.run(self._opened.aclose())
-        finally:
-            self._events.stop()
+        self._lifetime.close()
 
     def __enter__(self) -> Self:
         return self
@@ -369,7 +363,7 @@ class Session:
         self._num_draws = 0
 
     def _check_open(self) -> None:
-        if self._is_closed:
+        if not self._is_supervised and self._lifetime.is_closed:
             raise RunError("this session is closed")
 
     def _unless_lost(self, work: Coroutine[Any, Any, _Result]) -> Awaitable[_Result]:
@@ -424,3 +418,10 @@ class Session:
             self._meshes.retries.reset(except_for=self._meshes.roles_down())
         await self._meshes.wait_until_loaded(version)
         return version
+
+
+def _close(opened: AsyncExitStack, events: EventLoopThread) -> None:
+    try:
+        events.run(opened.aclose())
+    finally:
+        events.stop()

@@ -1,25 +1,16 @@
 """The command line: python -m rlmesh.train --config NAME [flags]."""
 
-import argparse
-import gc
-import inspect
 import json
 import logging
-import os
-import signal
 import sys
 from collections.abc import Sequence
 
-from rlmesh.config.flags import apply_flags
+from rlmesh.command_line import ConfigCommand, exit_status, handle_signals, importing
 from rlmesh.config.record import as_json
-from rlmesh.config.registry import load_config, registered
 from rlmesh.config.schema import Config
-from rlmesh.console import outlive_readers
-from rlmesh.errors import ConfigError, RunError
 
 logger = logging.getLogger("rlmesh")
 
-_PROG = "python -m rlmesh.train --config NAME"
 _HELP = """Train a language model with reinforcement learning.
 
 --config NAME or FILE.py:FUNCTION chooses the run, and the flags below change its fields.
@@ -27,49 +18,12 @@ _HELP = """Train a language model with reinforcement learning.
 --list shows the registered configs, with those of --config FILE.py.
 
 --dry-run shows the resolved config, the placement and the first prompt, and starts nothing."""
-_OWN_FLAGS = ("--config", "--list", "--dry-run")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status.
-
-    That is 0 when it is done, 1 for a failed run, 2 for a bad config or input, and 130 after an
-    interrupt.
-    """
-    outlive_readers()
-    try:
-        _run(arguments)
-    except (ConfigError, RunError, OSError) as error:
-        logger.error(error)
-        return 2 if isinstance(error, ConfigError) else 1
-    except KeyboardInterrupt:
-        logger.error("interrupted")
-        return 130
-    return 0
-
-
-def _run(arguments: Sequence[str] | None) -> None:
-    parser = argparse.ArgumentParser("python -m rlmesh.train", add_help=False, allow_abbrev=False)
-    parser.add_argument("--config")
-    parser.add_argument("--list", action="store_true")
-    parser.add_argument("--dry-run", "--dry_run", action="store_true")
-    options, flags = parser.parse_known_args(arguments)
-    if options.list:
-        for name, function in sorted(registered(options.config or "").items()):
-            summary, _, _ = (inspect.getdoc(function) or "").partition("\n")
-            logger.info(f"{name:<43} {summary}")
-        return
-    # Without a config, --help shows the defaults, and a mistyped --config is named as such.
-    config = load_config(options.config) if options.config else Config(model="", task=None)
-    config = apply_flags(config, flags, _PROG, _HELP, _OWN_FLAGS)
-    if not options.config:
-        raise ConfigError(
-            "choose a run with --config NAME or --config FILE.py:FUNCTION; see --list"
-        )
-    if options.dry_run:
-        _dry_run(config)
-    else:
-        _train(config)
+    """Run the command, and return its exit status."""
+    command = ConfigCommand("python -m rlmesh.train", _HELP, _train, _dry_run)
+    return exit_status(lambda: command(arguments))
 
 
 def _dry_run(config: Config) -> None:
@@ -93,15 +47,12 @@ def _dry_run(config: Config) -> None:
 
 def _train(config: Config) -> None:
     """Train to the config's last step, and show how the held-out figures have changed."""
-    gc.disable()  # collecting would take a quarter of the import's time
-    from rlmesh.mesh.hosts import start_fork_server
+    with importing():
+        from rlmesh.mesh.hosts import start_fork_server
 
-    start_fork_server(config)  # its imports then run beside the driver's
-    from rlmesh.experiment import Experiment
-    from rlmesh.report.progress import show_changes
-
-    gc.freeze()
-    gc.enable()
+        start_fork_server(config)  # its imports then run beside the driver's
+        from rlmesh.experiment import Experiment
+        from rlmesh.report.progress import show_changes
 
     with Experiment(config) as run:
         evaluations = run.train().evaluations
@@ -111,22 +62,6 @@ def _train(config: Config) -> None:
     )
 
 
-def _interrupt(*_: object) -> None:
-    """Turn the first signal into a KeyboardInterrupt, after which the run saves and exits.
-
-    A further Ctrl-C exits at once, which harms no checkpoint and leaves no process. A further
-    SIGTERM or SIGHUP is ignored: some schedulers send two, as a closing terminal does.
-    """
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.signal(signal.SIGHUP, lambda *_: None)
-    raise KeyboardInterrupt
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, _interrupt)
-    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as for a shell's background job
-        signal.signal(signal.SIGINT, _interrupt)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, _interrupt)
+    handle_signals()
     sys.exit(main())

@@ -26,6 +26,8 @@ from unittest import mock
 MODULES = ("rlmesh", "rlmesh.rewards", "rlmesh.configs")
 COMMANDS = (
     "-m rlmesh.train",
+    "-m rlmesh.eval",
+    "-m rlmesh.export",
     "-m rlmesh.scale",
     "-m rlmesh.worker",
     "-m rlmesh.doctor",

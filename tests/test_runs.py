@@ -22,6 +22,7 @@ from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.serving.policy import Policy
 from rlmesh.serving.reference import ReferenceMesh
 from rlmesh.serving.router import RequestGroup
+from rlmesh.store.folder import check_out
 from rlmesh.weights import store
 from scripts.driver import lines, ranks, result, start_hosts, workers
 from tests import drift, runs
@@ -273,7 +274,7 @@ def test_a_run_interrupted_in_its_update_saves_the_step_that_it_records(
     config = replace(runs.letters(), out=tmp_path)
     first = rlmesh.Experiment(config)
     with pytest.raises(rlmesh.ConfigError, match="in use by another run"):
-        rlmesh.Experiment(config)
+        check_out(tmp_path)  # as another process would find it
     first.close()  # it trained nothing, so its folder can be used again
 
     run = rlmesh.Experiment(config)

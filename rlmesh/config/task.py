@@ -17,6 +17,7 @@ class _Table(Protocol):
 
 
 Data = str | PathLike[str] | Sequence[str | PathLike[str]] | Sequence[Mapping[str, Any]] | _Table
+EvalData = Data | dict[str, Data]
 _Grader = Callable[..., Any] | Judge
 _Weighted = _Grader | tuple[_Grader, float]
 Reward = _Weighted | Sequence[_Weighted] | Mapping[str, _Weighted]
@@ -29,11 +30,12 @@ class Task:
     Args:
         data: A JSON Lines, JSON, CSV, TSV, Excel, Parquet or Arrow file; a folder, pattern or list
             of them; a hub data set's name; a `datasets.Dataset`; a DataFrame; or a list of dicts.
+            A task that is only evaluated needs none.
         reward: Returns a number, or None to leave the episode out. It asks by argument name for
             any column, and for `completion`, `row` and `episode`. For several, give a list, or a
             dict by name, of functions, `Judge`s and (function, weight) pairs. SFT and distillation
             need none.
-        eval_data: Held-out rows, in any of the forms of `data`.
+        eval_data: Held-out rows, in any of the forms of `data`, or a dict of such sets by name.
         eval_reward: Scores the held-out rows, where that should differ from `reward`.
         encoding: The encoding of the text files in `data` and `eval_data`, such as "cp1251".
             UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised without it.
@@ -52,10 +54,10 @@ class Task:
             draws in a row.
     """
 
-    data: Data
+    data: Data | None
     reward: Reward | None = None
     _: KW_ONLY
-    eval_data: Data | None = None
+    eval_data: EvalData | None = None
     eval_reward: Reward | None = None
     prompt: str | Callable[[Row], str | list[Message]] = "prompt"
     completion: str | Callable[[Row], str | list[Message]] = "completion"

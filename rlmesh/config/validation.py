@@ -27,10 +27,11 @@ JUDGE_SERVING_FIELDS = ("max_context", "precision", "tp", "ep", "replicas", "max
 _JUDGE_ENDPOINT_FIELDS = ("api_key_env", "concurrency", "timeout_s", "retries")
 
 
-def validated(config: Config, with_task: bool = True) -> Config:
+def validated(config: Config, with_task: bool = True, trains: bool = True) -> Config:
     """Return a copy of `config` with every value of its declared type, or raise ConfigError.
 
-    Without `with_task`, the config's task is not checked, and the copy has none.
+    Without `with_task`, the config's task is not checked, and the copy has none. Unless it
+    `trains`, its tasks need not suit its algorithm.
     """
     if not isinstance(config, Config):
         raise ConfigError(f"expected an rlmesh.Config, got {type(config).__name__}")
@@ -53,6 +54,8 @@ def validated(config: Config, with_task: bool = True) -> Config:
     if config.attention == "xformers":
         config.exact = False
     config.task = _validated_tasks(config.task) if with_task else []
+    if not trains:
+        return config
     _check_rewards(config)
     if config.algorithm.name == "sft":
         _check_sft(config)

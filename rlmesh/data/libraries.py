@@ -29,6 +29,17 @@ def is_table(data: Any) -> bool:
     return is_dataset(data) or is_data_frame(data) or isinstance(data, pyarrow.Table)
 
 
+def is_named_sets(data: Any) -> bool:
+    """Tell whether held-out data is a dict of named sets, and not a data set's splits.
+
+    It is the latter if it is a DatasetDict, or a dict of Datasets of which one is "test".
+    """
+    if not isinstance(data, dict) or not data:
+        return False
+    is_dataset_dict = type(data).__module__.startswith("datasets.")
+    return not (is_dataset_dict or ("test" in data and all(map(is_dataset, data.values()))))
+
+
 def choose_split(data: Any, name: str, split: str) -> Any:
     """Return a DatasetDict's `split`, and any other data as it is."""
     if not (isinstance(data, dict) and data and all(map(is_dataset, data.values()))):

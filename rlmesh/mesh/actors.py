@@ -71,7 +71,8 @@ class GeneratorActor(_RankActor):
         decoder = assignment.build_decoder()
         weights = sharded_state_dict(decoder)
         has_frozen_weights = len(trainable_only(weights, decoder.spec)) < len(weights)
-        if assignment.role.judge or has_frozen_weights:
+        has_trainer = bool(assignment.placement.roles_of("trainer")) and not assignment.role.judge
+        if has_frozen_weights or not has_trainer:
             load_weights(decoder)  # no trainer will send these
         self.runner = ModelRunner(decoder, assignment.placement.limits)
         self.fetcher = Fetcher(decoder, assignment.transfer)

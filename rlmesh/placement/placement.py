@@ -33,7 +33,7 @@ class Placement:
 
     spec: ModelSpec
     hardware: Hardware
-    roles: list[Role]  # the trainer is the first
+    roles: list[Role]  # the trainer, if there is one, is the first
     kernels: str
     attention: str
     limits: Limits
@@ -130,7 +130,7 @@ class Placement:
 
     @property
     def _trainer_slots(self) -> set[DeviceSlot]:
-        return set(self.roles[0].device_slots)
+        return {slot for role in self.roles_of("trainer") for slot in role.device_slots}
 
     def _device_name(self, slot: DeviceSlot) -> str:
         kind = "GPU" if self.hardware.device == "cuda" else self.hardware.device.upper()

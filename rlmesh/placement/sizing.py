@@ -35,6 +35,7 @@ def plan_placement(
     with_reference: bool,
     with_generator: bool = True,
     teacher: ModelSpec | None = None,
+    with_trainer: bool = True,
 ) -> Placement:
     """Assign devices to all roles, and fit the trainer and the KV cache into their memory.
 
@@ -49,7 +50,9 @@ def plan_placement(
         del shardings["generator"]
     specs = {kind: teacher if teacher and kind == "reference" else spec for kind in shardings}
     ranks = {kind: Ranks.of(sharding, 0, specs[kind]) for kind, sharding in shardings.items()}
-    roles = _assign_roles(shardings, config.generator.replicas, judges, hardware)
+    # A trainer that does not start still counts in the choice of kernels, as it did in its run.
+    placed = {kind: shardings[kind] for kind in shardings if with_trainer or kind != "trainer"}
+    roles = _assign_roles(placed, config.generator.replicas, judges, hardware)
     kernels = kernels_for_models(config, [(specs[kind], ranks[kind]) for kind in ranks], hardware)
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
     decoders = {kind: Decoder(specs[kind], KERNELS[kernels], ranks[kind]) for kind in ranks}

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from rlmesh.rollout.demonstrations import Demonstration
 from rlmesh.rollout.episodes import RngStream
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.prompts import Prompt, PromptDataset
@@ -16,7 +17,7 @@ from rlmesh.samples import ArrayEpisode, with_lists
 from rlmesh.steps import EvaluatedSet, RewardInfo, RowTotal
 from rlmesh.types import Episode
 
-_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reward_model", "completion")
+_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reward_model")
 _MAX_ANSWER_CHARACTERS = 10_000  # a column may hold a whole suite of tests
 
 
@@ -76,7 +77,9 @@ async def evaluate(
                 weight=dataset.weight,
                 rewards=[RewardInfo(r.name, r.weight, r.built_in) for r in dataset.split.rewards],
                 episodes=await asyncio.to_thread(list[Episode], map(with_lists, set_episodes)),
-                answers=await asyncio.to_thread(_answers, dataset, set_episodes),
+                answers=await asyncio.to_thread(
+                    _answers, dataset, set_prompts if set_episodes else []
+                ),
                 skipped_prompts=num_skipped,
                 measures=measures,
             )
@@ -128,19 +131,23 @@ async def _sample(
     return [list(islice(episodes, len(some) * config.samples)) for some in prompts]
 
 
-def _answers(dataset: PromptDataset, episodes: list[ArrayEpisode]) -> dict[int, dict[str, str]]:
-    """Return the texts of the columns that the functions ask for by name, for each episode's row.
+def _answers(dataset: PromptDataset, prompts: list[Prompt]) -> dict[int, dict[str, str]]:
+    """Return the texts of the columns that the functions ask for by name, for each prompt's row.
 
-    If they ask for none, those are the columns that have a usual name of an answer.
+    Failing those, they are the columns with a usual name of an answer, or SFT's last given turn.
     """
     split = dataset.split
     asked = [name for s in split.signatures for name in (*s.columns, *s.optional_columns)]
     answers = {}
-    for row in {episode.row for episode in episodes if episode.row is not None}:
-        values = split.table[row]
+    for prompt in prompts:
+        assert prompt.row is not None
+        values = split.table[prompt.row]
         names = [name for name in asked if name in values and name != split.task.prompt]
         names = names or [name for name in _ANSWER_COLUMNS if name in values]
-        answers[row] = {name: str(values[name])[:_MAX_ANSWER_CHARACTERS] for name in names}
+        found = {name: values[name] for name in names}
+        if not found and isinstance(prompt, Demonstration):
+            found = {"completion": prompt.turns[-1]["content"]}
+        answers[prompt.row] = {name: str(found[name])[:_MAX_ANSWER_CHARACTERS] for name in found}
     return answers
 
 

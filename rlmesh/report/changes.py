@@ -36,6 +36,8 @@ def _changes(record: dict[str, Any]) -> Iterator[tuple[int, str]]:
 
 
 def _describe(change: dict[str, Any]) -> Iterator[tuple[int, str]]:
-    for name, value in change.items():
-        if name not in ("step", "task", "config_lr"):
-            yield change["step"], f"{name}={value!r:.80}"
+    for name in ("lr", "reward"):
+        if name in change:
+            yield change["step"], f"{name}={change[name]!r:.80}"
+    if "data" in change:
+        yield change["step"], f"other data, of {change['data']['rows']} rows"

@@ -9,7 +9,7 @@ from rlmesh.config.schema import Config
 from rlmesh.rollout.episodes import RngStream, Rollout
 from rlmesh.rollout.judges import Judges
 from rlmesh.rollout.prompts import PromptDataset
-from rlmesh.serving.meshes import Meshes
+from rlmesh.serving.generators import GeneratorMeshes
 from rlmesh.workers.pool import Pool
 
 
@@ -20,7 +20,7 @@ class RolloutManager:
     config: Config
     chat: ChatFormat
     judges: Judges
-    meshes: Meshes
+    meshes: GeneratorMeshes
     pool: Pool  # the processes that run rewards and tools
 
     @property

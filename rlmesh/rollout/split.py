@@ -1,12 +1,14 @@
 """Open and check a task's training or held-out rows, with the functions that they are used by."""
 
 import inspect
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from rlmesh.config.task import Reward, Task
+from rlmesh.data.libraries import is_named_sets
 from rlmesh.data.table import Table, copy_row, open_table
 from rlmesh.errors import ConfigError, describe_user_error
 from rlmesh.rewards.function import BUILT_IN, RewardFunction, Signature, name_of
@@ -15,6 +17,8 @@ from rlmesh.rollout.digests import digest
 from rlmesh.rollout.tools import Tools
 from rlmesh.types import Columns
 from rlmesh.workers.remote import is_async
+
+logger = logging.getLogger(__name__)
 
 _RANDOMNESS_TRIALS = 64
 
@@ -38,11 +42,14 @@ class Split:
     name: str | None = None  # of one of several named sets of held-out rows
 
     @staticmethod
-    def open(task: Task, field: str, held_out: bool, with_answers: bool = False) -> "Split":
+    def open(
+        task: Task, field: str, held_out: bool, with_answers: bool = False, label: str | None = None
+    ) -> "Split":
         """Open `task.data`, or `task.eval_data` if `held_out`, and check the task against it.
 
         `field` is the task's name in errors, such as "task" or "task[1]". SFT's rows come
-        `with_answers`, and its training rows are neither sampled nor scored.
+        `with_answers`, and its training rows are neither sampled nor scored. `label` names the
+        rows in errors, if they are not that field itself.
         """
         _check_types(task, field)
         if with_answers and not held_out:
@@ -66,7 +73,7 @@ class Split:
         data: Any = task.eval_data if held_out else task.data
         table = open_table(
             data,
-            f"{field}.eval_data" if held_out else f"{field}.data",
+            label or (f"{field}.eval_data" if held_out else f"{field}.data"),
             columns,
             "test" if held_out else "train",
             prompt=prompt_column,
@@ -121,6 +128,27 @@ class Split:
         rewards = reward_functions(reward, "reward")
         _require_columns(self.table, [function.signature for function in rewards])
         return replace(self, task=replace(self.task, reward=reward), rewards=rewards)
+
+
+def open_held_out(task: Task, field: str, with_answers: bool, label: str) -> list[Split]:
+    """Open `task.eval_data`, or each of its named sets. `label` names it in errors."""
+    data: Any = task.eval_data
+    if not is_named_sets(data):
+        splits = [Split.open(task, field, True, with_answers, label)]
+        if type(data) is dict and len(data) > 1:
+            logger.warning(
+                f"{label} is taken for a data set's splits, so only 'test' is evaluated; to "
+                "evaluate each of them, give that one another name"
+            )
+        return splits
+    splits = []
+    for name, rows in data.items():
+        if not isinstance(name, str) or not name.strip():
+            raise ConfigError(f"each set of {label} needs a text as its name, not {name!r:.60}")
+        one_set = replace(task, eval_data=rows)
+        split = Split.open(one_set, field, True, with_answers, f"{label}[{name!r}]")
+        splits.append(replace(split, name=name))
+    return splits
 
 
 def _check_types(task: Task, field: str) -> None:

@@ -45,11 +45,10 @@ def identity(plan: Plan) -> Identity:
 
     Rewards and episode functions count by name, so that a run can go on after one is corrected.
     """
-    held_out = {dataset.task_index: dataset for dataset in plan.held_out}
     names = [dataset.task_name for dataset in plan.train]
     record = model_identity(plan) | {
         "tasks": names if len(names) > 1 else [""],
-        "inputs": [_inputs(train, held_out.get(train.task_index)) for train in plan.train],
+        "inputs": [_inputs(train, plan.held_out) for train in plan.train],
     }
     if teacher := _teacher_identity(plan):
         record["reference"] = teacher
@@ -90,13 +89,19 @@ def _teacher_identity(plan: Plan) -> str | None:
     return f"{_weights(teacher)} in {'fp8' if teacher.fp8 else 'bf16'}"
 
 
-def _inputs(train: PromptDataset, held_out: PromptDataset | None) -> Record:
+def _inputs(train: PromptDataset, all_held_out: list[PromptDataset]) -> Record:
     """Describe one task: its rows, how they are rendered, and its functions."""
     split = train.split
     tools = [_PROBE_TOOL] if split.task.tools else []
-    return {
+    held_out = {
+        dataset.split.name: rows_identity(dataset)
+        for dataset in all_held_out
+        if dataset.task_index == train.task_index
+    }
+    unnamed = held_out.pop(None, None)
+    return ({"eval_sets": held_out} if held_out else {}) | {
         "data": rows_identity(train),
-        "eval_data": rows_identity(held_out) if held_out else None,
+        "eval_data": unnamed,
         "system": split.task.system,
         "chat_format": digest([_rendered(train.chat, probe, tools) for probe in _PROBES]),
         "tools": [name_of(tool) for tool in split.task.tools],

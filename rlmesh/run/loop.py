@@ -13,6 +13,7 @@ from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.retiring import current_streaks, retired_metrics, streaks_after
 from rlmesh.run.plan import Plan
+from rlmesh.serving.meshes import Meshes
 from rlmesh.steps import Batch, EvaluatedSet, StepLog
 from rlmesh.types import Evaluation, Progress
 
@@ -38,6 +39,7 @@ class Loop:
     def __init__(
         self,
         plan: Plan,
+        meshes: Meshes,
         rollout_manager: RolloutManager,
         recipe: Recipe,
         recorder: Recorder,
@@ -45,7 +47,7 @@ class Loop:
     ) -> None:
         self.plan = plan
         self.rollout_manager = rollout_manager
-        self.meshes = rollout_manager.meshes
+        self.meshes = meshes
         self.recipe = recipe
         self.recorder = recorder
         self.progress = progress

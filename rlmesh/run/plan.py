@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import chain, islice
+from math import ceil
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import Config
+from rlmesh.config.task import EvalData
 from rlmesh.config.validation import tasks_of, uses_reference, validated
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import devices, xformers
@@ -30,14 +32,15 @@ from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import find_hardware
 from rlmesh.placement.kernel_choice import matmul_shapes
 from rlmesh.placement.placement import Placement
-from rlmesh.placement.sizing import check_fits, plan_placement
+from rlmesh.placement.sizing import check_fits, generator_limits, plan_placement
 from rlmesh.report.sinks import check_sinks
 from rlmesh.rollout.datasets import DatasetBuilder
 from rlmesh.rollout.epochs import steps_for_epochs
 from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges
 from rlmesh.rollout.prompts import PromptDataset
-from rlmesh.rollout.split import Split
+from rlmesh.rollout.split import Split, open_held_out
+from rlmesh.run.lifetime import has_open_meshes
 from rlmesh.run.teacher import check_images, fetch_teacher, open_teacher
 from rlmesh.store.folder import check_out, recorded_config
 
@@ -55,20 +58,31 @@ class Plan:
     config: Config  # with every "auto" and default size resolved
     chat: ChatFormat
     train: list[PromptDataset]  # for each task
-    held_out: list[PromptDataset]  # for those that have any
+    held_out: list[PromptDataset]  # for each of their sets, in the tasks' order
     placement: Placement
     judges: Judges
     datasets: DatasetBuilder  # for rows that come later
 
+    def other_held_out(self, task_index: int, data: EvalData) -> list[PromptDataset]:
+        """Return `data` as if it were that task's `eval_data`, with the task's present rewards."""
+        own = [dataset for dataset in self.held_out if dataset.task_index == task_index]
+        task = replace((own or [self.train[task_index]])[0].split.task, eval_data=data)
+        splits = open_held_out(task, "task", self.config.algorithm.name == "sft", "data")
+        return [self.datasets.build(split, task_index, held_out=True) for split in splits]
+
     def export_options(self, step: int) -> ExportOptions:
         """Return how the weights after `step` are to be written as a Hugging Face folder."""
-        template = self.config.chat.template
-        return ExportOptions(
-            chat_template=None if template == "auto" else template,
-            in_fp8=self.config.export_precision == "fp8",
-            step=step,
-            end_tokens=self.chat.end_tokens,
-        )
+        return export_options(self.config, self.chat, step)
+
+
+def export_options(config: Config, chat: ChatFormat, step: int) -> ExportOptions:
+    template = config.chat.template
+    return ExportOptions(
+        chat_template=None if template == "auto" else template,
+        in_fp8=config.export_precision == "fp8",
+        step=step,
+        end_tokens=chat.end_tokens,
+    )
 
 
 def make_plan(config: Config, dry_run: bool = False) -> Plan:
@@ -79,7 +93,7 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     config = validated(config)
     check_out(config.out)
     check_sinks(config.report.sinks)
-    config.chat.date = config.chat.date or _start_date(config)
+    config.chat.date = config.chat.date or _start_date(config.out)
     return _plan(config, uses_reference(config.algorithm), dry_run)
 
 
@@ -91,13 +105,32 @@ def make_session_plan(config: Config, with_reference: bool) -> Plan:
     return _plan(config, with_reference or is_implied, dry_run=False)
 
 
-def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
+def make_evaluation_plan(config: Config, dry_run: bool = False) -> Plan:
+    """Return a plan with only generators and judges, and only the held-out rows."""
+    config = validated(config, trains=False)
+    # A run's model/ gets the prompts of that run.
+    model = Path(config.model).expanduser()
+    run_folder = model.resolve().parent if model.is_dir() else None
+    config.chat.date = config.chat.date or _start_date(run_folder)
+    return _plan(config, with_reference=False, dry_run=dry_run, trains=False)
+
+
+def open_policy(config: Config) -> tuple[ChatFormat, ModelSpec]:
+    """Return the chat format and the spec that a run has, with its weights fetched and checked."""
+    tokenizer, spec = open_model(config.model)
+    spec = _with_vision(spec, config)
+    chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
+    return chat, _with_weights(_with_lora_and_precision(spec, config), config, "torch-bf16")
+
+
+def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = True) -> Plan:
     hardware = find_hardware(config, prefer_named_gpu=dry_run)
     check_cluster(config.cluster, hardware.hosts)
-    Algorithm.of(config.algorithm).check_loss(with_reference)
-    train_splits, held_out_splits = _open_splits(config)
+    if trains:
+        Algorithm.of(config.algorithm).check_loss(with_reference)
+    train_splits, held_out_splits = _open_splits(config, trains)
     is_sft_run = config.algorithm.name == "sft" and bool(train_splits)
-    with_generator = not is_sft_run or any(split.rewards for split in held_out_splits.values())
+    with_generator = not is_sft_run or any(split.rewards for _, split in held_out_splits)
     tokenizer, spec = open_model(config.model)
     spec = _with_vision(spec, config)
     chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
@@ -112,22 +145,23 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     teacher = teacher and teacher.for_context(config.rollout.max_context)
     datasets = DatasetBuilder(config, chat, image_loader, spec.text_side_of)
     train = [datasets.build(split, n, held_out=False) for n, split in train_splits.items()]
-    held_out = [datasets.build(split, n, held_out=True) for n, split in held_out_splits.items()]
+    held_out = [datasets.build(split, n, held_out=True) for n, split in held_out_splits]
     if train and config.epochs is not None:
         config.steps = steps_for_epochs(train, config.epochs, config.rollout.prompts)
         logger.info(f"epochs={config.epochs:g} sets steps={config.steps}.")
     if teacher and image_loader and any(dataset.num_images for dataset in (*train, *held_out)):
         check_images(config, teacher, image_loader)
-    prompt_tokens = _typical_prompt_tokens(train)
+    prompt_tokens = _typical_prompt_tokens(train or held_out)
     spec = _with_lora_and_precision(spec, config)
-    if config.export_precision == "fp8":
+    if trains and config.export_precision == "fp8":
         for block in spec.blocks:
             block.check_fp8_export()
         _warn_of_partial_blocks(spec)
-    all_splits = [*train_splits.values(), *held_out_splits.values()]
-    judges = Judges(all_splits, config, hardware, prompt_tokens + config.rollout.max_tokens)
+    all_splits = [dataset.split for dataset in (*train, *held_out)]
+    sized = config if trains else _with_evaluation_as_batch(config, held_out, hardware.device)
+    judges = Judges(all_splits, sized, hardware, prompt_tokens + sized.rollout.max_tokens)
     placement = plan_placement(
-        config,
+        sized,
         spec,
         hardware,
         prompt_tokens,
@@ -135,16 +169,13 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
         with_reference,
         with_generator,
         teacher,
+        with_trainer=trains,
     )
     if not dry_run:
-        check_fits(placement)
+        _check_fits(placement)
         _check_device(placement, config)
-        hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
-        spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
-        spec = matching_folder(spec)
-        check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[placement.kernels]))
+        spec = _with_weights(spec, config, placement.kernels)
         judges.fetch_weights()
-        spec = replace(spec, fingerprint=fingerprint(spec.folder))
         teacher = teacher and fetch_teacher(config, teacher)
         placement = replace(placement, spec=spec, judges=judges.models, teacher=teacher)
     resolved: dict[str, Any] = {
@@ -155,24 +186,54 @@ def _plan(config: Config, with_reference: bool, dry_run: bool) -> Plan:
     return Plan(replace(config, **resolved), chat, train, held_out, placement, judges, datasets)
 
 
-def _open_splits(config: Config) -> tuple[dict[int, Split], dict[int, Split]]:
-    """Return the training rows and the held-out rows, by their tasks' indices."""
+def _with_weights(spec: ModelSpec, config: Config, kernels: str) -> ModelSpec:
+    """Fetch the policy's weights, check them, and return the spec with their fingerprint."""
+    hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
+    spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
+    spec = matching_folder(spec)
+    check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[kernels]))
+    return replace(spec, fingerprint=fingerprint(spec.folder))
+
+
+def _open_splits(config: Config, trains: bool) -> tuple[dict[int, Split], list[tuple[int, Split]]]:
+    """Return the training rows, if it `trains`, and the held-out sets, by their tasks' indices."""
     tasks = tasks_of(config)
     with_answers = config.algorithm.name == "sft"
     train = {}
-    held_out = {}
+    held_out = []
     for index, task in enumerate(tasks):
         field = f"task[{index}]" if len(tasks) > 1 else "task"
-        train[index] = Split.open(task, field, held_out=False, with_answers=with_answers)
+        if trains and task.data is None:
+            raise ConfigError(f"{field}.data is None, which only python -m rlmesh.eval allows")
+        if trains:
+            train[index] = Split.open(task, field, held_out=False, with_answers=with_answers)
         if task.eval_data is not None:
-            held_out[index] = Split.open(task, field, held_out=True, with_answers=with_answers)
+            splits = open_held_out(task, field, with_answers, f"{field}.eval_data")
+            held_out += [(index, split) for split in splits]
         elif task.eval_reward is not None:
             raise ConfigError(f"{field}.eval_reward needs {field}.eval_data")
         elif with_answers and task.reward is not None:
             logger.warning(f"{field}.reward is not used: with SFT it scores only {field}.eval_data")
-    if tasks and config.eval.every and not held_out:
-        raise ConfigError("eval.every needs task.eval_data")
+    if not trains and not held_out:
+        raise ConfigError("there is nothing to evaluate: the task has no eval_data")
+    for name in ("every", "keep_best"):
+        if tasks and getattr(config.eval, name) and not held_out:
+            raise ConfigError(f"eval.{name} needs task.eval_data")
     return train, held_out
+
+
+def _with_evaluation_as_batch(config: Config, held_out: list[PromptDataset], device: str) -> Config:
+    """Return the config for whose step the caches are to be sized, if all it does is evaluate."""
+    settings = config.eval
+    num_rows = sum(min(one.num_rows, settings.rows or one.num_rows) for one in held_out)
+    max_running = generator_limits(device, 1).max_sequences * config.generator.replicas
+    rollout = replace(
+        config.rollout,
+        prompts=min(num_rows, ceil(max_running / settings.samples)),
+        group_size=settings.samples,
+        max_tokens=settings.max_tokens or config.rollout.max_tokens,
+    )
+    return replace(config, rollout=rollout)
 
 
 def _typical_prompt_tokens(datasets: list[PromptDataset]) -> int:
@@ -194,9 +255,21 @@ def _with_lora_and_precision(spec: ModelSpec, config: Config) -> ModelSpec:
     )
 
 
-def _start_date(config: Config) -> str:
+def _start_date(run_folder: str | Path | None) -> str:
     """Return the date on which the run began, so that its prompts never change at midnight."""
-    return recorded_config(config.out).get("chat", {}).get("date") or date.today().isoformat()
+    return recorded_config(run_folder).get("chat", {}).get("date") or date.today().isoformat()
+
+
+def _check_fits(placement: Placement) -> None:
+    try:
+        check_fits(placement)
+    except ConfigError as error:
+        if not has_open_meshes():
+            raise
+        raise ConfigError(
+            f"{error}. An earlier experiment or session of this process still holds its memory, "
+            "which its close() would free"
+        ) from None
 
 
 def _check_device(placement: Placement, config: Config) -> None:

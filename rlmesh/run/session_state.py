@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from rlmesh.config.record import differences
 from rlmesh.durable import sync
 from rlmesh.errors import ConfigError, RunError
-from rlmesh.models.hf.export import ExportOptions, is_export
+from rlmesh.models.hf.export import is_export
 from rlmesh.models.hf.weights import CONFIG_FILES, INDEX_FILE
 from rlmesh.serving.trainer import TrainerMesh
 from rlmesh.store.checkpoints import STREAKS_FILES, Checkpoint, read_checkpoint, write_state
@@ -35,11 +35,11 @@ async def save_state(
         await asyncio.to_thread(write_state, checkpoint, files)
 
 
-async def export_model(trainer: TrainerMesh, folder: Path, options: ExportOptions) -> None:
-    """Write the trainer's model to `folder`, which must be new, empty or an earlier export."""
+async def export_model(folder: Path, write: Callable[[Path], Awaitable[None]]) -> None:
+    """Have `write` export a model for `folder`, which must be new, empty or an earlier export."""
     _check_replaceable(folder, is_export(folder), "an earlier export")
     async with _draft_of(folder, _EXPORT_FILES) as draft:
-        await trainer.export(draft, options)
+        await write(draft)
 
 
 async def read_state(folder: Path, identity: dict[str, Any]) -> Checkpoint:
@@ -70,7 +70,8 @@ async def _draft_of(folder: Path, own_files: Sequence[str]) -> AsyncIterator[Pat
     except OSError as error:
         raise RunError(f"cannot write {folder}: {error}") from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        for leftover in (draft, draft.with_name(f".{draft.name}.new")):  # the latter an export's
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _replace(folder: Path, draft: Path, own_files: Sequence[str]) -> None:

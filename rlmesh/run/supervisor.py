@@ -40,11 +40,11 @@ class Supervisor:
         self,
         plan: Plan,
         recorder: Recorder,
-        build_recipe: Callable[[RolloutManager, float], Recipe],
+        build_recipe: Callable[[Meshes, RolloutManager, float], Recipe],
     ) -> None:
         """Prepare a run without starting any mesh.
 
-        `build_recipe` is called for each new set of meshes. Its second argument is the value of
+        `build_recipe` is called for each new set of meshes. Its last argument is the value of
         `time.perf_counter` at which the run began.
         """
         self.plan = plan
@@ -251,8 +251,8 @@ class Supervisor:
             self.config, plan.chat, plan.judges, self._meshes, self._worker_pool
         )
         progress = checkpoint.progress if checkpoint else Progress(0, (0,) * len(plan.train))
-        recipe = self._build_recipe(rollout_manager, run_start_s)
-        self.loop = Loop(plan, rollout_manager, recipe, self.recorder, progress)
+        recipe = self._build_recipe(self._meshes, rollout_manager, run_start_s)
+        self.loop = Loop(plan, self._meshes, rollout_manager, recipe, self.recorder, progress)
         self.saver = Saver(self.loop, self._meshes, self.recorder, plan)
         self._needs_restart = False
         if checkpoint is not None:

@@ -7,45 +7,41 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from rlmesh.errors import ConfigError, Fault, RunError
+from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.faults import Launcher, Restarter, RetryBudget
 from rlmesh.mesh.processes import Cluster, Processes
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.parallel.sharding import Sharding
 from rlmesh.placement.placement import Placement
+from rlmesh.serving.generators import GeneratorMeshes
 from rlmesh.serving.guard import WeightsGuard
-from rlmesh.serving.pool import ReplicaPool
 from rlmesh.serving.reference import ReferenceMesh
-from rlmesh.serving.router import RequestGroup, Router
 from rlmesh.serving.trainer import TrainerMesh
-from rlmesh.serving.versions import FixedVersion, WeightVersions
+from rlmesh.serving.versions import WeightVersions
 from rlmesh.store.checkpoints import Checkpoint
 from rlmesh.weights import store
 from rlmesh.weights.transfer import TransferConfig
 
 logger = logging.getLogger(__name__)
 
-_QUEUED_BATCHES = 2  # a replica is given this many times the sequences that it runs at once
 _LOAD_TIMEOUT_S = 5  # of `wait_until_loaded`
 
 
-class Meshes:
+class Meshes(GeneratorMeshes):
     """The trainer, the pools of generators and judges, the reference and the store.
 
     A generator, a judge or the reference is restarted when it fails. Any other error, or one of
     those failing for good, sets `failure`, after which the whole set must be stopped.
     """
 
+    versions: WeightVersions
+
     def __init__(self, placement: Placement, cluster: Cluster, retries: RetryBudget) -> None:
-        self.placement = placement
-        self.cluster = cluster
-        self.retries = retries
-        self.failure: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
+        super().__init__(placement, cluster, retries)
         self.trainer = TrainerMesh(placement, cluster)
         self._trainer_mesh = self.trainer.mesh
         self.versions = WeightVersions(self._trainer_mesh, placement.num_versions)
         self.guard = WeightsGuard()
-        self.pools: dict[str, ReplicaPool] = {}  # "generator", and each judge by its name
         self.reference: ReferenceMesh | None = None
         self.is_up = False
         self._exit_stack = AsyncExitStack()
@@ -67,8 +63,8 @@ class Meshes:
 
         launcher = Launcher(self.cluster, start_mesh, self.retries)
         generators = self.placement.roles_of("generator")
-        for name in ("generator", *self.placement.judges) if generators else ():
-            self.pools[name] = self._start_pool(name, launcher)
+        if generators:
+            self._start_pools(launcher)
         for role in self.placement.roles_of("reference"):
             self.reference = ReferenceMesh(role, launcher, self.fail)
         transfer.set_result(
@@ -90,22 +86,9 @@ class Meshes:
             await self.reference.wait_until_up()
         self.is_up = True
 
-    def fail(self, error: Any) -> None:
-        """Set `failure`, unless an earlier error has."""
-        if not self.failure.done():
-            self.failure.set_result(error)
-
     def roles_down(self) -> list[str]:
         """Return the names of the restartable roles that are not up at the moment."""
         return [restarter.role.name for restarter in self._restarters if not restarter.is_up]
-
-    def open_group(self, version: int, episodes: int) -> RequestGroup:
-        """Open a group of so many episodes on one of the policy's generators."""
-        return self._policy_router.open_group(version, episodes)
-
-    def open_question(self, judge: str) -> RequestGroup:
-        """Open a group of one request on a replica of that judge."""
-        return self.pools[judge].router.open_group(version=0, episodes=1)
 
     async def publish(self, version: int) -> None:
         """Publish the master weights as `version`.
@@ -140,21 +123,11 @@ class Meshes:
 
     async def stop(self) -> None:
         """Stop every mesh. The trainer goes after the generators, which have its memory mapped."""
-        self.fail(Fault("the meshes have been stopped"))  # so that no pool grows meanwhile
-        stops = [pool.stop() for pool in self.pools.values()]
+        stops = [super().stop()]
         if self.reference is not None:
             stops.append(self.reference.stop())
         await asyncio.gather(*stops)
         await self._exit_stack.aclose()
-
-    @property
-    def _policy_router(self) -> Router:
-        if "generator" not in self.pools:
-            raise ConfigError(
-                "this run has no generator, as SFT starts one only to score task.eval_data with a "
-                "reward; to sample, open an rlmesh.Session on the run's model/ folder"
-            )
-        return self.pools["generator"].router
 
     @property
     def _restarters(self) -> list[Restarter]:
@@ -169,13 +142,6 @@ class Meshes:
         """Fail along with a part that cannot be restarted alone, and stop it at the end."""
         failure.add_done_callback(lambda _: self.fail(failure.result()))
         self._exit_stack.push_async_callback(stop)
-
-    def _start_pool(self, name: str, launcher: Launcher) -> ReplicaPool:
-        roles = [role for role in self.placement.roles if role.pool == name]
-        limits = self.placement.for_role(roles[0]).limits
-        versions = FixedVersion() if roles[0].judge else self.versions
-        router = Router(versions, capacity=_QUEUED_BATCHES * limits.max_sequences)
-        return ReplicaPool(roles, router, launcher, self.fail)
 
     async def _start_store(self) -> store.Store | None:
         if not store.is_installed():

@@ -83,7 +83,7 @@ class WeightVersions:
 
 
 class FixedVersion:
-    """The only version of a judge's weights, which its replicas read from disk as they start."""
+    """The only version of weights that no trainer sends, and that replicas read from disk."""
 
     kept = (0,)
 

@@ -71,10 +71,14 @@ def check_out(out: str | Path | None) -> None:
     path = Path(out).expanduser()
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
-    if not (path / "episodes.jsonl").is_file() and not Checkpoints(path).paths():
+    if not is_run_folder(path):
         raise ConfigError(f"out={str(out)!r} exists and is not an empty folder or a run's")
     with suppress(FileNotFoundError), (path / "episodes.jsonl").open("rb") as file:
         _lock(file, out, fcntl.LOCK_SH)
+
+
+def is_run_folder(path: Path) -> bool:
+    return (path / "episodes.jsonl").is_file() or bool(Checkpoints(path).paths())
 
 
 def recorded_config(out: str | Path | None) -> dict[str, Any]:
@@ -107,6 +111,7 @@ class RunFolder:
         self.missing_rows: dict[int, str] = {}  # by task, why it waits for such a call again
         self._last_metrics_step: float | None = -1  # of the last line of metrics.jsonl
         self._last_metrics_offset = 0  # at which that line starts
+        model = Path(config.model).expanduser()
         with ExitStack() as stack:
             try:
                 self.path = _create_folder(config).resolve()
@@ -119,6 +124,7 @@ class RunFolder:
                 self._record: Record = {
                     "format_version": FORMAT_VERSION,
                     "config": as_json(config) | {"out": str(self.path)},
+                    "model_folder": str(model.resolve()) if model.is_dir() else None,
                     "packages": package_versions(),
                     "identity": self.identity,
                     "former_identities": [],

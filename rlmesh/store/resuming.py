@@ -231,6 +231,10 @@ def _task_changes(task: str, old: Record, new: Record) -> Iterator[str]:
     for name in ("data", "eval_data"):
         if old[name] and new[name]:  # held-out rows may come and go
             yield from _row_changes(task, f"{task}.{name}", old[name], new[name])
+    for name, rows in new.get("eval_sets", {}).items():
+        if name in old.get("eval_sets", {}):  # and so may each named set
+            label = f"{task}.eval_data[{name!r}]"
+            yield from _row_changes(task, label, old["eval_sets"][name], rows)
 
 
 def _row_changes(task: str, data: str, old: Record, new: Record) -> Iterator[str]:

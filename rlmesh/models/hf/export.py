@@ -121,21 +121,26 @@ def is_export(folder: Path) -> bool:
     return (folder / _STEP_FILE).is_file()
 
 
+def exported_step(folder: Path) -> int | None:
+    """Return the step whose weights an export has, or None if the folder is no export."""
+    try:
+        return int((folder / _STEP_FILE).read_text())
+    except (OSError, ValueError):
+        return None
+
+
 def set_aside_if_later(folder: Path, step: int) -> None:
     """Rename an export, and its adapter, if it is of a later step than `step`.
 
     A run that has gone back must not overwrite what may be the only copy of that later step.
     """
-    try:
-        exported_step = int((folder / _STEP_FILE).read_text())
-    except (OSError, ValueError):
-        return
-    if exported_step <= step:
+    existing_step = exported_step(folder)
+    if existing_step is None or existing_step <= step:
         return
     for old in (folder.with_name("adapter"), folder):
         if old.exists():
-            renamed = set_aside(old, f"step-{exported_step}")
-            logger.warning(f"{old} is of step {exported_step}, and is now {renamed.name}")
+            renamed = set_aside(old, f"step-{existing_step}")
+            logger.warning(f"{old} is of step {existing_step}, and is now {renamed.name}")
 
 
 @contextmanager

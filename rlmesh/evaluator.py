@@ -21,6 +21,7 @@ from rlmesh.run.plan import Plan, make_evaluation_plan
 from rlmesh.serving.generators import GeneratorMeshes
 from rlmesh.steps import EvaluatedSet
 from rlmesh.store.eval_folder import EvalFolder, check_eval_out
+from rlmesh.types import Episode
 from rlmesh.workers.pool import Pool
 
 logger = logging.getLogger(__name__)
@@ -70,10 +71,11 @@ def _record(plan: Plan, folder: EvalFolder, sets: list[EvaluatedSet]) -> None:
     """Show and write the results. Those of a run's export carry its step, as the run's own do."""
     config = plan.config
     step = exported_step(Path(config.model).expanduser()) or 0
-    sets = [
-        replace(one, episodes=[replace(episode, version=step) for episode in one.episodes])
-        for one in sets
-    ]
+
+    def with_step(episode: Episode) -> Episode:
+        return episode if episode.version is None else replace(episode, version=step)
+
+    sets = [replace(one, episodes=list(map(with_step, one.episodes))) for one in sets]
     evaluation = summarize(step, sets, config.eval, is_mix=isinstance(config.task, list))
     show_evaluation(evaluation, title=str(config.model))
     warnings = list(unreachable_passes(evaluation))

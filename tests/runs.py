@@ -109,3 +109,29 @@ def everything():
     config.trainer.lora_rank, config.trainer.lr, config.trainer.warmup_steps = 4, 0.02, 2
     config.report.sinks = ("tensorboard", "wandb", "clearml")
     return config
+
+
+def best_after_steps_1_and_2(episode, answer):
+    return float(episode.version in (1, 2))
+
+
+def evaluated():
+    """Two named sets are sampled after every step, and the best checkpoint is not the last."""
+    config = letters()
+    rows = [{"prompt": f"Say {number}", "answer": f"{number} {HOSTILE}"} for number in range(9)]
+    config.task.eval_data = {"few": rows[:2], HOSTILE: rows[2:]}
+    config.task.eval_reward = {"letters": (share_of_letters, 0), "best": best_after_steps_1_and_2}
+    config.eval.every, config.eval.rows, config.eval.max_tokens = 1, 4, 9
+    config.eval.samples, config.eval.temperature, config.eval.keep_best = 2, 1.0, True
+    config.steps, config.checkpoints_kept, config.algorithm.kl = 4, 1, 0
+    return config
+
+
+def only_evaluated():
+    config = evaluated()
+    config.task.data = "no such file.jsonl"
+    return config
+
+
+def files_of(folder):
+    return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}

@@ -35,7 +35,7 @@ _MAX_DOTS = 60  # a curve with more points is only a line
 _TIMELINE_STEPS = 20
 _TEXT_STYLE = 'font-size="11" fill="currentColor"'
 _DIGIT_WIDTH = 7.5  # at least that of any digit or sign in that style, in the usual fonts
-_TITLE_CHARACTERS = 32  # of a line above a curve
+_TITLE_CHARACTERS = 36  # of a line above a curve, in a monospace font
 
 
 class _Bar(NamedTuple):
@@ -197,7 +197,8 @@ def _title(name: str) -> str:
         for line, y in zip(lines, (12, 25)[2 - len(lines) :], strict=True)
     )
     tip = escape(printable(name))
-    return f'<text font-weight="700" {_TEXT_STYLE}><title>{tip}</title>{spans}</text>'
+    style = f'font-family="monospace" font-weight="700" {_TEXT_STYLE}'
+    return f"<text {style}><title>{tip}</title>{spans}</text>"
 
 
 def _axis_labels(low: float, high: float) -> list[str]:

@@ -30,6 +30,9 @@ from rlmesh.types import Metrics
 
 logger = logging.getLogger(__name__)
 
+# Those outside of a group that an export depends on. An older folder may lack any setting.
+_SETTINGS = ("model", "seed", "precision", "export_precision")
+
 
 class _RecordedRun(NamedTuple):
     """What a run folder says of its model."""
@@ -92,9 +95,9 @@ def _read_run(run: Path) -> _RecordedRun:
         check_format(run, record["format_version"])
         values = record["config"]
         config = Config(
-            **{name: values[name] for name in ("model", "seed", "precision", "export_precision")},
+            **{name: values[name] for name in _SETTINGS if name in values},
             chat=known(ChatConfig, values["chat"]),
-            images=known(ImagesConfig, values["images"]),
+            images=known(ImagesConfig, values.get("images", {})),
             trainer=known(TrainerConfig, values["trainer"]),
         )
         fingerprint = _fingerprint(record["identity"])

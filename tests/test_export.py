@@ -48,7 +48,7 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_touched(release, tmp_pa
         return capsys.readouterr().err
 
     assert "is no run's folder" in refusal(release, to)
-    assert "has not kept step 7; its checkpoints are of the steps 2" in refusal(
+    assert "has not kept step 7; its checkpoints are of the steps 1, 2" in refusal(
         run, to, "--step", 7
     )
     assert "is written by the run itself" in refusal(run, run / "model")

@@ -55,6 +55,7 @@ def curve_names(runs: Runs) -> tuple[list[str], list[str]]:
     drawn = [name for name in drawn if not name.split("/")[0].endswith("_stderr")]
     untimed = [name for name in drawn if "second" not in name.split("/")[0]]
     main = [name for prefix in _MAIN_PREFIXES for name in untimed if name.startswith(prefix)]
+    main = [name for name in main if not (name.startswith("eval_pass") and "/" in name)]
     return main, [name for name in drawn if name not in main]
 
 

@@ -69,7 +69,7 @@ def _section_html(shown: dict[int, dict[_RowKey, _Line]]) -> str:
         tables[name] = tables.get(name, header) + "<tr><td>" + "<td>".join(cells)
     parts = [
         "<h2>Held-out episodes</h2>"
-        f"<small>One of each of a set's first {_MAX_ROWS} rows; see eval_episodes.jsonl</small>"
+        f"<small>Up to {_MAX_ROWS} rows a set, one sample each; see eval_episodes.jsonl</small>"
     ]
     for number, (name, rows) in enumerate(tables.items()):
         parts.append(

@@ -7,10 +7,10 @@ from rlmesh import rewards
 from rlmesh.config.judge import Judge
 from rlmesh.config.registry import register
 from rlmesh.config.schema import Config
-from rlmesh.config.task import Task
 from rlmesh.console import install_log_handler as _install_log_handler
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.samples import Sample
+from rlmesh.task import Task
 from rlmesh.types import Episode, Evaluation, Group, Training
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class ConfigError(ValueError):
@@ -23,6 +24,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := get_close_matches(name, known, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"there are: {', '.join(map(repr, known))}" if known else "there are none"
+
+
+def name_of(function: Any) -> str:
+    """Return the name of a function, of a partial's function, or of a callable object's class."""
+    named = getattr(function, "func", function)  # through functools.partial
+    return getattr(named, "__name__", type(named).__name__).strip("<>")
 
 
 def describe_user_error(error: BaseException) -> str:

@@ -156,6 +156,10 @@ class ArrayEpisode(Episode):
     num_sampled: int
 
     @property
+    def tokens(self) -> list[int]:
+        return self.samples[-1].tokens.tolist()
+
+    @property
     def sampled_tokens(self) -> int:
         return self.num_sampled
 

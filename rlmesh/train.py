@@ -1,12 +1,10 @@
 """The command line: python -m rlmesh.train --config NAME [flags]."""
 
-import json
 import logging
 import sys
 from collections.abc import Sequence
 
 from rlmesh.command_line import ConfigCommand, exit_status, handle_signals, importing
-from rlmesh.config.record import as_json
 from rlmesh.config.schema import Config
 
 logger = logging.getLogger("rlmesh")
@@ -17,7 +15,8 @@ _HELP = """Train a language model with reinforcement learning.
 
 --list shows the registered configs, with those of --config FILE.py.
 
---dry-run shows the resolved config, the placement and the first prompt, and starts nothing."""
+--dry-run shows the first prompt, tries each reward once, and shows the placement and the settings
+that differ from the defaults. It starts no model."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,22 +26,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dry_run(config: Config) -> None:
-    """Show the resolved config, the placement and the first prompt, and start nothing."""
     # These import torch, which --help and --list should not wait for.
-    from rlmesh.placement.sizing import check_fits
-    from rlmesh.rollout.mix import draw_prompts
+    from rlmesh.dry_run import show_plan
     from rlmesh.run.plan import make_plan
 
-    plan = make_plan(config, dry_run=True)
-    [prompt] = draw_prompts(plan.train, plan.config.seed, [0] * len(plan.train), 1).prompts
-    logger.info(json.dumps(as_json(plan.config), indent=2, ensure_ascii=False))
-    logger.info(f"\n{plan.placement.describe()}")
-    for dataset in plan.train + plan.held_out:
-        if dataset.image_loader is not None:
-            logger.info(f"Images in {dataset.split.table.name}: {dataset.num_images}")
-    logger.info(f"\nThe first prompt, row {prompt.row}, in {len(prompt.tokens)} tokens:")
-    logger.info(plan.chat.tokenizer.decode(prompt.tokens))
-    check_fits(plan.placement)
+    show_plan(make_plan(config, dry_run=True))
 
 
 def _train(config: Config) -> None:

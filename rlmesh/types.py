@@ -1,6 +1,7 @@
 """The records that are sent between the driver and the meshes, and those that users get back."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -228,10 +229,14 @@ class Episode:
     sequences: list[TokenSequence] = field(repr=False)  # several if a template rewrote the history
     completion: str  # the last turn's text
     finish: Finish
+    raw_completion: str = field(default="", repr=False)  # that turn as sampled, with its reasoning
     images: tuple[Image, ...] = ()  # of the prompt, whose messages have an <image> for each
     result: Any = None  # what the task's episode function returned
     rewards: dict[str, float | None] = field(default_factory=dict)
     verdicts: dict[str, str] = field(default_factory=dict)  # of judges, by their rewards' names
+    # What the rewards' dicts hold besides their scores, under "REWARD/KEY".
+    extras: dict[str, float | str] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)  # of the rewards that failed, by name
     reward: float | None = None
     advantage: float | None = None
 
@@ -253,9 +258,18 @@ class Episode:
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """What an advantage function gets: the scored episodes of one prompt."""
+    """The episodes of one prompt. An advantage function gets them scored, and a reward before."""
 
     episodes: list[Episode]
+
+    def __iter__(self) -> Iterator[Episode]:
+        return iter(self.episodes)
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    def __getitem__(self, index: int) -> Episode:
+        return self.episodes[index]
 
     @property
     def rewards(self) -> list[float]:

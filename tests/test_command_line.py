@@ -1,6 +1,5 @@
 """All that the command line does before any mesh starts."""
 
-import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -31,6 +30,16 @@ def run(tmp_path, model_folder, capsys, monkeypatch):
         "    config = mine()\n"
         "    config.task.reward = lambda anwser: 0\n"
         "    return config\n"
+        "def raising():\n"
+        "    config = mine()\n"
+        "    number = lambda completion: int(completion)\n"
+        "    config.task.reward = {'number': number, 'ranks': lambda group: range(len(group))}\n"
+        "    return config\n"
+        "def invalid():\n"
+        "    config = mine()\n"
+        "    config.task.eval_data = 'rows.jsonl'\n"
+        "    config.task.eval_reward = lambda completion: completion\n"
+        "    return config\n"
         "def nothing(): pass\n"
     )
 
@@ -59,31 +68,34 @@ def test_help_and_list_import_no_heavy_library():
     assert output.endswith("set()\n")
 
 
-def test_dry_run_shows_the_resolved_config_the_placement_and_the_prompt(run, tmp_path):
-    flags = [
-        "--rollout.group_size",
-        "3",
-        "--rollout.max-tokens=9",
-        "--chat.template-args",
-        '{"a": false}',
-    ]
-    status, output = run("--config", "mine.py:mine", "--dry-run", "--no-exact", *flags)
-    config, _ = json.JSONDecoder().raw_decode(output)
+def test_dry_run_shows_the_prompt_the_rewards_the_placement_and_the_changed_settings(run, tmp_path):
+    flags = ["--rollout.group_size", "3", "--chat.template-args", '{"a": false}', "--no-exact"]
+    status, output = run("--config", "mine.py:mine", "--dry-run", *flags)
     assert status == 0
-    assert (config["name"], config["exact"], config["chat"]["template_args"]) == (
-        "mine",
-        False,
-        {"a": False},
-    )
-    assert [config["rollout"][key] for key in ("group_size", "max_tokens", "max_context")] == [
-        3,
-        9,
-        512,
+    assert output.startswith("The first prompt, row 0, in ")
+    parts = [
+        "<|start|><|turn|>user\nHello \\x1b[2J<|end|>",
+        "The rewards of 'x', as the answer to row 0 of rows.jsonl (line 1):\n  lambda = 0.0\n",
+        "On 1 x CPU",
+        '  task.data = "rows.jsonl"\n',
+        "  exact = false\n",
+        '  chat.template_args = {"a": false}\n',
+        "  rollout.group_size = 3\n  rollout.max_context = 512\n",
     ]
-    assert "On 1 x CPU" in output
+    assert sorted(parts, key=output.index) == parts
     assert "  reference:" not in output  # there is no KL term
-    assert "<|start|><|turn|>user\nHello \\x1b[2J<|end|>" in output
+    assert "max_tokens" not in output
     assert not (tmp_path / "outputs").exists()
+
+
+def test_dry_run_warns_of_a_reward_that_raises_and_fails_for_one_that_would_stop_a_run(run):
+    status, output = run("--config", "mine.py:raising", "--dry-run")
+    assert status == 0
+    assert "warning: reward number failed on row 0" in output
+    assert "  ranks = 0.0\n" in output
+    status, output = run("--config", "mine.py:invalid", "--dry-run")
+    assert status == 1
+    assert "reward lambda returned 'x' for row 0" in output
 
 
 @pytest.mark.parametrize(

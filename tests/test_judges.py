@@ -18,8 +18,10 @@ from rlmesh import ConfigError, Judge, RunError
 from rlmesh.config.record import as_json
 from rlmesh.mesh.hosts import is_local
 from rlmesh.report.metrics import episode_metrics
+from rlmesh.rewards.failures import Failures
+from rlmesh.rewards.function import GroupContext
 from rlmesh.rewards.judge import JudgeReward, NoVerdictError
-from rlmesh.rewards.scoring import Failures, score
+from rlmesh.rewards.scoring import Scorer
 from rlmesh.rollout.questions import Questions
 from rlmesh.run.plan import make_plan
 from rlmesh.timing import Stopwatch
@@ -185,11 +187,10 @@ def judged(plan, server, monkeypatch):
         rewards, ask = planned.train[0].split.rewards, partial(planned.judges.ask, None)
 
         async def score_all():
-            episodes = (tiny.episode(completion=script) for script in scripts)
+            context = GroupContext(row=Columns(), place="row 0")
+            scorer = Scorer(pool, rewards, context, failures, ask)
             try:
-                return await asyncio.gather(
-                    *(score(pool, rewards, e, Columns(), "row 0", failures, ask) for e in episodes)
-                )
+                return await scorer.score([tiny.episode(completion=text) for text in scripts])
             finally:
                 await planned.judges.close()
 

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from rlmesh import ConfigError, RunError, rewards
+from rlmesh.rewards.failures import Failures
+from rlmesh.rewards.function import GroupContext
 from rlmesh.rewards.listing import reward_functions
-from rlmesh.rewards.scoring import Failures, score
+from rlmesh.rewards.scoring import Scorer
 from rlmesh.types import Columns
 from rlmesh.workers.pool import Pool
 from tests import tiny
@@ -21,14 +23,14 @@ def scored_episodes(reward, timeout_s=30, count=3):
     """An episode for each of some rows, and the warnings."""
     functions, failures = reward_functions(reward, "task.reward"), Failures()
 
+    async def score(number):
+        row = Columns({"Number": number, "completion": "a column"})
+        scorer = Scorer(pool, functions, GroupContext(row=row, place=f"row {number}"), failures)
+        [episode] = await scorer.score([tiny.episode(row=number)])
+        return episode
+
     async def score_all():
-        rows = [Columns({"Number": number, "completion": "a column"}) for number in range(count)]
-        return await asyncio.gather(
-            *(
-                score(pool, functions, tiny.episode(row=n), row, f"row {n}", failures)
-                for n, row in enumerate(rows)
-            )
-        )
+        return await asyncio.gather(*map(score, range(count)))
 
     with closing(Pool(timeout_s, 2)) as pool:
         episodes = asyncio.run(score_all())
@@ -57,7 +59,7 @@ def test_a_reward_may_be_async_and_take_everything():
     assert scored(reward) == ([1.0, 2.0, None], [])
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, "1.0", [1.0]])
+@pytest.mark.parametrize("value", [math.nan, math.inf, "1.0", [1.0], {"acc": 1}, {"score": "1"}])
 def test_a_value_that_is_no_reward_names_the_function_and_the_row(value):
     def grader(number):
         return value if number == 1 else 0.0

@@ -85,6 +85,9 @@ class RolloutConfig:
     rescore: NonNegativeInt = 0
     # The time limit for one call of a reward or a tool.
     reward_timeout_s: Timeout = 30.0
+    # The reward of an episode on which a reward raises, dies or runs out of time. None leaves the
+    # episode out.
+    reward_on_failure: FiniteFloat | None = None
     # The number of processes for rewards and tools. None is one for each core, up to 8.
     reward_workers: PositiveInt | None = None
 

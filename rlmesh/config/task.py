@@ -31,8 +31,9 @@ class Task:
         data: A JSON Lines, JSON, CSV, TSV, Excel, Parquet or Arrow file; a folder, pattern or list
             of them; a hub data set's name; a `datasets.Dataset`; a DataFrame; or a list of dicts.
             A task that is only evaluated needs none.
-        reward: Returns a number, or None to leave the episode out. It asks by argument name for
-            any column, and for `completion`, `row` and `episode`. For several, give a list, or a
+        reward: Returns a number, a dict with a `score`, or None to leave the episode out. It asks
+            by argument name for any column, and for `completion`, `raw_completion`, `row` and
+            `episode`. One that asks for `group` returns a list. For several, give a list, or a
             dict by name, of functions, `Judge`s and (function, weight) pairs. SFT and distillation
             need none.
         eval_data: Held-out rows, in any of the forms of `data`, or a dict of such sets by name.

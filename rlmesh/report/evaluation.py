@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rlmesh.config.schema import EvalConfig
-from rlmesh.report.metrics import mean, mean_rewards
+from rlmesh.report.metrics import mean, mean_extras, mean_rewards
 from rlmesh.rewards.passing import PassRule, is_full_reward
 from rlmesh.steps import EvaluatedSet, RewardInfo, RowTotal
 from rlmesh.types import Episode, Evaluation, Metrics
@@ -94,6 +94,9 @@ def evaluation_metrics(evaluation: Evaluation, suffix: str = "") -> Metrics:
         line[f"eval_{name}{suffix}"] = figure.mean
         line[f"eval_{name}_stderr{suffix}"] = figure.stderr
     line |= {f"eval_reward{suffix}/{name}": value for name, value in evaluation.rewards.items()}
+    if evaluation.rewards:
+        extras = mean_extras(evaluation.episodes)
+        line |= {f"eval_reward{suffix}/{key}": value for key, value in extras.items()}
     for k, value in evaluation.pass_at.items():
         line[f"eval_pass@{k}{suffix}"] = value
         line[f"eval_pass@{k}_stderr{suffix}"] = evaluation.pass_at_stderr[k]

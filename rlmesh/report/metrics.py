@@ -1,5 +1,6 @@
 """Compute a step's line of metrics.jsonl."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
@@ -30,6 +31,16 @@ def mean_rewards(episodes: Sequence[Episode]) -> dict[str, float | None]:
     return {name: mean(episode.rewards.get(name) for episode in episodes) for name in names}
 
 
+def mean_extras(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return the mean of each further number that the rewards have returned, by "REWARD/KEY"."""
+    numbers = defaultdict[str, list[float]](list)
+    for episode in episodes:
+        for key, value in episode.extras.items():
+            if not isinstance(value, str):
+                numbers[key].append(value)
+    return {key: fmean(values) for key, values in numbers.items()}
+
+
 def empty_metrics() -> Metrics:
     """Return the keys that every line has, as step 0 has them. It has a line if it is evaluated."""
     unknown = ("reward", "loss", "grad_norm", "kl", "staleness", "seconds", "logprob_gap")
@@ -46,6 +57,7 @@ def episode_metrics(
         prefix = f"reward/{task}" if is_mix else "reward"
         line[prefix] = mean(episode.reward for episode in task_episodes)
         line |= {f"{prefix}/{name}": value for name, value in mean_rewards(task_episodes).items()}
+        line |= {f"{prefix}/{key}": value for key, value in mean_extras(task_episodes).items()}
     for episode in episodes:
         for name in episode.verdicts:
             key = f"unparsed_verdicts/{name}"
@@ -64,6 +76,7 @@ def episode_metrics(
         "sampled_tokens_per_second": num_tokens / stopwatch.seconds["generate"],
         "cut_off_episodes": sum(episode.finish == "length" for episode in episodes),
         "left_out_episodes": sum(map(is_left_out, episodes)),
+        "failed_rewards": sum(bool(episode.errors) for episode in episodes),
         "tied_groups": sum(len(rewards) == 1 for rewards in group_rewards.values()),
     }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlmesh.config.judge import Judge
 from rlmesh.config.validation import validated_judge
+from rlmesh.data.table import Table
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.function import RewardFunction
 from rlmesh.types import Columns, Message
@@ -33,18 +34,26 @@ class JudgeReward(RewardFunction):
         label = f"judge {name}"
         self._parts = _split_template(judge.template, label)
         fields = dict.fromkeys(field for _, field in self._parts if field is not None)
-        if "completion" not in fields:
+        if not fields.keys() & {"completion", "raw_completion"}:
             raise ConfigError(f"the template of {label} never shows it the {{completion}}")
         self.signature.label = label
         self.signature.columns = [field for field in fields if field != "completion"]
 
-    def question(self, row: Columns, completion: str) -> str:
+    def bind(self, table: Table) -> None:
+        """Decide whether {raw_completion} is a column of these rows."""
+        if self._missing_columns(table, ["raw_completion"]):
+            self.takes_raw_completion = True
+            self.signature.columns.remove("raw_completion")
+
+    def question(self, row: Columns, completion: str, raw_completion: str = "") -> str:
         """Fill in the judge's template. Braces inside a value stay text."""
         pieces = []
         for text, field in self._parts:
             pieces.append(text)
             if field == "completion":
                 pieces.append(completion)
+            elif field == "raw_completion" and self.takes_raw_completion:
+                pieces.append(raw_completion)
             elif field is not None:
                 pieces.append(_cell_text(row[field]))
         return "".join(pieces)

@@ -6,8 +6,10 @@ from typing import Any
 
 from rlmesh.config.judge import Judge
 from rlmesh.config.task import Reward
-from rlmesh.errors import ConfigError
-from rlmesh.rewards.function import RewardFunction, name_of
+from rlmesh.errors import ConfigError, name_of
+from rlmesh.rewards.adapted import TrlReward, VerlReward
+from rlmesh.rewards.adapters import TrlFunction, VerlFunction
+from rlmesh.rewards.function import RewardFunction
 from rlmesh.rewards.judge import JudgeReward
 
 
@@ -26,6 +28,10 @@ def reward_functions(reward: Reward, field: str) -> list[RewardFunction]:
             raise ConfigError(f"{field} has two rewards named {name!r}; name them in a dict")
         if isinstance(grader, Judge):
             rewards[name] = JudgeReward(grader, name, weight)
+        elif isinstance(grader, TrlFunction):
+            rewards[name] = TrlReward(grader, name, weight)
+        elif isinstance(grader, VerlFunction):
+            rewards[name] = VerlReward(grader, name, weight)
         else:
             rewards[name] = RewardFunction(grader, name, weight)
     if not rewards:

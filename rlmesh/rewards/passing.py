@@ -31,7 +31,11 @@ class PassRule:
             return None
         if not self.deciding:
             return episode.reward >= self._min_total
-        return all(is_full_reward(episode.rewards[name]) for name in self.deciding)
+        if episode.errors.keys() & self.deciding:
+            return False
+        # A None here is from a function of TRL's that does not apply to the row.
+        results = {is_full_reward(episode.rewards[name]) for name in self.deciding} - {None}
+        return all(results) if results else None
 
 
 def is_full_reward(value: float | None) -> bool | None:

@@ -1,104 +1,200 @@
-"""Give episodes their rewards, and decide what each kind of failure means."""
+"""Call a task's rewards on a group's episodes, and give each episode their weighted sum."""
 
 import asyncio
-import logging
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 from rlmesh.errors import RunError
-from rlmesh.rewards.function import RewardFunction, Signature
+from rlmesh.rewards.failures import Failures
+from rlmesh.rewards.function import GroupContext, RewardFunction
 from rlmesh.rewards.judge import Ask, CutOffVerdict, JudgeReward, NoVerdictError
-from rlmesh.types import Columns, Episode
+from rlmesh.types import Episode
 from rlmesh.workers.outcomes import Outcome
 from rlmesh.workers.pool import Pool
 
-logger = logging.getLogger(__name__)
 _Episode = TypeVar("_Episode", bound=Episode)
 
 
-class Failures:
-    """Collects the failures of users' functions in one batch. Each leaves its episode out."""
+class _Result(NamedTuple):
+    """What one reward has made of one episode."""
 
-    def __init__(self) -> None:
-        self._failed: dict[Signature, list[tuple[str, str]]] = {}
-
-    def note(self, function: Signature, kind: str, place: str, detail: object) -> None:
-        """Record the outcome of one call on the row at `place`."""
-        if kind == "returned":
-            function.has_returned = True
-        else:
-            self._failed.setdefault(function, []).append((f"on {place}: {detail}", kind))
-
-    def review(self) -> None:
-        """Warn once for each function that failed. Raise RunError if one has only ever raised."""
-        for function, failed in self._failed.items():
-            example = min(failed)[0]
-            if not function.has_returned and all(kind == "raised" for _, kind in failed):
-                raise RunError(f"{function.label} raised on every episode, as {example}")
-            logger.warning(
-                f"{function.label} failed, leaving out {len(failed)} episodes, as {example}"
-            )
+    outcome: Outcome
+    verdict: str | None = None
 
 
-async def score(
-    pool: Pool,
-    functions: Sequence[RewardFunction],
-    episode: _Episode,
-    row: Columns,
-    place: str,
-    failures: Failures,
-    ask: Ask | None = None,
-) -> _Episode:
-    """Return the episode with its rewards, its judges' verdicts and the rewards' weighted sum.
+_Results = dict[RewardFunction, _Result]
 
-    The sum stays None if any reward is None or fails. Failures are noted in `failures`, under
-    `place`, which names the row. `ask` is needed only for judges.
 
-    Raises:
-        RunError: A function has returned something that is neither a finite number nor None.
-    """
-    verdicts: dict[str, str] = {}
+@dataclass(frozen=True)
+class Scorer:
+    """Scores the episodes of one prompt. Failures are noted in `failures`."""
 
-    async def call(function: RewardFunction) -> Outcome:
-        if not isinstance(function, JudgeReward):
-            arguments = function.signature.arguments(
-                row, completion=episode.completion, row=row, episode=episode
-            )
-            return await pool.call(function, arguments)
-        assert ask is not None
+    pool: Pool
+    functions: Sequence[RewardFunction]
+    context: GroupContext
+    failures: Failures
+    ask: Ask | None = None  # needed only for judges
+    pace: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)  # before each piece of work
+
+    async def score(self, episodes: Sequence[_Episode]) -> list[_Episode]:
+        """Score episodes that have already ended."""
+        ended = [asyncio.Future[_Episode]() for _ in episodes]
+        for future, episode in zip(ended, episodes, strict=True):
+            future.set_result(episode)
+        return await self.score_as_they_end(ended)
+
+    async def score_as_they_end(self, ending: Sequence[asyncio.Future[_Episode]]) -> list[_Episode]:
+        """Return the episodes with their rewards. One that failed or sampled nothing gets none.
+
+        A reward of one episode waits for that one alone, and a reward of the group for them all.
+
+        Raises:
+            RunError: A function has returned something that is no reward.
+        """
+        alone = [asyncio.create_task(self._score_alone(future)) for future in ending]
+        together = asyncio.create_task(self._score_together(ending))
         try:
-            verdict = await ask(function.judge, function.question(row, episode.completion))
-        except NoVerdictError as error:
-            return "lost", str(error)
-        verdicts[function.name] = str(verdict)
-        return await _parse_verdict(pool, function, verdict)
+            await asyncio.gather(together, *alone)
+        finally:
+            for task in (together, *alone):
+                task.cancel()
+        await self.pace()
+        return [
+            self._with_rewards(future.result(), own.result() | shared)
+            for future, own, shared in zip(ending, alone, together.result(), strict=True)
+        ]
 
-    outcomes = await asyncio.gather(*map(call, functions))
-    episode = replace(episode, verdicts=dict(sorted(verdicts.items())))
-    rewards: dict[str, Any] = {}
-    for function, (kind, detail) in zip(functions, outcomes, strict=True):
-        if kind == "invalid":
+    async def _score_alone(self, ending: asyncio.Future[_Episode]) -> _Results:
+        episode = await ending
+        if not _can_be_scored(episode):
+            return {}
+        await self.pace()
+        functions = [function for function in self.functions if not function.takes_group]
+        results = await asyncio.gather(*(self._call_alone(f, episode) for f in functions))
+        return dict(zip(functions, results, strict=True))
+
+    async def _score_together(self, ending: Sequence[asyncio.Future[_Episode]]) -> list[_Results]:
+        results: list[_Results] = [{} for _ in ending]
+        episodes = [await future for future in ending]
+        indices = [index for index, episode in enumerate(episodes) if _can_be_scored(episode)]
+        group = [episodes[index] for index in indices]
+        functions = [function for function in self.functions if function.takes_group and group]
+        lists = await asyncio.gather(*(self._call_sparing_others(f, group) for f in functions))
+        for function, outcomes in zip(functions, lists, strict=True):
+            for index, outcome in zip(indices, outcomes, strict=True):
+                results[index][function] = _Result(outcome)
+        return results
+
+    async def _call_alone(self, function: RewardFunction, episode: Episode) -> _Result:
+        if not isinstance(function, JudgeReward):
+            return _Result(await self._call(function, [episode]))
+        assert self.ask is not None
+        question = function.question(self.context.row, episode.completion, episode.raw_completion)
+        try:
+            verdict = await self.ask(function.judge, question)
+        except NoVerdictError as error:
+            return _Result(("lost", str(error)))
+        return _Result(await _parse_verdict(self.pool, function, verdict), str(verdict))
+
+    async def _call_sparing_others(
+        self, function: RewardFunction, group: Sequence[Episode]
+    ) -> list[Outcome]:
+        """Call a reward of the group. If that fails, find the episodes at fault where it allows.
+
+        Each is then tried alone, and those that pass are scored together once more.
+        """
+        outcomes = await self._call_on_group(function, group)
+        if outcomes[0][0] == "returned" or len(group) == 1 or not function.accepts_any_episodes:
+            return outcomes
+        tried = await asyncio.gather(*(self._call_on_group(function, [e]) for e in group))
+        alone = [outcome for [outcome] in tried]
+        sound = [index for index, (kind, _) in enumerate(alone) if kind == "returned"]
+        if len(sound) == len(group):
+            return outcomes
+        if len(sound) > 1:
+            again = await self._call_on_group(function, [group[index] for index in sound])
+            for index, outcome in zip(sound, again, strict=True):
+                alone[index] = outcome
+        return alone
+
+    async def _call_on_group(
+        self, function: RewardFunction, group: Sequence[Episode]
+    ) -> list[Outcome]:
+        await self.pace()
+        kind, value = await self._call(function, group)
+        if kind != "returned":
+            return [(kind, value)] * len(group)
+        if len(value) != len(group):
             raise RunError(
-                f"reward {function.name} returned {detail} for {place}; "
-                "it must return a finite number or None"
+                f"reward {function.name} returned {len(value)} rewards for the {len(group)} "
+                f"episodes of {self.context.place}"
             )
-        failures.note(function.signature, kind, place, detail)
-        rewards[function.name] = detail if kind == "returned" else None
-    if None in rewards.values():
-        return replace(episode, rewards=rewards)
-    total = math.fsum(function.weight * rewards[function.name] for function in functions)
-    return replace(episode, rewards=rewards, reward=total)
+        return [(kind, item) for item in value]
+
+    async def _call(self, function: RewardFunction, episodes: Sequence[Episode]) -> Outcome:
+        kind, value = await self.pool.call(function, function.arguments(self.context, episodes))
+        if kind == "invalid":
+            expected = "a finite number, None, or a dict with one of those as its 'score'"
+            if function.takes_group:
+                expected = f"a list that has for each episode {expected}"
+            elif value.startswith("["):
+                expected += ". A function of TRL's needs rlmesh.rewards.from_trl"
+            raise RunError(
+                f"reward {function.name} returned {value} for {self.context.place}; "
+                f"it must return {expected}"
+            )
+        return kind, value
+
+    def _with_rewards(self, episode: _Episode, results: _Results) -> _Episode:
+        """Return the episode with its results. Its sum stays None if a reward has failed."""
+        if not results:
+            return episode
+        rewards: dict[str, Any] = {}
+        extras = {}
+        verdicts = {}
+        errors = {}
+        for function in self.functions:
+            (kind, value), verdict = results[function]
+            self.failures.note(function.signature, kind, self.context.place, value)
+            if verdict is not None:
+                verdicts[function.name] = verdict
+            if kind != "returned":
+                errors[function.name] = value.rpartition("\n")[2]
+                value = None
+            elif isinstance(value, dict):
+                extras |= {f"{function.name}/{k}": v for k, v in value.items() if k != "score"}
+                value = value["score"]
+            rewards[function.name] = value
+        counted = [function for function in self.functions if rewards[function.name] is not None]
+        is_left_out = any(f.none_leaves_out for f in self.functions if f not in counted)
+        total = None
+        if counted and not errors and not is_left_out:
+            total = math.fsum(function.weight * rewards[function.name] for function in counted)
+        return replace(
+            episode,
+            rewards=rewards,
+            extras=extras,
+            verdicts=dict(sorted(verdicts.items())),
+            errors=errors,
+            reward=total,
+        )
+
+
+def _can_be_scored(episode: Episode) -> bool:
+    return episode.finish != "error" and episode.version is not None
 
 
 async def _parse_verdict(pool: Pool, function: JudgeReward, verdict: str) -> Outcome:
-    """Run a judge's `parse`. Anything but a number leaves the episode out, and stops no run."""
+    """Run a judge's `parse`. Anything but a score is its episode's failure, and stops no run."""
     is_cut_off = isinstance(verdict, CutOffVerdict)
     cut_off = f"was cut off at Judge.max_tokens={function.judge.max_tokens}"
     if is_cut_off and not verdict.strip():
         return "lost", f"it {cut_off} before any verdict; its reasoning needs more"
     kind, value = await pool.call(function, {"verdict": str(verdict)})
+    if isinstance(value, dict) and value["score"] is None:
+        value = None
     if kind == "returned" and value is not None:
         return kind, value
     problem = f"its verdict {verdict!r:.200} could not be parsed"

@@ -64,6 +64,11 @@ class Transcript:
         self._sampling = sampling
         self._sample_turn = sample_turn
 
+    def last_turn_text(self) -> str:
+        """Return the last turn as it was sampled, with its reasoning and its tool calls."""
+        sampled = self.samples[-1].tokens[self._last_turn_start :]
+        return self.chat.text_of(sampled.tolist(), self.config.stop)
+
     async def answer(self) -> str:
         """Sample turns until one calls no tool, and return that turn's text.
 

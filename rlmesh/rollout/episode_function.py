@@ -10,7 +10,7 @@ from typing import Any
 
 from rlmesh.data.table import copy_row
 from rlmesh.errors import RunError
-from rlmesh.rewards.scoring import Failures
+from rlmesh.rewards.failures import Failures
 from rlmesh.rollout.conversation import Conversation, EpisodeEnded, Transcript
 from rlmesh.rollout.split import Split
 from rlmesh.workers.clock import Clock

@@ -11,8 +11,9 @@ import numpy as np
 
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import RolloutConfig
+from rlmesh.rewards.failures import Failures
 from rlmesh.rewards.judge import Ask
-from rlmesh.rewards.scoring import Failures, score
+from rlmesh.rewards.scoring import Scorer
 from rlmesh.rollout.conversation import EpisodeEnded, Transcript
 from rlmesh.rollout.episode_function import run_episode_function
 from rlmesh.rollout.pacing import Pacer
@@ -68,6 +69,7 @@ class Rollout:
     rng_stream: RngStream
     temperature: float
     ask_judge: Ask | None = None  # needed only if a reward is a judge
+    max_steps: int = 0  # of the run, which TRL's reward functions may ask for
     pacer: Pacer = field(default_factory=Pacer)
 
     async def run(
@@ -81,14 +83,14 @@ class Rollout:
         """Return `group_size` scored episodes for each prompt, group after group.
 
         Each episode is a task of its own, which waits for the generator, for its tools and then
-        for its rewards, but never for another episode. The first error cancels all the others.
-        Groups are numbered from `first_group`. `on_generated` is called with all the episodes as
-        soon as the last one has ended, while some rewards may still be running.
+        for its rewards. Only a reward of the whole group waits for other episodes. The first error
+        cancels all the others. Groups are numbered from `first_group`. `on_generated` is called
+        with all the episodes as soon as the last one has ended, while rewards may still be running.
         """
-        failures = Failures()
+        failures = Failures(self.config.reward_on_failure)
         stopwatch = stopwatch or Stopwatch()
         generating: list[asyncio.Task[ArrayEpisode]] = []
-        scoring: list[asyncio.Task[ArrayEpisode]] = []
+        scoring: list[asyncio.Task[list[ArrayEpisode]]] = []  # for each group
         phases: list[asyncio.Task[None]] = []
 
         async def wait_for_generation() -> None:
@@ -104,16 +106,21 @@ class Rollout:
             with stopwatch.phase("generate"):
                 for group_index, prompt in enumerate(prompts, first_group):
                     await self.pacer.wait()
-                    for task in self._start_group(prompt, group_index, group_size, failures):
-                        generating.append(task)
-                        scoring.append(asyncio.create_task(self._score(prompt, task, failures)))
+                    group = self._start_group(prompt, group_index, group_size, failures)
+                    generating += group
+                    scoring.append(asyncio.create_task(self._score(prompt, group, failures)))
             phases.append(asyncio.create_task(wait_for_generation()))
             phases.append(asyncio.create_task(wait_for_rewards()))
             await asyncio.gather(*phases)
         finally:
             await _cancel_all([*phases, *generating, *scoring])
+        episodes = [
+            failures.with_set_reward(episode, self.splits[prompt.task].rewards)
+            for prompt, task in zip(prompts, scoring, strict=True)
+            for episode in task.result()
+        ]
         failures.review()
-        return [task.result() for task in scoring]
+        return episodes
 
     def _start_group(
         self, prompt: Prompt, group_index: int, group_size: int, failures: Failures
@@ -195,27 +202,30 @@ class Rollout:
             samples=samples or [Sample(prompt_tokens, np.full(len(prompt_tokens), np.nan))],
             num_sampled=sum(num_sampled),
             completion=transcript.messages[-1]["content"] if samples else "",
+            raw_completion=transcript.last_turn_text() if samples else "",
             finish=transcript.finish,
             images=prompt.images,
             result=result,
         )
 
     async def _score(
-        self, prompt: Prompt, generating: Awaitable[ArrayEpisode], failures: Failures
-    ) -> ArrayEpisode:
-        """Wait for an episode to end, and return it with its rewards.
-
-        It gets none if it failed, if it sampled nothing, or if its prompt comes from no row.
-        """
-        episode = await generating
+        self, prompt: Prompt, generating: list[asyncio.Task[ArrayEpisode]], failures: Failures
+    ) -> list[ArrayEpisode]:
+        """Return a group's episodes with their rewards, unless its prompt comes from no row."""
         split = self.splits[prompt.task]
-        has_failed = episode.finish == "error" or not episode.sampled_tokens
-        if has_failed or prompt.row is None or not split.rewards:
-            return episode
+        if prompt.row is None or not split.rewards:
+            return await asyncio.gather(*generating)
         await self.pacer.wait()
-        row = split.table[prompt.row]
-        where = split.table.place(prompt.row)
-        return await score(self.pool, split.rewards, episode, row, where, failures, self.ask_judge)
+        context = replace(
+            split.context(prompt.row, prompt.messages, prompt.is_text),
+            tokenizer=self.chat.tokenizer,
+            num_prompt_tokens=len(prompt.tokens),
+            max_steps=self.max_steps,
+        )
+        scorer = Scorer(
+            self.pool, split.rewards, context, failures, self.ask_judge, self.pacer.wait
+        )
+        return await scorer.score_as_they_end(generating)
 
 
 async def _cancel_all(tasks: list[asyncio.Task[Any]]) -> None:

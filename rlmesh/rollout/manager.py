@@ -46,4 +46,5 @@ class RolloutManager:
             rng_stream=rng_stream,
             temperature=temperature,
             ask_judge=partial(self.judges.ask, self.meshes.open_question),
+            max_steps=self.config.steps,
         )

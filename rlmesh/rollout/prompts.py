@@ -35,6 +35,7 @@ class Prompt:
     messages: list[Message]
     tokens: list[int]
     images: tuple[Image, ...] = ()
+    is_text: bool = False  # its row gives it as a text, and not as messages
 
 
 class PromptContent(NamedTuple):
@@ -43,6 +44,7 @@ class PromptContent(NamedTuple):
     messages: list[Message]  # of text alone, with a placeholder for each image
     image_sources: list[Any]  # a path, a URL, bytes or a PIL image for each placeholder
     tools: Schemas
+    is_text: bool = False
 
 
 class PromptDataset:
@@ -219,7 +221,9 @@ class PromptDataset:
             return None
         if len(tokens) > self.max_length:
             return None
-        return Prompt(self.task_index, row, draw_index, content.messages, tokens, images)
+        return Prompt(
+            self.task_index, row, draw_index, content.messages, tokens, images, content.is_text
+        )
 
     def _shortest_length(self) -> int:
         """Return the number of tokens of the prompt with the fewest characters."""
@@ -270,7 +274,7 @@ class PromptDataset:
             self.chat.check(messages, tools)
         except Exception as error:  # a template can raise anything
             raise ConfigError(f"{where} cannot be rendered: {error}") from None
-        return PromptContent(messages, image_sources, tools)
+        return PromptContent(messages, image_sources, tools, isinstance(prompt, str))
 
     def _render(
         self, content: PromptContent, folder: Path, where: str

@@ -10,12 +10,18 @@ from typing import Any, Literal, NamedTuple
 from rlmesh.config.task import Reward, Task
 from rlmesh.data.libraries import is_named_sets
 from rlmesh.data.table import Table, copy_row, open_table
-from rlmesh.errors import ConfigError, describe_user_error
-from rlmesh.rewards.function import BUILT_IN, RewardFunction, Signature, name_of
+from rlmesh.errors import ConfigError, describe_user_error, name_of
+from rlmesh.rewards.function import (
+    BUILT_IN,
+    UNLESS_COLUMNS,
+    GroupContext,
+    RewardFunction,
+    Signature,
+)
 from rlmesh.rewards.listing import reward_functions
 from rlmesh.rollout.digests import digest
 from rlmesh.rollout.tools import Tools
-from rlmesh.types import Columns
+from rlmesh.types import Columns, Message
 from rlmesh.workers.remote import is_async
 
 logger = logging.getLogger(__name__)
@@ -79,7 +85,7 @@ class Split:
             prompt=prompt_column,
             encoding=task.encoding,
         )
-        _require_columns(table, signatures)
+        _bind(table, rewards, episode_function)
         return Split(task, table, rewards, Tools(task.tools), episode_function)
 
     @property
@@ -115,6 +121,17 @@ class Split:
                 return True
         return False
 
+    def context(self, row: int, messages: list[Message], is_text: bool) -> GroupContext:
+        """Return what the rewards may know of a row. `is_text` is the form of its own prompt."""
+        has_turns = bool(self.task.tools or self.task.episode)
+        stays_text = is_text and len(messages) == 1 and not has_turns
+        return GroupContext(
+            row=self.table[row],
+            place=self.table.place(row),
+            prompt=messages[0]["content"] if stays_text else messages,
+            has_turns=has_turns,
+        )
+
     def trust_functions(self) -> None:
         """Make a whole batch of errors from a user's function a warning, and not the run's end.
 
@@ -126,7 +143,7 @@ class Split:
     def with_reward(self, reward: Reward) -> "Split":
         """Return a copy that is scored by `reward`, whose columns the rows must have."""
         rewards = reward_functions(reward, "reward")
-        _require_columns(self.table, [function.signature for function in rewards])
+        _bind(self.table, rewards, None)
         return replace(self, task=replace(self.task, reward=reward), rewards=rewards)
 
 
@@ -179,9 +196,14 @@ def _signatures(
     return signatures
 
 
-def _require_columns(table: Table, signatures: list[Signature]) -> None:
-    """Raise ConfigError if a row lacks a column that one of the functions needs."""
+def _bind(
+    table: Table, rewards: list[RewardFunction], episode_function: EpisodeFunction | None
+) -> None:
+    """Tell the rewards their rows. Raise ConfigError if one lacks a column that is needed."""
+    for reward in rewards:
+        reward.bind(table)
+    signatures = _signatures(rewards, episode_function)
     readers = {column: signature.label for signature in signatures for column in signature.columns}
     for column, label in readers.items():
-        for _ in table.column(column, label, BUILT_IN):
+        for _ in table.column(column, label, BUILT_IN + UNLESS_COLUMNS):
             pass  # reading a column checks each of its rows

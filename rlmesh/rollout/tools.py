@@ -9,8 +9,7 @@ import docstring_parser
 import pydantic
 
 from rlmesh.chat.messages import ToolCall
-from rlmesh.errors import ConfigError, suggest
-from rlmesh.rewards.function import name_of
+from rlmesh.errors import ConfigError, name_of, suggest
 from rlmesh.workers.pool import Pool
 from rlmesh.workers.remote import Remote
 

@@ -13,8 +13,8 @@ from itertools import islice
 from typing import Any
 
 from rlmesh.chat.format import ChatFormat
+from rlmesh.errors import name_of
 from rlmesh.models.spec import ModelSpec
-from rlmesh.rewards.function import name_of
 from rlmesh.rollout.digests import column_digests, digest
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split

@@ -110,6 +110,8 @@ def _line(step: int, episode: Episode, sequence: int) -> dict[str, Any]:
         "finish": episode.finish,
         "rewards": episode.rewards,
         "verdicts": episode.verdicts,
+        "extras": episode.extras,
+        "errors": episode.errors,
         "reward": episode.reward,
         "advantage": episode.advantage,
         "sequence": sequence,

@@ -4,12 +4,13 @@ import contextlib
 import json
 import math
 import traceback
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 # The second item is the result for "returned", and otherwise says what went wrong.
 Outcome = tuple[Literal["returned", "raised", "invalid", "lost"], Any]
-Kind = Literal["reward", "tool"]
+Kind = Literal["reward", "group reward", "tool"]
 
 
 def timed_out(limit_s: float) -> Outcome:
@@ -17,17 +18,44 @@ def timed_out(limit_s: float) -> Outcome:
 
 
 def returned(value: Any, kind: Kind) -> Outcome:
-    """Make a tool's value a text, and a reward's a finite number or None."""
+    """Make a tool's value a text, a reward's a score, and a group reward's a list of scores.
+
+    A score is a finite number, None, or a dict of numbers and texts with one of those as "score".
+    """
     if kind == "tool":
         if isinstance(value, dict | list):
             return "returned", json.dumps(value, ensure_ascii=False, default=str)
         return "returned", str(value)
-    if value is None:
-        return "returned", None
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
+    if kind == "reward":
+        return _score(value)
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        return "invalid", f"{value!r:.80}"
+    scores = [_score(item) for item in value]
+    for index, (status, detail) in enumerate(scores):
+        if status == "invalid":
+            return "invalid", f"{detail} as item {index}"
+    return "returned", [score for _, score in scores]
+
+
+def _score(value: Any) -> Outcome:
+    """Of a dict's other values, only the finite numbers and the texts are kept."""
+    is_dict = isinstance(value, Mapping) and "score" in value
+    given = value["score"] if is_dict else value
+    score = _finite_number(given)
+    if score is None and given is not None:
+        return "invalid", f"{given!r:.80}"
+    if not is_dict:
+        return "returned", score
+    plain = {str(k): v if isinstance(v, str) else _finite_number(v) for k, v in value.items()}
+    return "returned", {k: v for k, v in plain.items() if v is not None} | {"score": score}
+
+
+def _finite_number(value: Any) -> float | None:
+    # torch raises RuntimeError for a tensor of several numbers.
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if not isinstance(value, str | bytes) and math.isfinite(value):
-            return "returned", float(value)
-    return "invalid", f"{value!r:.80}"
+            return float(value)
+    return None
 
 
 def raised(error: BaseException, kind: Kind) -> Outcome:

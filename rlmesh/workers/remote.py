@@ -30,7 +30,7 @@ def is_async(function: Any) -> bool:
 
 
 class Remote:
-    """A function as a worker gets it. A tool's result is made a text, and a reward's a number."""
+    """A function as a worker gets it. A tool's result is made a text, and a reward's a score."""
 
     def __init__(self, function: Any, kind: Kind, name: str) -> None:
         self.kind = kind

@@ -100,10 +100,15 @@ class Session:
         return self._plan.chat.tokenizer
 
     def encode(self, prompt: str | list[Message]) -> list[int]:
-        """Return the token ids of a user's text or of chat messages, ready for the answer."""
+        """Return the token ids of a user's text or of chat messages, ready for the answer.
+
+        A last message of the assistant is the beginning of that answer.
+        """
         messages = as_messages(prompt, None, "the prompt")
         try:
             return self._plan.chat.render_text(messages)
+        except ConfigError:
+            raise
         except Exception as error:  # a template can raise anything
             raise ConfigError(f"the prompt cannot be rendered: {error}") from None
 

@@ -191,7 +191,6 @@ def test_a_prompt_that_is_too_long_is_skipped_and_never_cut(prompts):
         (7, {}, "row 0 of task.data: a prompt is a text"),
         ([{"role": "user"}], {}, "a text `role` and `content`"),
         ([{"role": "human", "content": "a"}], {}, "there is no role 'human'"),
-        ([*HELLO, {"role": "assistant", "content": "Hi"}], {}, "ends with the assistant's answer"),
         (" ", {}, "the prompt is empty"),
         ([{"role": "assistant", "tool_calls": "f()"}, *HELLO], {}, "`tool_calls` is a list of"),
         ("a", {"prompt": "promt"}, "asks for 'promt'.* did you mean 'prompt'"),

@@ -8,10 +8,13 @@ from rlmesh.chat import probes
 from rlmesh.chat.escaping import Escaper
 from rlmesh.chat.messages import Schemas
 from rlmesh.chat.parsers import REASONING_TAGS, ReasoningTags
+from rlmesh.chat.prefix import ending_in
 from rlmesh.types import Message
 
 _TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|.", re.DOTALL)
 _ANY_TAG = re.compile("|".join(re.escape(tag.strip()) for tags in REASONING_TAGS for tag in tags))
+# Written after a prefix and cut off again, so that no template trims its white space.
+_END_OF_PREFIX = "ProbeEndOfPrefix"
 
 
 class Writer(Protocol):
@@ -46,13 +49,37 @@ class AnswerWriter:
         texts = [answer.get("reasoning_content", "")]
         if "tool_calls" not in answer:  # whether a call has text beside it is for the format to say
             texts += _ANY_TAG.split(answer["content"])
-        for text in texts:
-            if _squeezed(self._escaper.escape(text)) not in _squeezed(turn):
-                raise ValueError(f"the chat format leaves out the answer's {text.strip()!r:.80}")
+        self._require(texts, turn)
         tokens = continuation(self._escaper.encode, prompt, turn)
         if ends := [n for n, token in enumerate(tokens) if token in self._end_tokens]:
             return tokens[: ends[0] + 1]
         return tokens + self._end_of_open_turn("tool_calls" in answer)
+
+    def prefix_tokens(
+        self, history: list[Message], prefix: Message, tools: Schemas, num_images: int
+    ) -> list[int]:
+        """Return the ids that follow the prompt of `history`, as far as the end of `prefix`.
+
+        Raises ValueError if the format cannot write all of the prefix there.
+        """
+        answer = ending_in(prefix, _END_OF_PREFIX)
+        prompt, turn = self._turn(history, answer, tools, num_images)
+        turn, found, _ = turn.rpartition(_END_OF_PREFIX)
+        if not found:
+            raise ValueError("the chat format has no place for that beginning, or its reasoning")
+        self._require(
+            [prefix.get("reasoning_content", ""), *_ANY_TAG.split(prefix["content"])], turn
+        )
+        tokens = continuation(self._escaper.encode, prompt, turn)
+        if any(token in self._end_tokens for token in tokens):
+            raise ValueError("the chat format ends the turn inside the answer's beginning")
+        return tokens
+
+    def _require(self, texts: list[str], turn: str) -> None:
+        """Raise ValueError unless each of the answer's texts is in the turn as it was written."""
+        for text in texts:
+            if _squeezed(self._escaper.escape(text)) not in _squeezed(turn):
+                raise ValueError(f"the chat format leaves out the answer's {text.strip()!r:.80}")
 
     def _turn(
         self, history: list[Message], answer: Message, tools: Schemas, num_images: int
@@ -103,6 +130,14 @@ def continuation(encode: Callable[[str], list[int]], prompt: str, text: str) -> 
     start = encode(prompt)
     whole = encode(prompt + text)
     return whole[len(start) :] if whole[: len(start)] == start else encode(text)
+
+
+def shape_of(prefix: Message) -> tuple[object, ...]:
+    """Return what decides whether a chat format can write a prefix: its parts and its tags."""
+    content = prefix["content"]
+    starts_with_tag = bool(_ANY_TAG.match(content.lstrip()))
+    tags = _ANY_TAG.findall(content)
+    return "reasoning_content" in prefix, bool(content), starts_with_tag, *tags
 
 
 def common_length(text: str, other: str) -> int:

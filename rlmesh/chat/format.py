@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rlmesh.chat import image_marks, probes
-from rlmesh.chat.answers import AnswerWriter, continuation
+from rlmesh.chat.answers import AnswerWriter, continuation, shape_of
 from rlmesh.chat.escaping import Escaper, without_surrogates
 from rlmesh.chat.messages import Reply, Schemas, ToolCall, normalized
 from rlmesh.chat.parsers import Parser, RendererParser, TextParser
+from rlmesh.chat.prefix import split_prefix
 from rlmesh.chat.renderer import NamedRenderer
 from rlmesh.chat.round_trip import RoundTrip
 from rlmesh.chat.template import Template
@@ -80,6 +81,13 @@ class ChatFormat:
             self._check_tools()
         self._checked_shapes.add(shape)
 
+    def check_prefix(self, history: list[Message], prefix: Message, tools: Schemas = ()) -> None:
+        """Raise ValueError if the answer cannot begin with `prefix`. Each shape is tried once."""
+        shape = ("prefix", bool(tools), history[-1]["role"], *shape_of(prefix))
+        if shape not in self._checked_shapes:
+            self.prefix_tokens(history, prefix, tools)
+            self._checked_shapes.add(shape)
+
     def may_fit(self, messages: list[Message], num_tokens: int) -> bool:
         """Tell from their length alone whether the messages could fit in so many tokens."""
         length = sum(len(message["content"]) for message in messages)
@@ -101,8 +109,27 @@ class ChatFormat:
         has_start = bool(start) and text.startswith(start)
         return self.tokenizer.encode(text, add_special_tokens=not has_start)
 
+    def prefix_tokens(
+        self, history: list[Message], prefix: Message, tools: Schemas = (), num_images: int = 0
+    ) -> list[int]:
+        """Return the ids with which the model would begin its answer to `history` as `prefix` does.
+
+        They follow those of `render`. Raises ValueError if the format cannot write them.
+        """
+        if self._writer is not None:
+            writer = AnswerWriter(self._writer, self.escaper, self.end_tokens)
+            return writer.prefix_tokens(history, prefix, tools, num_images)
+        if "reasoning_content" in prefix:
+            raise ValueError("with chat.template=None an answer has no reasoning")
+        prompt = without_surrogates(history[-1]["content"])
+        return continuation(self.escaper.encode, prompt, self.escaper.escape(prefix["content"]))
+
     def render_text(self, messages: list[Message]) -> list[int]:
-        """Check and render messages whose contents may be lists of parts, but hold no image."""
+        """Check and render messages whose contents may be lists of parts, but hold no image.
+
+        If the last one is the assistant's, the ids end inside its answer.
+        """
+        messages, prefix = split_prefix(messages, "the prompt")
         plain = []
         for message in messages:
             text, images = image_marks.flatten(message["content"], "the prompt")
@@ -110,31 +137,43 @@ class ChatFormat:
                 raise ValueError("it has an image, and only text can be encoded")
             plain.append(message | {"content": text})
         self.check(plain)
-        return self.render(plain)
+        return self.render(plain) + (self.prefix_tokens(plain, prefix) if prefix else [])
 
-    def text_of(self, sampled: Sequence[int], stop_texts: Sequence[str]) -> str:
-        """Return a turn as it was written, up to its end token or its first stop text."""
+    def text_of(self, sampled: Sequence[int], stop_texts: Sequence[str], num_given: int = 0) -> str:
+        """Return a turn as it was written, up to its end token or its first stop text.
+
+        Its first `num_given` tokens are a prefix, in which a stop text does not count.
+        """
         turn = sampled[:-1] if sampled[-1] in self.end_tokens else sampled
-        return _before_any(self.tokenizer.decode(turn), stop_texts)
+        start = len(self.tokenizer.decode(turn[:num_given]))
+        return _before_any(self.tokenizer.decode(turn), stop_texts, start)
 
     def parse(
-        self, prompt: list[int], sampled: list[int], stop_texts: Sequence[str], tools: Schemas = ()
+        self,
+        prompt: list[int],
+        sampled: list[int],
+        stop_texts: Sequence[str],
+        tools: Schemas = (),
+        num_given: int = 0,
     ) -> tuple[Message, list[ToolCall]]:
         """Return a turn as a message, and its calls.
 
         The content has no reasoning, call or end token, and ends before the first stop text.
+        The first `num_given` tokens of `sampled` are a prefix, in which a stop text does not count.
         """
         own_ends = () if self._parser is None else self._parser.end_tokens
         if sampled[-1] in self.end_tokens and sampled[-1] not in own_ends:
             sampled = sampled[:-1]
-        if self._parser is None:
-            reply = Reply(None, self.tokenizer.decode(sampled), [])
-        else:
-            reply = self._parser.parse(prompt, sampled, tools)
+        reply = self._read(prompt, sampled, tools)
+        start = 0
+        if num_given and stop_texts:
+            # A letter after the prefix keeps the parser from trimming its white space.
+            given = sampled[:num_given] + self.tokenizer.encode("a", add_special_tokens=False)
+            start = len(self._read(prompt, given, tools).content.removesuffix("a"))
         message: Message = {"role": "assistant"}
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
-        message["content"] = _before_any(reply.content, stop_texts)
+        message["content"] = _before_any(reply.content, stop_texts, start)
         if reply.calls:
             message["tool_calls"] = [call.as_in_a_message() for call in reply.calls]
         return message, reply.calls
@@ -204,6 +243,11 @@ class ChatFormat:
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
+    def _read(self, prompt: list[int], sampled: list[int], tools: Schemas) -> Reply:
+        if self._parser is None:
+            return Reply(None, self.tokenizer.decode(sampled), [])
+        return self._parser.parse(prompt, sampled, tools)
+
     def _check_tools(self) -> None:
         prompt = self.render([probes.QUESTION, probes.CALL, probes.TOOL_RESULT], probes.TOOLS)
         text = self.tokenizer.decode(prompt)
@@ -256,8 +300,10 @@ class ChatFormat:
         )
 
 
-def _before_any(text: str, stop_texts: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stop_texts if stop in text), default=None)]
+def _before_any(text: str, stop_texts: Sequence[str], start: int) -> str:
+    """Return `text` up to the first stop text that begins at `start` or later."""
+    places = (text.find(stop, start) for stop in stop_texts)
+    return text[: min((place for place in places if place >= 0), default=None)]
 
 
 def _check_config(tokenizer: Any, config: ChatConfig, takes_images: bool) -> None:

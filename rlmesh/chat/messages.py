@@ -49,8 +49,6 @@ def as_messages(prompt: Any, system: str | None, where: str) -> list[Message]:
     messages = checked_messages(given, where, "a prompt is a text, or")
     if system is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    if messages[-1]["role"] == "assistant":
-        raise ConfigError(f"{where}: the prompt ends with the assistant's answer; remove that")
     return messages
 
 

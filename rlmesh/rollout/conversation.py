@@ -59,15 +59,17 @@ class Transcript:
         self.num_turns = 0
         self.num_refused_turns = 0  # that were asked for past a limit
         self._prompt_tokens = prompt_tokens
-        self._last_turn_start = 0  # an index into the last sample's tokens
+        self._prefix_tokens = prompt.tokens[len(prompt.tokens) - prompt.num_prefix_tokens :]
+        self._last_turn_start = 0  # an index into the last sample's tokens, before any prefix
         self._images = prompt.images
         self._sampling = sampling
         self._sample_turn = sample_turn
 
     def last_turn_text(self) -> str:
-        """Return the last turn as it was sampled, with its reasoning and its tool calls."""
+        """Return the last turn as it was sampled, with any prefix, reasoning and tool calls."""
         sampled = self.samples[-1].tokens[self._last_turn_start :]
-        return self.chat.text_of(sampled.tolist(), self.config.stop)
+        num_given = len(self._prefix_tokens) if self.num_turns == 1 else 0
+        return self.chat.text_of(sampled.tolist(), self.config.stop, num_given)
 
     async def answer(self) -> str:
         """Sample turns until one calls no tool, and return that turn's text.
@@ -101,14 +103,21 @@ class Transcript:
         if self.samples and _begins_with(prompt, self.samples[-1].tokens):
             earlier = self.samples.pop()
         self.samples.append(sample_of(prompt, output, self._sampling, self._images, earlier))
+        # The first turn begins with the prompt's prefix, and is read as if it had sampled that too.
+        given = [] if self.num_turns else self._prefix_tokens
+        turn_start = len(prompt) - len(given)
         message, calls = self.chat.parse(
-            prompt.tolist(), output.tokens.tolist(), self.config.stop, self.tools.schemas
+            prompt[:turn_start].tolist(),
+            given + output.tokens.tolist(),
+            self.config.stop,
+            self.tools.schemas,
+            len(given),
         )
         self.messages += [*self.unanswered, message]
         self.unanswered = []
         self.finish = output.finish
         self.num_turns += 1
-        self._last_turn_start = len(prompt)
+        self._last_turn_start = turn_start
         return calls
 
     def _next_prompt(self) -> list[int]:
@@ -134,7 +143,9 @@ class Transcript:
         """Return the token ids of the conversation so far, followed by the `new` messages."""
         schemas = self.tools.schemas
         if not self.num_turns:
-            return self.chat.render(self.messages + new, schemas, self._images)
+            return (
+                self.chat.render(self.messages + new, schemas, self._images) + self._prefix_tokens
+            )
         tokens = self.samples[-1].tokens.tolist()
         prompt = tokens[: self._last_turn_start]
         sampled = tokens[self._last_turn_start :]

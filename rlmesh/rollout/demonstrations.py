@@ -63,7 +63,14 @@ class DemonstrationDataset(PromptDataset):
 
     def _answered_content(self, row: int, values: Columns, answered: AnsweredRow) -> PromptContent:
         cells = [values.get(name) for name in self._image_columns]
-        return self._content(answered.prompt, cells, self.split.table.place(row), answered.tools)
+        where = self.split.table.place(row)
+        content = self._content(answered.prompt, cells, where, answered.tools)
+        if content.prefix is not None:
+            raise ConfigError(
+                f"{where}: the prompt ends with a message of the assistant. SFT trains on whole "
+                "answers, so put it into the completion"
+            )
+        return content
 
     def _try_render(self, row: int, draw_index: int) -> Demonstration | None:
         table = self.split.table

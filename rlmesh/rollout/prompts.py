@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from rlmesh.chat import image_marks
 from rlmesh.chat.format import ChatFormat
 from rlmesh.chat.messages import Schemas, as_messages
+from rlmesh.chat.prefix import split_prefix
 from rlmesh.data import image_files, saved_messages
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.rewards.judge import JudgeReward
@@ -32,10 +33,11 @@ class Prompt:
     task: int  # the task's index in the mix
     row: int | None  # None for a prompt that was given to `Experiment.sample`
     draw_index: int  # how many prompts were drawn before it; part of its samples' noise key
-    messages: list[Message]
+    messages: list[Message]  # without any prefix, the given beginning of the answer
     tokens: list[int]
     images: tuple[Image, ...] = ()
     is_text: bool = False  # its row gives it as a text, and not as messages
+    num_prefix_tokens: int = 0  # with which `tokens` end
 
 
 class PromptContent(NamedTuple):
@@ -44,7 +46,12 @@ class PromptContent(NamedTuple):
     messages: list[Message]  # of text alone, with a placeholder for each image
     image_sources: list[Any]  # a path, a URL, bytes or a PIL image for each placeholder
     tools: Schemas
-    is_text: bool = False
+    is_text: bool
+    prefix: Message | None  # the given beginning of the answer
+
+    @property
+    def all_messages(self) -> list[Message]:
+        return self.messages if self.prefix is None else [*self.messages, self.prefix]
 
 
 class PromptDataset:
@@ -155,8 +162,7 @@ class PromptDataset:
     def prompt_from(self, prompt: Any, images: Any) -> Prompt:
         """Render a text or messages that are in no row, with this task's system text and tools."""
         content = self._content(prompt, [images], "the prompt", self.split.tools.schemas)
-        tokens, loaded = self._render(content, Path(), "the prompt")
-        return Prompt(self.task_index, None, 0, content.messages, tokens, loaded)
+        return self._render(content, None, 0)
 
     def _too_long(self) -> str:
         return f"more than {self.max_length} tokens"
@@ -177,15 +183,22 @@ class PromptDataset:
             rows = table.column(source, "task.prompt")
         else:
             rows = ((values, None) for values in table.rows)
+        num_prefixes = 0
         for row, (values, prompt) in enumerate(rows):
             if self.image_loader is None and isinstance(prompt, str) and prompt.strip():
                 self.digest.add_text(prompt)  # a plain text needs no further check
                 self._warn_of_messages_as_text(row, prompt)
                 continue
             content = self._row_content(row, Columns(values))
-            self.digest.add_messages(content.messages)
+            self.digest.add_messages(content.all_messages)
+            num_prefixes += content.prefix is not None
             self._warn_of_messages_as_text(row, content.messages[-1]["content"])
             self._check_and_digest_images(row, content)
+        if num_prefixes:
+            logger.info(
+                f"{num_prefixes} prompts of {table.name} end with a message of the assistant. The "
+                "model continues it, and the rewards see it as part of the completion."
+            )
 
     def _check_and_digest_images(self, row: int, content: PromptContent) -> None:
         table = self.split.table
@@ -212,31 +225,25 @@ class PromptDataset:
         """Return a row's prompt, or None if it is too long or one of its images is bad."""
         table = self.split.table
         content = self._row_content(row, table[row])
-        if not self.chat.may_fit(content.messages, self.max_length):
+        if not self.chat.may_fit(content.all_messages, self.max_length):
             return None
         try:
-            tokens, images = self._render(content, table.folder_of(row), table.place(row))
+            prompt = self._render(content, row, draw_index)
         except ImageError as error:
             logger.warning(str(error))
             return None
-        if len(tokens) > self.max_length:
-            return None
-        return Prompt(
-            self.task_index, row, draw_index, content.messages, tokens, images, content.is_text
-        )
+        return prompt if len(prompt.tokens) <= self.max_length else None
 
     def _shortest_length(self) -> int:
         """Return the number of tokens of the prompt with the fewest characters."""
         table = self.split.table
 
         def num_characters(row: int) -> int:
-            messages = self._row_content(row, table[row]).messages
+            messages = self._row_content(row, table[row]).all_messages
             return sum(len(message["content"]) for message in messages)
 
         row = min(range(self.num_rows), key=num_characters)
-        content = self._row_content(row, table[row])
-        tokens, _ = self._render(content, table.folder_of(row), table.place(row))
-        return len(tokens)
+        return len(self._render(self._row_content(row, table[row]), row, 0).tokens)
 
     def _row_content(self, row: int, values: Columns) -> PromptContent:
         """Return the messages and the images of a row, whose columns are `values`."""
@@ -252,7 +259,7 @@ class PromptDataset:
         Images may be parts of the messages, or be in `image_cells`, each of which holds none, one
         or a list. `where` names the prompt in errors.
         """
-        messages = as_messages(prompt, self.split.task.system, where)
+        messages, prefix = split_prefix(as_messages(prompt, self.split.task.system, where), where)
         inline_images: list[Any] = []
         for message in messages:
             is_text = isinstance(message["content"], str)
@@ -272,26 +279,30 @@ class PromptDataset:
             raise ConfigError(f"{where}: the prompt is empty")
         try:
             self.chat.check(messages, tools)
+            if prefix is not None:
+                self.chat.check_prefix(messages, prefix, tools)
         except Exception as error:  # a template can raise anything
             raise ConfigError(f"{where} cannot be rendered: {error}") from None
-        return PromptContent(messages, image_sources, tools, isinstance(prompt, str))
+        return PromptContent(messages, image_sources, tools, isinstance(prompt, str), prefix)
 
-    def _render(
-        self, content: PromptContent, folder: Path, where: str
-    ) -> tuple[list[int], tuple[Image, ...]]:
-        """Return a prompt's token ids and its loaded images, whose paths start from `folder`."""
+    def _render(self, content: PromptContent, row: int | None, draw_index: int) -> Prompt:
+        """Tokenise a prompt and load its images, whose paths start from its row's folder."""
+        folder = Path() if row is None else self.split.table.folder_of(row)
+        where = "the prompt" if row is None else self.split.table.place(row)
+        messages, sources, tools, is_text, prefix = content
         images: tuple[Image, ...] = ()
         if self.image_loader is not None:
-            images = tuple(
-                self.image_loader.load(source, folder, where) for source in content.image_sources
-            )
+            images = tuple(self.image_loader.load(source, folder, where) for source in sources)
         try:
-            tokens = self.chat.render(content.messages, content.tools, images)
+            tokens = self.chat.render(messages, tools, images)
+            given = self.chat.prefix_tokens(messages, prefix, tools, len(images)) if prefix else []
         except Exception as error:
             raise ConfigError(f"{where} cannot be rendered: {error}") from None
         if not tokens:
             raise ConfigError(f"{where} renders as no tokens")
-        return tokens, images
+        return Prompt(
+            self.task_index, row, draw_index, messages, tokens + given, images, is_text, len(given)
+        )
 
 
 def _image_columns(split: Split, takes_images: bool) -> list[str]:

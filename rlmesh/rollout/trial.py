@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from rlmesh.chat import image_marks
 from rlmesh.chat.messages import as_messages
+from rlmesh.chat.prefix import split_prefix
 from rlmesh.config.judge import Judge
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.failures import Failures
@@ -39,7 +40,8 @@ class Trial:
         task = split.task
         where = split.table.place(row)
         prompt = split.value_of("prompt", row, split.table[row])
-        messages = as_messages(prompt, task.system, where)
+        # A text to score is a whole completion, and so begins with any prefix itself.
+        messages, _ = split_prefix(as_messages(prompt, task.system, where), where)
         for message in messages:
             message["content"], _ = image_marks.flatten(message["content"], where)
         try:

@@ -59,7 +59,7 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_touched(release, tmp_pa
     assert "say where it is with --model" in refusal(run, to)
     assert export(run, to, "--model", moved) == 0
     shard = next(run.glob("checkpoints/step-2/*.safetensors"))
-    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    shard.write_bytes(shard.read_bytes()[:-1])
     assert "has changed" in refusal(run, to, "--model", moved)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from rlmesh.errors import Fault, RunError
+from rlmesh.errors import ConfigError, Fault, RunError
 from rlmesh.mesh.faults import Launcher, RetryBudget
 from rlmesh.mesh.processes import Cluster
 from rlmesh.mesh.role_mesh import RoleMesh
@@ -62,6 +62,11 @@ class GeneratorMeshes:
 
     @property
     def _policy_router(self) -> Router:
+        if "generator" not in self.pools:
+            raise ConfigError(
+                "this run has no generator, as SFT starts one only to score task.eval_data with a "
+                "reward; to sample, open an rlmesh.Session on the run's model/ folder"
+            )
         return self.pools["generator"].router
 
     def _start_pools(self, launcher: Launcher) -> None:

@@ -15,6 +15,7 @@ from .qwen3 import (
 from .reviews import judged_reviews
 from .shapes import qwen3_vl_4b, smolvlm_shapes
 from .sorting import alphabet_sort
+from .tags import tags_rl, tags_sft
 from .word_problems import dapo_math, gsm8k
 
 __all__ = [
@@ -36,4 +37,6 @@ __all__ = [
     "rl_grpo_qwen3_5_35b_a3b",
     "rl_grpo_qwen3_30b_a3b",
     "smolvlm_shapes",
+    "tags_rl",
+    "tags_sft",
 ]

@@ -18,7 +18,7 @@ What is the {field} in the sentence?"""
 HELD_OUT_WORDS = 8  # the last of each list appear only in the held-out rows
 
 
-def _rows(count: int, words: slice) -> list[dict[str, str]]:
+def questions(count: int, words: slice) -> list[dict[str, str]]:
     """Return questions about made-up people, built from that slice of each list of words."""
     rng = random.Random(0)
     rows = []
@@ -41,9 +41,9 @@ def partial_credit(completion: str, answer: str) -> float:
 def quickstart() -> rlmesh.Config:
     """SmolLM2-135M learns to answer with one field of a sentence. Minutes on a laptop's CPU."""
     task = rlmesh.Task(
-        _rows(512, slice(-HELD_OUT_WORDS)),
+        questions(512, slice(-HELD_OUT_WORDS)),
         reward=partial_credit,
-        eval_data=_rows(64, slice(-HELD_OUT_WORDS, None)),
+        eval_data=questions(64, slice(-HELD_OUT_WORDS, None)),
         eval_reward=rlmesh.rewards.exact_match,
         system="Answer with one word.",
     )

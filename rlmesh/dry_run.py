@@ -7,6 +7,8 @@ from contextlib import closing
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
+import numpy as np
+
 from rlmesh.config.record import as_json
 from rlmesh.config.task import Task
 from rlmesh.errors import RunError
@@ -14,10 +16,12 @@ from rlmesh.placement.sizing import check_fits
 from rlmesh.rewards.answer_column import accepted_answers
 from rlmesh.rewards.function import RewardFunction
 from rlmesh.rewards.judge import JudgeReward
+from rlmesh.rollout.demonstrations import Demonstration
 from rlmesh.rollout.mix import draw_prompts
 from rlmesh.rollout.prompts import Prompt, PromptDataset
 from rlmesh.rollout.trial import Trial, describe_scores
 from rlmesh.run.plan import Plan
+from rlmesh.samples import Sample
 from rlmesh.workers.pool import Pool
 
 logger = logging.getLogger(__name__)
@@ -58,8 +62,20 @@ def show_plan(plan: Plan) -> None:
 
 def _show_prompt(plan: Plan, dataset: PromptDataset, prompt: Prompt) -> None:
     task = f" of task {dataset.task_name}" if isinstance(plan.config.task, list) else ""
+    if isinstance(prompt, Demonstration):
+        logger.info(f"Row {prompt.row}{task}, with the trained tokens between \u27e6 and \u27e7:")
+        for sample in prompt.samples:
+            logger.info(f"{_with_marks(plan, sample)}\n")
+        return
     logger.info(f"The first prompt{task}, row {prompt.row}, in {len(prompt.tokens)} tokens:")
     logger.info(f"{plan.chat.tokenizer.decode(prompt.tokens)}\n")
+
+
+def _with_marks(plan: Plan, sample: Sample) -> str:
+    edges = np.flatnonzero(np.diff(sample.mask)) + 1
+    texts = [plan.chat.tokenizer.decode(part.tolist()) for part in np.split(sample.tokens, edges)]
+    # The first token is never trained on, so every second part is.
+    return "".join(f"\u27e6{text}\u27e7" if n % 2 else text for n, text in enumerate(texts))
 
 
 def _try_rewards(plan: Plan, dataset: PromptDataset, prompt: Prompt, pool: Pool) -> list[RunError]:

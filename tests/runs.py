@@ -66,6 +66,16 @@ def distill():
     return config
 
 
+def sft():
+    config = long_enough_to_hit()
+    rows = [{"prompt": f"Say {number}", "completion": "ab" * number} for number in range(1, 6)]
+    config.task = rlmesh.Task(rows, eval_data=rows[:2])
+    config.steps = 60  # its steps are so quick that a shorter run might end before it is killed
+    config.algorithm.name, config.algorithm.kl = "sft", 0
+    config.trainer.dp, config.trainer.weight_decay = 2, 0.1
+    return config
+
+
 def format_1():
     """What wrote tests/format_1/run, in tests/format_1. Neither may ever change."""
     rows = [{"prompt": f"Say {number}"} for number in range(3)]

@@ -10,7 +10,7 @@ from tests import runs
 pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("whole_runs")]
 
 
-@pytest.mark.parametrize(("config", "then"), [("distill", ["--reference.tp", 2])])
+@pytest.mark.parametrize(("config", "then"), [("sft", []), ("distill", ["--reference.tp", 2])])
 def test_a_recipe_that_is_killed_and_resumed_ends_with_the_same_bits(config, then, tmp_path):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     with runs.start(unbroken, config=config) as run:

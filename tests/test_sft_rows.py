@@ -11,6 +11,7 @@ import rlmesh
 from rlmesh import ConfigError, Task
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import ChatConfig
+from rlmesh.dry_run import show_plan
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.rollout.demonstrations import DemonstrationDataset
 from rlmesh.rollout.split import Split
@@ -278,6 +279,11 @@ def test_a_generator_is_planned_only_for_a_held_out_reward(model_folder):
         "trainer",
         "generator",
     ]
+
+
+def test_a_dry_run_marks_the_trained_tokens(model_folder, caplog):
+    show_plan(sft_plan(model_folder(), Task([{"messages": says("P", "6", "Q", "7")}])))
+    assert BOTH_TURNS.replace("{", "\u27e6").replace("}", "\u27e7") in caplog.text
 
 
 def test_a_changed_answer_makes_another_run(model_folder):

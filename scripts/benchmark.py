@@ -29,6 +29,7 @@ def main() -> int:
     from benchmarks.driver import driver
     from benchmarks.families import MODELS, family
     from benchmarks.growth import growth
+    from benchmarks.neighbours import neighbours
     from benchmarks.sft import sft_on_a_cpu, sft_on_a_gpu
     from benchmarks.truncation import truncation
     from benchmarks.work import Work
@@ -57,6 +58,7 @@ def main() -> int:
         "sft-cpu": sft_on_a_cpu,
         "staleness": comparisons.staleness,
         "hosts": comparisons.hosts,
+        "neighbours": neighbours,
         "growth": growth,
         "driver": driver,
     }

@@ -8,7 +8,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +19,7 @@ from rlmesh.mesh.forking.handle import ForkServer
 _TIME_LIMIT_S = 300  # for anything that is waited for
 # The endings of the metrics that depend on timing.
 _TIMED_METRICS = ("seconds", "_started", "_per_second", "mfu", "sync_bytes")
+_shared_servers: set[ForkServer] = set()  # one that is dropped would end
 
 
 class Driver:
@@ -79,7 +79,6 @@ class Driver:
                 self.step = int(line.split()[1].partition("/")[0])
 
 
-@cache
 def share_fork_server() -> ForkServer:
     """Keep one fork server for all the runs of this process and of the drivers that it starts."""
     from rlmesh.mesh.hosts import start_fork_server  # Monarch, which no reward worker needs
@@ -87,6 +86,7 @@ def share_fork_server() -> ForkServer:
     server = start_fork_server(Config(model=""))
     assert server is not None
     server.share()
+    _shared_servers.add(server)
     return server
 
 

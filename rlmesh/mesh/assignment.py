@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from rlmesh.kernels import devices
 from rlmesh.kernels.registry import get_kernels
+from rlmesh.mesh.spinning import spin_only_on_free_cores
 from rlmesh.models.decoder import Decoder
 from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.placement import Placement
@@ -32,6 +33,8 @@ class RankAssignment:
         role = self.role
         slot = role.device_slots[self.rank]
         self._share_cores(slot.host)
+        if slot.gpu is None:
+            spin_only_on_free_cores()
         device = torch.device("cpu") if slot.gpu is None else devices.claim(slot.gpu)
         world_size = role.sharding.size
         if world_size > 1:

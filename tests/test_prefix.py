@@ -42,7 +42,7 @@ def check_prefixes(chat):
         except ValueError:
             assert whole is reasoned
             with pytest.raises(ValueError, match=r"reasoning|leaves out"):
-                chat.prefix_tokens([QUESTION], prefix)
+                chat.render_text([QUESTION, prefix])
             continue
         tokens = chat.prefix_tokens([QUESTION], prefix)
         assert tokens == expected[: len(tokens)]

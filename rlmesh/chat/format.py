@@ -12,7 +12,7 @@ from rlmesh.chat.answers import AnswerWriter, continuation, shape_of
 from rlmesh.chat.escaping import Escaper, without_surrogates
 from rlmesh.chat.messages import Reply, Schemas, ToolCall, normalized
 from rlmesh.chat.parsers import Parser, RendererParser, TextParser
-from rlmesh.chat.prefix import split_prefix
+from rlmesh.chat.prefix import ending_in, split_prefix
 from rlmesh.chat.renderer import NamedRenderer
 from rlmesh.chat.round_trip import RoundTrip
 from rlmesh.chat.template import Template
@@ -84,9 +84,14 @@ class ChatFormat:
     def check_prefix(self, history: list[Message], prefix: Message, tools: Schemas = ()) -> None:
         """Raise ValueError if the answer cannot begin with `prefix`. Each shape is tried once."""
         shape = ("prefix", bool(tools), history[-1]["role"], *shape_of(prefix))
-        if shape not in self._checked_shapes:
-            self.prefix_tokens(history, prefix, tools)
-            self._checked_shapes.add(shape)
+        if shape in self._checked_shapes:
+            return
+        self.prefix_tokens(history, prefix, tools)
+        if self._writer is not None and "reasoning_content" in ending_in(prefix, probes.ANSWER):
+            # Only reading a whole answer back shows whether its reasoning stands in its place.
+            answer = probes.with_reasoning(probes.PLAIN_ANSWER)
+            self.as_sampled(self.render(history, tools), history, answer, tools)
+        self._checked_shapes.add(shape)
 
     def may_fit(self, messages: list[Message], num_tokens: int) -> bool:
         """Tell from their length alone whether the messages could fit in so many tokens."""
@@ -137,7 +142,10 @@ class ChatFormat:
                 raise ValueError("it has an image, and only text can be encoded")
             plain.append(message | {"content": text})
         self.check(plain)
-        return self.render(plain) + (self.prefix_tokens(plain, prefix) if prefix else [])
+        if prefix is None:
+            return self.render(plain)
+        self.check_prefix(plain, prefix)
+        return self.render(plain) + self.prefix_tokens(plain, prefix)
 
     def text_of(self, sampled: Sequence[int], stop_texts: Sequence[str], num_given: int = 0) -> str:
         """Return a turn as it was written, up to its end token or its first stop text.

@@ -39,6 +39,10 @@ async def probe(logs, uses_vllm=False):
             await processes.stop()
 
 
+def proxies_of(address):
+    return [process for process in workers() if address in process.cmdline()]
+
+
 @pytest.mark.parametrize("uses_vllm", [False, True])
 def test_a_rank_has_the_imports_of_its_server_and_the_present_settings_of_its_driver(
     tmp_path, monkeypatch, uses_vllm
@@ -54,7 +58,7 @@ def test_a_rank_has_the_imports_of_its_server_and_the_present_settings_of_its_dr
             assert await ask("'torch' in sys.modules") == [True] * 2, Path("probe.log").read_text()
             assert await ask("'vllm' in sys.modules") == [uses_vllm] * 2
             assert await ask("os.environ['SET_LATER'], os.getenv('PATH')") == [("yes", None)] * 2
-            assert await ask("Path.cwd()") == [tmp_path] * 2
+            assert await ask("Path.cwd(), Path(sys.path[0])") == [(tmp_path, tmp_path)] * 2
             # This would hang if the server had started OpenMP's threads.
             assert await ask("int(sys.modules['torch'].ones(1 << 20).sum())") == [1 << 20] * 2
             for draw in ("['torch'].rand(4)", "['numpy'].random.rand(4)"):
@@ -71,6 +75,8 @@ def test_a_variable_that_is_read_at_import_gets_another_server(monkeypatch):
         patch.setenv("OMP_NUM_THREADS", "77")
         assert start_fork_server(CONFIG).command(False) != shared
         [other] = [p for p in workers() if p not in before and p.ppid() == os.getpid()]
+        while not other.environ():  # it is empty in the middle of an exec
+            pass
         assert other.environ()["OMP_NUM_THREADS"] == "77"
     assert start_fork_server(CONFIG).command(False) == shared
     assert_gone([other])
@@ -82,7 +88,7 @@ def test_a_frozen_rank_ends_with_its_proxy_and_a_proxy_with_its_rank(tmp_path):
     async def check():
         async with probe(tmp_path) as ask:
             frozen, killed = map(psutil.Process, await ask("os.getpid()"))
-            proxies = [p for p in psutil.Process().children() if p.cmdline()[-1:] == [address]]
+            proxies = proxies_of(address)
             assert len(proxies) == 2
             frozen.send_signal(signal.SIGSTOP)
             killed.kill()
@@ -113,6 +119,20 @@ def test_a_server_that_cannot_import_starts_new_interpreters_and_a_dead_one_is_r
     for _ in range(2):
         asyncio.run(check())
     assert "no torch today" in (tmp_path / "probe.log").read_text()
+
+
+def test_a_stop_does_not_wait_for_the_imports(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("import time; time.sleep(1000)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    address = start_fork_server(CONFIG).command(False)[-1]
+
+    async def check():
+        async with probe(tmp_path):
+            while len(proxies := proxies_of(address)) < 2:
+                await asyncio.sleep(0.02)
+        assert_gone(proxies)
+
+    asyncio.run(check())
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")

@@ -7,6 +7,7 @@ generators. So no trainer waits for that import, or gets the patches that vLLM m
 import contextlib
 import fcntl
 import gc
+import importlib
 import json
 import os
 import resource
@@ -146,6 +147,9 @@ def _adopt_settings(settings: Settings, first_environment: dict[str, str]) -> No
         os.environ.pop(name, None)
     os.environ.update(environment.items() - first_environment.items())
     os.chdir(settings["folder"])
+    if not sys.flags.safe_path:
+        sys.path[0] = settings["folder"]  # as `python -m` would have it
+    importlib.invalidate_caches()
     os.umask(settings["umask"])
     for kind, limits in settings["limits"]:
         resource.setrlimit(kind, limits)

@@ -134,7 +134,7 @@ def write_state(draft: Checkpoint, files: Files) -> None:
     all_streaks = draft.progress.streaks
     for streaks in all_streaks:
         file = _streaks_file(draft.path, streaks.task)
-        np.savez_compressed(file, values=streaks.values)
+        np.savez(file, values=streaks.values)
         sync(file)
         files = files | {file.name: checksum(file)}
     state = {

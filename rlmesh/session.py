@@ -270,7 +270,7 @@ class Session:
         LoRA's adapters are merged, and are also in `adapter/` inside it.
         """
         path = Path(folder).expanduser().resolve()
-        if path == self._plan.placement.spec.folder.resolve():
+        if self._plan.placement.spec.is_read_from(path):
             raise ConfigError(f"{path} is the model that this session runs; choose another folder")
 
         async def export() -> Path:

@@ -37,6 +37,7 @@ from tests.distributed import (
     send_weights,
     shardings,
 )
+from tests.test_lora import trained
 
 TRUNCATED = Sampling(0.6, top_k=20, top_p=0.9)
 
@@ -70,7 +71,7 @@ class Parity:
     def kernels(self, folder):
         return get_kernels(tiny.kernels_name(folder, DEVICE), self.attention, self.fp8)
 
-    def frozen(self, folder, sharding=Sharding(), lora_rank=0):
+    def frozen(self, folder, sharding=Sharding(), lora_rank=0, lora_targets=()):
         ranks = connect(sharding, tiny.spec_of(folder))
         return tiny.decoder(
             folder,
@@ -78,6 +79,7 @@ class Parity:
             kernels=self.kernels(folder),
             ranks=ranks,
             lora_rank=lora_rank,
+            lora_targets=lora_targets,
             fp8=self.fp8,
         )
 
@@ -103,12 +105,12 @@ class Parity:
             scored = Reference(generator.decoder, 100).score(batch, 1.0)
             assert tiny.same_bits(scored, [sample.logprobs for sample in expected[Sampling()]])
 
-    def check_trainers(self, folder, lora_rank=0):
+    def check_trainers(self, folder, lora_rank=0, lora_targets=()):
         requests, spec = requests_for(TRUNCATED), tiny.spec_of(folder)
         samples = tiny.generator(self.frozen(folder)).generate(requests)
         batch = tiny.trajectories(requests, samples)
         reference = [tiny.sampled_logprobs(trajectory) - 0.1 for trajectory in batch]
-        alone = self.trainer(folder, lora_rank=lora_rank)
+        alone = self.trainer(folder, lora_rank=lora_rank, lora_targets=lora_targets)
         expected, whole = (
             tiny.backward(alone, batch, reference, TRUNCATED),
             sharded_gradients(alone.decoder),
@@ -116,7 +118,7 @@ class Parity:
         del alone
         widest = shardings(spec)[-1]
         generator = generator_on(
-            self.frozen(folder, widest if widest.dp == 1 else Sharding(), lora_rank)
+            self.frozen(folder, widest if widest.dp == 1 else Sharding(), lora_rank, lora_targets)
         )
 
         for version, sharding in enumerate(shardings(spec), start=1):
@@ -128,6 +130,7 @@ class Parity:
                 recompute=odd,
                 offload_optimizer=odd,
                 lora_rank=lora_rank,
+                lora_targets=lora_targets,
             )
             # One sequence leaves the other data-parallel ranks nothing to train on.
             assert tiny.backward(trainer, batch[:1], reference[:1], TRUNCATED).norm > 0
@@ -201,13 +204,44 @@ class TestBitwiseParityVarlen(Parity):
                 error = (piece.tensor - whole[name].part(piece.rows)).norm()
                 assert error < 0.05 * whole[name].tensor.norm(), (sharding, name)
 
-    def test_adapters(self, model_folder):
-        self.check_trainers(model_folder("qwen3-moe-mixed"), lora_rank=3)
+    @pytest.mark.parametrize(
+        ("name", "targets", "fp8"),
+        [
+            ("qwen3-moe-mixed", ("all-linear", "gate"), False),
+            ("granite-moe", ("v_proj", "1.block_sparse_moe.experts.down_proj"), True),
+        ],
+    )
+    def test_adapters(self, model_folder, name, targets, fp8):
+        self.fp8 = fp8
+        self.check_trainers(model_folder(name), 3, targets)
+
+    @pytest.mark.parametrize("name", ["qwen3-moe-mixed", "qwen3.5-moe-text"])
+    def test_every_layout_loads_and_exports_the_same_adapters(self, model_folder, tmp_path, name):
+        folder = model_folder(name)
+        out = WORLD.broadcast_object(tmp_path)
+        if WORLD.rank == 0:
+            export(trained(folder, ("all-linear",)).decoder, out / "model")
+        WORLD.all_gather_object("written")
+        for rank, start in [(0, "model"), (4, "adapter")]:
+            expected = sharded_state_dict(self.frozen(out / start, lora_rank=rank))
+            for sharding in shardings(tiny.spec_of(out / start)):
+                decoder = self.trainer(out / "adapter", sharding, lora_rank=rank).decoder
+                for key, piece in sharded_state_dict(decoder).items():
+                    assert torch.equal(
+                        piece.tensor.float(), expected[key].part(piece.rows).float()
+                    ), key
+                export(decoder, out / "again/model")
+                for file in ("model/model", "adapter/adapter_model")[: 2 if rank else 1]:
+                    if WORLD.rank == 0:
+                        first, again = (f / f"{file}.safetensors" for f in (out, out / "again"))
+                        assert first.read_bytes() == again.read_bytes(), (sharding, file)
 
     @pytest.mark.parametrize(("name", "rank"), [("qwen3-moe-mixed", 0), ("granite-moe", 2)])
     def test_a_checkpoint_of_one_layout_opens_in_the_next(self, model_folder, tmp_path, name, rank):
         def tensors(sharding):
-            trainer = self.trainer(model_folder(name), sharding, lora_rank=rank)
+            trainer = self.trainer(
+                model_folder(name), sharding, lora_rank=rank, lora_targets=("all-linear",)
+            )
             masters = trainable_only(sharded_state_dict(trainer.decoder), trainer.decoder.spec)
             return {"master": masters, "moment2": trainer.optimizer.sharded_moments(2)}
 

@@ -20,6 +20,8 @@ from rlmesh.models.families import read_spec
 from rlmesh.models.fp8 import quantize_weight
 from rlmesh.models.hf.export import export
 from rlmesh.models.hf.weights import check_weights, fingerprint
+from rlmesh.models.layers.experts import Experts, ExpertsSpec
+from rlmesh.parallel.sharding import Ranks
 from rlmesh.run.plan import make_plan
 from rlmesh.types import Sampling
 from scripts.random_models import save_model
@@ -266,3 +268,21 @@ def test_a_model_needs_neither_shared_experts_nor_routing_that_it_never_uses(tmp
         folder, tiny.in_transformers(folder, torch.float32), tmp_path / "export"
     )
     assert fingerprint(tmp_path / "export") == fingerprint(folder)
+
+
+def test_the_experts_adapters_give_the_same_in_triton_and_in_torch():
+    spec = ExpertsSpec(hidden_size=64, intermediate_size=48, num_experts=4)
+    x = randn(9, 64)
+    expert_ids = torch.tensor([[0, 3], [3, 1], [1, 0]] * 3, device=DEVICE)
+    experts = Experts(spec, TRITON, Ranks())
+    experts.add_adapters([3, 5], 0.5)  # ranks that fill no tile
+    experts.to(DEVICE)
+    for parameter in experts.parameters():
+        parameter.data = randn(*parameter.shape, dtype=torch.float32) / 4
+    adapters = [*experts.lora_a.values(), *experts.lora_b.values()]
+    results = []
+    for experts.kernels in (TRITON, KERNELS["torch-fp32"]):
+        out, _ = experts(x, expert_ids)
+        results.append([out, *torch.autograd.grad(out.float().square().sum(), adapters)])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()

@@ -19,10 +19,12 @@ from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels, get_kernels
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
 from rlmesh.models.fp8 import requantize
-from rlmesh.models.hf.tokenizer import load_tokenizer
+from rlmesh.models.hf.peft_format import is_adapter_folder
+from rlmesh.models.hf.tokenizer import load_tokenizer, open_model
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.state_dict import sharded_gradients, sharded_state_dict
 from rlmesh.parallel.sharding import Ranks
+from rlmesh.run.adapters import with_lora
 from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.trainer.batching import split_across_ranks
 from rlmesh.trainer.trainer import Trainer
@@ -77,6 +79,8 @@ def as_saved(model, tensors):
 
 @cache
 def spec_of(folder):
+    if is_adapter_folder(folder):
+        return open_model(folder)[1]
     return read_spec(folder, len(load_tokenizer(folder)))
 
 
@@ -99,8 +103,12 @@ def decoder(
     lora_rank=0,
     fp8=False,
     vision=None,
+    lora_targets=(),
 ):
-    spec = replace(spec_of(folder), lora_rank=lora_rank, lora_scale=2.0, fp8=fp8)
+    spec = spec_of(folder)
+    alpha = None if spec.adapter_folder else 2.0 * lora_rank
+    lora = TrainerConfig(lora_rank=lora_rank, lora_alpha=alpha, lora_targets=lora_targets)
+    spec = replace(with_lora(spec, lora, seed=0), fp8=fp8)
     spec = replace(spec, vision=replace(spec.vision, trains=vision)) if vision else spec
     model = Decoder(spec, kernels or get_kernels(kernels_name(folder, device), in_fp8=fp8), ranks)
     return load_weights(model.allocate(device, MAX_CONTEXT + 16, trainable))
@@ -110,7 +118,17 @@ def trainer(folder, device=CPU, kl=0.0, kernels=None, ranks=Ranks(), fp8=False, 
     config = TrainerConfig(
         **{"lr": 1e-2, "microbatch_tokens": 4096, "max_grad_norm": 1e9, **settings}
     )
-    model = decoder(folder, device, True, kernels, ranks, config.lora_rank, fp8, config.vision)
+    model = decoder(
+        folder,
+        device,
+        True,
+        kernels,
+        ranks,
+        config.lora_rank,
+        fp8,
+        config.vision,
+        config.lora_targets,
+    )
     return Trainer(model, config, AlgorithmConfig(kl=kl))
 
 

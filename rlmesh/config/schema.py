@@ -164,6 +164,9 @@ class TrainerConfig:
     lora_rank: NonNegativeInt = 0
     # The adapters are scaled by lora_alpha / lora_rank. With None, they are scaled by 1.
     lora_alpha: PositiveFloat | None = None
+    # The modules that get adapters, by PEFT's names such as q_proj, or all-linear. With none, they
+    # are the projections of attention and of MLPs, but not of routed experts.
+    lora_targets: NonEmptyTexts = ()
     # What is trained of a vision model's image side. None is the projector, or with LoRA nothing.
     vision: Literal["frozen", "projector", "all"] | None = None
     # The data-parallel size, with FSDP. The trainer has dp * tp ranks.
@@ -274,7 +277,7 @@ class ReportConfig:
 class Config:
     """A training run."""
 
-    # A Hugging Face hub name, or a folder.
+    # A Hugging Face hub name or a folder, of a model or of a PEFT adapter.
     model: NonBlankPath
     # A Task, or a list of them. A Session needs none.
     task: Annotated[Any, Suppress] = None

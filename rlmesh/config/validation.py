@@ -49,6 +49,8 @@ def validated(config: Config, with_task: bool = True, trains: bool = True) -> Co
     _check_min_lr(config.trainer)
     if config.trainer.lora_alpha and not config.trainer.lora_rank:
         raise ConfigError("trainer.lora_alpha needs trainer.lora_rank")
+    if config.trainer.lora_targets and not config.trainer.lora_rank:
+        raise ConfigError("trainer.lora_targets needs trainer.lora_rank")
     if config.trainer.lora_rank and config.trainer.vision not in (None, "frozen"):
         raise ConfigError("with trainer.lora_rank only the adapters learn; drop trainer.vision")
     if config.attention == "xformers":

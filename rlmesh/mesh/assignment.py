@@ -1,6 +1,6 @@
 """What the driver tells a rank when it starts, and how the rank builds its model from that."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -42,7 +42,7 @@ class RankAssignment:
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=world_size)
         choose_backend = partial(role.backend, placement.hardware.device)
         ranks = Ranks.connect(role.sharding, placement.spec, choose_backend)
-        spec = replace(placement.spec, lora_rank=0) if role.kind == "reference" else placement.spec
+        spec = placement.spec.before_training() if role.kind == "reference" else placement.spec
         kernels = get_kernels(placement.kernels, placement.attention_of(role), spec.fp8)
         is_trainable = role.kind == "trainer"
         decoder = Decoder(spec, kernels, ranks)

@@ -30,6 +30,7 @@ from rlmesh.models.layers.experts import Experts
 from rlmesh.models.layers.linear import Linear, QuantizableModule
 from rlmesh.models.layers.locations import Location, replicated, under
 from rlmesh.models.layers.norm import RMSNorm
+from rlmesh.models.lora import AdapterSite, by_module, default_ranks, find_sites
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.encoder import VisionEncoder
 from rlmesh.models.vision.inputs import ImageSlice
@@ -88,8 +89,7 @@ class Decoder(nn.Module):
             self.vision = VisionEncoder(spec, kernels) if spec.vision else None
             if spec.lora_rank:
                 self._freeze()
-                for linear in self._projections():
-                    linear.add_adapters(spec.lora_rank, spec.lora_scale)
+                self._add_adapters()
         for module in self.fp8_modules():
             module.allocate_fp8(self.device)
         kinds = (block.attention_kind for block in self._blocks())
@@ -150,6 +150,10 @@ class Decoder(nn.Module):
             for name, weight in self.vision.named_weights():
                 yield replicated(name, weight, self.ranks.tp)
 
+    def adapter_sites(self) -> list[AdapterSite]:
+        """Return the matrices that can have a LoRA adapter, whether or not they have one."""
+        return find_sites(self.spec, list(self.modules()), self.locations())
+
     def cache_specs(self) -> list[TokenCache | StateCache | None]:
         """Return what each layer keeps on the generator."""
         return [layer.mixer.cache for layer in self.layers]
@@ -166,7 +170,7 @@ class Decoder(nn.Module):
         """Return the shape [N, K] of every weight that this rank's text model multiplies by."""
         weights = [self.lm_head]
         for experts in self.experts():
-            weights += [experts.gate_up_proj, experts.down_proj]
+            weights += [weight for weight in experts.parameters() if weight.dim() == 3]
         shapes = {(weight.shape[-2], weight.shape[-1]) for weight in weights}
         for linear in self._linears():
             shapes.update(linear.matmul_shapes())
@@ -247,6 +251,15 @@ class Decoder(nn.Module):
             return Rotation(cos[batch.positions], sin[batch.positions])
         positions = batch.mrope_positions[:, self.mrope_axes]  # [T, frequencies]
         return Rotation(cos.gather(0, positions), sin.gather(0, positions))
+
+    def _add_adapters(self) -> None:
+        spec = self.spec
+        sites = self.adapter_sites()
+        ranks = dict(spec.lora_targets or default_ranks(sites, spec.lora_rank))
+        for module, own_sites in by_module(sites).items():
+            own_ranks = [ranks.get(site.name, 0) for site in own_sites]
+            if any(own_ranks):
+                module.add_adapters(own_ranks, spec.lora_scale)
 
     def _freeze(self) -> None:
         """Round the parameters to the kernels' dtype, and train none. Buffers stay as they are."""

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlmesh.models.layers.block import AttentionShape, BlockSpec
 from rlmesh.models.layers.decoder_layer import LayerSpec
@@ -40,6 +40,27 @@ class LongContext:
     layers: tuple[LayerSpec, ...] = field(repr=False)
 
 
+class StoredAdapter(NamedTuple):
+    """One LoRA adapter in a PEFT folder."""
+
+    site: str  # the name of its `AdapterSite`
+    key: str  # what the names of its two tensors begin with
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterFolder:
+    """The PEFT adapters that a model starts with."""
+
+    path: Path
+    base_model: str  # a hub name or a path
+    rank: int  # of those for which no pattern gives another
+    adapters: tuple[StoredAdapter, ...] = field(repr=False)
+    fingerprint: str
+    chat_template: str | None = field(repr=False)  # replaces the base model's
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """All that is needed to build a `Decoder`. `families.read_spec` reads it from a folder."""
@@ -47,6 +68,8 @@ class ModelSpec:
     folder: Path
     hub_name: str | None = None
     fingerprint: str | None = None  # a hash of the folder's weights when the run began
+    # With `lora_rank` these are the first values of the adapters. Without, they are merged.
+    adapter_folder: AdapterFolder | None = None
     layers: tuple[LayerSpec, ...] = field(repr=False)
     final_norm: NormSpec
     hidden_size: int
@@ -69,14 +92,28 @@ class ModelSpec:
     # What errors call the model, if it has a vision tower and only its text side is run.
     text_side_of: str | None = None
     fp8: bool = False  # attention, MLP and experts multiply quantised numbers
-    # If this is not 0, attention and dense MLPs get adapters, and nothing else is trained.
+    # If this is not 0, the model has adapters, and nothing else is trained.
     lora_rank: int = 0
+    # The name of each `AdapterSite` that has one, with its rank. None is the default sites.
+    lora_targets: tuple[tuple[str, int], ...] | None = field(default=None, repr=False)
     lora_scale: float = 1.0
     lora_seed: int = 0
 
     @property
     def embedding_name(self) -> str:
         return f"{self.prefix}.embed_tokens.weight"
+
+    @property
+    def full_fingerprint(self) -> str | None:
+        """The fingerprint, with that of any adapter folder. Run folders store it, as one word."""
+        if self.adapter_folder is None:
+            return self.fingerprint
+        return f"{self.fingerprint}+adapters:{self.adapter_folder.fingerprint}"
+
+    @property
+    def given_folder(self) -> Path:
+        """The folder that was given as the model: that of its adapters, if it has any."""
+        return self.adapter_folder.path if self.adapter_folder else self.folder
 
     @cached_property
     def blocks(self) -> Counter[BlockSpec]:
@@ -119,6 +156,14 @@ class ModelSpec:
         assert self.vision is not None
         prefixes = map(re.escape, (self.vision.tower, *self.vision.projector))
         return replace(self, vision=None, carried=(*self.carried, *prefixes), text_side_of=name)
+
+    def is_read_from(self, folder: Path) -> bool:
+        """Tell whether an export to this resolved path would replace the model or its adapters."""
+        return folder == self.folder.resolve() or self.given_folder in (folder, folder / "adapter")
+
+    def before_training(self) -> "ModelSpec":
+        """Return the model that training starts from, without adapters that would all be 0."""
+        return self if self.adapter_folder else replace(self, lora_rank=0)
 
     def module_name(self, name: str) -> str:
         """Return what a tensor of the decoder is called once transformers has loaded it."""

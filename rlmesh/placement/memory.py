@@ -3,6 +3,8 @@
 from functools import cached_property
 from typing import NamedTuple
 
+from torch import nn
+
 from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.types import Limits
 from rlmesh.kernels.truncation import PORTABLE_LOGITS
@@ -82,10 +84,9 @@ class MemoryEstimator:
         """Estimate the weights, the gradients, Adam's moments and the published versions."""
         decoder = self._decoder
         dp = self._ranks.dp.size
-        dense, experts = self._num_parameters
-        num_sharded = dense // dp + experts // self._ranks.expert_copies.size
+        num_sharded = self._num_sharded(self._num_parameters)
         if self._spec.lora_rank:
-            num_trained = sum(p.numel() for p in decoder.parameters() if p.requires_grad) // dp
+            num_trained = self._num_sharded(self._count_parameters(only_trained=True))
             num_frozen = num_sharded
         else:
             vision = decoder.vision.parameters() if decoder.vision else ()
@@ -130,9 +131,21 @@ class MemoryEstimator:
 
     @cached_property
     def _num_parameters(self) -> _ParameterCounts:
-        total = sum(p.numel() for p in self._decoder.parameters())
-        experts = sum(p.numel() for module in self._decoder.experts() for p in module.parameters())
-        return _ParameterCounts(dense=total - experts, experts=experts)
+        return self._count_parameters(only_trained=False)
+
+    def _count_parameters(self, only_trained: bool) -> _ParameterCounts:
+        def count(module: nn.Module) -> int:
+            return sum(
+                p.numel() for p in module.parameters() if p.requires_grad or not only_trained
+            )
+
+        experts = sum(map(count, self._decoder.experts()))
+        return _ParameterCounts(dense=count(self._decoder) - experts, experts=experts)
+
+    def _num_sharded(self, counts: _ParameterCounts) -> int:
+        """Return how many of these parameters FSDP leaves on this rank."""
+        ranks = self._ranks
+        return counts.dense // ranks.dp.size + counts.experts // ranks.expert_copies.size
 
     @cached_property
     def _fp8(self) -> _Fp8Sizes:

@@ -58,7 +58,7 @@ def export_checkpoint(
     if any(to.is_relative_to(run / name) for name in ("model", "adapter", "checkpoints")):
         raise ConfigError(f"{to} is written by the run itself; choose another folder")
     chat, spec = _open_starting_model(run, recorded, model)
-    if to == spec.folder.resolve():
+    if spec.is_read_from(to):
         raise ConfigError(f"{to} is the model that the run started from; choose another folder")
 
     async def write(draft: Path) -> None:
@@ -69,7 +69,7 @@ def export_checkpoint(
             checkpoint = read_checkpoint(checkpoints.folder / f"step-{step}")
             if (
                 checkpoint.progress.step != step
-                or _fingerprint(checkpoint.identity) != spec.fingerprint
+                or _fingerprint(checkpoint.identity) != spec.full_fingerprint
             ):
                 raise ConfigError(f"{checkpoint.path} is of another step, or of another model")
             masters = trainable_only(sharded_state_dict(decoder), spec)
@@ -173,7 +173,7 @@ def _open_starting_model(
         except ConfigError as error:
             causes.append(str(error))
             continue
-        if spec.fingerprint == recorded.fingerprint:
+        if spec.full_fingerprint == recorded.fingerprint:
             return chat, spec
         causes.append(f"{candidate} has other weights")
     cause = causes[0] if causes else f"{recorded.model_folder} is gone"

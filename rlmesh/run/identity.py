@@ -63,7 +63,7 @@ def model_identity(plan: Plan) -> Record:
     """Describe the weights that a checkpoint fits."""
     spec = plan.placement.spec
     return {
-        "model": _weights(spec),
+        "model": _with_lora_targets(_weights(spec), spec),
         "precision": plan.config.precision,
         "seed": plan.config.seed,
         "trainer": {
@@ -76,8 +76,16 @@ def model_identity(plan: Plan) -> Record:
 
 def _weights(spec: ModelSpec) -> str | None:
     if spec.is_long_context:
-        return f"{spec.fingerprint} with the long RoPE table, by rollout.max_context"
-    return spec.fingerprint
+        return f"{spec.full_fingerprint} with the long RoPE table, by rollout.max_context"
+    return spec.full_fingerprint
+
+
+def _with_lora_targets(weights: str | None, spec: ModelSpec) -> str | None:
+    """Add any targets but the default. As a key of their own, older folders would ignore them."""
+    if spec.lora_targets is None:
+        return weights
+    ends = sorted({name.rpartition(".")[2] for name, _ in spec.lora_targets})
+    return f"{weights} with lora_targets {digest(spec.lora_targets)[:8]}: {' '.join(ends)}"
 
 
 def _teacher_identity(plan: Plan) -> str | None:

@@ -40,6 +40,7 @@ from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split, open_held_out
+from rlmesh.run.adapters import with_lora
 from rlmesh.run.lifetime import has_open_meshes
 from rlmesh.run.teacher import check_images, fetch_teacher, open_teacher
 from rlmesh.store.folder import check_out, recorded_config
@@ -188,8 +189,9 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
 
 def _with_weights(spec: ModelSpec, config: Config, kernels: str) -> ModelSpec:
     """Fetch the policy's weights, check them, and return the spec with their fingerprint."""
-    hub_name = None if Path(config.model).expanduser().is_dir() else str(config.model)
-    spec = replace(spec, folder=find_model(config.model, with_weights=True), hub_name=hub_name)
+    base = spec.adapter_folder.base_model if spec.adapter_folder else config.model
+    hub_name = None if Path(base).expanduser().is_dir() else str(base)
+    spec = replace(spec, folder=find_model(base, with_weights=True), hub_name=hub_name)
     spec = matching_folder(spec)
     check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[kernels]))
     return replace(spec, fingerprint=fingerprint(spec.folder))
@@ -244,15 +246,7 @@ def _typical_prompt_tokens(datasets: list[PromptDataset]) -> int:
 
 
 def _with_lora_and_precision(spec: ModelSpec, config: Config) -> ModelSpec:
-    rank = config.trainer.lora_rank
-    alpha = config.trainer.lora_alpha
-    return replace(
-        spec,
-        lora_rank=rank,
-        lora_scale=alpha / rank if alpha else 1.0,
-        lora_seed=config.seed,
-        fp8=config.precision == "fp8",
-    )
+    return replace(with_lora(spec, config.trainer, config.seed), fp8=config.precision == "fp8")
 
 
 def _start_date(run_folder: str | Path | None) -> str:

@@ -23,8 +23,11 @@ from rlmesh.models.fp8 import (
     inference_state_dict,
     quantize_weight,
 )
+from rlmesh.models.hf.peft_format import ADAPTER_CONFIG, ADAPTER_WEIGHTS, in_peft_format
 from rlmesh.models.hf.weights import CONFIG_FILES, carried_tensors
+from rlmesh.models.layers.linear import PEFT_NAMES
 from rlmesh.models.layers.locations import stored_name
+from rlmesh.models.lora import Adapter, AdapterSite, Merger
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.state_dict import (
     as_stored,
@@ -68,17 +71,22 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
     carried = dict(carried_tensors(spec))
 
     adapter_names = list(filter(is_adapter, meta_weights))
-    adapters = as_stored(_gather(local_weights, adapter_names, world), rows)
+    sites = meta_model.adapter_sites()
+    adapters = _by_site(as_stored(_gather(local_weights, adapter_names, world), rows), sites, spec)
+    merger = Merger(sites, adapters)
+    chat_template = options.chat_template
+    if chat_template is None and spec.adapter_folder is not None:
+        chat_template = spec.adapter_folder.chat_template
     if adapters and not options.adapters_inside:
         with _atomic_folder(folder.with_name("adapter"), is_writer=True) as staging:
-            _write_adapters(adapters, spec, staging)
+            _write_adapters(adapters, meta_model, chat_template, staging)
 
     with _atomic_folder(folder, is_writer) as staging:
         if adapters and options.adapters_inside:
             (staging / "adapter").mkdir()
-            _write_adapters(adapters, spec, staging / "adapter")
+            _write_adapters(adapters, meta_model, chat_template, staging / "adapter")
         if is_writer:
-            _copy_config_files(spec.folder, staging, options.chat_template)
+            _copy_config_files(spec.folder, staging, chat_template)
             _add_end_tokens(staging, options.end_tokens)
             if spec.vision is not None:
                 _update_processor_config(staging, spec.vision.processor_args)
@@ -98,11 +106,13 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
         total_bytes = 0
         for file, names in files.items():
             parts = [name for name in trained if rows[name].name in names]
-            tensors = as_stored(_gather(local_weights, parts, world), rows)
+            tensors = _gather(local_weights, parts, world)
             if not is_writer:
                 continue
+            for name, tensor in tensors.items():
+                tensors[name] = merger.merged(name, range(len(tensor)), tensor)
+            tensors = as_stored(tensors, rows)
             for name in list(tensors):
-                tensors[name] = _merge_adapter(name, tensors[name], adapters, spec)
                 if name + SCALE_SUFFIX in meta_exported:
                     values, scales = quantize_weight(tensors[name])
                     tensors[name] = values
@@ -255,34 +265,27 @@ def _gather(
     return tensors
 
 
-def _merge_adapter(
-    name: str, weight: Tensor, adapters: dict[str, Tensor], spec: ModelSpec
-) -> Tensor:
-    """Return weight + scale * B @ A, or the weight itself if it has no adapter."""
-    module = name.removesuffix(".weight")
-    lora_a = adapters.get(f"{module}.lora_A.weight")
-    lora_b = adapters.get(f"{module}.lora_B.weight")
-    if lora_a is None or lora_b is None:
-        return weight
-    merged = torch.addmm(weight.float(), lora_b.float(), lora_a.float(), alpha=spec.lora_scale)
-    return merged.bfloat16()
+def _by_site(
+    tensors: dict[str, Tensor], sites: Sequence[AdapterSite], spec: ModelSpec
+) -> dict[str, Adapter]:
+    """Pair the adapters' whole tensors, under the names of their sites."""
+    adapters = {}
+    for site in sites:
+        a, b = (tensors.get(f"{spec.prefix}.{site.name}.{name}") for name in PEFT_NAMES.values())
+        if a is not None and b is not None:
+            adapters[site.name] = Adapter(a, b, spec.lora_scale)
+    return adapters
 
 
-def _write_adapters(adapters: dict[str, Tensor], spec: ModelSpec, folder: Path) -> None:
-    """Write the adapters and their config in PEFT's format."""
-    adapters = {spec.module_name(name): tensor for name, tensor in adapters.items()}
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": spec.hub_name or str(spec.folder),
-        "r": spec.lora_rank,
-        "lora_alpha": spec.lora_scale * spec.lora_rank,
-        # By full name, as a layer with experts has no adapter where a dense one does.
-        "target_modules": sorted({name.partition(".lora_")[0] for name in adapters}),
-    }
-    _write_json(config, folder / "adapter_config.json")
-    tensors = {f"base_model.model.{name}": tensor for name, tensor in adapters.items()}
-    _save_tensors(tensors, folder / "adapter_model.safetensors")
+def _write_adapters(
+    adapters: dict[str, Adapter], model: Decoder, chat_template: str | None, folder: Path
+) -> None:
+    """Write the adapters in PEFT's format, with any template that is not the base model's."""
+    config, tensors = in_peft_format(model.spec, model.adapter_sites(), adapters)
+    _write_json(config, folder / ADAPTER_CONFIG)
+    _save_tensors(tensors, folder / ADAPTER_WEIGHTS)
+    if chat_template is not None:
+        (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
 
 
 def _write_json(value: dict[str, Any], file: Path) -> None:

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import tqdm
 
 from rlmesh.errors import ConfigError, RunError
@@ -17,6 +19,15 @@ from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized, dequantize
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import SCALE_SUFFIX, inference_state_dict, quantize_weight
 from rlmesh.models.hf import mxfp4
+from rlmesh.models.hf.peft_format import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    base_model_of,
+    is_adapter_folder,
+    read_adapters,
+)
+from rlmesh.models.layers.linear import PEFT_NAMES
+from rlmesh.models.lora import Adapter, Merger
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.state_dict import StoredRows, as_stored, sharded_state_dict, stored_rows
 from rlmesh.models.tensor_files import INDEX_FILE, open_tensors
@@ -48,6 +59,23 @@ class _DelayedProgressBar(tqdm):
 
 
 def find_model(model: str | Path, with_weights: bool) -> Path:
+    """Return the folder with the weights of `model`, or of its base model if it is an adapter."""
+    return base_folder(find_folder(model, with_weights), with_weights)
+
+
+def base_folder(folder: Path, with_weights: bool) -> Path:
+    """Return the folder of the model that an adapter folder is for, and any other folder itself."""
+    if not is_adapter_folder(folder):
+        return folder
+    base_model = base_model_of(folder)
+    try:
+        return find_folder(base_model, with_weights)
+    except ConfigError as error:
+        file = folder / ADAPTER_CONFIG
+        raise ConfigError(f"base_model_name_or_path in {file} cannot be opened: {error}") from None
+
+
+def find_folder(model: str | Path, with_weights: bool) -> Path:
     """Return the folder that `model` names, after downloading it if it is a hub name."""
     path = Path(model).expanduser()
     if (path / "metrics.jsonl").exists() and (path / "model").is_dir():
@@ -63,12 +91,11 @@ def find_model(model: str | Path, with_weights: bool) -> Path:
     ):
         raise ConfigError(f"model={str(model)!r} is not a folder")
     try:
-        patterns = CONFIG_FILES + _WEIGHT_FILES if with_weights else CONFIG_FILES
-        # The commit that serves config.json: a mirror may name another, whose files it lacks.
-        commit = Path(hf_hub_download(model, "config.json", tqdm_class=_DelayedProgressBar)).parent
+        patterns = [*CONFIG_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+        patterns += _WEIGHT_FILES if with_weights else []
         folder = snapshot_download(
             model,
-            revision=commit.name,
+            revision=_commit_of(model),
             allow_patterns=patterns,
             ignore_patterns="*/*",
             tqdm_class=_DelayedProgressBar,
@@ -77,6 +104,15 @@ def find_model(model: str | Path, with_weights: bool) -> Path:
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise ConfigError(f"model={model!r} is no folder, and the hub says: {cause}") from None
+
+
+def _commit_of(hub_name: str) -> str:
+    """Return the commit that serves the config. A mirror may name another, whose files it lacks."""
+    try:
+        file = hf_hub_download(hub_name, "config.json", tqdm_class=_DelayedProgressBar)
+    except EntryNotFoundError:
+        file = hf_hub_download(hub_name, ADAPTER_CONFIG, tqdm_class=_DelayedProgressBar)
+    return Path(file).parent.name
 
 
 def check_weights(decoder: Decoder) -> None:
@@ -153,22 +189,39 @@ def fingerprint(folder: Path) -> str:
 
 
 def load_weights(decoder: Decoder) -> Decoder:
-    """Fill an allocated decoder from its folder, and return it. A rank reads only its own rows."""
+    """Fill an allocated decoder from its folder, and return it. A rank reads only its own rows.
+
+    The adapters of any adapter folder become the decoder's own or, if it has none, are merged.
+    """
     spec = decoder.spec
     if spec.fingerprint and spec.fingerprint != fingerprint(spec.folder):
         raise RunError(f"the weights in {spec.folder} have changed since the run began")
     weights = sharded_state_dict(decoder)
     inference_weights = inference_state_dict(decoder)
     readers = open_tensors(spec.folder)
-    for name, stored in stored_rows(decoder).items():
+    sites = decoder.adapter_sites() if spec.adapter_folder else []
+    adapters = read_adapters(spec.adapter_folder, sites) if spec.adapter_folder else {}
+    merger = Merger(sites, {} if spec.lora_rank else adapters)
+    all_stored = stored_rows(decoder)
+
+    def read(name: str, rows: range) -> torch.Tensor:
+        return merger.merged(
+            name, rows, _read_part(readers, all_stored[name], rows, decoder.device)
+        )
+
+    for name, stored in all_stored.items():
         shard = weights.get(name)
         is_stored = stored.name in readers or stored.name + mxfp4.BLOCKS_SUFFIX in readers
         if shard is None or not is_stored:
             continue
         if shard.tensor.dtype == FP8_DTYPE:
-            _load_fp8(readers, stored, shard, inference_weights[name + SCALE_SUFFIX])
+            scales = inference_weights[name + SCALE_SUFFIX]
+            _load_fp8(partial(read, name), readers, stored, shard, scales)
         else:
-            shard.tensor.copy_(_read_part(readers, stored, shard.rows, decoder.device))
+            shard.tensor.copy_(read(name, shard.rows))
+    if spec.adapter_folder:
+        _load_adapters(adapters, weights, all_stored, spec.prefix)
+        return decoder
     for name, shard in weights.items():
         if name.endswith("lora_A.weight"):  # B stays at zero, as in PEFT
             _init_lora_a(name, shard, spec.lora_seed)
@@ -189,7 +242,11 @@ def carried_tensors(spec: ModelSpec) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _load_fp8(
-    readers: dict[str, Any], stored: StoredRows, values: ShardedTensor, scales: ShardedTensor
+    read: Callable[[range], torch.Tensor],
+    readers: dict[str, Any],
+    stored: StoredRows,
+    values: ShardedTensor,
+    scales: ShardedTensor,
 ) -> None:
     """Fill a shard's FP8 values and scales, by quantising the whole blocks that it touches."""
     rows = values.rows
@@ -200,17 +257,34 @@ def _load_fp8(
         num_stored_rows = readers[stored.name].get_slice(stored.name).get_shape()[0]
         start -= (stored.first_row + start) % BLOCK
         stop = min(stop + -(stored.first_row + stop) % BLOCK, num_stored_rows - stored.first_row)
-    blocks = _read_part(readers, stored, range(start, stop), values.tensor.device)
-    quantized = quantize_weight(blocks.to(values.tensor.device))
+    quantized = quantize_weight(read(range(start, stop)).to(values.tensor.device))
     values.tensor.copy_(quantized.values.narrow(0, rows.start - start, len(rows)))
     scales.tensor.copy_(quantized.scales.narrow(0, rows.start - start, len(rows)))
+
+
+def _load_adapters(
+    adapters: dict[str, Adapter],
+    weights: dict[str, ShardedTensor],
+    all_stored: dict[str, StoredRows],
+    prefix: str,
+) -> None:
+    """Copy into `weights` the rows of the adapters' matrices that it has."""
+    matrices = {}
+    for site, adapter in adapters.items():
+        matrices[f"{prefix}.{site}.{PEFT_NAMES['lora_a']}"] = adapter.a
+        matrices[f"{prefix}.{site}.{PEFT_NAMES['lora_b']}"] = adapter.b
+    for name, shard in weights.items():
+        stored = all_stored[name]
+        if stored.name in matrices:
+            first_row = stored.first_row + shard.start
+            shard.tensor.copy_(matrices[stored.name].narrow(0, first_row, len(shard.rows)))
 
 
 def _init_lora_a(name: str, shard: ShardedTensor, seed: int) -> None:
     """Draw A from PEFT's distribution. All of it is drawn, so that no sharding changes it."""
     rng = np.random.default_rng([zlib.crc32(name.encode()), seed])
-    in_features = shard.tensor.shape[1]
-    full = rng.uniform(-1, 1, (shard.total, in_features)) * in_features**-0.5
+    in_features = shard.tensor.shape[-1]
+    full = rng.uniform(-1, 1, (shard.total, *shard.tensor.shape[1:])) * in_features**-0.5
     shard.tensor.copy_(torch.from_numpy(full[shard.rows]).float())
 
 

@@ -89,7 +89,7 @@ class Block(nn.Module, ABC):
 
     @abstractmethod
     def projections(self) -> list[Linear]:
-        """Return the linear layers that get LoRA's adapters, and that multiply in FP8."""
+        """Return the linear layers that multiply in FP8, and that LoRA adapts by default."""
 
     @abstractmethod
     def activation_bytes_per_token(self) -> int:

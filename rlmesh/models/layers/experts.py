@@ -3,7 +3,7 @@
 Shapes: T tokens, k experts for each token, D the hidden size, E this rank's experts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.swiglu import SILU, Activation
-from rlmesh.models.layers.linear import QuantizableModule, has_fp32_grad
+from rlmesh.models.layers.linear import PEFT_NAMES, QuantizableModule, has_fp32_grad
 from rlmesh.models.layers.locations import Location
 from rlmesh.models.layers.permute import Permute
 from rlmesh.parallel.collectives import RankGroup
@@ -111,6 +111,18 @@ class Experts(QuantizableModule):
         if spec.bias:
             self.gate_up_bias = nn.Parameter(torch.empty(num_experts, 2 * intermediate_size))
             self.down_bias = nn.Parameter(torch.empty(num_experts, hidden_size))
+        self.lora_a = nn.ParameterDict()  # [E, rank, inputs], by the name of the weight
+        self.lora_b = nn.ParameterDict()  # [E, outputs, rank]
+        self.lora_scale = 1.0
+
+    def add_adapters(self, ranks: Sequence[int], scale: float) -> None:
+        """Give each expert adapters of these ranks on gate_up_proj and down_proj. 0 is none."""
+        self.lora_scale = scale
+        for name, rank in zip(self.weight_shards, ranks, strict=True):
+            if rank:
+                num_experts, out_features, in_features = self.get_parameter(name).shape
+                self.lora_a[name] = nn.Parameter(torch.empty(num_experts, rank, in_features))
+                self.lora_b[name] = nn.Parameter(torch.empty(num_experts, out_features, rank))
 
     def forward(self, x: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Run each token of x [T, D] through its experts, `expert_ids` [T, k].
@@ -122,20 +134,32 @@ class Experts(QuantizableModule):
         token_rows, order, expert_ends = kernels.sort(expert_ids.flatten(), self.shard.size)
         token_rows = token_rows.view_as(expert_ids)
         x = Permute.apply(x, order // expert_ids.shape[1], token_rows, kernels)
-        fp8_gate_up = self.fp8.get("gate_up_proj")
-        fp8_down = self.fp8.get("down_proj")
-        x = _GroupedMatmul.apply(
-            x, self.gate_up_proj, self.gate_up_bias, expert_ends, self, fp8_gate_up, None
-        )
+        x = self._project("gate_up_proj", x, self.gate_up_bias, expert_ends, None)
         fp8_x = kernels.fp8_buffer(len(x), x.shape[1] // 2, x.device)
         x = kernels.swiglu(x, fp8_x, self.spec.activation)
-        x = _GroupedMatmul.apply(
-            x, self.down_proj, self.down_bias, expert_ends, self, fp8_down, fp8_x
-        )
-        return x, token_rows
+        return self._project("down_proj", x, self.down_bias, expert_ends, fp8_x), token_rows
 
     def locations(self) -> Iterator[Location]:
         """Yield the experts' tensors, with names relative to their block's."""
+        yield from self._weight_locations()
+        for name in self.lora_a:
+            for matrix, suffix in PEFT_NAMES.items():
+                parameter = self.get_parameter(f"{matrix}.{name}")
+                yield Location(f"experts.{name}.{suffix}", parameter, 0, self.shard)
+
+    def _project(
+        self, name: str, x: Tensor, biases: Tensor | None, ends: Tensor, fp8_x: Quantized | None
+    ) -> Tensor:
+        """Multiply each row of x by its expert's weight of that name, with any adapter."""
+        weights = self.get_parameter(name)
+        out = _GroupedMatmul.apply(x, weights, biases, ends, self, self.fp8.get(name), fp8_x)
+        if name not in self.lora_a:
+            return out
+        low_rank = _GroupedMatmul.apply(x, self.lora_a[name], None, ends, self, None, None)
+        low_rank = low_rank * self.lora_scale
+        return out + _GroupedMatmul.apply(low_rank, self.lora_b[name], None, ends, self, None, None)
+
+    def _weight_locations(self) -> Iterator[Location]:
         gate_up = self.gate_up_proj
         down = self.down_proj
         if self.spec.stacked_names:

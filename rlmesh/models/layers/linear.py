@@ -5,8 +5,9 @@ inputs and their outputs.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from rlmesh.models.layers.locations import Location, part_of
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardSpec
 
-_PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
+PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 
 
 class QuantizableModule(nn.Module):
@@ -161,11 +162,16 @@ class Linear(QuantizableModule):
         self.adapter_rows = [sum(sizes[:num_fused]), *sizes[num_fused:]]
         self.lora_scale: float | None = None
 
-    def add_adapters(self, rank: int, scale: float) -> None:
-        """Add a LoRA adapter to each projection. A TP rank has all of A and its own rows of B."""
-        out_features, in_features = self.weight.shape
-        self.lora_a = nn.Parameter(torch.empty(len(self.adapter_rows) * rank, in_features))
-        self.lora_b = nn.Parameter(torch.empty(out_features, rank))
+    def add_adapters(self, ranks: Sequence[int], scale: float) -> None:
+        """Add a LoRA adapter to each projection whose rank is not 0. Those ranks must be equal.
+
+        A TP rank has all of A and its own rows of B.
+        """
+        [rank] = set(ranks) - {0}
+        self.has_adapter = [bool(own_rank) for own_rank in ranks]
+        num_rows = sum(compress(self.adapter_rows, ranks))
+        self.lora_a = nn.Parameter(torch.empty(sum(ranks), self.weight.shape[1]))
+        self.lora_b = nn.Parameter(torch.empty(num_rows, rank))
         self.lora_scale = scale
 
     def locations(self, *modules: str) -> Iterator[Location]:
@@ -177,15 +183,16 @@ class Linear(QuantizableModule):
         if self.num_fused > 1:
             parts[:1] = [part_of(modules[0], index) for index in range(self.num_fused)]
         for parameter_name, parameter in self.named_parameters():
-            names = parts
-            shards = self.shards
+            named_shards = list(zip(parts, self.shards, strict=True))
             if parameter_name == "lora_a":
-                names = list(modules)
-                rank = len(parameter) // len(modules)
-                shards = [ShardSpec.replicated(rank, self.group)] * len(modules)
-            suffix = _PEFT_NAMES.get(parameter_name, parameter_name)
+                shard = ShardSpec.replicated(self.lora_b.shape[1], self.group)
+                named_shards = [(name, shard) for name in compress(modules, self.has_adapter)]
+            elif parameter_name == "lora_b":
+                has_adapter = self.has_adapter[:1] * self.num_fused + self.has_adapter[1:]
+                named_shards = list(compress(named_shards, has_adapter))
+            suffix = PEFT_NAMES.get(parameter_name, parameter_name)
             row = 0
-            for name, shard in zip(names, shards, strict=True):
+            for name, shard in named_shards:
                 yield Location(f"{name}.{suffix}", parameter, row, shard)
                 row += shard.size
 
@@ -200,11 +207,19 @@ class Linear(QuantizableModule):
     def forward(self, x: Tensor, fp8_x: Quantized | None = None) -> Tensor:
         """Project x [T, in_features]. `fp8_x` is x in FP8, if it has been quantised already."""
         out = self._matmul(x, self.weight, self.bias, self.fp8.get("weight"), fp8_x)
+        return self.with_adapters(out, x)
+
+    def with_adapters(self, out: Tensor, x: Tensor) -> Tensor:
+        """Return `out`, which is the weight's output for x, plus that of any adapters."""
         if self.lora_scale is None:
             return out
         low_rank = self._matmul(x, self.lora_a) * self.lora_scale
-        lora_b = torch.block_diag(*self.lora_b.split(self.adapter_rows))
-        return out + self._matmul(low_rank, lora_b)
+        adapters = iter(self.lora_b.split(list(compress(self.adapter_rows, self.has_adapter))))
+        blocks = [
+            next(adapters) if has_adapter else self.lora_b.new_empty(num_rows, 0)
+            for num_rows, has_adapter in zip(self.adapter_rows, self.has_adapter, strict=True)
+        ]
+        return out + self._matmul(low_rank, torch.block_diag(*blocks))
 
     def _matmul(
         self,

@@ -208,6 +208,7 @@ class MixtureOfExperts(Block):
         kernels = self.kernels
         if spec.fp32_logits:
             logits = _UnroundedMatmul.apply(x, self.router.weight, self.router.bias, kernels)
+            logits = self.router.with_adapters(logits, x)
         else:
             logits = self.router(x)
         return kernels.route(logits, spec.routing, self.score_bias)

@@ -169,15 +169,16 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
         assert scale.main([str(tmp_path), "judge", "0"]) == 2
         assert states() == [("judge.0", "serving")]
 
-        assert scale.main([str(tmp_path), "judge", "3", "--no-wait"]) == 0
-        failing = states()[-1][0]
-        until(lambda: ranks(tmp_path, failing))
-        ranks(tmp_path, failing)[0].kill()
-        until(lambda: states() == [("judge.0", "serving")])
+        with monkeypatch.context() as patch:
+            patch.setattr(RoleMesh, "start", lambda *_: asyncio.sleep(1000))  # until the kill
+            assert scale.main([str(tmp_path), "judge", "3", "--no-wait"]) == 0
+            failing = states()[-1][0]
+            until(lambda: ranks(tmp_path, failing))
+            ranks(tmp_path, failing)[0].kill()
+            until(lambda: states() == [("judge.0", "serving")])
 
         grown = [replica.name for replica in run.scale("judge", 3).replicas]
         assert [replica.name for replica in run.scale("judge", 3).replicas] == grown
-        # The one that started beside `failing` may have answered too, before that death was known.
         until(lambda: {name for name, _ in answered} >= set(grown))
         until(lambda: run.pools()[1].replicas[1].episodes)
         ranks(tmp_path, grown[1])[0].kill()

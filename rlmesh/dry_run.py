@@ -44,7 +44,7 @@ def show_plan(plan: Plan) -> None:
             # Where they are the training rows' rewards, those have been tried.
             task = dataset.split.task
             is_sft = plan.config.algorithm.name == "sft"
-            if dataset.split.rewards and (task.eval_reward or is_sft or not plan.train):
+            if task.eval_reward or is_sft or not plan.train:
                 prompt = next(dataset.in_order())
                 if not plan.train:
                     _show_prompt(plan, dataset, prompt)
@@ -62,6 +62,7 @@ def show_plan(plan: Plan) -> None:
 
 def _show_prompt(plan: Plan, dataset: PromptDataset, prompt: Prompt) -> None:
     task = f" of task {dataset.task_name}" if isinstance(plan.config.task, list) else ""
+    task += f" in the set {dataset.split.name}" if dataset.split.name else ""
     if isinstance(prompt, Demonstration):
         logger.info(f"Row {prompt.row}{task}, with the trained tokens between \u27e6 and \u27e7:")
         for sample in prompt.samples:

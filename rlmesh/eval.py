@@ -18,7 +18,7 @@ Those that concern only training have no effect.
 
 --list shows the registered configs, with those of --config FILE.py.
 
---dry-run shows the placement and the first prompt, and starts nothing."""
+--dry-run shows each set's first prompt, tries each reward once, and starts no model."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,19 +28,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dry_run(config: Config) -> None:
-    """Show the placement and each set's first prompt, and start nothing."""
     # These import torch, which --help and --list should not wait for.
-    from rlmesh.placement.sizing import check_fits
+    from rlmesh.dry_run import show_plan
     from rlmesh.run.plan import make_evaluation_plan
 
-    plan = make_evaluation_plan(config, dry_run=True)
-    for dataset in plan.held_out:
-        prompt = next(dataset.in_order())
-        place = dataset.split.table.place(prompt.row or 0)
-        logger.info(f"The first of {dataset.num_rows} prompts, {place}:")
-        logger.info(f"{plan.chat.tokenizer.decode(prompt.tokens)}\n")
-    logger.info(plan.placement.describe())
-    check_fits(plan.placement)
+    show_plan(make_evaluation_plan(config, dry_run=True))
 
 
 def _evaluate(config: Config) -> None:

@@ -1,6 +1,7 @@
 """The arguments that TRL's `GRPOTrainer` and verl's reward managers give a reward function."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,13 +40,13 @@ class TrlReward(RewardFunction):
     def arguments(self, context: GroupContext, episodes: Sequence[Episode]) -> dict[str, Any]:
         signature = self.signature
         columns = {
-            name: [value] * len(episodes)
+            name: _repeated(value, len(episodes))
             for name, value in context.row.items()
             if name not in _TRL_WITHHELD_COLUMNS or name in signature.names
         }
         state = SimpleNamespace(global_step=episodes[0].version, max_steps=context.max_steps)
         built_in: dict[str, Any] = {
-            "prompts": [context.prompt] * len(episodes),
+            "prompts": _repeated(context.prompt, len(episodes)),
             "completions": [_trl_completion(context, episode) for episode in episodes],
             "trainer_state": state,
             "log_extra": None,  # the worker puts in the two hooks
@@ -103,6 +104,11 @@ class VerlReward(RewardFunction):
         if self.takes_group:
             arguments = {f"{name}s": [one[name] for one in each] for name in arguments}
         return self.signature.arguments(Columns(), **arguments)
+
+
+def _repeated(value: Any, count: int) -> list[Any]:
+    """Return a value for each completion. A function may append to one list and not change all."""
+    return [copy(value) if isinstance(value, list | dict) else value for _ in range(count)]
 
 
 def _completion_ids(context: GroupContext, episode: Episode) -> list[int]:

@@ -86,8 +86,9 @@ def _try_rewards(plan: Plan, dataset: PromptDataset, prompt: Prompt, pool: Pool)
         return []
     assert prompt.row is not None
     config = plan.config
+    tokens = prompt.tokens[: len(prompt.tokens) - prompt.num_prefix_tokens]
     trial = Trial(
-        split, prompt.row, prompt.messages, prompt.is_text, plan.chat, prompt.tokens, config.steps
+        split, prompt.row, prompt.messages, prompt.is_text, plan.chat, tokens, config.steps
     )
     text, *_ = accepted_answers(split.table[prompt.row].get("answer")) or [_STAND_IN]
     logger.info(f"The rewards of {text!r:.200}, as the answer to {split.table.place(prompt.row)}:")

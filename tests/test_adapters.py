@@ -91,6 +91,11 @@ def test_a_system_message_or_tools_make_a_conversation(chat):
     assert answer == {"role": "assistant", "content": "Done"}
 
 
+def test_a_prefix_is_part_of_the_completion(chat):
+    got = received(chat, [" 0.5"], [*ASK, {"role": "assistant", "content": "It is"}])
+    assert (got["prompts"], got["completions"][0][0]["content"]) == ([ASK], "It is 0.5")
+
+
 def test_trls_none_drops_one_function_and_only_all_of_them_leave_the_episode_out(chat):
     async def sums(completions, kind, log_metric, **_):
         await asyncio.sleep(0)

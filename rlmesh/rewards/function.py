@@ -28,7 +28,7 @@ class GroupContext:
     prompt: str | list[Message] = ""  # a text where the row has one and the task adds nothing
     has_turns: bool = False  # the task has tools or an episode function
     tokenizer: Any = None  # None where texts are scored without a model
-    num_prompt_tokens: int = 0
+    num_prompt_tokens: int = 0  # without any prefix, which is part of the completion
     max_steps: int = 0  # of the run
 
 

@@ -219,7 +219,7 @@ class Rollout:
         context = replace(
             split.context(prompt.row, prompt.messages, prompt.is_text),
             tokenizer=self.chat.tokenizer,
-            num_prompt_tokens=len(prompt.tokens),
+            num_prompt_tokens=len(prompt.tokens) - prompt.num_prefix_tokens,
             max_steps=self.max_steps,
         )
         scorer = Scorer(

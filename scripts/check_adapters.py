@@ -172,8 +172,12 @@ class Comparison:
         direct = []
         adapted = []
         for source in ("openai/gsm8k", "lighteval/MATH", "math_dapo"):
-            row = {"data_source": source, "prompt": MESSAGES, "extra_info": {"index": 0}}
-            row["reward_model"] = {"style": "rule", "ground_truth": "18"}
+            row = {
+                "data_source": source,
+                "prompt": MESSAGES,
+                "reward_model": {"style": "rule", "ground_truth": "18"},
+                "extra_info": {"index": 0},
+            }
             for value in _called_as_by_verl(function, source):
                 values = value if isinstance(value, dict) else {"score": value}
                 direct.append({key: v for key, v in values.items() if v is not None})

@@ -152,7 +152,7 @@ class Scorer:
         if not results:
             return episode
         rewards: dict[str, Any] = {}
-        extras = {}
+        extras: dict[str, float | str] = {}
         verdicts = {}
         errors = {}
         for function in self.functions:

@@ -1,8 +1,7 @@
 """The configs that ship with rlmesh. Importing this registers them."""
 
-from .distillation import distill_smollm2
 from .families import rl_grpo_gpt_oss_20b, rl_grpo_qwen3_5_9b, rl_grpo_qwen3_5_35b_a3b
-from .fields import quickstart
+from .fields import distill_smollm2, quickstart
 from .products import calculator
 from .qwen3 import (
     qwen3_4b_async,

@@ -54,3 +54,17 @@ def quickstart() -> rlmesh.Config:
     config.algorithm.kl = 0.01
     config.trainer.lr = 5e-5
     return config
+
+
+@rlmesh.register
+def distill_smollm2() -> rlmesh.Config:
+    """SmolLM2-135M learns the same from SmolLM2-360M, without a reward. Minutes on a CPU."""
+    config = quickstart()
+    config.task.reward = None  # only the held-out rows are scored
+    config.algorithm.name = "distill"
+    config.algorithm.kl = 0
+    config.reference.model = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    config.steps = 12
+    config.rollout.prompts = 8
+    config.rollout.group_size = 4
+    return config

@@ -84,6 +84,8 @@ def test_an_advantage_is_the_teachers_logprob_minus_the_students_plus_that_of_th
     with rlmesh.Experiment(config) as run:
         (tmp_path / "advantages.jsonl").unlink()  # of the trial before the start
         training = run.train()
+        run._config.eval.temperature = 0
+        greedy = run.evaluate()
 
     models = [tiny.in_transformers(folder, torch.float32) for folder in (config.model, teacher)]
 
@@ -109,9 +111,12 @@ def test_an_advantage_is_the_teachers_logprob_minus_the_students_plus_that_of_th
     assert line["loss"] == pytest.approx(-found.mean(), abs=1e-5)
     assert line["left_out_episodes"] == len(episodes) - len(trained)
     assert line["logprob_gap"] == 0.0
-    before = training.evaluations[0]
+    before, after = training.evaluations
     held_out = np.concatenate([kl_of(e.tokens, e.logprobs) for e in before.episodes])
     assert before.kl == pytest.approx(held_out.mean(), abs=0.02)
+    # Greedy answers would give no KL, so it still comes from samples at the rollout's temperature.
+    assert [e.tokens for e in greedy.episodes] != [e.tokens for e in after.episodes]
+    assert greedy.kl == after.kl
 
 
 def test_the_teacher_has_its_own_layout_memory_context_and_precision(config, teacher):

@@ -1,6 +1,7 @@
 """Decide the devices, the kernels and every size, before any process starts."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from math import ceil
 
@@ -32,12 +33,10 @@ def plan_placement(
     hardware: Hardware,
     typical_prompt_tokens: int,
     judges: dict[str, JudgeModel],
-    with_reference: bool,
-    with_generator: bool = True,
-    teacher: ModelSpec | None = None,
-    with_trainer: bool = True,
+    kinds: Collection[RoleKind],
+    teacher: ModelSpec | None,
 ) -> Placement:
-    """Assign devices to all roles, and fit the trainer and the KV cache into their memory.
+    """Assign devices to roles of these kinds, and fit the trainer and the KV cache into memory.
 
     Free memory decides only what changes no result: activation recomputation, and the size of the
     KV cache. The placement may still be too large, which `check_fits` tells. The reference runs
@@ -45,13 +44,12 @@ def plan_placement(
     """
     rollout = config.rollout
     assert rollout.max_context is not None
-    shardings = _shardings(config, spec, (teacher or spec) if with_reference else None)
-    if not with_generator:
-        del shardings["generator"]
+    with_generator = "generator" in kinds
+    shardings = _shardings(config, spec, teacher or spec, kinds)
     specs = {kind: teacher if teacher and kind == "reference" else spec for kind in shardings}
     ranks = {kind: Ranks.of(sharding, 0, specs[kind]) for kind, sharding in shardings.items()}
     # A trainer that does not start still counts in the choice of kernels, as it did in its run.
-    placed = {kind: shardings[kind] for kind in shardings if with_trainer or kind != "trainer"}
+    placed = {kind: shardings[kind] for kind in shardings if kind in kinds}
     roles = _assign_roles(placed, config.generator.replicas, judges, hardware)
     kernels = kernels_for_models(config, [(specs[kind], ranks[kind]) for kind in ranks], hardware)
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
@@ -74,7 +72,7 @@ def plan_placement(
         )
         if with_generator:
             rank_bytes["generator"] = memory["generator"].generator_bytes(limits)
-        if with_reference:
+        if "reference" in kinds:
             rank_bytes["reference"] = memory["reference"].reference_bytes(max_pass_tokens)
         return Placement(
             spec=spec,
@@ -164,16 +162,17 @@ def check_fits(placement: Placement) -> None:
 
 
 def _shardings(
-    config: Config, spec: ModelSpec, reference_spec: ModelSpec | None
+    config: Config, spec: ModelSpec, reference_spec: ModelSpec, kinds: Collection[RoleKind]
 ) -> dict[RoleKind, Sharding]:
     trainer = config.trainer
     generator = config.generator
     reference = config.reference
     shardings: dict[RoleKind, Sharding] = {
         "trainer": make_sharding("trainer", spec, trainer.dp, trainer.tp, trainer.ep),
-        "generator": make_sharding("generator", spec, 1, generator.tp, generator.ep),
     }
-    if reference_spec is not None:
+    if "generator" in kinds:
+        shardings["generator"] = make_sharding("generator", spec, 1, generator.tp, generator.ep)
+    if "reference" in kinds:
         shardings["reference"] = make_sharding(
             "reference", reference_spec, 1, reference.tp, reference.ep
         )

@@ -21,7 +21,8 @@ from rlmesh.models.hf.export import export
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.state_dict import sharded_state_dict, trainable_only
-from rlmesh.run.plan import export_options, open_policy
+from rlmesh.run.plan import export_options
+from rlmesh.run.policy_spec import open_policy, with_lora_and_precision, with_weights
 from rlmesh.run.session_state import export_model
 from rlmesh.store.best import best_step
 from rlmesh.store.checkpoints import Checkpoints, check_format, read_checkpoint
@@ -168,8 +169,10 @@ def _open_starting_model(
             candidates.append(name)  # it may be the hub's
     causes = []
     for candidate in candidates:
+        config = replace(recorded.config, model=str(candidate))
         try:
-            chat, spec = open_policy(replace(recorded.config, model=str(candidate)))
+            chat, spec = open_policy(config)
+            spec = with_weights(with_lora_and_precision(spec, config), config, "torch-bf16")
         except ConfigError as error:
             causes.append(str(error))
             continue

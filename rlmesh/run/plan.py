@@ -18,20 +18,15 @@ from rlmesh.config.task import EvalData
 from rlmesh.config.validation import tasks_of, uses_reference, validated
 from rlmesh.errors import ConfigError
 from rlmesh.kernels import devices, xformers
-from rlmesh.kernels.quantize import BLOCK
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.mesh.hosts import check_cluster
 from rlmesh.models.batch_invariance import check_batch_invariance, require_exactness
-from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.export import ExportOptions
-from rlmesh.models.hf.tokenizer import open_model
-from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
-from rlmesh.models.spec import ModelSpec
-from rlmesh.models.tensor_files import matching_folder
 from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import find_hardware
 from rlmesh.placement.kernel_choice import matmul_shapes
 from rlmesh.placement.placement import Placement
+from rlmesh.placement.roles import RoleKind
 from rlmesh.placement.sizing import check_fits, generator_limits, plan_placement
 from rlmesh.report.sinks import check_sinks
 from rlmesh.rollout.datasets import DatasetBuilder
@@ -40,14 +35,20 @@ from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split, open_held_out
-from rlmesh.run.adapters import with_lora
 from rlmesh.run.lifetime import has_open_meshes
+from rlmesh.run.policy_spec import (
+    check_fp8_export,
+    max_context_of,
+    open_policy,
+    with_context,
+    with_lora_and_precision,
+    with_weights,
+)
 from rlmesh.run.teacher import check_images, fetch_teacher, open_teacher
 from rlmesh.store.folder import check_out, recorded_config
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_PROMPT_TOKENS = 4096  # the room for a prompt where `rollout.max_context` is not set
 _MEASURED_PROMPTS = 64  # of each task, whose mean length the KV cache is sized for
 _SESSION_PROMPT_TOKENS = 512  # that the cache is sized for where there are no rows to measure
 
@@ -116,14 +117,6 @@ def make_evaluation_plan(config: Config, dry_run: bool = False) -> Plan:
     return _plan(config, with_reference=False, dry_run=dry_run, trains=False)
 
 
-def open_policy(config: Config) -> tuple[ChatFormat, ModelSpec]:
-    """Return the chat format and the spec that a run has, with its weights fetched and checked."""
-    tokenizer, spec = open_model(config.model)
-    spec = _with_vision(spec, config)
-    chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
-    return chat, _with_weights(_with_lora_and_precision(spec, config), config, "torch-bf16")
-
-
 def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = True) -> Plan:
     hardware = find_hardware(config, prefer_named_gpu=dry_run)
     check_cluster(config.cluster, hardware.hosts)
@@ -132,17 +125,15 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
     train_splits, held_out_splits = _open_splits(config, trains)
     is_sft_run = config.algorithm.name == "sft" and bool(train_splits)
     with_generator = not is_sft_run or any(split.rewards for _, split in held_out_splits)
-    tokenizer, spec = open_model(config.model)
-    spec = _with_vision(spec, config)
-    chat = ChatFormat(tokenizer, config.chat, spec.folder, bool(spec.vision))
+    chat, spec = open_policy(config)
     if chat.uses_own_tool_protocol and any(task.tools for task in tasks_of(config)):
         logger.info(
             "The chat template has no tools, so the prompts explain them and <tool_call> tags."
         )
     image_loader = ImageLoader(spec.folder, config.images) if spec.vision else None
-    teacher = open_teacher(config, tokenizer, spec, hardware) if with_reference else None
-    config.rollout.max_context = _max_context(config, spec, teacher, with_generator)
-    spec = _with_context(spec, config.rollout.max_context)
+    teacher = open_teacher(config, chat.tokenizer, spec, hardware) if with_reference else None
+    config.rollout.max_context = max_context_of(config, spec, teacher, with_generator)
+    spec = with_context(spec, config.rollout.max_context)
     teacher = teacher and teacher.for_context(config.rollout.max_context)
     datasets = DatasetBuilder(config, chat, image_loader, spec.text_side_of)
     train = [datasets.build(split, n, held_out=False) for n, split in train_splits.items()]
@@ -153,29 +144,23 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
     if teacher and image_loader and any(dataset.num_images for dataset in (*train, *held_out)):
         check_images(config, teacher, image_loader)
     prompt_tokens = _typical_prompt_tokens(train or held_out)
-    spec = _with_lora_and_precision(spec, config)
+    spec = with_lora_and_precision(spec, config)
     if trains and config.export_precision == "fp8":
-        for block in spec.blocks:
-            block.check_fp8_export()
-        _warn_of_partial_blocks(spec)
+        check_fp8_export(spec)
     all_splits = [dataset.split for dataset in (*train, *held_out)]
     sized = config if trains else _with_evaluation_as_batch(config, held_out, hardware.device)
     judges = Judges(all_splits, sized, hardware, prompt_tokens + sized.rollout.max_tokens)
-    placement = plan_placement(
-        sized,
-        spec,
-        hardware,
-        prompt_tokens,
-        judges.models,
-        with_reference,
-        with_generator,
-        teacher,
-        with_trainer=trains,
-    )
+    starts: dict[RoleKind, bool] = {
+        "trainer": trains,
+        "generator": with_generator,
+        "reference": with_reference,
+    }
+    kinds = {kind for kind in starts if starts[kind]}
+    placement = plan_placement(sized, spec, hardware, prompt_tokens, judges.models, kinds, teacher)
     if not dry_run:
         _check_fits(placement)
         _check_device(placement, config)
-        spec = _with_weights(spec, config, placement.kernels)
+        spec = with_weights(spec, config, placement.kernels)
         judges.fetch_weights()
         teacher = teacher and fetch_teacher(config, teacher)
         placement = replace(placement, spec=spec, judges=judges.models, teacher=teacher)
@@ -185,16 +170,6 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
         "trainer": placement.trainer,
     }
     return Plan(replace(config, **resolved), chat, train, held_out, placement, judges, datasets)
-
-
-def _with_weights(spec: ModelSpec, config: Config, kernels: str) -> ModelSpec:
-    """Fetch the policy's weights, check them, and return the spec with their fingerprint."""
-    base = spec.adapter_folder.base_model if spec.adapter_folder else config.model
-    hub_name = None if Path(base).expanduser().is_dir() else str(base)
-    spec = replace(spec, folder=find_model(base, with_weights=True), hub_name=hub_name)
-    spec = matching_folder(spec)
-    check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[kernels]))
-    return replace(spec, fingerprint=fingerprint(spec.folder))
 
 
 def _open_splits(config: Config, trains: bool) -> tuple[dict[int, Split], list[tuple[int, Split]]]:
@@ -245,10 +220,6 @@ def _typical_prompt_tokens(datasets: list[PromptDataset]) -> int:
     return round(mean(lengths)) if lengths else _SESSION_PROMPT_TOKENS
 
 
-def _with_lora_and_precision(spec: ModelSpec, config: Config) -> ModelSpec:
-    return replace(with_lora(spec, config.trainer, config.seed), fp8=config.precision == "fp8")
-
-
 def _start_date(run_folder: str | Path | None) -> str:
     """Return the date on which the run began, so that its prompts never change at midnight."""
     return recorded_config(run_folder).get("chat", {}).get("date") or date.today().isoformat()
@@ -286,69 +257,3 @@ def _check_device(placement: Placement, config: Config) -> None:
         )
         require_exactness(problems, hardware.name, config.exact)
     torch.accelerator.empty_cache()
-
-
-def _warn_of_partial_blocks(spec: ModelSpec) -> None:
-    """Warn if a weight's size is no multiple of the FP8 block, which transformers needs."""
-    modules = Decoder(replace(spec, fp8=True), KERNELS["torch-fp32"]).fp8_modules()
-    sizes = [size for module in modules for size in module.stored_sizes()]
-    if partial := [size for size in sizes if size > BLOCK and size % BLOCK]:
-        logger.warning(
-            f"transformers cannot load this FP8 export on a CPU, as {partial[0]} is no multiple of "
-            f"{BLOCK}; for that, run again with the same out and export_precision='bf16'"
-        )
-
-
-def _with_vision(spec: ModelSpec, config: Config) -> ModelSpec:
-    """Resolve `trainer.vision` in the config, and return the spec with the vision settings."""
-    trainer = config.trainer
-    args = config.images.processor_args
-    if spec.vision is None:
-        if (trainer.vision or args) and spec.text_side_of:
-            raise ConfigError(
-                f"rlmesh runs only the text side of {spec.text_side_of}; drop trainer.vision and "
-                "images.processor_args"
-            )
-        if trainer.vision or args:
-            raise ConfigError("trainer.vision and images.processor_args need a vision model")
-        return spec
-    trainer.vision = trainer.vision or ("frozen" if trainer.lora_rank else "projector")
-    return replace(spec, vision=replace(spec.vision, trains=trainer.vision, processor_args=args))
-
-
-def _with_context(spec: ModelSpec, max_context: int) -> ModelSpec:
-    """Return the spec with the one LongRoPE table that the run uses, if the model has two."""
-    chosen = spec.for_context(max_context)
-    if spec.long_context is not None and chosen.is_long_context:
-        threshold = spec.long_context.threshold
-        logger.warning(
-            f"rollout.max_context={max_context} is past {threshold}, so every sequence uses "
-            "LongRoPE's long table. transformers will use the short one for a sequence of up to "
-            f"{threshold} tokens."
-        )
-    return chosen
-
-
-def _max_context(
-    config: Config, spec: ModelSpec, teacher: ModelSpec | None, with_generator: bool
-) -> int:
-    """Return `rollout.max_context` or its default, checked against the models and `max_tokens`."""
-    limit = spec.max_positions
-    model = "the model"
-    if teacher is not None and teacher.max_positions < limit:
-        limit = teacher.max_positions
-        model = "reference.model"
-    field = "rollout.max_tokens"
-    max_tokens = config.rollout.max_tokens
-    if config.eval.max_tokens is not None and config.eval.max_tokens > max_tokens:
-        field = "eval.max_tokens"
-        max_tokens = config.eval.max_tokens
-    max_context = config.rollout.max_context or min(max_tokens + _DEFAULT_PROMPT_TOKENS, limit)
-    if max_context > limit:
-        raise ConfigError(f"rollout.max_context={max_context} is past {model}'s {limit} positions")
-    if with_generator and max_tokens >= max_context:
-        raise ConfigError(
-            f"{field}={max_tokens} leaves no room for a prompt in a context of "
-            f"{max_context}; lower it, or raise rollout.max_context ({model} takes {limit})"
-        )
-    return max_context

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlmesh.kernels import amx
+from rlmesh.kernels.cpu import amx
 
 # The only values of M that the portable form passes to the library, so all of them can be checked.
 PORTABLE_ROWS = (16, 32, 64, 128, 256)

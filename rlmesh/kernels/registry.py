@@ -27,6 +27,11 @@ from rlmesh.kernels import (
     xformers,
 )
 from rlmesh.kernels.adamw import AdamWStep
+from rlmesh.kernels.cpu import attention as cpu_attention
+from rlmesh.kernels.cpu import norm as cpu_norm
+from rlmesh.kernels.cpu import rope as cpu_rope
+from rlmesh.kernels.cpu import softmax as cpu_softmax
+from rlmesh.kernels.cpu import swiglu as cpu_swiglu
 from rlmesh.kernels.delta_net import mixer
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.quantize import Quantized, dequantize, dequantize_fused
@@ -89,6 +94,33 @@ class Kernels:
         return Quantized.empty((num_tokens, size), device) if self.fp8_tensor_cores else None
 
 
+def _by_device(on_a_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the operation that takes one of two forms, by the device of its first argument."""
+
+    def operation(first: Tensor | AttentionMetadata, *others: Any, **options: Any) -> Any:
+        tensor = first if isinstance(first, Tensor) else first.positions
+        return (on_a_cpu if tensor.is_cpu else elsewhere)(first, *others, **options)
+
+    return operation
+
+
+def _fast_portable_kernels(operand_dtype: torch.dtype) -> Kernels:
+    """Return a set that computes in fp32, in forms whose bits depend on the processor."""
+    plain = _portable_kernels(operand_dtype)
+    return replace(
+        plain,
+        add_rms_norm=_by_device(cpu_norm.add_rms_norm, plain.add_rms_norm),
+        rope=_by_device(cpu_rope.rope, plain.rope),
+        attention=_by_device(cpu_attention.attention, plain.attention),
+        prepare_attention=_by_device(cpu_attention.TiledMetadata, plain.prepare_attention),
+        swiglu=_by_device(cpu_swiglu.swiglu, plain.swiglu),
+        block_sums=_by_device(cpu_softmax.block_sums, plain.block_sums),
+        weighted_softmax=_by_device(cpu_softmax.weighted_softmax, plain.weighted_softmax),
+        entropy=_by_device(cpu_softmax.entropy, plain.entropy),
+        adamw=adamw.adamw,
+    )
+
+
 def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
     compute_dtype = torch.promote_types(operand_dtype, torch.float32)
     dense_matmul = partial(matmul.matmul_torch, operand_dtype=operand_dtype)
@@ -120,7 +152,7 @@ def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
         weighted_softmax=partial(softmax.weighted_softmax_torch, compute_dtype=compute_dtype),
         entropy=softmax.entropy_torch,
         find_cutoff=partial(truncation.find_cutoff_torch, compute_dtype=compute_dtype),
-        adamw=adamw.adamw_torch if operand_dtype == torch.float64 else adamw.adamw,
+        adamw=adamw.adamw_torch,
         tile_rows=attention.SMALL_TILE_ROWS,
         capturable=False,
         fused=False,
@@ -162,8 +194,8 @@ KERNELS = {
         capturable=True,
         fused=True,
     ),
-    "torch-bf16": _portable_kernels(torch.bfloat16),
-    "torch-fp32": _portable_kernels(torch.float32),
+    "torch-bf16": _fast_portable_kernels(torch.bfloat16),
+    "torch-fp32": _fast_portable_kernels(torch.float32),
     "torch-fp64": _portable_kernels(torch.float64),
 }
 

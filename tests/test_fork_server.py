@@ -121,16 +121,16 @@ def test_a_server_that_cannot_import_starts_new_interpreters_and_a_dead_one_is_r
     assert "no torch today" in (tmp_path / "probe.log").read_text()
 
 
-def test_a_stop_does_not_wait_for_the_imports(tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text("import time; time.sleep(1000)")
+def test_no_rank_is_spawned_until_the_imports_are_done(tmp_path, monkeypatch):
+    """Monarch would give up on a rank that waits for them longer than 30 s."""
+    done = tmp_path / "done"
+    slow = f"import time; time.sleep(3); open({str(done)!r}, 'w'); raise ImportError"
+    (tmp_path / "torch.py").write_text(slow)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    address = start_fork_server(CONFIG).command(False)[-1]
 
     async def check():
-        async with probe(tmp_path):
-            while len(proxies := proxies_of(address)) < 2:
-                await asyncio.sleep(0.02)
-        assert_gone(proxies)
+        async with open_cluster(CONFIG, tmp_path):
+            assert done.exists()
 
     asyncio.run(check())
 

@@ -113,12 +113,12 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     # send much of a batch, and would then hold it twice.
     monarch.config.configure(message_ack_time_interval="10ms")
     fork_server = start_fork_server(config)
-    if fork_server is not None:  # a spawn waits for its imports, which a slow disk can drag out
-        monarch.config.configure(host_spawn_ready_timeout="10m", mesh_proc_spawn_max_idle="10m")
     async with contextlib.AsyncExitStack() as stack:
         with chatter_to(logs / "driver.log"):
             hosts = await stack.enter_async_context(_open_hosts(config.cluster, logs))
         _shut_down_patiently_at_exit()
+        if fork_server is not None:  # Monarch gives a new process only 30 s to answer
+            await fork_server.wait_for_imports()
         yield Cluster(
             hosts=hosts,
             logs=logs,

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import sys
-import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -63,7 +62,6 @@ class Processes:
         self._cluster = cluster
         self._memory_advice = memory_advice
         self._uses_vllm = uses_vllm
-        self._proxy_label = f"{name}-{uuid.uuid4().hex}"  # the last word of their command lines
         self.calls: set[asyncio.Future[Any]] = set()  # unanswered, even if nobody awaits them
         self._local_processes: list[psutil.Process] = []  # those on the driver's machine
 
@@ -144,11 +142,6 @@ class Processes:
             for process in self._local_processes:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-        if not self.is_started:  # a proxy may still be waiting for the fork server's imports
-            for child in psutil.Process().children():
-                with contextlib.suppress(psutil.Error):
-                    if self._proxy_label in child.cmdline():
-                        child.kill()
         self._fail(Fault(f"the {self.name} has been stopped"))
         await asyncio.gather(*map(_stop_procs, self.proc_meshes))
 
@@ -165,7 +158,7 @@ class Processes:
         command = None
         if self._cluster.fork_server is not None:
             program, *arguments = self._cluster.fork_server.command(self._uses_vllm)
-            command = BootstrapCommand(program, None, [*arguments, self._proxy_label], environment)
+            command = BootstrapCommand(program, None, arguments, environment)
         name = self.name.replace(".", "_")
         return hosts.spawn_procs({"ranks": count}, prepare, name=name, bootstrap_command=command)
 

@@ -1,5 +1,6 @@
 """The driver's handle on its fork server. Importing this loads neither torch nor Monarch."""
 
+import asyncio
 import contextlib
 import fcntl
 import hashlib
@@ -43,6 +44,14 @@ class ForkServer:
             if not _is_listening(_address(self._name, uses_vllm)):
                 self._name = self._start()
             return [sys.executable, "-I", "-S", proxy.__file__, _address(self._name, uses_vllm)]
+
+    async def wait_for_imports(self) -> None:
+        """Wait until the server can start any rank at once, or has died."""
+        with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(ConnectionError):
+            probe.connect(f"\0{self.command(uses_vllm=True)[-1]}")
+            probe.shutdown(socket.SHUT_WR)  # so the server hangs up as soon as it gets to this
+            probe.setblocking(False)
+            await asyncio.get_running_loop().sock_recv(probe, 1)
 
     def share(self) -> None:
         """Let the drivers that this process starts from now on use this server."""

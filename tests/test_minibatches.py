@@ -8,7 +8,7 @@ import rlmesh
 from rlmesh.recipes.minibatches import episodes_to_check, split_into_minibatches
 from rlmesh.steps import Batch
 from rlmesh.timing import Stopwatch
-from tests import tiny
+from tests import runs, tiny
 
 ADVANTAGES = [[1, -1, 0], [0, 0, 0], [None, 1, -1], [2, -1, -1]]
 
@@ -71,3 +71,12 @@ def test_a_stale_batch_has_one_episode_checked_or_as_many_as_are_asked_for():
     assert len(episodes_to_check(batch, minibatches, config)) == 1
     config.rollout.rescore = 5
     assert len(set(places(episodes_to_check(batch, minibatches, config)))) == 5
+
+
+@pytest.mark.slow
+def test_a_run_whose_episodes_are_all_masked_stops_with_the_cause(whole_runs, tmp_path):
+    config = replace(runs.letters(), out=tmp_path / "run")
+    config.algorithm.kl = 0
+    config.algorithm.mask_truncated = True
+    with rlmesh.Experiment(config) as run, pytest.raises(rlmesh.RunError, match="all were cut off"):
+        run.train()

@@ -126,8 +126,8 @@ def in_peft_format(
     spec: ModelSpec, sites: Sequence[AdapterSite], adapters: Mapping[str, Adapter]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the config and the tensors of an adapter folder. `adapters` are by sites' names."""
-    modules = []
-    parameters = []  # what is no nn.Linear in transformers
+    modules: list[str] = []
+    parameters: list[str] = []  # what is no nn.Linear in transformers
     ranks = {}  # those that differ from the others
     tensors = {}
     for site in sites:
@@ -175,9 +175,9 @@ def _placed_adapters(
     candidates: dict[str, list[AdapterSite]] = {}
     for site in sites:
         name = _within_decoder(site.module_name)
-        candidates.setdefault(
-            name.rpartition(".")[0] if site.kind == "experts" else name, []
-        ).append(site)
+        if site.kind == "experts":  # its two parameters are told apart by their shapes
+            name = name.rpartition(".")[0]
+        candidates.setdefault(name, []).append(site)
 
     for name in shapes:
         key = name.removesuffix(_LORA_A).removesuffix(_LORA_B)

@@ -214,3 +214,11 @@ def test_a_run_from_adapters_begins_with_no_kl_and_resumes_exactly(
     config.model = model_folder("qwen3-moe")
     with pytest.raises(ConfigError, match=r"its model is .*\+adapters:"):
         rlmesh.Experiment(config)
+
+
+def test_a_teachers_adapters_are_merged_unless_they_are_the_students_own(adapter, model_folder):
+    for student, rank in [(adapter, 4), (model_folder("llama"), 0)]:
+        config = rlmesh.Config(model=student, kernels="torch-fp32")
+        config.trainer.lora_rank, config.reference.model = 4, adapter
+        teacher = make_session_plan(config, with_reference=False).placement.teacher
+        assert (teacher.adapter_folder.path, teacher.before_training().lora_rank) == (adapter, rank)

@@ -145,6 +145,9 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
         check_images(config, teacher, image_loader)
     prompt_tokens = _typical_prompt_tokens(train or held_out)
     spec = with_lora_and_precision(spec, config)
+    if teacher and spec.adapter_folder and teacher.adapter_folder == spec.adapter_folder:
+        # A teacher's adapters are merged, which rounds. The student as its own must not differ.
+        teacher = replace(spec, fp8=teacher.fp8)
     if trains and config.export_precision == "fp8":
         check_fp8_export(spec)
     all_splits = [dataset.split for dataset in (*train, *held_out)]

@@ -72,7 +72,7 @@ def fetch_teacher(config: Config, teacher: ModelSpec) -> ModelSpec:
     with _naming_the_teacher(config):
         folder = find_model(config.reference.model, with_weights=True)
         spec = matching_folder(replace(teacher, folder=folder))
-        check_weights(Decoder(replace(spec, fp8=False), KERNELS["torch-fp32"]))
+        check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS["torch-fp32"]))
         return replace(spec, fingerprint=fingerprint(folder))
 
 

@@ -56,8 +56,17 @@ def test_a_product_on_amx_has_the_same_bits_in_any_batch_and_shard_and_on_any_th
     expected = FAST.matmul(x, weight, None)
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        for M, N in [(1, 1), (1, 200), (2, 33), (31, 200), (130, 1), (300, 64), (699, 200)]:
+        for M, N in [(1, 1), (1, 200), (2, 33), (31, 200), (130, 1), (256, 64), (699, 200)]:
             assert torch.equal(FAST.matmul(x[-M:], weight[-N:], None), expected[-M:, -N:])
+
+
+@needs_amx
+def test_torchs_own_product_is_not_used_where_it_has_other_bits(monkeypatch):
+    x, weight = cancelling_operands(128, 88, 96, torch.bfloat16, CPU)
+    mm = torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b, out=None: mm(a.flip(1), b.flip(0), out=out))
+    assert not torch.equal(torch.mm(x, weight.T)[:3], FAST.matmul(x[:3], weight, None))
+    assert torch.equal(FAST.matmul(x, weight, None)[:3], FAST.matmul(x[:3], weight, None))
 
 
 @needs_amx

@@ -44,7 +44,7 @@ def assert_same_gradients(found, model):
 def test_a_loss_gets_each_tokens_entropy_with_its_gradient(
     model_folder, monkeypatch, name, with_logprobs
 ):
-    monkeypatch.setattr(scoring, "chunk_logits", lambda _: 16 * 1024)
+    monkeypatch.setattr(scoring, "chunk_logits", lambda *_: 16 * 1024)
     monkeypatch.setattr(softmax, "_ENTROPY_LOGITS", 5 * 1024)
     model, entropies, logprobs = plain_scores(model_folder(name))
     weights = torch.linspace(-1, 2, 40)

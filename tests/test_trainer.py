@@ -163,7 +163,7 @@ def test_logits_exist_a_chunk_at_a_time_and_that_changes_no_logprob(
     expected = flat_gradient(trainer)
     sizes = []
     logits = trainer.decoder.logits
-    monkeypatch.setattr(scoring, "chunk_logits", lambda _: 16 * 1024)
+    monkeypatch.setattr(scoring, "chunk_logits", lambda *_: 16 * 1024)
     trainer.decoder.logits = lambda hidden, head: sizes.append(len(hidden)) or logits(hidden, head)
     result = tiny.backward(trainer, batch, None, Sampling())
     assert max(sizes) == 16

@@ -14,8 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlmesh.kernels.cpu import amx
-
 # The only values of M that the portable form passes to the library, so all of them can be checked.
 PORTABLE_ROWS = (16, 32, 64, 128, 256)
 # The portable form takes N in chunks of this size, which keeps the weight's upcast copy small.
@@ -172,8 +170,6 @@ def matmul_torch(
     x: Tensor, weight: Tensor, bias: Tensor | None, operand_dtype: torch.dtype
 ) -> Tensor:
     """Compute `matmul` with the device's own library, on chunks padded to a few fixed shapes."""
-    if operand_dtype == torch.bfloat16 and amx.supports(x, weight):
-        return _amx_matmul(x, weight, bias)
     M, K = x.shape
     N = weight.shape[0]
     # An accelerator's library has a kernel for every shape, so it is given one shape for each K.
@@ -195,17 +191,6 @@ def matmul_torch(
         for rows, x_chunk in x_chunks:
             result = _library_matmul(x_chunk, weight_chunk)[: rows.stop - rows.start, :num_columns]
             out[rows, columns] = result if bias is None else result + bias[columns]
-    return out
-
-
-def _amx_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `matmul` with MKL, which needs no padding, on chunks that stay in the cache."""
-    out = x.new_empty(len(x), len(weight))
-    for start in range(0, len(weight), PORTABLE_COLUMNS):
-        columns = slice(start, start + PORTABLE_COLUMNS)
-        for x_chunk, out_chunk in zip(x.split(256), out.split(256), strict=True):
-            result = amx.mm(x_chunk, weight[columns].T)
-            out_chunk[:, columns] = result if bias is None else result.add_(bias[columns])
     return out
 
 
@@ -257,8 +242,6 @@ def backward_matmul_torch(
 ) -> Tensor:
     """Compute `backward_matmul` in chunks of K, which keeps the upcast copies small."""
     if operand_dtype.itemsize < 4:  # too coarse for partial sums, and nothing is upcast
-        if dtype == torch.float32 and amx.supports(a, b):
-            return amx.mm(a, b)
         return torch.mm(a.to(operand_dtype), b.to(operand_dtype)).to(dtype)
     chunks = zip(a.split(PORTABLE_COLUMNS, 1), b.split(PORTABLE_COLUMNS), strict=True)
     products = (torch.mm(left.to(operand_dtype), right.to(operand_dtype)) for left, right in chunks)
@@ -273,8 +256,6 @@ def accumulate_matmul(acc: Tensor, a: Tensor, b: Tensor) -> None:
 def accumulate_matmul_torch(acc: Tensor, a: Tensor, b: Tensor, operand_dtype: torch.dtype) -> None:
     """Compute `accumulate_matmul` in chunks of rows, which keeps the temporaries small."""
     b = b.to(operand_dtype)
-    if amx.supports(a, b) and acc.is_contiguous():
-        return amx.addmm_(acc, a, b)
     chunks = zip(acc.split(PORTABLE_COLUMNS), a.split(PORTABLE_COLUMNS), strict=True)
     for acc_chunk, a_chunk in chunks:
         acc_chunk += torch.mm(a_chunk.to(operand_dtype), b).to(acc.dtype)

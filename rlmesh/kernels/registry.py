@@ -28,6 +28,7 @@ from rlmesh.kernels import (
 )
 from rlmesh.kernels.adamw import AdamWStep
 from rlmesh.kernels.cpu import attention as cpu_attention
+from rlmesh.kernels.cpu import matmul as cpu_matmul
 from rlmesh.kernels.cpu import norm as cpu_norm
 from rlmesh.kernels.cpu import rope as cpu_rope
 from rlmesh.kernels.cpu import softmax as cpu_softmax
@@ -35,6 +36,8 @@ from rlmesh.kernels.cpu import swiglu as cpu_swiglu
 from rlmesh.kernels.delta_net import mixer
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.quantize import Quantized, dequantize, dequantize_fused
+
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def _unchanged(metadata: AttentionMetadata) -> AttentionMetadata:
@@ -48,14 +51,14 @@ class Kernels:
     Two sets round differently, so all roles of a run use the same one.
     """
 
-    matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    matmul: Matmul
     backward_matmul: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     accumulate_matmul: Callable[[Tensor, Tensor, Tensor], None]
     grouped_matmul: Callable[..., Tensor]
     grouped_weight_grad: Callable[..., Tensor]
     fp8_matmul: Callable[..., Tensor]
     fp8_grouped_matmul: Callable[..., Tensor]
-    unrounded_matmul: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    unrounded_matmul: Matmul
     route: Callable[..., tuple[Tensor, Tensor]]
     sort: Callable[[Tensor, int], routing.SortResult]
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -107,6 +110,12 @@ def _by_device(on_a_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> C
 def _fast_portable_kernels(operand_dtype: torch.dtype) -> Kernels:
     """Return a set that computes in fp32, in forms whose bits depend on the processor."""
     plain = _portable_kernels(operand_dtype)
+    if operand_dtype == torch.bfloat16:
+        plain = replace(
+            _portable_kernels(operand_dtype, cpu_matmul.matmul),
+            backward_matmul=cpu_matmul.backward_matmul,
+            accumulate_matmul=cpu_matmul.accumulate_matmul,
+        )
     return replace(
         plain,
         add_rms_norm=_by_device(cpu_norm.add_rms_norm, plain.add_rms_norm),
@@ -121,9 +130,9 @@ def _fast_portable_kernels(operand_dtype: torch.dtype) -> Kernels:
     )
 
 
-def _portable_kernels(operand_dtype: torch.dtype) -> Kernels:
+def _portable_kernels(operand_dtype: torch.dtype, dense_matmul: Matmul | None = None) -> Kernels:
     compute_dtype = torch.promote_types(operand_dtype, torch.float32)
-    dense_matmul = partial(matmul.matmul_torch, operand_dtype=operand_dtype)
+    dense_matmul = dense_matmul or partial(matmul.matmul_torch, operand_dtype=operand_dtype)
     grouped_matmul = partial(grouped.grouped_matmul_torch, matmul=dense_matmul)
     return Kernels(
         matmul=dense_matmul,
@@ -264,7 +273,7 @@ def is_batch_invariant(
         return torch.equal(actual, expected[rows, :num_columns])
 
     # Every shard is compared with its own first column alone, which all shards compute alike.
-    cases = [(1, 1), *((num_rows, N) for num_rows in matmul.PORTABLE_ROWS)]
+    cases = [(1, 1), *((num_rows, N) for num_rows in (3, *matmul.PORTABLE_ROWS))]
     original_threads = torch.get_num_threads()
     try:
         for num_threads in {original_threads, 1}:

@@ -11,7 +11,7 @@ from rlmesh.kernels.truncation import PORTABLE_LOGITS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.vision.encoder import CACHE_BYTES_PER_WEIGHT
 from rlmesh.placement.hardware import GIB
-from rlmesh.trainer.scoring import chunk_logits
+from rlmesh.trainer.scoring import chunk_logits, has_no_wide_logits
 
 _TRUNCATION_BYTES = 48  # for each logit that the portable top-k and top-p process at a time
 
@@ -44,6 +44,7 @@ class MemoryEstimator:
         self._kernels = decoder.kernels
         self._device_type = device_type
         self._truncates = truncates
+        self._chunk_logits = chunk_logits(decoder, device_type, truncates)
 
     def generator_bytes(self, limits: Limits) -> int:
         caches = CacheLayout(self._decoder, limits).num_bytes
@@ -53,7 +54,7 @@ class MemoryEstimator:
         return prefill + self._logits_bytes(num_logits) + caches
 
     def reference_bytes(self, num_tokens: int) -> int:
-        return self._inference_bytes(num_tokens, chunk_logits(self._device_type))
+        return self._inference_bytes(num_tokens, self._chunk_logits)
 
     def trainer_bytes(
         self, num_tokens: int, recompute: bool, offload: bool, num_versions: int
@@ -75,7 +76,7 @@ class MemoryEstimator:
                 saved_for_backward += 2 * self._num_parameters.total
 
         activations = num_tokens * self._temporary_bytes_per_token
-        logits = self._logits_bytes(chunk_logits(self._device_type))
+        logits = self._logits_bytes(self._chunk_logits)
         temporaries = 2 * (activations + logits)
         state = self._training_state_bytes(offload, num_versions)
         return self._process_bytes + state + unsharded + saved_for_backward + temporaries
@@ -111,7 +112,8 @@ class MemoryEstimator:
 
     def _logits_bytes(self, num_logits: int) -> int:
         """Estimate the logits, with the temporaries of the softmax and of top-k and top-p."""
-        total = num_logits * (4 if self._kernels.fused else 16)
+        is_narrow = has_no_wide_logits(self._decoder, self._device_type, self._truncates)
+        total = num_logits * (4 if self._kernels.fused or is_narrow else 16)
         if self._truncates and self._ranks.tp.size > 1:
             total += 4 * num_logits  # a rank receives its rows in parts, and concatenates them
         if self._truncates and not self._kernels.fused:

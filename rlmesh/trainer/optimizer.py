@@ -71,6 +71,9 @@ class Optimizer:
         """Return the norm of the whole model's gradient, rounded to fp32."""
         dtype = self.kernels.compute_dtype
         tensors = [shard.tensor.to(dtype) for shard in deduplicated(gradients).values()]
+        if dtype == torch.float32 and self.decoder.device.type == "cpu":
+            # A CPU sums a whole tensor on one thread, and loses its small terms. Not so its rows.
+            tensors = [torch.linalg.vector_norm(tensor, dim=-1) for tensor in tensors]
         local_norm = float(torch.nn.utils.get_total_norm(tensors))
         squares = self.ranks.world.all_gather_object(local_norm**2)
         return torch.tensor(sum(squares) ** 0.5, dtype=torch.float32).item()

@@ -29,14 +29,23 @@ class Scores(NamedTuple):
     entropy_sum: Tensor  # over the tokens, for this rank's vocabulary; 0 without gradients
 
 
-def chunk_logits(device_type: str) -> int:
+def chunk_logits(decoder: Decoder, device_type: str, truncates: bool) -> int:
     """Return how many logits one chunk may have."""
-    return 1 << (23 if device_type == "cpu" else 28)
+    if device_type != "cpu":
+        return 1 << 28
+    return 1 << (25 if has_no_wide_logits(decoder, device_type, truncates) else 23)
 
 
-def _chunks(hidden: Tensor, lm_head: Tensor) -> list[slice]:
+def has_no_wide_logits(decoder: Decoder, device_type: str, truncates: bool) -> bool:
+    """Tell whether a CPU's softmax passes upcast only a few rows of a chunk at a time."""
+    is_plain = not truncates and decoder.spec.logit_cap is None
+    return is_plain and device_type == "cpu" and decoder.kernels.compute_dtype == torch.float32
+
+
+def _chunks(decoder: Decoder, hidden: Tensor, sampling: Sampling) -> list[slice]:
     """Return the rows of `hidden` in each chunk, which are whole tiles of the matmul."""
-    max_rows = max(chunk_logits(hidden.device.type) // len(lm_head), 16)
+    max_logits = chunk_logits(decoder, hidden.device.type, sampling.truncates)
+    max_rows = max(max_logits // decoder.vocab_shard.size, 16)
     power_of_two = 1 << (max_rows.bit_length() - 1)  # the largest that fits
     num_rows = max_rows - max_rows % min(power_of_two, 256)
     return [slice(start, start + num_rows) for start in range(0, len(hidden), num_rows)]
@@ -115,7 +124,8 @@ class _Logprobs(torch.autograd.Function):
         entropy_sum = hidden.new_zeros((), dtype=torch.float32)
         entropy_parts = [entropy_sum.new_empty(0)]  # each for this rank's vocabulary
         chunks: list[list[_ChunkScores]] = []
-        for rows in _chunks(hidden, lm_head):
+        ctx.chunk_rows = _chunks(decoder, hidden, sampling)
+        for rows in ctx.chunk_rows:
             logits = decoder.logits(hidden[rows], lm_head)
             chunk = _score_chunk(decoder, logits, targets[rows], sampling)
             chunks.append(chunk)
@@ -148,7 +158,7 @@ class _Logprobs(torch.autograd.Function):
         d_lm_head = (
             torch.zeros_like(lm_head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         )
-        for rows, chunk in zip(_chunks(hidden, lm_head)[::-1], ctx.chunks[::-1], strict=True):
+        for rows, chunk in zip(ctx.chunk_rows[::-1], ctx.chunks[::-1], strict=True):
             if ctx.last_logits is not None:
                 logits = ctx.last_logits
                 ctx.last_logits = None

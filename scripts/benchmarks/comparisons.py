@@ -193,7 +193,7 @@ def quickstart(bench: Bench) -> None:
     config.trainer.lr = 0
     with bench.start("rlmesh", "ours.Run", config) as run:
         ours = bench.time_step(run)
-    _against_trl(bench, f"Quickstart step, {os.cpu_count()} CPU cores", config, ours, 3.0)
+    _against_trl(bench, f"Quickstart step, {os.cpu_count()} CPU cores", config, ours, 4.0)
 
 
 def _against_trl(

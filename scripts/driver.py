@@ -133,6 +133,7 @@ def result(run: Path) -> dict[str, Any]:
     newest = max(checkpoints, key=lambda path: int(path.name.removeprefix("step-")))
     return {
         "episodes": (run / "episodes.jsonl").read_text().splitlines(),
+        "eval_episodes": [lines(file) for file in run.glob("eval_episodes.jsonl")],
         "metrics": [
             {key: value for key, value in line.items() if not key.endswith(_TIMED_METRICS)}
             for line in lines(run / "metrics.jsonl")

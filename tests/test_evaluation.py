@@ -102,6 +102,18 @@ def test_the_earliest_best_step_is_kept_and_exports_as_the_run_wrote_it(trained,
     assert runs.files_of(tmp_path) == runs.files_of(trained.model_1)
 
 
+@pytest.mark.slow
+def test_the_best_step_outlasts_a_kill_and_is_where_the_run_goes_on(tmp_path):
+    with runs.start(tmp_path, "--steps", 1000, config="evaluated") as killed:
+        killed.reach(3)
+    with runs.start(tmp_path, config="evaluated") as resumed:
+        assert resumed.finish() == 0, resumed.output
+    assert "Resuming after step 1" in resumed.output
+    assert sorted(p.name for p in (tmp_path / "checkpoints").iterdir()) == ["step-1", "step-4"]
+    steps = [line["step"] for line in lines(tmp_path / "eval_episodes.jsonl")]
+    assert steps == [step for step in range(5) for _ in range(12)]
+
+
 @pytest.mark.parametrize(
     ("scores", "kept", "best"),
     [

@@ -1,5 +1,6 @@
 """The shipped notebooks, in a real Jupyter kernel."""
 
+import os
 import re
 from pathlib import Path
 
@@ -19,13 +20,32 @@ assert {line["logprob_gap"] for line in run.metrics[1:]} == {0.0}
 assert (run.metrics[3]["lr"], run.metrics[4]["lr"]) == (5e-5, 2e-5)
 assert ["reward/exact_match" in line for line in run.metrics[3:5]] == [False, True]
 """
+# By then the first experiment has been shown, and is in the frames of an interrupt.
+NOTE_PROCESSES = """
+from scripts.driver import ranks
+first_out, first_step, processes = run.out, run.step, ranks(run.out, "")
+"""
+SET_UP_AGAIN = """
+from tests.runs import assert_gone
+assert len(processes) >= 2
+assert_gone(processes)
+assert (first_out / f"checkpoints/step-{first_step}").is_dir() and run.out != first_out
+"""
 
 
-def test_the_first_notebook_runs_and_outlives_an_interrupt(model_folder, tmp_path, monkeypatch):
+def test_the_first_notebook_runs_outlives_an_interrupt_and_can_be_set_up_again(
+    model_folder, tmp_path, monkeypatch
+):
     monkeypatch.setenv("MODEL", str(model_folder("llama")))
     notebook = nbformat.read(Path(__file__).parents[1] / "scripts/first_run.ipynb", 4)
-    added = [nbformat.v4.new_code_cell(source) for source in (INTERRUPTED, AFTERWARDS)]
-    notebook.cells[-1:-1] = added
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    set_up = next(
+        cell.source
+        for cell in notebook.cells
+        if "rlmesh.Experiment(" in cell.source and cell.cell_type == "code"
+    )
+    added = (INTERRUPTED, AFTERWARDS, NOTE_PROCESSES, set_up, SET_UP_AGAIN)
+    notebook.cells[-1:-1] = map(nbformat.v4.new_code_cell, added)
     NotebookClient(
         notebook, allow_errors=True, resources={"metadata": {"path": tmp_path}}
     ).execute()

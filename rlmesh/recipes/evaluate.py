@@ -67,19 +67,19 @@ async def evaluate(
     for dataset, set_prompts, set_episodes, set_measured in by_set:
         num_skipped = len(_chosen_rows(dataset, max_rows)) - len(set_prompts)
         dataset.report_skipped(num_skipped)
-        measures = {}
+        measures: dict[str, list[RowTotal]] = {}
         if measure is not None:
             measures[measure.name] = await _row_totals(measure, set_prompts, set_measured)
+        listed = await asyncio.to_thread(list[Episode], map(with_lists, set_episodes))
+        answers = await asyncio.to_thread(_answers, dataset, set_prompts) if listed else {}
         results.append(
             EvaluatedSet(
                 task=dataset.task_name,
                 name=dataset.split.name,
                 weight=dataset.weight,
                 rewards=[RewardInfo(r.name, r.weight, r.built_in) for r in dataset.split.rewards],
-                episodes=await asyncio.to_thread(list[Episode], map(with_lists, set_episodes)),
-                answers=await asyncio.to_thread(
-                    _answers, dataset, set_prompts if set_episodes else []
-                ),
+                episodes=listed,
+                answers=answers,
                 skipped_prompts=num_skipped,
                 measures=measures,
             )

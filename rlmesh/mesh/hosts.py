@@ -112,6 +112,9 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     # A sender keeps each message until it is acknowledged. In the default 500 ms, the driver can
     # send much of a batch, and would then hold it twice.
     monarch.config.configure(message_ack_time_interval="10ms")
+    # In a notebook Monarch would forward the ranks' output, which goes to logs/, and then wait in
+    # vain to flush it from the ranks that have been stopped.
+    monarch.config.configure(enable_log_forwarding=False)
     fork_server = start_fork_server(config)
     async with contextlib.AsyncExitStack() as stack:
         with chatter_to(logs / "driver.log"):

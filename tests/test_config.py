@@ -36,7 +36,7 @@ def test_every_numeric_setting_has_a_range_that_its_error_states():
     paths = list(numeric_settings(rlmesh.Config(model="model")))
     assert {"steps", "trainer.lr", "rollout.max_context"} < set(paths)
     for path in paths:
-        value = math.nan if path == "eval.pass_reward" else -1
+        value = math.nan if path in ("eval.pass_reward", "rollout.reward_on_failure") else -1
         with pytest.raises(rlmesh.ConfigError, match=rf"^{path}={value}(\.0)? must be \w"):
             validated(config_with(path, value))
 

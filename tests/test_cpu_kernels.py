@@ -136,6 +136,24 @@ def test_attention_has_the_same_bits_in_any_chunk(
             assert torch.equal(attend(start, num_tokens, KV), expected), (start, num_tokens)
 
 
+def test_the_fused_attention_is_not_used_where_it_rounds_a_row_by_its_place(monkeypatch):
+    flash = cpu_attention._flash
+
+    def nudges_the_last_row(*inputs, **options):
+        out, lse = flash(*inputs, **options)
+        out[:, :, -1] *= 1 + 2**-20
+        return out, lse
+
+    monkeypatch.setattr(cpu_attention, "_flash", nudges_the_last_row)
+    q, k, v = torch.randn(3, 64, 1, 44)  # a head size for which no other test caches the check
+
+    def attend(start):
+        metadata = AttentionMetadata.of([Span(start, 32, np.arange(64))], 1, 1, 16, CPU)
+        return FAST.attention(q[start : start + 32], k, v, metadata, 0.1)
+
+    assert torch.equal(attend(0)[1:], attend(1)[:-1])
+
+
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "_ELEMENTS_PER_THREAD", 700)

@@ -3,7 +3,8 @@
 That kernel takes 32 queries through blocks of 512 keys at a time, with an online softmax. If the
 keys begin at a block's absolute position and are padded to whole blocks, every product has one
 shape, and a key that a row does not see adds exactly 0. Less padding is used wherever a check at
-run time shows that it gives the same bits.
+run time shows that it gives the same bits. Where even whole blocks round a row by its place in
+them, the portable form takes over.
 """
 
 from collections import defaultdict
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmesh.kernels.attention import attention_torch
 from rlmesh.kernels.metadata import AttentionMetadata
 
 # These two are fixed by torch's kernel, which takes more rows at a time from 192 queries on.
@@ -47,12 +49,24 @@ class TiledMetadata:
     """The metadata of one forward pass, with the tiles that its layers have in common."""
 
     def __init__(self, metadata: AttentionMetadata) -> None:
+        self.untiled = metadata
         self.plan = cache(lambda *sizes: _make_plan(metadata, *sizes))
 
 
 def _gather(x: Tensor, rows: Tensor) -> Tensor:
     """Return x[rows] in fp32."""
     return x.index_select(0, rows.view(-1)).view(*rows.shape, *x.shape[1:]).float()
+
+
+@cache
+def _treats_rows_alike(head_dim: int) -> bool:
+    """Tell whether a query has the same bits at every place in a tile."""
+    rng = torch.Generator().manual_seed(0)
+    q = torch.randn(2, 1, 1, head_dim, generator=rng).repeat(1, 1, _TILE_ROWS, 1)
+    k, v = torch.randn(2, 2, 1, 2 * _KEY_BLOCK, head_dim, generator=rng)
+    out, _ = _flash(q, k, v)
+    first, _ = _flash(q[:, :, :_ROW_BLOCK], k, v)
+    return torch.equal(out, first[:, :, :1].expand_as(out))
 
 
 @cache
@@ -229,6 +243,9 @@ def attention(
     value_dim = v.shape[2]
     if isinstance(metadata, AttentionMetadata):
         metadata = TiledMetadata(metadata)
+    if not _treats_rows_alike(head_dim):
+        arguments = (q, k, v, metadata.untiled, scale, window, sinks)
+        return attention_torch(*arguments, operand_dtype=torch.float32)
     plan = metadata.plan(H, k.shape[1], head_dim, window)
     keys = k.reshape(-1, head_dim)
     values = v.reshape(-1, head_dim) if value_dim == head_dim else keys  # a latent begins with v

@@ -14,6 +14,8 @@ from playwright.sync_api import sync_playwright
 import rlmesh
 from rlmesh import eval as eval_command
 from rlmesh import export as export_command
+from rlmesh.config.schema import AlgorithmConfig
+from rlmesh.evaluator import evaluate_model
 from rlmesh.report import __main__ as report_command
 from rlmesh.report.changes import setting_changes
 from rlmesh.report.page import write_page
@@ -169,6 +171,26 @@ def test_the_command_gives_the_runs_own_episodes_on_a_generator_alone(trained, t
     assert line.items() <= lines(trained.out / "metrics.jsonl")[-1].items()
     assert report_command.main([str(tmp_path), "--out", str(tmp_path / "again.html")]) == 0
     assert "Held-out episodes" in (tmp_path / "again.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_model_is_evaluated_with_a_judge_and_only_answers_rows_without_a_reward(tmp_path):
+    config = replace(runs.letters(), out=tmp_path, algorithm=AlgorithmConfig(name="sft"))
+    judge = rlmesh.Judge(config.model, "Rate {completion}", len, max_tokens=4, name="rater")
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    config.task = [
+        rlmesh.Task(None, judge, eval_data=ROWS, name="judged"),
+        rlmesh.Task(None, eval_data=[{"messages": talk}], name="plain"),
+    ]
+    with tiny.logged_warnings() as warnings:
+        evaluate_model(config)
+    assert "task[1].eval_data has no reward" in warnings[0]
+    judged, plain = lines(tmp_path / "eval_episodes.jsonl")
+    assert judged["reward"] == len(judged["verdicts"]["rater"])
+    assert (plain["reward"], plain["answers"]) == (None, {"completion": "Hello"})
+    [line] = lines(tmp_path / "metrics.jsonl")
+    assert (line["eval_reward"], line["eval_left_out_episodes"]) == (judged["reward"], 0)
+    assert (line["eval_episodes/plain"], "eval_reward/plain" in line) == (1, False)
 
 
 def test_the_command_refuses_a_runs_folder_and_any_other_that_is_in_use(trained, tmp_path, capsys):

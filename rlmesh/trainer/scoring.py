@@ -99,7 +99,9 @@ def _logit_gradient(
     d_logits = kernels.weighted_softmax(logits, scale, terms)
     columns, is_local = local_columns(targets[:, None], logits.shape[1], decoder.ranks.tp)
     values = sum(at_targets[1:], at_targets[0]).where(is_local, d_logits.gather(1, columns))
-    return d_logits.scatter_(1, columns, values)
+    # On a CPU, scatter_ would copy all of d_logits to fp32 and back.
+    rows = torch.arange(len(logits), device=logits.device)[:, None]
+    return d_logits.index_put_((rows, columns), values)
 
 
 class _Logprobs(torch.autograd.Function):

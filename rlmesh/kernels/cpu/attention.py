@@ -38,6 +38,7 @@ class _TileBatch(NamedTuple):
     is_real: Tensor  # [B, 1, R, 1], fp32: 0 for a row of padding
     mask_table: Tensor  # [n, S], a view: the additive mask for each position of a query
     mask_rows: Tensor  # [B, 1, R]: rows of that table
+    num_seen: int  # no row sees a later key, so the backward pass stops there
 
 
 class _Plan(NamedTuple):
@@ -123,6 +124,7 @@ def _make_plan(metadata: AttentionMetadata, H: int, KV: int, head_dim: int, wind
     batches = []
     for (R, S), tiles in tiles_by_shape.items():
         max_tiles = max(_BATCH_ELEMENTS * torch.get_num_threads() // (KV * S * head_dim), 1)
+        tiles.sort(key=lambda tile: tile[-1])
         for some in np.array_split(np.array(tiles), -(-len(tiles) // max_tiles)):
             # With only one piece of work, the kernel would let the library thread its products.
             is_one_piece = len(some) * KV == 1 and R <= _ROW_BLOCK
@@ -156,11 +158,8 @@ def _tile_batch(
         is_real=torch.from_numpy(np.arange(R) < num_rows).float()[..., None],
         mask_table=line.unfold(0, S, 1),
         mask_rows=torch.from_numpy(S - 1 - (metadata.positions.numpy()[rows // G] - start)),
+        num_seen=_round_up(int((last_key - start).max()) + 1, 16),
     )
-
-
-def _mask(batch: _TileBatch) -> Tensor:
-    return _gather(batch.mask_table, batch.mask_rows)
 
 
 class _Attention(torch.autograd.Function):
@@ -176,7 +175,8 @@ class _Attention(torch.autograd.Function):
             keys = _gather(k, batch.keys)
             values = keys if v is k else _gather(v, batch.keys)
             queries = _gather(q, batch.queries)
-            out, lse = _flash(queries, keys, values, attn_mask=_mask(batch), scale=scale)
+            mask = _gather(batch.mask_table, batch.mask_rows)
+            out, lse = _flash(queries, keys, values, attn_mask=mask, scale=scale)
             if sinks is not None:
                 row_sinks = _gather(sinks, batch.queries % len(sinks))
                 out = out / (1 + torch.exp(row_sinks - lse))[..., None]
@@ -201,13 +201,15 @@ class _Attention(torch.autograd.Function):
         d_sinks = None if sinks is None else torch.zeros(sinks.shape)
         for batch, out, lse in zip(plan.batches, outs, lses, strict=True):
             d_tiles = _gather(d_out, batch.queries).mul_(batch.is_real)
+            keys = batch.keys[..., : batch.num_seen].contiguous()
+            mask = _gather(batch.mask_table[:, : batch.num_seen], batch.mask_rows)
             d_tile_q, d_tile_k, d_tile_v = _flash_backward(
-                d_tiles, _gather(q, batch.queries), _gather(k, batch.keys), _gather(v, batch.keys),
-                out, lse, 0.0, False, attn_mask=_mask(batch), scale=ctx.scale,
+                d_tiles, _gather(q, batch.queries), _gather(k, keys), _gather(v, keys),
+                out, lse, 0.0, False, attn_mask=mask, scale=ctx.scale,
             )  # fmt: skip
             d_queries.append(d_tile_q)
-            _add_rows_(d_k, batch.keys, d_tile_k)
-            _add_rows_(d_v, batch.keys, d_tile_v)
+            _add_rows_(d_k, keys, d_tile_k)
+            _add_rows_(d_v, keys, d_tile_v)
             if d_sinks is not None:
                 heads = batch.queries % len(sinks)
                 d_rows = -torch.exp(_gather(sinks, heads) - lse) * (d_tiles * out).sum(-1)

@@ -281,6 +281,57 @@ def test_a_generator_is_planned_only_for_a_held_out_reward(model_folder):
     ]
 
 
+CALLS_A_TOOL = [*says("Q"), CALLING, RESULT, ANSWER]
+
+
+async def plays_the_user(chat):
+    await chat.send()
+
+
+@pytest.mark.parametrize(
+    ("row", "task", "asked", "num_trained"),
+    [
+        ({"messages": says("P", "6", "Q", "7")}, {}, says("P", "6", "Q"), 4),
+        ({"prompt": says("P", "6", "Q")}, {}, says("P", "6", "Q"), 2),
+        ({"messages": says("P", "6", "Q", "7")}, {"episode": plays_the_user}, says("P"), 4),
+        ({"prompt": "P", "completion": says("P", "6", "Q", "7")[1:]}, {}, says("P"), 4),
+        ({"messages": CALLS_A_TOOL}, {"tools": [weather]}, says("Q"), None),
+        ({"messages": says("Q")}, {}, says("Q"), 0),
+        ({"prompt": "Q"}, {}, says("Q"), 0),
+        ({"prompt": "Q", "completion": ""}, {}, says("Q"), 0),
+        ({"prompt": "Q"}, {"completion": "reply"}, says("Q"), 0),
+        ({"prompt": "Q"}, {"completion": lambda row: row.get("reply")}, says("Q"), 0),
+    ],
+)
+def test_a_reward_scores_the_answer_to_a_held_out_rows_last_question(
+    model_folder, row, task, asked, num_trained
+):
+    answered = ROWS[0] | {"reply": "7"}
+    task = Task([answered], lambda: 1, eval_data=[row, answered, row], **task)
+    plan = sft_plan(model_folder(), task)
+    [held_out] = plan.held_out
+    first, other, last = held_out.in_order()
+    assert other.samples  # whatever the rows around it have
+    for prompt in (first, last):
+        assert prompt.messages == asked
+        assert prompt.tokens == plan.chat.render(asked, held_out.split.tools.schemas)
+        trained = sum(sample.mask.sum() for sample in getattr(prompt, "samples", []))
+        assert num_trained in (trained, None)
+
+
+def test_a_text_is_scored_as_the_answer_to_a_conversations_last_question():
+    rows = [{"messages": says("P", "6", "Q", "7")}]
+    task = Task(rows, lambda episode: episode.messages == says("P", "6", "Q", "8"))
+    assert task.score("8") == 1
+
+
+def test_an_answer_that_is_messages_written_out_gets_a_warning(chat):
+    with tiny.logged_warnings() as warnings:
+        dataset(chat, [{"prompt": "Q", "completion": str([ANSWER])}])
+    [warning] = warnings
+    assert "row 0 of task.data: the answer is a text that looks like chat messages" in warning
+
+
 def test_a_dry_run_marks_the_trained_tokens(model_folder, caplog):
     show_plan(sft_plan(model_folder(), Task([{"messages": says("P", "6", "Q", "7")}])))
     assert BOTH_TURNS.replace("{", "\u27e6").replace("}", "\u27e7") in caplog.text

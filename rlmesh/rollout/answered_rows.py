@@ -1,6 +1,7 @@
 """Read the rows that SFT trains on: `messages`, or a `prompt` and a `completion`."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,50 +19,58 @@ class AnsweredRow(NamedTuple):
     """A row's conversation, divided before the first answer that is trained on."""
 
     prompt: Any  # a text or messages, as `Task.prompt` would give them
-    turns: list[Message]  # from that answer to the last one
+    turns: list[Message]  # from that answer to the last one; none if the row has no answer
     tools: Schemas
+    follow_up: list[Message]  # what leads from `prompt` to the question that a reward is about
 
-
-def has_answer(split: Split, row: int) -> bool:
-    """Tell whether a row holds an answer to train on, and not only a prompt."""
-    values = split.table[row]
-    if _has_completion(split, values):
-        return True
-    if not _has_conversation(split, values):
-        return False
-    messages = _conversation(split, row, values)
-    return isinstance(messages, list | tuple) and any(map(_is_answer, messages))
+    @property
+    def all_turns(self) -> list[Message]:
+        """`turns` or `follow_up`, whichever goes on for longer."""
+        return max(self.turns, self.follow_up, key=len)
 
 
 def read_row(split: Split, row: int, values: Columns) -> AnsweredRow:
-    """Return the conversation of a row whose columns are `values`, or raise ConfigError."""
+    """Return the conversation of a row whose columns are `values`, or raise ConfigError.
+
+    A row needs an answer unless its split has rewards. Those score the answer to a conversation's
+    last question, or to its first if an episode function asks the others.
+    """
     where = split.table.place(row)
     if isinstance(split.table.rows, ArrowRows):
         values = Columns({name: _without_padding(value) for name, value in values.items()})
-    if _has_completion(split, values):
+    needs_answer = not split.rewards
+    num_follow_up = 0
+    if _has_completion(split, values, needs_answer):
         prompt = split.value_of("prompt", row, values)
         completion = split.value_of("completion", row, values)
         if not isinstance(prompt, str):
             completion = _parsed(completion, where)
-        turns = _completion_turns(completion, where)
+        is_absent = not needs_answer and _is_blank(completion)
+        turns = [] if is_absent else _completion_turns(completion, where)
     elif _has_conversation(split, values):
         prompt, turns = _divided(_conversation(split, row, values), where)
+        if split.rewards and split.episode_function is None:
+            questions = (n for n, turn in enumerate(turns, 1) if turn["role"] == "user")
+            num_follow_up = max(questions, default=0)
     else:
         raise _no_answer(where, values)
-    if not any(map(_is_answer, turns)):
-        raise _no_answer(where, values)
-    while not _is_answer(turns[-1]):
-        turns.pop()
     for message in turns:
         message["content"], images = image_marks.flatten(message["content"], where)
         if any(image is not None for image in images):
             raise ConfigError(f"{where}: an image must come before the first answer")
-    return AnsweredRow(prompt, turns, _tools(values.get("tools"), where) or split.tools.schemas)
+    follow_up = turns[:num_follow_up]
+    while turns and not _is_answer(turns[-1]):
+        turns.pop()
+    if needs_answer and not turns:
+        raise _no_answer(where, values)
+    tools = _tools(values.get("tools"), where) or split.tools.schemas
+    return AnsweredRow(prompt, turns, tools, follow_up)
 
 
-def _has_completion(split: Split, values: Columns) -> bool:
-    if split.task.completion != "completion":
-        return True
+def _has_completion(split: Split, values: Columns, needs_answer: bool) -> bool:
+    source = split.task.completion
+    if source != "completion":
+        return needs_answer or not isinstance(source, str) or source in values
     return values.get("completion") is not None and not _has_only_messages(split, values)
 
 
@@ -81,10 +90,10 @@ def _conversation(split: Split, row: int, values: Columns) -> Any:
     return split.value_of("prompt", row, values)
 
 
-def _divided(conversation: Any, where: str) -> tuple[list[Message], list[Message]]:
+def _divided(conversation: Any, where: str) -> tuple[Any, list[Message]]:
     """Divide messages before the first answer. A greeting that answers nobody is not one."""
     if not isinstance(conversation, list | tuple):
-        return [], []
+        return conversation, []
     messages = checked_messages(conversation, where, "a conversation is")
     is_asked = False
     for index, message in enumerate(messages):
@@ -95,7 +104,7 @@ def _divided(conversation: Any, where: str) -> tuple[list[Message], list[Message
 
 
 def _completion_turns(completion: Any, where: str) -> list[Message]:
-    if isinstance(completion, int | float) and completion == completion:  # which NaN is not
+    if isinstance(completion, int | float) and not _is_blank(completion):
         completion = str(completion)
     if isinstance(completion, str):
         if not completion.strip():
@@ -113,6 +122,13 @@ def _is_answer(message: Any) -> bool:
     return is_assistant and message.get("weight") != 0
 
 
+def _is_blank(cell: Any) -> bool:
+    """Tell whether a cell is empty, for which pandas has NaN."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
 def _parsed(value: Any, where: str) -> Any:
     """Return messages that are written out as a text, as a CSV cell holds them, as a list."""
     is_written_out = saved_messages.looks_like_messages(value)
@@ -121,8 +137,7 @@ def _parsed(value: Any, where: str) -> Any:
 
 def _tools(cell: Any, where: str) -> Schemas:
     """Return the schemas of a `tools` column in OpenAI's form. It may hold them as JSON."""
-    is_blank = isinstance(cell, str) and not cell.strip()
-    if cell is None or isinstance(cell, float) or is_blank:  # pandas has NaN for an empty cell
+    if _is_blank(cell):
         return []
     try:
         tools = saved_messages.without_arrays(cell)

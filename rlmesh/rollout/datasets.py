@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from rlmesh.chat.format import ChatFormat
 from rlmesh.config.schema import Config
-from rlmesh.rollout.answered_rows import has_answer
 from rlmesh.rollout.demonstrations import DemonstrationDataset
 from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.prompts import PromptDataset
@@ -27,10 +26,9 @@ class DatasetBuilder:
         assert max_context is not None
         max_tokens = (config.eval.max_tokens if held_out else None) or config.rollout.max_tokens
         is_sft = config.algorithm.name == "sft"
-        is_sampled = not is_sft or (held_out and bool(split.rewards))
+        is_sampled = not is_sft or bool(split.rewards)
         max_length = max_context - max_tokens if is_sampled else max_context
         arguments = (split, task_index, self.chat, max_length, self.image_loader, self.text_side_of)
-        # Held-out rows that are scored by a reward need no answers.
-        if is_sft and (not is_sampled or has_answer(split, 0)):
+        if is_sft:
             return DemonstrationDataset(*arguments, max_context=max_context)
         return PromptDataset(*arguments)

@@ -22,14 +22,20 @@ from rlmesh.types import Columns, Message, Sampling
 
 @dataclass(frozen=True, kw_only=True)
 class Demonstration(Prompt):
-    """A prompt with the turns that the model is to learn."""
+    """A prompt with the turns that the model is to learn.
+
+    The prompt of a row that a reward scores may reach into those turns, up to their last question.
+    """
 
     turns: list[Message]
     samples: list[Sample]  # several if the template rewrites the history
 
 
 class DemonstrationDataset(PromptDataset):
-    """The rows of one split for SFT. One whose whole conversation is too long is skipped."""
+    """The rows of one split for SFT. One whose whole conversation is too long is skipped.
+
+    A held-out row that a reward scores may have no answer, and is then a plain `Prompt`.
+    """
 
     def __init__(self, *arguments: Any, max_context: int) -> None:
         """Take the arguments of a `PromptDataset`, and the most tokens of a conversation."""
@@ -37,12 +43,14 @@ class DemonstrationDataset(PromptDataset):
         super().__init__(*arguments)
 
     def _too_long(self) -> str:
+        if self.split.rewards:
+            return f"{super()._too_long()}, or {self.max_context} with their answers"
         return f"more than {self.max_context} tokens"
 
     def _nothing_fits(self) -> str:
         return (
             f"every row of {self.split.table.name} is too long for "
-            f"rollout.max_context={self.max_context}"
+            f"rollout.max_context={self.max_context}, as each has {self._too_long()}"
         )
 
     def _check_and_digest_rows(self) -> None:
@@ -52,9 +60,13 @@ class DemonstrationDataset(PromptDataset):
             answered = read_row(self.split, row, values)
             content = self._answered_content(row, values, answered)
             tools = [{"tools": answered.tools}] if answered.tools else []
-            self.digest.add_messages([*content.messages, *tools, *answered.turns])
+            turns = answered.all_turns
+            self.digest.add_messages([*content.all_messages, *tools, *turns])
+            self._warn_of_messages_as_text(row, content.messages[-1]["content"])
+            if turns:
+                self._warn_of_messages_as_text(row, turns[0]["content"], "answer")
             self._check_and_digest_images(row, content)
-            shape = (bool(tools), len(content.messages), *map(_shape_of, answered.turns))
+            shape = (bool(tools), len(content.messages), *map(_shape_of, turns))
             if shape not in shapes and self._try_render(row, 0):
                 shapes.add(shape)
 
@@ -65,26 +77,34 @@ class DemonstrationDataset(PromptDataset):
         cells = [values.get(name) for name in self._image_columns]
         where = self.split.table.place(row)
         content = self._content(answered.prompt, cells, where, answered.tools)
-        if content.prefix is not None:
+        if content.prefix is not None and answered.turns:
             raise ConfigError(
                 f"{where}: the prompt ends with a message of the assistant. SFT trains on whole "
                 "answers, so put it into the completion"
             )
         return content
 
-    def _try_render(self, row: int, draw_index: int) -> Demonstration | None:
+    def _try_render(self, row: int, draw_index: int) -> Prompt | None:
         table = self.split.table
-        _, turns, tools = read_row(self.split, row, table[row])
+        answered = read_row(self.split, row, table[row])
+        _, turns, tools, follow_up = answered
         prompt = super()._try_render(row, draw_index)
-        if prompt is None or not self.chat.may_fit(turns, self.max_context):
+        if prompt is None or not self.chat.may_fit(answered.all_turns, self.max_context):
             return None
         try:
             samples = list(_samples(self.chat, prompt, turns, tools))
+            if follow_up:
+                messages = prompt.messages + follow_up
+                self.chat.check(messages, tools)
+                tokens = self.chat.render(messages, tools, prompt.images)
+                prompt = replace(prompt, messages=messages, tokens=tokens)
         except Exception as error:  # a template can raise anything
             raise ConfigError(f"{table.place(row)} cannot be rendered: {error}") from None
         if any(len(sample.tokens) > self.max_context for sample in samples):
             return None
-        return Demonstration(**vars(prompt), turns=turns, samples=samples)
+        if len(prompt.tokens) > self.max_length:
+            return None
+        return Demonstration(**vars(prompt), turns=turns, samples=samples) if turns else prompt
 
 
 def _shape_of(message: Message) -> tuple[str, int, bool]:

@@ -209,14 +209,14 @@ class PromptDataset:
             self.legacy_image_digest.update(image_files.likeness(image))
             self.num_images += 1
 
-    def _warn_of_messages_as_text(self, row: int, text: str) -> None:
-        """Warn once of a prompt that is a list of messages written out, as a CSV cell holds it."""
+    def _warn_of_messages_as_text(self, row: int, text: str, part: str = "prompt") -> None:
+        """Warn once of a turn that is a list of messages written out, as a CSV cell holds it."""
         if row >= _ROWS_TO_INSPECT or self._has_warned:
             return
         if saved_messages.looks_like_messages(text) and text.rstrip().endswith(("]", ")")):
             self._has_warned = True
             logger.warning(
-                f"{self.split.table.place(row)}: the prompt is a text that looks like chat "
+                f"{self.split.table.place(row)}: the {part} is a text that looks like chat "
                 "messages, and the model will see it as it is. If it is messages, give them as "
                 "a list, or name their column of a CSV file in task.prompt"
             )

@@ -14,6 +14,7 @@ from rlmesh.errors import ConfigError
 from rlmesh.rewards.failures import Failures
 from rlmesh.rewards.function import GroupContext, RewardFunction
 from rlmesh.rewards.scoring import Scorer
+from rlmesh.rollout.answered_rows import read_row
 from rlmesh.rollout.split import Split
 from rlmesh.types import Episode, Message, TokenSequence
 from rlmesh.workers.pool import Pool
@@ -39,7 +40,12 @@ class Trial:
         """Return the trial of a row. Its images are not loaded, so their marks stay text."""
         task = split.task
         where = split.table.place(row)
-        prompt = split.value_of("prompt", row, split.table[row])
+        values = split.table[row]
+        if task.prompt == "prompt" and "prompt" not in values and "messages" in values:  # SFT's
+            answered = read_row(split, row, values)
+            prompt = [*as_messages(answered.prompt, None, where), *answered.follow_up]
+        else:
+            prompt = split.value_of("prompt", row, values)
         # A text to score is a whole completion, and so begins with any prefix itself.
         messages, _ = split_prefix(as_messages(prompt, task.system, where), where)
         for message in messages:

@@ -258,7 +258,7 @@ def test_new_rows_are_checked_with_the_reward_that_will_score_them(config):
         prepare(HARD)
 
 
-def test_sft_gets_new_rows_with_their_answers(config):
+def test_sft_gets_new_rows_with_their_answers_and_no_reward(config):
     rows = [{"prompt": "a", "completion": "b"}]
     config = rlmesh.Config(model=config.model, task=rlmesh.Task(rows))
     config.algorithm.name = "sft"
@@ -268,3 +268,5 @@ def test_sft_gets_new_rows_with_their_answers(config):
     for dataset, answer in ((change.train, "d"), (plan.train[0], "b")):
         [drawn] = draw_prompts([dataset], 0, [0], 1).prompts
         assert drawn.turns[0]["content"] == answer
+    with pytest.raises(rlmesh.ConfigError, match="SFT trains on no reward"):
+        change.prepare_task(plan.train[0], runs.share_of_letters, None)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from rlmesh.config.task import Data, Reward
 from rlmesh.config.validation import check_group_size
-from rlmesh.errors import RunError
+from rlmesh.errors import ConfigError, RunError
 from rlmesh.report.recorder import Recorder
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
@@ -31,6 +31,12 @@ class Change:
 
         The held-out rows get the reward too, unless the task has an `eval_reward`.
         """
+        is_sft = self.plan.config.algorithm.name == "sft"
+        if is_sft and reward is not None:
+            raise ConfigError(
+                "SFT trains on no reward; to score its held-out rows by another, change the "
+                "config's task, and resume the run"
+            )
         self.task = train.task_index
         if data is None:
             assert reward is not None
@@ -41,7 +47,6 @@ class Change:
             task = replace(train.split.task, data=data)
             if reward is not None:
                 task.reward = reward
-            is_sft = self.plan.config.algorithm.name == "sft"
             split = Split.open(task, name, held_out=False, with_answers=is_sft)
             self.train = train.with_split(split)
             self.rows = rows_identity(self.train)

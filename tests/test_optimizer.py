@@ -87,6 +87,12 @@ def test_the_cosine_is_transformers_but_the_warmup_starts_above_zero(warmup_step
         assert learning_rate(config, step, last_step=10) == pytest.approx(2.0 * factor(steps_done))
 
 
+@pytest.mark.parametrize("changed_lr", [0.0, 0.1])
+def test_a_rate_that_was_changed_to_less_than_min_lr_does_not_rise(changed_lr):
+    config = TrainerConfig(lr=changed_lr, min_lr=0.5, schedule="linear")
+    assert {learning_rate(config, step, last_step=10) for step in range(1, 11)} == {changed_lr}
+
+
 def test_betas_are_a_flag_of_two_numbers():
     config = apply_flags(Config(model="m"), ["--trainer.betas", "0.9", "0.95"], "train", "", [])
     assert config.trainer.betas == (0.9, 0.95)

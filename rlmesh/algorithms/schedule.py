@@ -19,4 +19,5 @@ def learning_rate(config: TrainerConfig, step: int, last_step: int) -> float:
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
     }
-    return config.min_lr + (config.lr - config.min_lr) * factors[config.schedule]
+    min_lr = min(config.min_lr, config.lr)  # `Experiment.change` may have set a lower rate
+    return min_lr + (config.lr - min_lr) * factors[config.schedule]

@@ -102,8 +102,8 @@ def test_an_export_equals_the_runs_and_evaluates_as_the_run_did(variant, model_f
     model = out / ("adapter" if adapter else "model")
     evaluate_model(replace(config, model=model, out=tmp_path / "eval"))
     own, again = (lines(f / "eval_episodes.jsonl")[-3:] for f in (out, tmp_path / "eval"))
-    assert [(e["tokens"], e["logprobs"]) for e in own] == [
-        (e["tokens"], e["logprobs"]) for e in again
+    assert [(e["step"], e["tokens"], e["logprobs"]) for e in own] == [
+        (e["step"], e["tokens"], e["logprobs"]) for e in again
     ]
     if adapter:
         evaluate_model(replace(config, model=out / "model", out=tmp_path / "eval"))

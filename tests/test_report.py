@@ -62,6 +62,7 @@ def test_every_step_is_exact_and_its_later_updates_are_off_policy(run):
     assert [(line["logprob_gap"], line["lr"]) for line in steps] == [(0.0, 0.01), (0.0, 0.02)]
     assert all(0 < line["clipped"] < 1 < line["entropy"] for line in steps)
     assert all(".lora_" in name for name in load_file(run[0] / "adapter/adapter_model.safetensors"))
+    assert (run[0] / "adapter/step.txt").read_text() == (run[0] / "model/step.txt").read_text()
 
 
 def test_groups_with_equal_rewards_are_replaced_and_stay_in_the_record(run):

@@ -79,12 +79,12 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
         chat_template = spec.adapter_folder.chat_template
     if adapters and not options.adapters_inside:
         with _atomic_folder(folder.with_name("adapter"), is_writer=True) as staging:
-            _write_adapters(adapters, meta_model, chat_template, staging)
+            _write_adapters(adapters, meta_model, chat_template, options.step, staging)
 
     with _atomic_folder(folder, is_writer) as staging:
         if adapters and options.adapters_inside:
             (staging / "adapter").mkdir()
-            _write_adapters(adapters, meta_model, chat_template, staging / "adapter")
+            _write_adapters(adapters, meta_model, chat_template, options.step, staging / "adapter")
         if is_writer:
             _copy_config_files(spec.folder, staging, chat_template)
             _add_end_tokens(staging, options.end_tokens)
@@ -278,12 +278,13 @@ def _by_site(
 
 
 def _write_adapters(
-    adapters: dict[str, Adapter], model: Decoder, chat_template: str | None, folder: Path
+    adapters: dict[str, Adapter], model: Decoder, chat_template: str | None, step: int, folder: Path
 ) -> None:
     """Write the adapters in PEFT's format, with any template that is not the base model's."""
     config, tensors = in_peft_format(model.spec, model.adapter_sites(), adapters)
     _write_json(config, folder / ADAPTER_CONFIG)
     _save_tensors(tensors, folder / ADAPTER_WEIGHTS)
+    (folder / _STEP_FILE).write_text(f"{step}\n")
     if chat_template is not None:
         (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
 

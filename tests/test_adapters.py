@@ -168,6 +168,15 @@ def test_a_function_that_does_not_fit_says_what_it_needs(reward, error, message)
         Task([{"prompt": "?"}], reward).score("text")
 
 
+@pytest.mark.parametrize(
+    "function", [lambda ground_truth: 1, lambda ground_truth=None: 1, lambda **_: 1]
+)
+def test_verls_truth_that_a_csv_file_has_made_a_text_is_refused(function):
+    rows = [{"prompt": "?", "reward_model": "{'ground_truth': '7'}"}]
+    with pytest.raises(ConfigError, match=r"row 0 .* reward_model must be a dict"):
+        Task(rows, from_verl(function)).score("7")
+
+
 def test_a_reward_with_the_other_frameworks_names_as_its_columns_needs_no_adapter():
     row = {"prompt": "?", "completions": 2, "solution_str": 3}
     assert Task([row], lambda completions, solution_str: completions * solution_str).score("") == 6

@@ -84,19 +84,21 @@ class VerlReward(RewardFunction):
 
     def bind(self, table: Table) -> None:
         """Raise ConfigError for a row from which the arguments cannot be made."""
-        needs_truth = f"ground_truth{self._suffix}" in self.signature.required
+        signature = self.signature
+        truth = f"ground_truth{self._suffix}"
+        takes_truth = truth in signature.names or signature.takes_all
         for index, values in enumerate(table.rows):
             row = Columns(values)
-            if needs_truth and "ground_truth" not in _verl_columns(row):
+            lacks_truth = takes_truth and "ground_truth" not in _verl_columns(row)
+            if lacks_truth and isinstance(row.get("reward_model"), str):
+                raise _not_a_dict(table, index, "reward_model")
+            if lacks_truth and truth in signature.required:
                 raise ConfigError(
-                    f"{self.signature.label} asks for 'ground_truth', but {table.place(index)} has "
+                    f"{signature.label} asks for 'ground_truth', but {table.place(index)} has "
                     "it neither in a dict in the column 'reward_model' nor as a column"
                 )
             if not isinstance(row.get("extra_info") or {}, Mapping):
-                raise ConfigError(
-                    f"{table.place(index)}: extra_info must be a dict, not "
-                    f"{row['extra_info']!r:.80}; save the data as Parquet or JSON Lines"
-                )
+                raise _not_a_dict(table, index, "extra_info")
 
     def arguments(self, context: GroupContext, episodes: Sequence[Episode]) -> dict[str, Any]:
         each = [_verl_arguments(context, episode) for episode in episodes]
@@ -104,6 +106,13 @@ class VerlReward(RewardFunction):
         if self.takes_group:
             arguments = {f"{name}s": [one[name] for one in each] for name in arguments}
         return self.signature.arguments(Columns(), **arguments)
+
+
+def _not_a_dict(table: Table, row: int, column: str) -> ConfigError:
+    return ConfigError(
+        f"{table.place(row)}: {column} must be a dict, not {table[row][column]!r:.80}; save the "
+        "data as Parquet or JSON Lines"
+    )
 
 
 def _repeated(value: Any, count: int) -> list[Any]:

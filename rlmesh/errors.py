@@ -3,7 +3,10 @@
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
+
+_PACKAGE = Path(__file__).parent
 
 
 class ConfigError(ValueError):
@@ -33,9 +36,13 @@ def name_of(function: Any) -> str:
 
 
 def describe_user_error(error: BaseException) -> str:
-    """Describe an exception from a user's code in one line, with the file and line that raised."""
+    """Describe an exception from a user's code in one line, with the file and line that raised.
+
+    Where that is in rlmesh itself, as for a row's missing column, it gives the line that called.
+    """
     text = f"{type(error).__name__}: {error}"
-    frames = traceback.extract_tb(error.__traceback__)
-    if isinstance(error, SyntaxError) or len(frames) < 2:  # raised by the call itself
+    frames = traceback.extract_tb(error.__traceback__)[1:]  # the first has caught it
+    frames = [one for one in frames if not Path(one.filename).is_relative_to(_PACKAGE)] or frames
+    if isinstance(error, SyntaxError) or not frames:  # raised by the call itself
         return text
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})"

@@ -195,6 +195,7 @@ def test_a_prompt_that_is_too_long_is_skipped_and_never_cut(prompts):
         ([{"role": "assistant", "tool_calls": "f()"}, *HELLO], {}, "`tool_calls` is a list of"),
         ("a", {"prompt": "promt"}, "asks for 'promt'.* did you mean 'prompt'"),
         ("a", {"prompt": lambda row: row["x"]}, "row 0 of task.data, task.prompt raised KeyError"),
+        ("a", {"prompt": lambda row: row["x"]}, r"KeyError: 'x' \(.*test_tasks\.py, line"),
     ],
 )
 def test_a_bad_prompt_names_its_row(prompts, text, task, message):

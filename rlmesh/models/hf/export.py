@@ -23,7 +23,12 @@ from rlmesh.models.fp8 import (
     inference_state_dict,
     quantize_weight,
 )
-from rlmesh.models.hf.peft_format import ADAPTER_CONFIG, ADAPTER_WEIGHTS, in_peft_format
+from rlmesh.models.hf.peft_format import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    in_peft_format,
+    is_adapter_folder,
+)
 from rlmesh.models.hf.weights import CONFIG_FILES, carried_tensors
 from rlmesh.models.layers.linear import PEFT_NAMES
 from rlmesh.models.layers.locations import stored_name
@@ -127,8 +132,8 @@ def export(decoder: Decoder, folder: Path, options: ExportOptions = ExportOption
 
 
 def is_export(folder: Path) -> bool:
-    """Tell whether `export` wrote this folder."""
-    return (folder / _STEP_FILE).is_file()
+    """Tell whether `export` wrote this folder as a model's, and not as its adapters'."""
+    return (folder / _STEP_FILE).is_file() and not is_adapter_folder(folder)
 
 
 def exported_step(folder: Path) -> int | None:

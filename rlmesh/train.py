@@ -9,7 +9,7 @@ from rlmesh.config.schema import Config
 
 logger = logging.getLogger("rlmesh")
 
-_HELP = """Train a language model with reinforcement learning.
+_HELP = """Train a language model with reinforcement learning, SFT or distillation.
 
 --config NAME or FILE.py:FUNCTION chooses the run, and the flags below change its fields.
 

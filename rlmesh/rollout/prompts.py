@@ -153,10 +153,10 @@ class PromptDataset:
         """Return whether a row would be used if it were drawn."""
         return self._try_render(row, 0) is not None
 
-    def in_order(self, first_draw_index: int = 0) -> Iterator[Prompt]:
+    def in_order(self) -> Iterator[Prompt]:
         """Yield the prompt of every usable row once, without shuffling."""
         for row in range(self.num_rows):
-            if prompt := self.prompt(row, first_draw_index + row):
+            if prompt := self.prompt(row, row):
                 yield prompt
 
     def prompt_from(self, prompt: Any, images: Any) -> Prompt:

@@ -123,6 +123,7 @@ class Run:
 
     def __init__(self, config: rlmesh.Config) -> None:
         self.on_gpu = ON_GPU and config.device != "cpu"
+        self.samples = config.algorithm.name != "sft"
         self.experiment = rlmesh.Experiment(config)
         self.metrics = self.experiment.train(steps=1).metrics
 
@@ -131,7 +132,7 @@ class Run:
         started = time.time()
         self.metrics = self.experiment.train(steps=num_steps).metrics
         seconds = (self.experiment.out / "metrics.jsonl").stat().st_mtime - started
-        return Timing(seconds / num_steps, 0, self.mean("sampled_tokens"))
+        return Timing(seconds / num_steps, 0, self.mean("sampled_tokens") if self.samples else 0)
 
     def losses(self) -> list[float | None]:
         return [line["loss"] for line in self.experiment.metrics]

@@ -20,6 +20,8 @@ from rlmesh.models.families import read_spec
 from rlmesh.models.spec import ModelSpec
 
 SMALLEST = "Qwen/Qwen3-0.6B"
+# Huge pages, as rlmesh has, and not the strict MKL that a peer would inherit from it.
+PEER_ON_A_CPU = {"THP_MEM_ALLOC_ENABLE": "1", "MKL_CBWR": "OFF"}
 _NEED_A_GPU = ("vllm", "vllm-invariant", "xformers")
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import torch
 from driver import start_hosts
 
 import rlmesh
-from benchmarks.bench import SMALLEST, Bench
+from benchmarks.bench import PEER_ON_A_CPU, SMALLEST, Bench
 from benchmarks.contender import Contender, ContenderError
 from benchmarks.device import ON_GPU, vllm_cache_bytes, weight_bytes
 from benchmarks.work import Timing, Work, slowed
@@ -20,8 +20,6 @@ from rlmesh.models.spec import ModelSpec
 
 GB = 1e9
 GRPO_STEP = Work(32, 8, 256, 512)
-# Huge pages, as rlmesh has, and not the strict MKL that a peer would inherit from it.
-_ON_A_CPU = {"THP_MEM_ALLOC_ENABLE": "1", "MKL_CBWR": "OFF"}
 _VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 _VLLM |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a fork could not use CUDA
 
@@ -202,7 +200,7 @@ def _against_trl(
     """TRL trains on 32 sequences at once, or on 16 if that is too much for the card."""
 
     def time(at_once: int) -> tuple[Timing, int]:
-        environment = _VLLM | (_ON_A_CPU if config.device == "cpu" else {})
+        environment = _VLLM | (PEER_ON_A_CPU if config.device == "cpu" else {})
         arguments = config, config.task.reward, at_once
         try:
             with bench.start("trl", "peers.Trl", *arguments, **environment) as peer:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import rlmesh
-from benchmarks.bench import SMALLEST, Bench
+from benchmarks.bench import PEER_ON_A_CPU, SMALLEST, Bench
 from benchmarks.work import UNTIMED_STEPS
 from rlmesh.configs.fields import NAMES
 
@@ -83,7 +83,8 @@ def _compare(bench: Bench, label: str, config: rlmesh.Config) -> None:
         losses = run.call("losses")
 
     def with_trl(dtype: str) -> tuple[float, list[float]]:
-        with bench.start("trl", "peers.TrlSft", config, dtype) as peer:
+        environment = PEER_ON_A_CPU if config.device == "cpu" else {}
+        with bench.start("trl", "peers.TrlSft", config, dtype, **environment) as peer:
             return peer.call("run")
 
     for dtype in ("float32", "bfloat16"):

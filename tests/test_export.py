@@ -63,6 +63,12 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_touched(release, tmp_pa
     assert "has changed" in refusal(run, to, "--model", moved)
 
 
+def test_a_checkpoint_that_is_given_as_a_model_names_the_command_that_exports_it(release):
+    run = release / "run"
+    with pytest.raises(rlmesh.ConfigError, match=f"rlmesh.export {run} --step 2 --to DIR"):
+        rlmesh.Session(rlmesh.Config(model=run / "checkpoints" / "step-2"))
+
+
 def sharded_fp8(config, model_folder, tmp_path):
     config.model, config.precision, config.export_precision = (
         model_folder("qwen3-moe"),

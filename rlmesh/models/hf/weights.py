@@ -80,6 +80,12 @@ def find_folder(model: str | Path, with_weights: bool) -> Path:
     path = Path(model).expanduser()
     if (path / "metrics.jsonl").exists() and (path / "model").is_dir():
         raise ConfigError(f"model={str(model)!r} is a run's folder; use {str(path / 'model')!r}")
+    if (path / "state.json").is_file() and path.resolve().parent.name == "checkpoints":
+        step = path.resolve().name.removeprefix("step-")
+        raise ConfigError(
+            f"model={str(model)!r} is a checkpoint; make a model of it with python -m "
+            f"rlmesh.export {path.resolve().parents[1]} --step {step} --to DIR"
+        )
     if path.is_dir():
         return path.resolve()
     if (

@@ -63,7 +63,7 @@ def show_plan(plan: Plan) -> None:
 def _show_prompt(plan: Plan, dataset: PromptDataset, prompt: Prompt) -> None:
     task = f" of task {dataset.task_name}" if isinstance(plan.config.task, list) else ""
     task += f" in the set {dataset.split.name}" if dataset.split.name else ""
-    if isinstance(prompt, Demonstration):
+    if plan.train and isinstance(prompt, Demonstration):
         logger.info(f"Row {prompt.row}{task}, with the trained tokens between \u27e6 and \u27e7:")
         for sample in prompt.samples:
             logger.info(f"{_with_marks(plan, sample)}\n")

@@ -16,7 +16,7 @@ from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.rollout.demonstrations import DemonstrationDataset
 from rlmesh.rollout.split import Split
 from rlmesh.run.identity import identity
-from rlmesh.run.plan import make_plan
+from rlmesh.run.plan import make_evaluation_plan, make_plan
 from scripts.random_models import save_tokenizer
 from tests import tiny
 from tests.chat_formats import TEMPLATES, named_renderer, published, renderer_names
@@ -335,6 +335,15 @@ def test_an_answer_that_is_messages_written_out_gets_a_warning(chat):
 def test_a_dry_run_marks_the_trained_tokens(model_folder, caplog):
     show_plan(sft_plan(model_folder(), Task([{"messages": says("P", "6", "Q", "7")}])))
     assert BOTH_TURNS.replace("{", "\u27e6").replace("}", "\u27e7") in caplog.text
+
+
+def test_an_evaluations_dry_run_shows_the_prompt_that_will_be_answered(model_folder, caplog):
+    task = Task(None, lambda: 1, eval_data=[{"messages": says("P", "6", "Q", "7")}])
+    config = rlmesh.Config(model=model_folder(), task=task)
+    config.algorithm.name = "sft"
+    config.rollout.max_tokens = 8
+    show_plan(make_evaluation_plan(config, dry_run=True))
+    assert FIRST_IS_CONTEXT.removesuffix("{7<|end|>}") + "\n" in caplog.text
 
 
 def test_a_changed_answer_makes_another_run(model_folder):

@@ -335,7 +335,7 @@ def test_a_text_that_begins_with_a_bracket_stays_text(tmp_path, text):
     ids=["cut off", "abridged by numpy", "code"],
 )
 def test_messages_that_cannot_be_read_back_are_refused(tmp_path, text):
-    with pytest.raises(ConfigError, match=r"\(line 2\): the prompt looks like chat messages, but"):
+    with pytest.raises(ConfigError, match=r"\(line 2\): a cell looks like chat messages, but"):
         rows_in(tmp_path / "a.csv", pd.DataFrame({"prompt": [text]}).to_csv())
 
 

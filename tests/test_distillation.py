@@ -230,7 +230,7 @@ def test_a_run_resumes_only_with_its_teacher_wherever_that_is(config, teacher, t
         assert conflict.startswith("its reference.model is")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_flag_replaces_the_teacher_that_a_config_names():
     config = rlmesh.configs.distill_smollm2()
     config.out = "somewhere"

@@ -122,12 +122,13 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(
     monkeypatch.setattr(RoleMesh, "call_first", noting_routes)
 
     async def as_in_a_notebook():
+        before = workers()
         with rlmesh.Experiment(config) as run:
             assert [r.state for r in run.scale("generator", 2).replicas] == ["serving"] * 2
             run._supervisor.loop.meshes.pools[
                 "generator"
             ].router.capacity = 10  # so the third group has to wait
-            started = runs.without_fork_servers(workers())
+            started = [p for p in runs.without_fork_servers(workers()) if p not in before]
             assert [e.step for e in run.train(steps=1).evaluations] == [0]
             answers = [run.sample("Say 9", temperature=50).tokens for _ in range(2)]
             assert answers[0] != answers[1]

@@ -1,5 +1,6 @@
 """Support for any accelerator that torch has, with the settings that Ascend's documents ask for."""
 
+import ctypes
 import os
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_CUDA_ERROR_NOT_INITIALIZED = 3
 _ASCEND = "npu"
 _ASCEND_VARIABLES = {
     "HCCL_DETERMINISTIC": "true",
@@ -32,6 +34,20 @@ def claim(index: int) -> torch.device:
         torch.get_device_module(device_type).set_deterministic_level(2)
     torch.accelerator.set_device_index(index)
     return torch.device(str(device_type), index)
+
+
+def fork_obstacle() -> str | None:
+    """Return why a fork of this process could not use the accelerator, or None if it could."""
+    built_for = torch.accelerator.current_accelerator()
+    if built_for is not None and (built_for.type != "cuda" or torch.version.hip):
+        return "only CUDA is known to work in a fork"
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:  # nothing has loaded it
+        return None
+    if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED:
+        return "an import has initialized CUDA, which a fork cannot use"
+    return None
 
 
 def backend(device_type: str) -> str:

@@ -337,7 +337,8 @@ def test_between_hosts_only_changes_travel_but_to_a_new_generator_and_the_store_
     assert said.out.count(str(run.out / "logs/trace-*.json.gz")) == 1
     for role in ("trainer", "generator"):
         with gzip.open(run.out / f"logs/trace-{role}-rank0.json.gz") as trace:
-            assert "aten::linear" in {event["name"] for event in json.load(trace)["traceEvents"]}
+            names = {event["name"] for event in json.load(trace)["traceEvents"]}
+        assert "aten::embedding" in names
 
 
 def test_a_run_ends_well_with_stuck_episodes_a_long_tmpdir_and_no_reader(tmp_path):

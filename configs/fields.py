@@ -64,7 +64,10 @@ def distill_smollm2() -> rlmesh.Config:
     config.algorithm.name = "distill"
     config.algorithm.kl = 0
     config.reference.model = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    config.steps = 12
+    config.steps = 24
     config.rollout.prompts = 8
     config.rollout.group_size = 4
+    config.trainer.schedule = "linear"
+    config.eval.temperature = 1.0
+    config.eval.samples = 4
     return config

@@ -1,6 +1,6 @@
 """Sampled sequences as arrays: the public `Sample`, and episodes that are made of samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -147,13 +147,15 @@ def is_left_out(episode: Episode) -> bool:
 class ArrayEpisode(Episode):
     """An episode as the driver holds it, with its tokens in `samples` and no `sequences`.
 
-    Lists would take seven times the memory. Users' code gets `with_lists` of it, and so does a
-    process that unpickles it.
+    Lists would take seven times the memory, and for the same reason `raw_completion` is decoded
+    only when it is needed. Users' code gets `with_lists` of it, and so does a process that
+    unpickles it.
     """
 
     sequences: list[TokenSequence] = field(default_factory=list, repr=False)
     samples: Sequence[Sample] = field(repr=False)
     num_sampled: int
+    decode_last_turn: Callable[[], str] = field(default=str, repr=False, compare=False)
 
     @property
     def tokens(self) -> list[int]:
@@ -165,7 +167,15 @@ class ArrayEpisode(Episode):
 
     def __reduce__(self) -> tuple[Any, ...]:
         values = {f.name: getattr(self, f.name) for f in fields(Episode)}
+        values["raw_completion"] = self.decode_last_turn()
         return _episode_with_lists, (values, self.samples)
+
+
+def raw_completion_of(episode: Episode) -> str:
+    """Return the episode's last turn as it was sampled, in whichever form the episode is."""
+    if isinstance(episode, ArrayEpisode):
+        return episode.decode_last_turn()
+    return episode.raw_completion
 
 
 def with_lists(episode: Episode) -> Episode:

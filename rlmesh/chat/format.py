@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlmesh.chat import image_marks, probes
 from rlmesh.chat.answers import AnswerWriter, continuation, shape_of
 from rlmesh.chat.escaping import Escaper, without_surrogates
@@ -147,7 +149,9 @@ class ChatFormat:
         self.check_prefix(plain, prefix)
         return self.render(plain) + self.prefix_tokens(plain, prefix)
 
-    def text_of(self, sampled: Sequence[int], stop_texts: Sequence[str], num_given: int = 0) -> str:
+    def text_of(
+        self, sampled: list[int] | np.ndarray, stop_texts: Sequence[str], num_given: int = 0
+    ) -> str:
         """Return a turn as it was written, up to its end token or its first stop text.
 
         Its first `num_given` tokens are a prefix, in which a stop text does not count.

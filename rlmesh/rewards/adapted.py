@@ -9,6 +9,7 @@ from rlmesh.data.table import Table
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.adapters import TrlFunction, VerlFunction
 from rlmesh.rewards.function import GroupContext, RewardFunction, Signature
+from rlmesh.samples import raw_completion_of
 from rlmesh.types import Columns, Episode, Message
 from rlmesh.workers.remote import is_async
 
@@ -128,7 +129,7 @@ def _completion_ids(context: GroupContext, episode: Episode) -> list[int]:
 def _decoded(context: GroupContext, episode: Episode) -> str:
     """Return the text that both frameworks score: with its reasoning, and no special token."""
     if context.tokenizer is None:
-        return episode.raw_completion
+        return raw_completion_of(episode)
     return context.tokenizer.decode(_completion_ids(context, episode), skip_special_tokens=True)
 
 

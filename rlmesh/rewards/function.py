@@ -7,6 +7,7 @@ from typing import Any
 
 from rlmesh.data.table import Table
 from rlmesh.errors import ConfigError, name_of
+from rlmesh.samples import raw_completion_of
 from rlmesh.types import Columns, Episode, Group, Message
 from rlmesh.workers.remote import Remote
 
@@ -110,7 +111,7 @@ class RewardFunction(Remote):
         [episode] = episodes
         built_in = {"completion": episode.completion, "row": row, "episode": episode}
         if self.takes_raw_completion:
-            built_in["raw_completion"] = episode.raw_completion
+            built_in["raw_completion"] = raw_completion_of(episode)
         return self.signature.arguments(row, **built_in)
 
     def _missing_columns(self, table: Table, names: Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ from rlmesh.errors import RunError
 from rlmesh.rewards.failures import Failures
 from rlmesh.rewards.function import GroupContext, RewardFunction
 from rlmesh.rewards.judge import Ask, CutOffVerdict, JudgeReward, NoVerdictError
+from rlmesh.samples import raw_completion_of
 from rlmesh.types import Episode
 from rlmesh.workers.outcomes import Outcome
 from rlmesh.workers.pool import Pool
@@ -91,7 +92,9 @@ class Scorer:
         if not isinstance(function, JudgeReward):
             return _Result(await self._call(function, [episode]))
         assert self.ask is not None
-        question = function.question(self.context.row, episode.completion, episode.raw_completion)
+        question = function.question(
+            self.context.row, episode.completion, raw_completion_of(episode)
+        )
         try:
             verdict = await self.ask(function.judge, question)
         except NoVerdictError as error:

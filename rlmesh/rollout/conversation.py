@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -65,11 +66,11 @@ class Transcript:
         self._sampling = sampling
         self._sample_turn = sample_turn
 
-    def last_turn_text(self) -> str:
-        """Return the last turn as it was sampled, with any prefix, reasoning and tool calls."""
+    def last_turn_decoder(self) -> Callable[[], str]:
+        """Return a function that gives the last turn with its prefix, reasoning and tool calls."""
         sampled = self.samples[-1].tokens[self._last_turn_start :]
         num_given = len(self._prefix_tokens) if self.num_turns == 1 else 0
-        return self.chat.text_of(sampled.tolist(), self.config.stop, num_given)
+        return partial(self.chat.text_of, sampled, self.config.stop, num_given)
 
     async def answer(self) -> str:
         """Sample turns until one calls no tool, and return that turn's text.

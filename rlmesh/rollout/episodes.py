@@ -202,7 +202,7 @@ class Rollout:
             samples=samples or [Sample(prompt_tokens, np.full(len(prompt_tokens), np.nan))],
             num_sampled=sum(num_sampled),
             completion=transcript.messages[-1]["content"] if samples else "",
-            raw_completion=transcript.last_turn_text() if samples else "",
+            decode_last_turn=transcript.last_turn_decoder() if samples else str,
             finish=transcript.finish,
             images=prompt.images,
             result=result,

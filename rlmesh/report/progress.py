@@ -21,7 +21,6 @@ _STEP_FORMATS = {
     "logprob_gap": "",
     "stale_logprob_gap": "",
     "retired_rows": "",
-    "unfinished_groups": "",
 }
 
 

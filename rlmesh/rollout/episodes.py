@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,10 +19,9 @@ from rlmesh.rollout.episode_function import run_episode_function
 from rlmesh.rollout.pacing import Pacer
 from rlmesh.rollout.prompts import Prompt
 from rlmesh.rollout.split import Split
-from rlmesh.rollout.tools import EpisodeTools, close_all
-from rlmesh.samples import ArrayEpisode, Sample, version_starts
+from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.timing import Stopwatch
-from rlmesh.types import Image, Request, RequestOutput, Sampling
+from rlmesh.types import Request, RequestOutput, Sampling
 from rlmesh.workers.pool import Pool
 
 
@@ -44,21 +42,13 @@ class RngStream(IntEnum):
 
 
 class GeneratorGroup(Protocol):
-    """The access of one group of episodes, or of one episode, to a generator."""
+    """The access of one group of episodes to a generator, at one version of the weights."""
 
     async def sample(self, request: Request) -> RequestOutput:
         """Sample one turn."""
 
     def end_episode(self) -> None:
         """Release the place of an episode that will make no more requests."""
-
-
-class StartedGroup(NamedTuple):
-    """The work that is under way for one prompt."""
-
-    generating: list[asyncio.Task[ArrayEpisode]]
-    scoring: asyncio.Task[list[ArrayEpisode]]
-    tools: list[EpisodeTools]
 
 
 def sampling_of(config: RolloutConfig, temperature: float) -> Sampling:
@@ -102,7 +92,6 @@ class Rollout:
         generating: list[asyncio.Task[ArrayEpisode]] = []
         scoring: list[asyncio.Task[list[ArrayEpisode]]] = []  # for each group
         phases: list[asyncio.Task[None]] = []
-        groups: list[StartedGroup] = []
 
         async def wait_for_generation() -> None:
             episodes = await stopwatch.measure("generate", asyncio.gather(*generating))
@@ -117,16 +106,14 @@ class Rollout:
             with stopwatch.phase("generate"):
                 for group_index, prompt in enumerate(prompts, first_group):
                     await self.pacer.wait()
-                    # A group's episodes share a generator and its cache.
-                    places = [self.open_group(group_size)] * group_size
-                    groups.append(self.start_group(prompt, group_index, places, failures))
-                    generating += groups[-1].generating
-                    scoring.append(groups[-1].scoring)
+                    group = self._start_group(prompt, group_index, group_size, failures)
+                    generating += group
+                    scoring.append(asyncio.create_task(self._score(prompt, group, failures)))
             phases.append(asyncio.create_task(wait_for_generation()))
             phases.append(asyncio.create_task(wait_for_rewards()))
             await asyncio.gather(*phases)
         finally:
-            await stop_groups(groups, phases)
+            await _cancel_all([*phases, *generating, *scoring])
         episodes = [
             failures.with_set_reward(episode, self.splits[prompt.task].rewards)
             for prompt, task in zip(prompts, scoring, strict=True)
@@ -135,29 +122,20 @@ class Rollout:
         failures.review()
         return episodes
 
-    def _tools_for(self, prompt: Prompt, episode_index: int) -> EpisodeTools:
-        split = self.splits[prompt.task]
-        row = split.table[prompt.row] if split.tools.owners and prompt.row is not None else None
-        key = (self.seed, int(self.rng_stream), prompt.draw_index, episode_index)
-        return EpisodeTools(split.tools, self.pool, row, key)
-
-    def start_group(
-        self, prompt: Prompt, group_index: int, places: Sequence[GeneratorGroup], failures: Failures
-    ) -> StartedGroup:
-        """Start an episode of the prompt on each of the places, and their scoring."""
-        tools = [self._tools_for(prompt, index) for index in range(len(places))]
+    def _start_group(
+        self, prompt: Prompt, group_index: int, group_size: int, failures: Failures
+    ) -> list[asyncio.Task[ArrayEpisode]]:
+        """Start a task for each episode of a prompt. They share a generator and its cache."""
+        group = self.open_group(group_size)
         prompt_tokens = np.array(prompt.tokens, np.int32)
         tasks = []
-        for episode_index, (place, own_tools) in enumerate(zip(places, tools, strict=True)):
+        for episode_index in range(group_size):
             task = asyncio.create_task(
-                self._generate(
-                    prompt, prompt_tokens, group_index, episode_index, place, own_tools, failures
-                )
+                self._generate(prompt, prompt_tokens, group_index, episode_index, group, failures)
             )
-            task.add_done_callback(partial(_end_episode, place))
+            task.add_done_callback(lambda _: group.end_episode())
             tasks.append(task)
-        scoring = asyncio.create_task(self._score(prompt, tasks, tools, failures))
-        return StartedGroup(tasks, scoring, tools)
+        return tasks
 
     async def _generate(
         self,
@@ -166,7 +144,6 @@ class Rollout:
         group_index: int,
         episode_index: int,
         group: GeneratorGroup,
-        tools: EpisodeTools,
         failures: Failures,
     ) -> ArrayEpisode:
         """Sample all the turns of one episode, and return it without scores.
@@ -175,31 +152,18 @@ class Rollout:
         """
         split = self.splits[prompt.task]
         sampling = sampling_of(self.config, self.temperature)
-        num_drafted = 0
-        num_accepted = 0
 
-        async def sample_turn(
-            tokens: np.ndarray,
-            max_tokens: int,
-            turn: int,
-            stop: tuple[str, ...],
-            images: tuple[Image, ...],
-            earlier_tokens: int,
-        ) -> RequestOutput:
-            nonlocal num_drafted, num_accepted
+        async def sample_turn(tokens: np.ndarray, max_tokens: int, turn: int) -> RequestOutput:
             request = Request(
                 prompt=tokens,
                 max_tokens=max_tokens,
                 sampling=sampling,
                 noise_key=(self.seed, int(self.rng_stream), prompt.draw_index, episode_index, turn),
                 end_tokens=self.chat.end_tokens,
-                stop_texts=stop,
-                images=images,
-                earlier_tokens=earlier_tokens,
+                stop_texts=self.config.stop,
+                images=prompt.images,
             )
             output = await group.sample(request)
-            num_drafted += output.num_drafted
-            num_accepted += output.num_accepted
             await self.pacer.wait()
             return output
 
@@ -208,49 +172,35 @@ class Rollout:
             prompt=prompt,
             prompt_tokens=prompt_tokens,
             chat=self.chat,
-            tools=tools,
+            tools=split.tools,
             pool=self.pool,
             config=self.config,
             sampling=sampling,
             sample_turn=sample_turn,
         )
         result = None
-        await tools.open()
         with suppress(EpisodeEnded):
-            transcript.check_tools()
             if split.episode_function is None or prompt.row is None:
                 await transcript.answer()
             else:
-                result = await run_episode_function(
-                    transcript, split, prompt.row, failures, self.pacer
-                )
-        if tools.has_failed:
-            transcript.finish = "error"
-        tools.note(failures, "a prompt" if prompt.row is None else split.table.place(prompt.row))
+                result = await run_episode_function(transcript, split, prompt.row, failures)
 
         num_sampled = [int(np.count_nonzero(sample.mask)) for sample in transcript.samples]
-        label = _label(prompt.row, group_index, episode_index)
+        label = f"row {prompt.row}, group {group_index}, episode {episode_index}"
         samples = [
             _as_part_of_episode(sample, label, other_tokens=sum(num_sampled) - count)
             for sample, count in zip(transcript.samples, num_sampled, strict=True)
         ]
-        starts = [
-            (n, *start) for n, sample in enumerate(samples) for start in version_starts(sample)
-        ]
-        first_version = min((version for *_, version in starts), default=None)
         return ArrayEpisode(
             task=split.task.name,
             row=prompt.row,
             group=group_index,
             episode=episode_index,
-            version=first_version,
-            cuts=tuple(start for start in starts if start[-1] != first_version),
+            version=samples[0].version if samples else None,
             messages=transcript.messages,
-            prompt_messages=transcript.num_prompt_messages,
+            prompt_messages=len(prompt.messages),
             samples=samples or [Sample(prompt_tokens, np.full(len(prompt_tokens), np.nan))],
             num_sampled=sum(num_sampled),
-            num_drafted=num_drafted,
-            num_accepted=num_accepted,
             completion=transcript.messages[-1]["content"] if samples else "",
             decode_last_turn=transcript.last_turn_decoder() if samples else str,
             finish=transcript.finish,
@@ -259,23 +209,7 @@ class Rollout:
         )
 
     async def _score(
-        self,
-        prompt: Prompt,
-        generating: list[asyncio.Task[ArrayEpisode]],
-        tools: list[EpisodeTools],
-        failures: Failures,
-    ) -> list[ArrayEpisode]:
-        """Return a group's episodes with their rewards, once their environments are closed."""
-        episodes = await self._with_rewards(prompt, generating, tools, failures)
-        await close_all(tools)
-        return episodes
-
-    async def _with_rewards(
-        self,
-        prompt: Prompt,
-        generating: list[asyncio.Task[ArrayEpisode]],
-        tools: list[EpisodeTools],
-        failures: Failures,
+        self, prompt: Prompt, generating: list[asyncio.Task[ArrayEpisode]], failures: Failures
     ) -> list[ArrayEpisode]:
         """Return a group's episodes with their rewards, unless its prompt comes from no row."""
         split = self.splits[prompt.task]
@@ -289,53 +223,18 @@ class Rollout:
             max_steps=self.max_steps,
         )
         scorer = Scorer(
-            self.pool,
-            split.rewards,
-            context,
-            failures,
-            self.ask_judge,
-            self.pacer.wait,
-            [own_tools.environment for own_tools in tools],
+            self.pool, split.rewards, context, failures, self.ask_judge, self.pacer.wait
         )
         return await scorer.score_as_they_end(generating)
 
 
-def in_group(episode: ArrayEpisode, group: int) -> ArrayEpisode:
-    """Return the episode with another number for its group, by which errors name it too."""
-    label = _label(episode.row, group, episode.episode)
-    samples = [
-        replace(sample, origin=sample.origin and replace(sample.origin, label=label))
-        for sample in episode.samples
-    ]
-    return replace(episode, group=group, samples=samples)
-
-
-async def stop_groups(groups: list[StartedGroup], waiters: Sequence[asyncio.Future[Any]]) -> None:
-    """Cancel what is left of the groups and of their waiters, and close their environments."""
-    generating = [task for group in groups for task in group.generating]
-    try:
-        await _cancel_all([*waiters, *generating, *(group.scoring for group in groups)])
-    finally:
-        for group in groups:
-            for own_tools in group.tools:
-                own_tools.close()
-
-
-async def _cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
+async def _cancel_all(tasks: list[asyncio.Task[Any]]) -> None:
     """Cancel the tasks that are still running, and wait until they have ended."""
     if unfinished := [task for task in tasks if task.cancel()]:
         await asyncio.wait(unfinished)
     for task in tasks:
         if not task.cancelled():
             task.exception()  # only the first is raised, and asyncio would log the others
-
-
-def _end_episode(place: GeneratorGroup, task: asyncio.Task[ArrayEpisode]) -> None:
-    place.end_episode()
-
-
-def _label(row: int | None, group: int, episode: int) -> str:
-    return f"row {row}, group {group}, episode {episode}"
 
 
 def _as_part_of_episode(sample: Sample, label: str, other_tokens: int) -> Sample:

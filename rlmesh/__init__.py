@@ -12,11 +12,14 @@ from rlmesh.errors import ConfigError, RunError
 from rlmesh.samples import Sample
 from rlmesh.task import Task
 from rlmesh.types import Episode, Evaluation, Group, Training
+from rlmesh.workers.sandbox import Sandbox, SandboxResult
 
 if TYPE_CHECKING:
     from rlmesh.algorithms.losses import SampledTokens
     from rlmesh.experiment import Experiment
     from rlmesh.rollout.conversation import Conversation
+    from rlmesh.rollout.mcp_tools import MCPTools
+    from rlmesh.rollout.python_tool import PythonTool
     from rlmesh.session import Session
 
 __all__ = [
@@ -28,19 +31,25 @@ __all__ = [
     "Experiment",
     "Group",
     "Judge",
+    "MCPTools",
+    "PythonTool",
     "RunError",
     "Sample",
     "SampledTokens",
+    "Sandbox",
+    "SandboxResult",
     "Session",
     "Task",
     "Training",
     "register",
     "rewards",
 ]
-# These bring torch, Monarch or renderers, which writing a config does not need.
+# These bring torch, Monarch, renderers or pydantic, which writing a config does not need.
 _LATE = {
     "Conversation": "rollout.conversation",
     "Experiment": "experiment",
+    "MCPTools": "rollout.mcp_tools",
+    "PythonTool": "rollout.python_tool",
     "SampledTokens": "algorithms.losses",
     "Session": "session",
 }

@@ -31,6 +31,7 @@ from rlmesh.rollout.demonstrations import DemonstrationQueue
 from rlmesh.rollout.episodes import RngStream
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.mix import AllRowsRetired
+from rlmesh.rollout.partial_batches import PartialBatchQueue
 from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.run.changes import Change
 from rlmesh.run.event_loop import EventLoopThread
@@ -154,6 +155,8 @@ class Experiment:
                     self._is_out_of_rows = True
                 update_bar(self.step)
         self._run(supervisor.save)
+        if num_unfinished := len(supervisor.loop.progress.unfinished):
+            logger.info(f"{num_unfinished} groups are unfinished, and go on when training does.")
         lines = self._recorder.metrics
         num_steps = self.step - first_step
         return Training(metrics=lines[len(lines) - num_steps :], evaluations=evaluations)
@@ -268,7 +271,8 @@ class Experiment:
             batches = DemonstrationQueue(plan.train, plan.config, run_start_s)
         else:
             reference_logprobs = partial(session.logprobs_async, reference=True)
-            batches = BatchQueue(rollout_manager, plan.train, reference_logprobs, run_start_s)
+            queue = PartialBatchQueue if plan.config.rollout.tokens_per_version else BatchQueue
+            batches = queue(rollout_manager, plan.train, reference_logprobs, run_start_s)
 
         step = _STEPS.get(plan.config.algorithm.name, rl_step)
         make_measure = _MEASURES.get(plan.config.algorithm.name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Origin:
     images: tuple[Image, ...] = ()
     other_tokens: int = 0  # sampled in the other sequences of its episode
     label: str = ""  # names it in errors
+    cuts: tuple[tuple[int, int], ...] = ()  # each later version's first position, and that version
 
     def drawn_positions(self, tokens: np.ndarray) -> range:
         """Return the positions in `tokens` that this record covers. They end at the first edit."""
@@ -40,8 +42,9 @@ class Sample:
             an array of fp32. Set one to NaN to leave its token out of the loss.
         text: The sampled text, without the end token and anything from a stop text on.
         finish: "stop" at an end token or a stop text, and "length" at `max_tokens`.
-        version: The weights that sampled it. With None, the sample is taken for given data:
-            `logprobs` only marks the tokens to train, and their importance ratio is 1.
+        version: The weights that sampled it, or in a partial rollout its first token. With None,
+            the sample is taken for given data: `logprobs` only marks the tokens to train, and
+            their importance ratio is 1.
         origin: The generator's own record, which `dataclasses.replace` carries along.
     """
 
@@ -81,6 +84,15 @@ class Sample:
         """True at each token that is trained on."""
         return ~np.isnan(self.logprobs)
 
+    @property
+    def versions(self) -> np.ndarray:
+        """The version that sampled each trained token, and -1 at the others."""
+        versions = np.full(len(self.tokens), -1, np.int32)
+        for position, version in version_starts(self):
+            versions[position:] = version
+        versions[~self.mask] = -1
+        return versions
+
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Sample)
@@ -88,6 +100,30 @@ class Sample:
             and np.array_equal(self.tokens, other.tokens)
             and np.array_equal(self.logprobs, other.logprobs, equal_nan=True)
         )
+
+
+def version_starts(sample: Sample) -> list[tuple[int, int]]:
+    """Return the position from which each version sampled, and that version, oldest first."""
+    if sample.version is None:
+        return []
+    return [(0, sample.version), *(sample.origin.cuts if sample.origin else ())]
+
+
+def split_by_version(sample: Sample) -> list[Sample]:
+    """Return a sample for each version that drew this one, with that version's log-probs alone."""
+    if sample.origin is None or len(version_starts(sample)) <= 1:
+        return [sample]
+    origin = replace(sample.origin, cuts=())
+    versions = sample.versions
+    return [
+        replace(
+            sample,
+            logprobs=np.where(versions == version, sample.logprobs, np.float32("nan")),
+            version=version,
+            origin=origin,
+        )
+        for _, version in version_starts(sample)
+    ]
 
 
 def token_array(tokens: Any, name: str) -> np.ndarray:
@@ -115,10 +151,12 @@ def sample_of(
     logprobs = np.concatenate([np.full(len(prompt), np.nan, np.float32), output.logprobs])
     checksums = np.concatenate([np.zeros(len(prompt), np.uint16), output.logit_checksums])
     first_sampled = len(prompt)
+    starts = [(len(prompt) + index, v) for index, v in ((0, output.version), *output.cuts)]
     if earlier is not None and earlier.origin is not None:
         first_sampled = earlier.origin.first_sampled
         logprobs[: len(earlier.tokens)] = earlier.logprobs
         checksums[: len(earlier.tokens)] = earlier.origin.logit_checksums
+        starts = version_starts(earlier) + starts
     tokens = np.concatenate([prompt, output.tokens], dtype=np.int32)
     origin = Origin(
         sampling=sampling,
@@ -126,8 +164,9 @@ def sample_of(
         first_sampled=first_sampled,
         logit_checksums=checksums,
         images=images,
+        cuts=tuple(start for before, start in pairwise(starts) if start[1] != before[1]),
     )
-    return Sample(tokens, logprobs, "", output.finish, output.version, origin=origin)
+    return Sample(tokens, logprobs, "", output.finish, starts[0][1], origin=origin)
 
 
 def untruncated(sample: Sample) -> Sample:
@@ -155,6 +194,8 @@ class ArrayEpisode(Episode):
     sequences: list[TokenSequence] = field(default_factory=list, repr=False)
     samples: Sequence[Sample] = field(repr=False)
     num_sampled: int
+    num_drafted: int = field(default=0, compare=False)  # these two may depend on timing
+    num_accepted: int = field(default=0, compare=False)
     decode_last_turn: Callable[[], str] = field(default=str, repr=False, compare=False)
 
     @property

@@ -8,7 +8,14 @@ import numpy as np
 
 from rlmesh.samples import ArrayEpisode
 from rlmesh.timing import Stopwatch
-from rlmesh.types import Episode, ForwardBackwardResult, OptimStepResult, Parity, Streaks
+from rlmesh.types import (
+    DrawnGroup,
+    Episode,
+    ForwardBackwardResult,
+    OptimStepResult,
+    Parity,
+    Streaks,
+)
 
 
 @dataclass
@@ -16,7 +23,7 @@ class Batch:
     """The scored episodes that one step trains on."""
 
     step: int
-    version: int | None  # of the weights that sampled it; None if its answers are given
+    version: int | None  # the oldest weights that sampled it; None if its answers are given
     is_exact: bool  # the config's `exact`
     position: tuple[int, ...]  # afterwards: the rows drawn from each task
     skipped_prompts: int
@@ -25,6 +32,7 @@ class Batch:
     groups_to_train: list[list[ArrayEpisode]] = field(default_factory=list)  # after resampling
     # By group, episode and sequence, where there is a KL term or a teacher.
     reference_logprobs: dict[tuple[int, int, int], np.ndarray] = field(default_factory=dict)
+    unfinished: tuple[DrawnGroup, ...] | None = None  # afterwards; None without partial rollouts
 
     @property
     def episodes(self) -> list[ArrayEpisode]:
@@ -32,7 +40,7 @@ class Batch:
 
     @property
     def is_stale(self) -> bool:
-        """Whether it was sampled with older weights than those that its step starts from."""
+        """Whether any of it was sampled with older weights than those that its step starts from."""
         return self.version is not None and self.version < self.step - 1
 
     @property
@@ -53,12 +61,13 @@ class Batch:
 
 @dataclass
 class StepLog:
-    """What happened in one step. The run sets the first four fields, and the recipe the rest."""
+    """What happened in one step. The run sets the first five fields, and the recipe the rest."""
 
     step: int
     last_step: int  # nothing is sampled for a later one
     position: tuple[int, ...]  # before the step: the rows drawn from each task
     streaks: tuple[Streaks, ...] = ()  # before the step, of the tasks that retire rows
+    unfinished: tuple[DrawnGroup, ...] = ()  # before the step
     lr: float | None = None
     kl: float | None = None  # the recipe's own measure, in place of the KL term's
     batch: Batch | None = None

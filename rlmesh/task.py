@@ -1,11 +1,11 @@
-"""`rlmesh.Task`: a task's settings, with the method that needs the layers above them."""
+"""`rlmesh.Task`: a task's settings, with the methods that need the layers above them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from rlmesh.config import task
 from rlmesh.config.schema import ChatConfig, RolloutConfig
@@ -21,6 +21,28 @@ logger = logging.getLogger(__name__)
 class Task(task.Task):
     __doc__ = task.Task.__doc__
     __slots__ = ()
+
+    @classmethod
+    def from_verifiers(
+        cls,
+        env: Any,
+        *,
+        tasks: Iterable[Any] | None = None,
+        eval_tasks: Iterable[Any] | None = None,
+    ) -> "Task":
+        """Return a task whose episodes a `verifiers` environment plays and scores.
+
+        Args:
+            env: What `verifiers.v1.load_environment` returns.
+            tasks: Those to train on, such as `env.taskset.skip(100)`. By default, all of them.
+            eval_tasks: Those to hold out, such as `env.taskset.take(100)`.
+        """
+        from rlmesh.rollout.verifiers_env import VerifiersEnv, rubric
+
+        player = VerifiersEnv(env)
+        rows = player.rows(env.taskset if tasks is None else tasks, "tasks")
+        held_out = None if eval_tasks is None else player.rows(eval_tasks, "eval_tasks")
+        return cls(rows, rubric, eval_data=held_out, episode=player.play)
 
     @overload
     def score(  # type: ignore[overload-overlap]
@@ -40,7 +62,8 @@ class Task(task.Task):
         A task without `data` or `reward` scores a row of its first held-out set instead. A list of
         texts is scored as one group, and gives a list. The rewards run in a worker process, as in
         a run, and no model is started. Where the total has several parts, they are logged. `model`
-        supplies a tokenizer and a chat format, for rewards that read tokens.
+        supplies a tokenizer and a chat format, for rewards that read tokens. Each text gets a new
+        instance of any `environment`, on which the text's tool calls are run first.
 
         Raises:
             ConfigError: The task, the row or the text is wrong.

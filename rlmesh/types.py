@@ -82,6 +82,10 @@ class Request:
     end_tokens: tuple[int, ...] = ()
     stop_texts: tuple[str, ...] = ()
     images: tuple[Image, ...] = ()
+    # How many of the prompt's last tokens this turn sampled before it was cut. The noise goes on
+    # after them, and a stop text may begin in them.
+    resumed_tokens: int = 0
+    earlier_tokens: int = 0  # sampled in its conversation's earlier turns; they decide the cuts
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,10 @@ class RequestOutput:
     logprobs: np.ndarray  # fp32, one for each token
     logit_checksums: np.ndarray  # uint16, of all the logits that each token was drawn from
     finish: Finish
-    version: int
+    version: int  # of its first token
+    num_drafted: int = 0  # these two alone depend on the other requests
+    num_accepted: int = 0
+    cuts: tuple[tuple[int, int], ...] = ()  # each later version's first index, and that version
 
 
 @dataclass(frozen=True)
@@ -199,6 +206,18 @@ class Streaks(NamedTuple):
     values: np.ndarray  # [rows], int32; never written to
 
 
+class DrawnGroup(NamedTuple):
+    """All that is needed to play a group of a partial rollout again."""
+
+    version: int  # of the weights that it began under
+    place: int  # among the groups that were drawn with it
+    task: int  # its index in the mix
+    start_of_rows: int  # the task's position at which the rows that `row` counts in began
+    row: int
+    rng_stream: int
+    draw_index: int
+
+
 class Progress(NamedTuple):
     """The state that the training loop carries from one step to the next."""
 
@@ -206,6 +225,7 @@ class Progress(NamedTuple):
     position: tuple[int, ...]  # how many rows have been drawn from each task
     idle_steps: int = 0  # in a row, without an update
     streaks: tuple[Streaks, ...] = ()  # of the tasks that retire rows
+    unfinished: tuple[DrawnGroup, ...] = ()  # the groups that a later step will train on
 
 
 class TokenSequence(NamedTuple):
@@ -223,7 +243,7 @@ class Episode:
     row: int | None  # index in the task's data; None for `Experiment.sample`
     group: int  # which prompt of the batch
     episode: int  # which sample of the group
-    version: int | None  # the weights it was sampled with: those after this step
+    version: int | None  # the weights it began under: those after this step
     messages: list[Message]  # the prompt, then all turns
     prompt_messages: int  # how many of those are the prompt's
     sequences: list[TokenSequence] = field(repr=False)  # several if a template rewrote the history
@@ -239,6 +259,8 @@ class Episode:
     errors: dict[str, str] = field(default_factory=dict)  # of the rewards that failed, by name
     reward: float | None = None
     advantage: float | None = None
+    # Of a partial rollout: each (sequence, position, version) from which later weights sampled.
+    cuts: tuple[tuple[int, int, int], ...] = ()
 
     @property
     def tokens(self) -> list[int]:
@@ -249,6 +271,17 @@ class Episode:
     def logprobs(self) -> list[float | None]:
         """The generator's log-prob of each of `tokens`, or None where it was not sampled."""
         return self.sequences[-1].logprobs
+
+    @property
+    def versions(self) -> list[list[int | None]]:
+        """For each of `sequences`, the version that sampled each token, or None where none did."""
+        versions = [[self.version] * len(tokens) for tokens, _ in self.sequences]
+        for sequence, position, version in self.cuts:
+            versions[sequence][position:] = [version] * (len(versions[sequence]) - position)
+        return [
+            [None if p is None else version for version, p in zip(own, logprobs, strict=True)]
+            for own, (_, logprobs) in zip(versions, self.sequences, strict=True)
+        ]
 
     @property
     def sampled_tokens(self) -> int:

@@ -26,12 +26,16 @@ def main() -> int:
     from benchmarks import comparisons
     from benchmarks.bench import SMALLEST, Bench
     from benchmarks.comparisons import GRPO_STEP, generation
+    from benchmarks.drafts import drafts_on_a_cpu, drafts_on_a_gpu, verifying_pass
     from benchmarks.driver import driver
+    from benchmarks.endpoint import endpoint
     from benchmarks.families import MODELS, family
     from benchmarks.growth import growth
+    from benchmarks.gsm8k import real_step, time_to_result
     from benchmarks.neighbours import neighbours
+    from benchmarks.partial_rollouts import partial_rollouts_on_a_cpu, partial_rollouts_on_a_gpu
     from benchmarks.sft import sft_on_a_cpu, sft_on_a_gpu
-    from benchmarks.truncation import truncation
+    from benchmarks.truncation import truncation, truncation_and_tail
     from benchmarks.work import Work
 
     def sampling(name: str, targets: dict[Work, float], layers: int = 0) -> Callable[[Bench], None]:
@@ -44,11 +48,17 @@ def main() -> int:
         "moe": sampling("Qwen/Qwen3-30B-A3B", {GRPO_STEP: 0.9}, layers=12),
         **{row: partial(family, model=model) for row, model in MODELS.items()},
         "truncation": truncation,
+        "8b-top-p": truncation_and_tail,
+        "8b-drafts": verifying_pass,
+        "drafts": drafts_on_a_gpu,
         "update": comparisons.update,
         "fp8": comparisons.fp8_generation,
         "fp8-update": comparisons.fp8_update,
         "step": comparisons.step,
+        "gsm8k-step": real_step,
+        "gsm8k-result": time_to_result,
         "sft": sft_on_a_gpu,
+        "partial": partial_rollouts_on_a_gpu,
         "inexact": comparisons.inexact,
         "start": comparisons.start,
         "32k": comparisons.long_episode,
@@ -56,11 +66,14 @@ def main() -> int:
     on_a_cpu = {
         "quickstart": comparisons.quickstart,
         "sft-cpu": sft_on_a_cpu,
+        "drafts-cpu": drafts_on_a_cpu,
         "staleness": comparisons.staleness,
+        "partial-cpu": partial_rollouts_on_a_cpu,
         "hosts": comparisons.hosts,
         "neighbours": neighbours,
         "growth": growth,
         "driver": driver,
+        "endpoint": endpoint,
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -76,6 +89,8 @@ def main() -> int:
         help="peers to leave out, after the rows",
     )
     parser.add_argument("--repeats", type=int, default=2, help="how often each side is timed")
+    parser.add_argument("--seeds", type=int, default=1, help="how often gsm8k-result trains")
+    parser.add_argument("--text-model", help="a hub name or a folder, for the rows on GSM8K")
     parser.add_argument(
         "--logs", type=Path, default=Path("outputs/benchmark"), help="where sides log"
     )
@@ -108,6 +123,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TMPDIR"] = scratch  # the sides are killed, and cannot tidy up
         bench = Bench(options.logs, Path(scratch), options.without, max(options.repeats, 1))
+        bench.seeds = max(options.seeds, 1)
+        bench.text_model = options.text_model
         for row in chosen:
             bench.row, bench.tiny = row, options.tiny and row in rows
             with bench.optional():

@@ -18,7 +18,7 @@ from rlmesh.mesh.forking.handle import ForkServer
 
 _TIME_LIMIT_S = 300  # for anything that is waited for
 # The endings of the metrics that depend on timing.
-_TIMED_METRICS = ("seconds", "_started", "_per_second", "mfu", "sync_bytes")
+_TIMED_METRICS = ("seconds", "_started", "_per_second", "mfu", "sync_bytes", "draft_acceptance")
 _shared_servers: set[ForkServer] = set()  # one that is dropped would end
 
 

@@ -101,6 +101,8 @@ def launch_everything():
     kernels.softcap_(zeros(2, 2048), 30.0)
     kernels.softcap_backward_(zeros(2, 2048), zeros(2, 2048), 30.0)
     kernels.entropy(zeros(2, 2048), 1.0, torch.ones(2))
+    for depth in (1, 4):
+        kernels.find_drafts(ends, ends[None, :3], depth)
     logits = zeros(4, 2048)
     ones = torch.ones(4)
     found = kernels.find_cutoff(logits, ones, ones.long(), ones.double())

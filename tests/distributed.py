@@ -65,17 +65,19 @@ def shardings(spec):
     return [Sharding(SIZE // tp, tp, ep) for tp in tps for ep in possible_ep(spec, SIZE)]
 
 
-def generate(generator, requests):
+def generate(generator, requests, hints=()):
     """`generator` is a Generator on its first rank, and a ModelRunner on the others."""
     if hasattr(generator, "run_as_worker"):
         while generator.run_as_worker():
             pass
         return generator.decoder.ranks.world.broadcast_object(None)
-    return generator.decoder.ranks.world.broadcast_object(generator.generate(requests))
+    samples = tiny.generate_with_hints(generator, requests, hints)
+    return generator.decoder.ranks.world.broadcast_object(samples)
 
 
-def generator_on(model):
-    return tiny.generator(model) if model.ranks.world.rank == 0 else tiny.runner(model)
+def generator_on(model, **limits):
+    build = tiny.generator if model.ranks.world.rank == 0 else tiny.runner
+    return build(model, **limits)
 
 
 def send_weights(trainer_model, generator, version):

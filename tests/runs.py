@@ -66,6 +66,27 @@ def distill():
     return config
 
 
+async def several_turns(chat, turns):
+    await chat.send()
+    for _ in range(turns - 1):
+        await chat.send("On")
+
+
+def partial():
+    """An episode ends under its first version, is cut once, or reaches the bound."""
+    config = long_enough_to_hit()
+    rows = [{"prompt": f"Say {n}", "turns": turns} for n, turns in enumerate([1, 1, 1, 2, 4])]
+    config.task = rlmesh.Task(rows, unhurried, eval_data=rows[:2], episode=several_turns)
+    config.steps = 14
+    config.trainer.lr = 1e-4  # so that the task is not solved before the end
+    config.algorithm.kl = 0
+    config.rollout.max_context = 128
+    config.rollout.tokens_per_version = 7
+    config.rollout.staleness = 2
+    config.rollout.rescore = 4
+    return config
+
+
 def sft():
     config = long_enough_to_hit()
     rows = [{"prompt": f"Say {number}", "completion": "ab" * number} for number in range(1, 6)]

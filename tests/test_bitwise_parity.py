@@ -38,6 +38,7 @@ from tests.distributed import (
     shardings,
 )
 from tests.test_lora import trained
+from tests.tiny import assert_same_samples
 
 TRUNCATED = Sampling(0.6, top_k=20, top_p=0.9)
 
@@ -51,12 +52,6 @@ def requests_for(sampling):
             tiny.group(tiny.random_tokens(length, draw), 2, 0, sampling, draw)
         )
     ]
-
-
-def assert_same_samples(found, expected):
-    assert tiny.tokens_of(found) == tiny.tokens_of(expected)
-    assert tiny.same_bits(*([s.logit_checksums for s in some] for some in (found, expected)))
-    assert tiny.same_bits([s.logprobs for s in found], [s.logprobs for s in expected])
 
 
 class Parity:
@@ -183,6 +178,22 @@ class TestBitwiseParityVarlen(Parity):
         self.fp8 = True
         self.check_generators(model_folder(name))
         self.check_trainers(model_folder(name), rank)
+
+    @pytest.mark.parametrize("decode_steps", [0, 3])
+    def test_a_sharded_generator_with_drafts_samples_what_one_rank_does(
+        self, model_folder, decode_steps
+    ):
+        folder = model_folder("qwen3-moe")
+        sharding = shardings(tiny.spec_of(folder))[-1]
+        if sharding.dp > 1:
+            pytest.skip(f"this model cannot take tp={WORLD.size}")
+        requests = [replace(request, max_tokens=12) for request in requests_for(TRUNCATED)]
+        expected = tiny.generator(self.frozen(folder)).generate(requests)
+        model = self.frozen(folder, sharding)
+        generator = generator_on(model, decode_steps=decode_steps, draft_tokens=3)
+        found = generate(generator, requests, hints=expected)
+        assert_same_samples(found, expected)
+        assert 0 < sum(s.num_accepted for s in found) < sum(s.num_drafted for s in found)
 
     def test_the_entropy_bonus_is_that_of_one_rank(self, folder):
         batch = [

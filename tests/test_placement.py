@@ -139,7 +139,7 @@ def test_every_shipped_config_of_several_ranks_names_its_card():
         assert is_sharded == is_for_cards(name) == bool(config.cluster.gpu)
 
 
-@pytest.mark.parametrize("name", ["gsm8k", "dapo_math"])
+@pytest.mark.parametrize("name", ["gsm8k", "gsm8k_small", "dapo_math"])
 def test_the_word_problem_configs_read_a_folder(name, tmp_path, monkeypatch, model_folder):
     for part in ("train", "test"):
         (tmp_path / f"{part}.jsonl").write_text(f'{{"question": "{part}?", "answer": "#### 2"}}')
@@ -151,6 +151,22 @@ def test_the_word_problem_configs_read_a_folder(name, tmp_path, monkeypatch, mod
     plan = make_plan(config, dry_run=True)
     firsts = [next(prompts[0].in_order()) for prompts in (plan.train, plan.held_out)]
     assert [prompt.messages[0]["content"][:5] for prompt in firsts] == ["train", "test?"]
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("3 + 4 = 7, so she has $1,200.00.", "5 * 240 = <<5*240=1200>>1200\n#### 1,200", 1),
+        ("It is 72, after 2 months.", "#### 72", 0),
+        ("In 2010-12", "#### 12", 1),
+        ("It falls to -12.", "#### 12", 0),
+        ("It falls to -12.", "#### -12", 1),
+        ("1,2,3", 3, 1),
+        ("No idea.", "None either.", 0),
+    ],
+)
+def test_gsm8k_small_takes_the_last_number_for_the_answer(completion, answer, reward):
+    assert registered()["gsm8k_small"]().task.reward(completion, answer) == reward
 
 
 @pytest.fixture

@@ -40,6 +40,10 @@ async def play(chat, level):
     await chat.send()
 
 
+class Maze:
+    def __init__(self, level): ...
+
+
 def add(a: int):
     """Add one."""
 
@@ -130,6 +134,8 @@ def test_a_csv_file_resumes_as_json_lines():
         ({"reward": by_keywords}, {"data": edited(added=1)}, ": 'added'"),
         ({"reward": JUDGE}, {"data": edited(source="web")}, ": 'source'"),
         ({"episode": play}, {"data": edited(level="2")}, ": 'level'"),
+        ({"environment": Maze}, {"data": edited(level="2")}, ": 'level'"),
+        ({}, {"environment": Maze}, "task.environment is None"),
         ({"eval_data": ROWS}, {"eval_data": edited(prompt="Hi")}, "from task.eval_data"),
         ({"eval_data": ROWS}, {"eval_data": edited(answer="9")}, "columns of task.eval_data"),
         ({}, {"system": "Rules"}, "task.system is None"),

@@ -108,6 +108,7 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(
     finished, tmp_path, monkeypatch
 ):
     config, call, routes = replace(runs.letters(), out=tmp_path), RoleMesh.call_first, set()
+    config.generator.draft_tokens = 3
 
     def noting_routes(mesh, endpoint, *arguments):
         if mesh.role.kind == "generator":
@@ -153,6 +154,7 @@ def test_python_repeats_the_command_line_whatever_it_does_between_steps(
         (m["loss"], m["grad_norm"]) for m in theirs
     ]
     assert "eval_reward" in ours[1]
+    assert 0 < max(line["draft_acceptance"] for line in ours[1:]) < 1
 
 
 def test_without_torchstore_or_a_reference_step_1_is_the_same(
@@ -161,6 +163,7 @@ def test_without_torchstore_or_a_reference_step_1_is_the_same(
     monkeypatch.setattr(store, "is_installed", lambda: False)
     config, running = replace(runs.letters(), out=tmp_path, steps=2, profile_step=3), []
     config.algorithm.kl = 0
+    config.generator.draft_tokens = 0
 
     def slow_to_draw(row):
         """As an image may be. The run has to answer meanwhile."""
@@ -172,6 +175,7 @@ def test_without_torchstore_or_a_reference_step_1_is_the_same(
     with rlmesh.Experiment(config) as run:
         running.append(run)
         assert [(m["logprob_gap"], m["kl"]) for m in run.train().metrics] == [(0.0, None)] * 2
+    assert run.metrics[-1]["draft_acceptance"] is None
     printed = capsys.readouterr()
     assert "TorchStore is not installed" in printed.out
     assert "profile_step=3 is not among the steps to come" in printed.err

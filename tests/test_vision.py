@@ -176,6 +176,18 @@ def test_two_images_under_one_text_share_no_keys_and_each_is_encoded_once(folder
     assert tiny.same_bits(scored, logprobs)
 
 
+@pytest.mark.parametrize("folder", ["qwen3-vl", "smolvlm"], indirect=True)
+@pytest.mark.parametrize("decode_steps", [0, 3])
+def test_drafts_change_no_bit_after_images(folder, decode_steps):
+    requests = requests_for(rendered(folder, ROWS))
+    decoder = tiny.decoder(folder)
+    expected = tiny.generator(decoder).generate(requests)
+    generator = tiny.generator(decoder, decode_steps=decode_steps, draft_tokens=3, page_size=4)
+    found = tiny.generate_with_hints(generator, requests, expected, wrong_every=5)
+    tiny.assert_same_samples(found, expected)
+    assert 0 < sum(s.num_accepted for s in found) < sum(s.num_drafted for s in found)
+
+
 def test_an_image_token_in_an_answer_is_text(folder):
     [prompt] = rendered(folder, ROWS[3:])
     token, decoder = prompt.images[0].token, tiny.decoder(folder)

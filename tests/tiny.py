@@ -111,7 +111,7 @@ def decoder(
     spec = replace(with_lora(spec, lora, seed=0), fp8=fp8)
     spec = replace(spec, vision=replace(spec.vision, trains=vision)) if vision else spec
     model = Decoder(spec, kernels or get_kernels(kernels_name(folder, device), in_fp8=fp8), ranks)
-    return load_weights(model.allocate(device, MAX_CONTEXT + 16, trainable))
+    return load_weights(model.allocate(device, MAX_CONTEXT + 32, trainable))
 
 
 def trainer(folder, device=CPU, kl=0.0, kernels=None, ranks=Ranks(), fp8=False, **settings):
@@ -155,6 +155,18 @@ def generator(model, **limits):
     from rlmesh.generator.generator import Generator
 
     return Generator(runner(model, **limits))
+
+
+def generate_with_hints(generator, requests, samples, wrong_every=7):
+    """Generate with `samples` among the texts to draft from, as a random model repeats little.
+
+    Some of their tokens are changed, so that drafts are also rejected.
+    """
+    hints = [generator._draft_groups.add(request.prompt) for request in requests[: len(samples)]]
+    for number, (hint, sample) in enumerate(zip(hints, samples, strict=True)):
+        is_wrong = (np.arange(len(sample.tokens)) + number + 1) % wrong_every == 0
+        hint.extend(np.where(is_wrong, 0, sample.tokens))
+    return generator.generate(requests)
 
 
 def random_tokens(count, seed=0):
@@ -277,6 +289,13 @@ def logged_warnings():
 
 def tokens_of(samples):
     return [sample.tokens.tolist() for sample in samples]
+
+
+def assert_same_samples(found, expected):
+    assert tokens_of(found) == tokens_of(expected)
+    assert [sample.finish for sample in found] == [sample.finish for sample in expected]
+    assert same_bits([s.logit_checksums for s in found], [s.logit_checksums for s in expected])
+    assert same_bits([s.logprobs for s in found], [s.logprobs for s in expected])
 
 
 def same_bits(first, second):

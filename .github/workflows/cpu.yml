@@ -22,6 +22,10 @@ jobs:
           python-version: "3.12"
       - name: Make room for torch and vLLM
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Install bubblewrap, and allow its namespaces
+        run: |
+          sudo apt-get update -qq && sudo apt-get install -y -qq bubblewrap
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run
       - if: always()
         uses: actions/upload-artifact@v4

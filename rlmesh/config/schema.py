@@ -79,8 +79,12 @@ class RolloutConfig:
     top_p: Share = 1.0
     # Top-k sampling. 0 keeps all tokens.
     top_k: NonNegativeInt = 0
-    # How many versions of the weights sampling may run ahead of training.
+    # How many versions of the weights sampling may run ahead of training, or with
+    # tokens_per_version how often an episode may be cut.
     staleness: NonNegativeInt = 0
+    # Partial rollouts: after every so many sampled tokens, an episode goes on under the next
+    # weights. It needs staleness. None never cuts an episode.
+    tokens_per_version: PositiveInt | None = None
     # How many stale episodes of a step are checked at their own version, if more than one.
     rescore: NonNegativeInt = 0
     # The time limit for one call of a reward or a tool.
@@ -90,6 +94,9 @@ class RolloutConfig:
     reward_on_failure: FiniteFloat | None = None
     # The number of processes for rewards and tools. None is one for each core, up to 8.
     reward_workers: PositiveInt | None = None
+    # The address on which chat.base_url listens. An agent in a container needs one that it can
+    # reach, such as Docker's 172.17.0.1.
+    endpoint_host: NonBlankText = "127.0.0.1"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -102,8 +109,8 @@ class EvalConfig:
     samples: PositiveInt = 1
     # The sampling temperature. 0 is greedy.
     temperature: TemperatureOrGreedy = 0.0
-    # The least total reward that passes, for pass@k. With None, exact_match or math_answer must
-    # give 1, or without those every reward that is no penalty.
+    # The least total reward that passes, for pass@k. With None, exact_match, math_answer or
+    # unit_tests must give 1, or without those every reward that is no penalty.
     pass_reward: FiniteFloat | None = None
     # The most tokens that are sampled in one turn. None is rollout.max_tokens.
     max_tokens: PositiveInt | None = None
@@ -197,6 +204,9 @@ class GeneratorConfig:
     tp: PositiveInt = 1
     # The expert-parallel size, out of the tp ranks. None is the largest possible.
     ep: PositiveInt | None = None
+    # The most drafted tokens that a pass verifies for a sequence. 0 turns drafts off. None follows
+    # the batch and the acceptance so far on a CPU, and is 0 on other devices.
+    draft_tokens: NonNegativeInt | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,6 +1,6 @@
 """What to train on and how to score it."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Any, Protocol
@@ -14,6 +14,12 @@ class _Table(Protocol):
     """A `datasets.Dataset`, a DataFrame or a `pyarrow.Table`."""
 
     def __getitem__(self, key: Any, /) -> Any: ...
+
+
+class _Toolset(Protocol):
+    """A `PythonTool` or `MCPTools`."""
+
+    def _tools(self) -> Any: ...
 
 
 Data = str | PathLike[str] | Sequence[str | PathLike[str]] | Sequence[Mapping[str, Any]] | _Table
@@ -45,9 +51,12 @@ class Task:
         images: The column that holds a row's images, for a vision model. By default it is
             `images` or `image`.
         system: A system message, for prompts that bring none.
-        tools: Functions that the model may call.
-        episode: `async def play(chat, <columns>)`, which talks to the policy through a
-            `Conversation`. What it returns becomes `episode.result`.
+        tools: Functions that the model may call, a `PythonTool`, and `MCPTools`.
+        environment: A class, of which each episode gets an instance. Its constructor asks for
+            columns by argument name, and its public methods are tools. A reward or an episode
+            function can ask for `environment`. Its `close`, if it has one, is called at the end.
+        episode: A function `play(chat, <columns>)`, plain or async, which talks to the policy
+            through a `Conversation`. What it returns becomes `episode.result`.
         name: In a mix of tasks, for the metrics.
         weight: In a mix of tasks, its share of the prompts relative to the others.
         shuffle: Draw the rows in a new order in each epoch. With False, they come as they are.
@@ -64,13 +73,14 @@ class Task:
     completion: str | Callable[[Row], str | list[Message]] = "completion"
     images: str | None = None
     system: str | None = None
-    tools: Sequence[Callable[..., Any]] = ()
-    episode: Callable[..., Awaitable[Any]] | None = None
+    tools: Sequence[Callable[..., Any] | _Toolset] = ()
+    episode: Callable[..., Any] | None = None
     name: str | None = None
     weight: TaskWeight = 1.0
     encoding: str | None = None
     shuffle: Switch = True
     retire_after: SampleCount | None = None
+    environment: Callable[..., Any] | None = None
 
 
 def is_list_of_files(data: Any) -> bool:

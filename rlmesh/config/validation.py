@@ -61,6 +61,11 @@ def validated(config: Config, with_task: bool = True, trains: bool = True) -> Co
     _check_rewards(config)
     if config.algorithm.name == "sft":
         _check_sft(config)
+    if config.rollout.tokens_per_version and not config.rollout.staleness:
+        raise ConfigError(
+            "rollout.tokens_per_version needs a rollout.staleness of at least 1, which is how "
+            "often an episode may go on under the next weights"
+        )
     _check_reference(config)
     return config
 
@@ -184,8 +189,9 @@ def _check_sft(config: Config) -> None:
         if is_set and field.name not in ("name", "loss", "entropy"):
             hint = "; `epochs` counts the passes over the rows" if field.name == "epochs" else ""
             raise ConfigError(f"algorithm.{field.name} has no meaning for SFT{hint}")
-    if config.rollout.staleness:
-        raise ConfigError("rollout.staleness has no meaning for SFT, which samples no batch")
+    for name in ("tokens_per_version", "staleness"):
+        if getattr(config.rollout, name):
+            raise ConfigError(f"rollout.{name} has no meaning for SFT, which samples no batch")
 
 
 def _is_pool_name(name: str) -> bool:

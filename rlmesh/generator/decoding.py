@@ -3,6 +3,7 @@
 On a GPU each step is one replay of a CUDA graph.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import ceil
 
@@ -47,25 +48,29 @@ class DecodeLoop:
         limits: Limits,
         batch_size: int,
         truncates: bool,
-        graphs: Graphs | None,
+        draft_tokens: int = 0,
     ) -> None:
         self.decoder = decoder
         self.caches = caches
         self.page_size = limits.page_size
         self.batch_size = batch_size
         self.truncates = truncates
+        self.max_passes = limits.decode_steps
+        self.width = draft_tokens + 1  # the rows of each sequence
+        num_rows = batch_size * self.width
+        max_samples = limits.max_new_tokens + (self.width if draft_tokens else 0)
         device = decoder.device
         layout = CacheLayout(decoder, limits)
         self.pool_by_window = layout.pool_by_window
 
         # The inputs, which `launch` fills.
-        self.positions = torch.zeros(batch_size, dtype=torch.int32, device=device)
+        self.positions = torch.arange(num_rows, dtype=torch.int32, device=device) % self.width
         self.page_tables = self.positions.new_zeros(
             len(layout.pool_windows), batch_size, limits.pages_per_sequence
         )
         self.attn_metadata = {
             kind: replace(
-                _padding_metadata(kind, limits, batch_size, device),
+                _padding_metadata(kind, limits, batch_size, self.width, device),
                 positions=self.positions,
                 pages=self.page_tables[self.pool_by_window[kind.window]].flatten(),
             )
@@ -75,30 +80,35 @@ class DecodeLoop:
         if layout.has_states:
             no_slots = [NO_SLOT] * batch_size
             self.state_metadata = StateMetadata.of([1] * batch_size, no_slots, no_slots, device)
-        self.tokens = torch.zeros(batch_size, dtype=torch.int64, device=device)
+        self.tokens = torch.zeros(num_rows, dtype=torch.int64, device=device)
         self.rope_offsets = torch.zeros_like(self.tokens)  # how far images have shifted M-RoPE
-        self.sampling = SamplingTensors.of([Sampling()] * batch_size, device)
+        self.sampling = SamplingTensors.of([Sampling()] * num_rows, device)
         self.uniforms = torch.zeros(
-            limits.decode_steps, batch_size, 2, dtype=widest_float(device), device=device
+            max_samples, batch_size, 2, dtype=widest_float(device), device=device
         )
         self.step = torch.zeros(1, dtype=torch.int64, device=device)
 
-        # The outputs, [decode_steps, batch_size], which `collect` reads.
-        self.sampled_tokens = self.tokens.new_zeros(limits.decode_steps, batch_size)
+        # The outputs, [max_samples, batch_size], which `collect` reads.
+        self.sampled_tokens = self.tokens.new_zeros(max_samples, batch_size)
         self.logprobs = torch.zeros_like(self.sampled_tokens, dtype=torch.float32)
         self.logit_checksums = torch.zeros_like(self.sampled_tokens, dtype=torch.int32)
 
-        self._run_step = self._decode_step if graphs is None else graphs.capture(self._decode_step)
+        self._replay: Callable[[], None] | None = None
+
+    def capture(self, graphs: Graphs) -> None:
+        """Capture the decode step in a graph. Call this before the first `launch`."""
+        self._replay = graphs.capture(self._decode_step)
 
     def launch(self, chunks: list[Chunk]) -> None:
         """Queue the decode steps for chunks of one token each, without waiting for the device."""
         self._copy_inputs(chunks)
         self.step.zero_()
-        for _ in range(max(chunk.num_samples for chunk in chunks)):
-            self._run_step()
+        run_step = self._replay or self._decode_step
+        for _ in range(min(max(chunk.num_samples for chunk in chunks), self.max_passes)):
+            run_step()
 
     def collect(self) -> SamplerOutput:
-        """Wait for the device, and return arrays [batch_size, decode_steps].
+        """Wait for the device, and return arrays [batch_size, max_samples].
 
         A row is valid up to its chunk's `num_samples`.
         """
@@ -107,12 +117,22 @@ class DecodeLoop:
 
     def _decode_step(self) -> None:
         """Sample one token for each row, and make it that row's next input."""
+        tokens, logprobs, checksums = self._sample(self.uniforms[self.step][0])
+        self.sampled_tokens.index_copy_(0, self.step, tokens[None])
+        self.logprobs.index_copy_(0, self.step, logprobs[None])
+        self.logit_checksums.index_copy_(0, self.step, checksums[None])
+        self.tokens.copy_(tokens)
+        self.positions += 1
+        self.step += 1
+
+    def _sample(self, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Run the decoder on `tokens` at `positions`, and sample after each of them."""
         decoder = self.decoder
         positions = self.positions
         page_size = self.page_size
-        page_index = (positions // page_size).long()[:, None].expand(len(self.page_tables), -1, 1)
-        pages = self.page_tables.gather(2, page_index)[:, :, 0]
-        slots = pages.long() * page_size + positions % page_size  # [pools, batch_size]
+        page_index = (positions // page_size).long().view(self.batch_size, self.width)
+        pages = self.page_tables.gather(2, page_index.expand(len(self.page_tables), -1, -1))
+        slots = pages.flatten(1).long() * page_size + positions % page_size  # [pools, rows]
         batch = ForwardBatch(
             self.tokens,
             positions,
@@ -128,16 +148,9 @@ class DecodeLoop:
             )
         hidden = decoder(batch)
         logits = decoder.logits(hidden, decoder.lm_head)
-        uniforms = self.uniforms[self.step][0]
-        tokens, logprobs, checksums = sample(
+        return sample(
             logits, self.sampling, uniforms, self.truncates, decoder.kernels, decoder.ranks.tp
         )
-        self.sampled_tokens.index_copy_(0, self.step, tokens[None])
-        self.logprobs.index_copy_(0, self.step, logprobs[None])
-        self.logit_checksums.index_copy_(0, self.step, checksums[None])
-        self.tokens.copy_(tokens)
-        positions += 1
-        self.step += 1
 
     def _copy_inputs(self, chunks: list[Chunk]) -> None:
         """Pad the chunks to the batch size, and copy them into the static buffers."""
@@ -153,17 +166,19 @@ class DecodeLoop:
                 page_tables[pool, row, : len(pages)] = pages
             uniforms[: chunk.num_samples, row] = chunk.uniforms
         samplings = [chunk.sampling for chunk in chunks] + [Sampling()] * num_padding
+        sampling = SamplingTensors.of(samplings, torch.device("cpu"))
+        width = self.width
 
         copies: list[tuple[Tensor, np.ndarray | Tensor]] = [
-            (self.tokens, tokens),
-            (self.positions, positions),
+            (self.tokens, tokens.repeat(width)),
+            (self.positions, (positions[:, None] + np.arange(width, dtype=np.int32)).ravel()),
             (self.page_tables, page_tables),
             (self.uniforms, uniforms),
-            *zip(self.sampling, SamplingTensors.of(samplings, torch.device("cpu")), strict=True),
+            *zip(self.sampling, (v.numpy().repeat(width) for v in sampling), strict=True),
         ]
         if self.decoder.mrope_axes is not None:
             offsets = [_rope_offset(chunk) for chunk in chunks]
-            copies.append((self.rope_offsets, np.pad(offsets, (0, num_padding))))
+            copies.append((self.rope_offsets, np.pad(offsets, (0, num_padding)).repeat(width)))
         if self.state_metadata is not None:
             slots = np.array([chunk.state_source for chunk in chunks] + [NO_SLOT] * num_padding)
             copies.append((self.state_metadata.sources, slots))
@@ -185,13 +200,15 @@ class DecodeLoop:
 
 
 def _padding_metadata(
-    kind: AttentionKind, limits: Limits, batch_size: int, device: torch.device
+    kind: AttentionKind, limits: Limits, batch_size: int, width: int, device: torch.device
 ) -> AttentionMetadata:
     """Allocate the attention metadata of a decode batch in which every row is still padding."""
-    spans = [Span(0, 1, np.zeros(limits.pages_per_sequence))] * batch_size
+    spans = [Span(0, width, np.zeros(limits.pages_per_sequence))] * batch_size
     metadata = AttentionMetadata.of(
         spans, limits.page_size, kind.queries_per_kv, SMALL_TILE_ROWS, device
     )
+    if width > 1:  # the kernels for shared prefixes and long sequences take one token of each
+        return metadata
     shared = None
     if batch_size >= _MIN_SHARED_PREFIX_BATCH:
         shared = SharedPrefix(

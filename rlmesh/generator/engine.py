@@ -21,6 +21,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from rlmesh.generator.cache_manager import HybridCacheManager, placeholder_spec
 from rlmesh.generator.decoding import DecodeLoop
+from rlmesh.generator.draft_corpus import Corpus, DraftText
+from rlmesh.generator.draft_loop import DraftLoop, corpus_room
+from rlmesh.generator.drafter import Drafter
 from rlmesh.generator.request_state import RequestState
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.state_slots import StateSlots
@@ -48,6 +51,9 @@ class _RunnerExecutor(Executor):
     A step ends by starting to decode its sequences' next tokens, so that the device samples while
     the scheduler's Python runs. No later schedule can make those tokens wrong, because each
     depends on its own sequence alone.
+
+    The scheduler never hears of drafts, whose keys go to the pages that it reserves ahead. It
+    caches a page only once sampled tokens have filled it, and so overwritten any rejected ones.
     """
 
     supported_tasks = ("generate",)
@@ -64,6 +70,9 @@ class _RunnerExecutor(Executor):
         self._states = states
         self._state_slots = state_slots
         self._in_flight: tuple[list[RequestState], DecodeLoop] | None = None
+        self._drafter = None  # with multi-step decoding, the device finds the drafts
+        if self._limits.draft_tokens and not self._limits.decode_steps:
+            self._drafter = Drafter(self._limits, runner.decoder.spec)
         super().__init__(vllm_config)
 
     def _init_executor(self) -> None:
@@ -153,15 +162,31 @@ class _RunnerExecutor(Executor):
         return chunks
 
     def _prefill(self, batch: list[tuple[RequestState, Chunk]]) -> None:
-        """Run the chunks, and leave a pending token with each request whose chunk is its last."""
+        """Run the chunks, and leave pending tokens with each request whose chunk is its last."""
         if not batch:
             return
-        output = self._runner.prefill([chunk for _, chunk in batch])
-        sampled = [state for state, chunk in batch if chunk.num_samples]
-        for row, state in enumerate(sampled):
-            state.pending = output.select(np.s_[row : row + 1])
+        chunks = [chunk for _, chunk in batch]
+        sampling = {index: state for index, (state, chunk) in enumerate(batch) if chunk.num_samples}
+        states = list(sampling.values())
+        all_drafts: list[list[int]] = [[] for _ in states]
+        if self._drafter:
+            max_drafts = [len(state.unused_uniforms) - 1 for state in states]
+            all_drafts = self._drafter.propose(_draft_texts(states), max_drafts)
+        for (index, state), drafts in zip(sampling.items(), all_drafts, strict=True):
+            if drafts:
+                chunks[index] = state.with_drafts(chunks[index], drafts)
+
+        output = self._runner.prefill(chunks)
+        row = 0
+        next_tokens = []
+        for state, drafts in zip(states, all_drafts, strict=True):
+            state.accept(output.select(np.s_[row : row + len(drafts) + 1]), drafts)
+            next_tokens.append(output.tokens[row])
+            row += len(drafts) + 1
             if not state.logprobs:
                 self._drop_pages_before_windows(state)
+        if self._drafter:
+            self._drafter.learn(next_tokens)
 
     def _drop_pages_before_windows(self, state: RequestState) -> None:
         """Null the entries that a prefix hit of the whole prompt would have left null.
@@ -179,9 +204,13 @@ class _RunnerExecutor(Executor):
     def _start_decode(self, states: list[RequestState]) -> None:
         if not states:
             return
-        num_steps = self._limits.decode_steps
-        chunks = [state.chunk(len(state.tokens) - 1, 1, num_steps) for state in states]
-        self._in_flight = (states, self._runner.decode(chunks))
+        limits = self._limits
+        num_samples = limits.max_new_tokens
+        chunks = [state.chunk(len(state.tokens) - 1, 1, num_samples) for state in states]
+        corpus = None
+        if limits.draft_tokens:
+            corpus = Corpus.of(_draft_texts(states), corpus_room(limits))
+        self._in_flight = (states, self._runner.decode(chunks, corpus))
 
     def _collect_decode(self) -> None:
         """Wait for the decoding that the last step started, and make its tokens pending."""
@@ -190,8 +219,18 @@ class _RunnerExecutor(Executor):
         states, decode_loop = self._in_flight
         self._in_flight = None
         output = decode_loop.collect()
+        counts = [len(state.unused_uniforms) for state in states]
+        if isinstance(decode_loop, DraftLoop):
+            counts, logs = decode_loop.collect_drafts()
+            for state, log in zip(states, logs, strict=False):
+                log[:, 0] += state.num_sampled
+                state.draft_log.append(log)
         for row, state in enumerate(states):
-            state.pending = output.select(np.s_[row, : len(state.unused_uniforms)])
+            state.pending = output.select(np.s_[row, : counts[row]])
+
+
+def _draft_texts(states: list[RequestState]) -> list[DraftText]:
+    return [state.draft_text for state in states if state.draft_text is not None]
 
 
 class _MultiStepScheduler(Scheduler):

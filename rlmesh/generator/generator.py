@@ -12,6 +12,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import Request as EngineRequest
 
 from rlmesh.errors import RunError
+from rlmesh.generator.draft_corpus import DraftGroups
 from rlmesh.generator.outbox import Outbox
 from rlmesh.generator.request_state import RequestState
 from rlmesh.generator.runner import ModelRunner
@@ -35,6 +36,7 @@ class Generator:
         self.version = 0
         self._states: dict[str, RequestState] = {}  # of the unfinished requests, by id
         self._outbox = Outbox()
+        self._draft_groups = DraftGroups()
         self.engine = start_engine(runner, self._states)
         self._last_prompt: tuple[str, list[int]] | None = None  # its cache salt and its tokens
         self._last_prompt_hashes: list[Any] = []
@@ -88,10 +90,12 @@ class Generator:
 
     def _add_request(self, request_id: str, request: Request) -> None:
         assert 0 < len(request.prompt) <= self.limits.max_context - request.max_tokens
-        uniforms = noise(request.noise_key, request.max_tokens)
+        resumed = request.resumed_tokens
+        uniforms = noise(request.noise_key, resumed + request.max_tokens)[resumed:]
         token_ids = np.asarray(request.prompt).tolist()
         images = ImagePositions(token_ids, request.images) if request.images else None
-        self._states[request_id] = RequestState(request, uniforms, list(token_ids), images)
+        text = self._draft_groups.add(request.prompt) if self.limits.draft_tokens else None
+        self._states[request_id] = RequestState(request, uniforms, list(token_ids), images, text)
         if images:
             # The prefix cache goes by token ids, so vLLM is given an id of its own for each image.
             for image, positions in images.images:
@@ -150,8 +154,9 @@ class Generator:
             return None
         # A token is at least one byte. One more is taken, as decoding may strip a leading space.
         window = max(len(text.encode()) for text in stop_texts) + 1
+        turn_start = len(state.request.prompt) - state.request.resumed_tokens
         for length in range(old_length + 1, new_length + 1):
-            tail = state.tokens[max(length - window, len(state.request.prompt)) : length]
+            tail = state.tokens[max(length - window, turn_start) : length]
             if any(text in self._tokenizer.decode(tail) for text in stop_texts):
                 return length
         return None

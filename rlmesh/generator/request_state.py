@@ -1,9 +1,11 @@
 """What the generator keeps of a request in flight, beside vLLM's own record of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from rlmesh.generator.draft_corpus import DraftText
 from rlmesh.generator.types import Chunk, SamplerOutput
 from rlmesh.kernels.state_metadata import NO_SLOT
 from rlmesh.models.vision.inputs import ImagePositions
@@ -18,15 +20,22 @@ class RequestState:
     uniforms: np.ndarray  # [max_tokens, 2]
     tokens: list[int]  # prompt included; multi-step decoding may run past the request's end
     images: ImagePositions | None
+    draft_text: DraftText | None  # None if drafts are off
     logprobs: list[np.ndarray] = field(default_factory=list)  # an array for each engine step
     logit_checksums: list[np.ndarray] = field(default_factory=list)
     page_tables: list[list[int]] = field(default_factory=list)  # one for each pool of pages
     state_slot: int = NO_SLOT  # that has the recurrent state after the tokens computed so far
     pending: SamplerOutput | None = None  # sampled, but not yet handed to the scheduler
+    # Arrays [passes, 3]: the tokens sampled before each pass, its drafts, and those accepted.
+    draft_log: list[np.ndarray] = field(default_factory=list)
+
+    @property
+    def num_sampled(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
 
     @property
     def unused_uniforms(self) -> np.ndarray:
-        return self.uniforms[len(self.tokens) - len(self.request.prompt) :]
+        return self.uniforms[self.num_sampled :]
 
     def chunk(self, start: int, num_tokens: int, num_samples: int) -> Chunk:
         """Return a run of tokens. If it ends the sequence, it asks for up to `num_samples` more."""
@@ -44,6 +53,23 @@ class RequestState:
             state_destination=self.state_slot,
         )
 
+    def with_drafts(self, chunk: Chunk, drafts: Sequence[int]) -> Chunk:
+        """Append drafts to the chunk that ends the sequence, and ask for a sample after each."""
+        end = len(self.tokens) + len(drafts)
+        return chunk._replace(
+            tokens=[*chunk.tokens, *drafts],
+            uniforms=self.unused_uniforms[: len(drafts) + 1],
+            images=self.images.for_span(chunk.start, end) if self.images else None,
+        )
+
+    def accept(self, output: SamplerOutput, drafts: Sequence[int]) -> None:
+        """Make the samples pending, up to and including the first that differs from its draft."""
+        if drafts:
+            num_accepted = int((output.tokens[:-1] == drafts).cumprod().sum())
+            self.draft_log.append(np.array([[self.num_sampled, len(drafts), num_accepted]]))
+            output = output.select(np.s_[: num_accepted + 1])
+        self.pending = output
+
     def commit_pending(self) -> list[int]:
         """Append the pending tokens, if there are any, to the sequence, and return them."""
         if self.pending is None:
@@ -52,6 +78,8 @@ class RequestState:
         self.tokens += new_tokens
         self.logprobs.append(self.pending.logprobs)
         self.logit_checksums.append(self.pending.logit_checksums)
+        if self.draft_text is not None:
+            self.draft_text.extend(self.pending.tokens)
         self.pending = None
         return new_tokens
 
@@ -66,4 +94,14 @@ class RequestState:
         tokens = np.array(self.tokens[len(self.request.prompt) : length], np.int32)
         logprobs = np.concatenate(self.logprobs)[: len(tokens)]
         checksums = np.concatenate(self.logit_checksums)[: len(tokens)].astype(np.uint16)
-        return RequestOutput(tokens, logprobs, checksums, finish, version)
+        drafts = self._count_drafts(len(tokens))
+        return RequestOutput(tokens, logprobs, checksums, finish, version, *drafts)
+
+    def _count_drafts(self, num_tokens: int) -> tuple[int, int]:
+        """Return the drafts, and those accepted, of the passes that gave the first `num_tokens`."""
+        if not self.draft_log:
+            return 0, 0
+        log = np.concatenate(self.draft_log)
+        first_tokens, num_drafted, num_accepted = log[log[:, 0] < num_tokens].T
+        num_kept = np.minimum(num_accepted, num_tokens - first_tokens)
+        return int(num_drafted.sum()), int(num_kept.sum())

@@ -1,13 +1,17 @@
 """Run scheduled chunks through the decoder and its caches. Nothing here imports vLLM."""
 
+from dataclasses import replace
 from enum import Enum, auto
-from itertools import chain
+from functools import cached_property
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
 
 from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.decoding import DecodeLoop, graph_batch_size
+from rlmesh.generator.draft_corpus import Corpus
+from rlmesh.generator.draft_loop import DraftLoop, allocate_corpus
 from rlmesh.generator.prefill_order import forward_passes
 from rlmesh.generator.sampler import SamplingTensors, sample
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
@@ -28,6 +32,9 @@ class _Command(Enum):
     END_LAST_STEP = auto()  # none is
 
 
+_Message = tuple[_Command, list[Chunk], Corpus | None]
+
+
 class ModelRunner:
     """One rank's model and caches. All ranks use the same pages and slots, each for its own heads.
 
@@ -37,22 +44,26 @@ class ModelRunner:
 
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self.decoder = decoder
-        self.limits = limits
         self._world = decoder.ranks.world
         self.layout = CacheLayout(decoder, limits)
+        # A recurrent state cannot be taken back to before a rejected draft.
+        self.limits = replace(limits, draft_tokens=0) if self.layout.has_states else limits
         self.caches = self.layout.allocate(decoder.device)
         self.graphs = Graphs() if _supports_cuda_graphs(decoder) else None
         self.decode_loops: dict[tuple[int, bool], DecodeLoop] = {}  # by batch size and truncation
 
     def prefill(self, chunks: list[Chunk]) -> SamplerOutput:
-        """Run chunks of any length, and sample one token for each chunk that has uniforms."""
+        """Run chunks of any length, and sample after each one's last `num_samples` tokens."""
         self._broadcast(_Command.PREFILL, chunks)
         return self._prefill(chunks)
 
-    def decode(self, chunks: list[Chunk]) -> DecodeLoop:
-        """Start to decode from chunks of one token. Collect the result before the next call."""
-        self._broadcast(_Command.DECODE, chunks)
-        return self._decode(chunks)
+    def decode(self, chunks: list[Chunk], corpus: Corpus | None) -> DecodeLoop:
+        """Start to decode from chunks of one token. Collect the result before the next call.
+
+        `corpus` is where drafts come from, if the limits have any.
+        """
+        self._broadcast(_Command.DECODE, chunks, corpus)
+        return self._decode(chunks, corpus)
 
     def end_step(self, has_unfinished_requests: bool) -> None:
         """Let the other ranks return from `run_as_worker`."""
@@ -62,19 +73,21 @@ class ModelRunner:
     def run_as_worker(self) -> bool:
         """Repeat rank 0's calls up to its `end_step`. Return whether any request is unfinished."""
         while True:
-            command, chunks = self._receive()
+            command, chunks, corpus = self._receive()
             if command is _Command.PREFILL:
                 self._prefill(chunks)
             elif command is _Command.DECODE:
-                self._decode(chunks)
+                self._decode(chunks, corpus)
             else:
                 return command is _Command.END_STEP
 
-    def _broadcast(self, command: _Command, chunks: list[Chunk]) -> None:
-        self._world.broadcast_object((command, chunks))
+    def _broadcast(
+        self, command: _Command, chunks: list[Chunk], corpus: Corpus | None = None
+    ) -> None:
+        self._world.broadcast_object((command, chunks, corpus))
 
-    def _receive(self) -> tuple[_Command, list[Chunk]]:
-        placeholder: tuple[_Command, list[Chunk]] = (_Command.END_LAST_STEP, [])
+    def _receive(self) -> _Message:
+        placeholder: _Message = (_Command.END_LAST_STEP, [], None)
         return self._world.broadcast_object(placeholder)
 
     @torch.no_grad()
@@ -86,10 +99,10 @@ class ModelRunner:
             passes = forward_passes(chunks, self.limits.page_size)
         # Nothing is read back between the passes, so each is launched while the last one runs.
         hidden = [decoder(self._pack([chunks[index] for index in indices])) for indices in passes]
-        to_sample = [index for index in chain(*passes) if chunks[index].num_samples]
+        to_sample = [index for index in chain(*passes) for _ in range(chunks[index].num_samples)]
         if not to_sample:
             return SamplerOutput(np.empty(0), np.empty(0), np.empty(0))
-        uniforms = np.stack([chunks[index].uniforms[0] for index in to_sample])
+        uniforms = np.concatenate([chunks[index].uniforms for index in chain(*passes)])
         output = sample(
             decoder.logits(torch.cat(hidden), decoder.lm_head),
             SamplingTensors.of([chunks[index].sampling for index in to_sample], device),
@@ -99,10 +112,10 @@ class ModelRunner:
             decoder.ranks.tp,
         )
         on_host = SamplerOutput(*(values.cpu().numpy() for values in output))
-        return on_host.select(np.argsort(to_sample))
+        return on_host.select(np.argsort(to_sample, kind="stable"))
 
     def _pack(self, chunks: list[Chunk]) -> ForwardBatch:
-        """Return the batch of one forward pass, which wants the last row of each sampling chunk."""
+        """Return the batch of one forward pass, which wants the rows that are sampled after."""
         decoder = self.decoder
         device = decoder.device
         page_size = self.limits.page_size
@@ -110,8 +123,11 @@ class ModelRunner:
         pools = [_spans(chunks, pool) for pool in range(len(self.layout.pool_windows))]
         lengths = [len(chunk.tokens) for chunk in chunks]
         tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
-        last_rows = np.cumsum(lengths) - 1
-        is_sampling = [chunk.num_samples > 0 for chunk in chunks]
+        sampled_rows = [
+            row
+            for chunk, end in zip(chunks, accumulate(lengths), strict=True)
+            for row in range(end - chunk.num_samples, end)
+        ]
         slots = [to_device(_slot_mapping(spans, page_size), device) for spans in pools]
         attn_metadata = {
             kind: AttentionMetadata.of(
@@ -132,7 +148,7 @@ class ModelRunner:
             to_device(tokens, device),
             to_device(positions_of(pools[0]), device),
             attn_metadata,
-            logits_indices=to_device(last_rows[is_sampling], device),
+            logits_indices=to_device(np.array(sampled_rows, np.int64), device),
             caches=self.caches,
             slot_mappings={window: slots[pool] for window, pool in pool_by_window.items()},
             state_metadata=state_metadata,
@@ -140,7 +156,7 @@ class ModelRunner:
         )
 
     @torch.no_grad()
-    def _decode(self, chunks: list[Chunk]) -> DecodeLoop:
+    def _decode(self, chunks: list[Chunk], corpus: Corpus | None) -> DecodeLoop:
         batch_size = graph_batch_size(len(chunks)) if self.graphs else len(chunks)
         truncates = _any_truncates(chunks)
         key = (batch_size, truncates)
@@ -148,12 +164,25 @@ class ModelRunner:
             if self.graphs is None:
                 # Batches are then not padded, and buffers for every size would pile up.
                 self.decode_loops.clear()
-            self.decode_loops[key] = DecodeLoop(
-                self.decoder, self.caches, self.limits, batch_size, truncates, self.graphs
-            )
+            self.decode_loops[key] = self._new_loop(batch_size, truncates)
         loop = self.decode_loops[key]
+        if isinstance(loop, DraftLoop):
+            assert corpus is not None
+            loop.set_corpus(corpus)
         loop.launch(chunks)
         return loop
+
+    def _new_loop(self, batch_size: int, truncates: bool) -> DecodeLoop:
+        arguments = (self.decoder, self.caches, self.limits, batch_size, truncates)
+        has_drafts = self.limits.draft_tokens > 0
+        loop = DraftLoop(*arguments, self._corpus) if has_drafts else DecodeLoop(*arguments)
+        if self.graphs is not None:
+            loop.capture(self.graphs)
+        return loop
+
+    @cached_property
+    def _corpus(self) -> torch.Tensor:
+        return allocate_corpus(self.limits, self.decoder.device)
 
 
 def _supports_cuda_graphs(decoder: Decoder) -> bool:

@@ -23,11 +23,26 @@ class Limits:
     cache_tokens: int = 0  # the capacity of the KV cache, in each layer with full attention
     window_cache_tokens: int = 0  # and in each layer with a sliding window
     cache_states: int = 0  # the recurrent states that are held, of sequences and of prefixes
+    draft_tokens: int = 0  # the most drafts that a forward pass verifies for one sequence
+    adapts_drafts: bool = False  # take only those that pay; needs `decode_steps` to be 0
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The most tokens that a sequence samples while the scheduler runs."""
+        # Each needs its pages in advance, and few sequences get more than three tokens a pass.
+        return self.decode_steps * min(self.draft_tokens + 1, 3)
+
+    @property
+    def max_sampled_rows(self) -> int:
+        """The most rows of logits in one forward pass."""
+        return self.max_sequences * (1 if self.adapts_drafts else self.draft_tokens + 1)
 
     @property
     def max_positions(self) -> int:
         """The most positions that a sequence uses, as one that ends early still runs every step."""
-        return self.max_context + self.decode_steps
+        if not self.decode_steps:
+            return self.max_context
+        return self.max_context + self.decode_steps + self.draft_tokens
 
     @property
     def pages_per_sequence(self) -> int:
@@ -36,6 +51,8 @@ class Limits:
     @property
     def lookahead_tokens(self) -> int:
         """The tokens past a step's own that need pages: those it returns, and those it starts."""
+        if self.draft_tokens:
+            return 2 * self.max_new_tokens + self.draft_tokens
         return max(2 * self.decode_steps - 1, 0)
 
     @property
@@ -72,7 +89,7 @@ class SamplerOutput(NamedTuple):
 class Chunk(NamedTuple):
     """The tokens of one sequence that a step computes."""
 
-    tokens: list[int]
+    tokens: list[int]  # in a prefill that samples n tokens, the last n - 1 are drafts
     start: int  # the position of the first token in its sequence
     page_tables: list[list[int]]  # the sequence's pages in each pool
     sampling: Sampling

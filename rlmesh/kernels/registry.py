@@ -22,6 +22,7 @@ from rlmesh.kernels import (
     routing,
     softcap,
     softmax,
+    suffix_match,
     swiglu,
     truncation,
     xformers,
@@ -77,6 +78,7 @@ class Kernels:
     weighted_softmax: Callable[[Tensor, float, Sequence[softmax.SoftmaxTerm]], Tensor]
     entropy: Callable[[Tensor, float, Tensor], Tensor]
     find_cutoff: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cutoff]
+    find_drafts: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
     adamw: Callable[[Tensor, Tensor, Tensor, Tensor, AdamWStep], None]
     tile_rows: int  # of an attention tile in prefill and training
     capturable: bool  # nothing syncs with the host, so a CUDA graph can hold a forward pass
@@ -162,6 +164,7 @@ def _portable_kernels(operand_dtype: torch.dtype, dense_matmul: Matmul | None = 
         entropy=softmax.entropy_torch,
         find_cutoff=partial(truncation.find_cutoff_torch, compute_dtype=compute_dtype),
         adamw=adamw.adamw_torch,
+        find_drafts=suffix_match.find_drafts_torch,
         tile_rows=attention.SMALL_TILE_ROWS,
         capturable=False,
         fused=False,
@@ -198,6 +201,7 @@ KERNELS = {
         weighted_softmax=softmax.weighted_softmax,
         entropy=softmax.entropy,
         find_cutoff=truncation.find_cutoff,
+        find_drafts=suffix_match.find_drafts,
         adamw=adamw.adamw,
         tile_rows=128,
         capturable=True,

@@ -65,7 +65,8 @@ def _process_environment(config: Config) -> dict[str, str]:
     variables = dict(_LOOPBACK_VARIABLES) if _is_one_machine(config.cluster) else {}
     # torch then asks for huge pages of host memory, which spares most page faults.
     variables["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
-    if config.rollout.staleness:  # roles then compete for cores, and an idle thread must not spin
+    # Roles that work at the same time compete for cores, and an idle thread must not spin.
+    if config.rollout.staleness and not config.rollout.tokens_per_version:
         variables["OMP_WAIT_POLICY"] = "passive"
     return variables
 

@@ -63,8 +63,9 @@ class CacheSizer:
         return min(workload.prompt_tokens + workload.new_tokens, self._limits.max_context)
 
     def _reserved(self, num_tokens: int) -> int:
-        """Add to a sequence's tokens what partly filled pages and multi-step decoding reserve."""
-        return num_tokens + 2 * (self._limits.page_size + self._limits.decode_steps)
+        """Add to a sequence's tokens what partly filled pages, decoding and drafts reserve."""
+        limits = self._limits
+        return num_tokens + 2 * (limits.page_size + limits.max_new_tokens) + limits.draft_tokens
 
     def _sized(self, num_sequences: int, cache_tokens: int) -> Limits:
         """Return limits with `cache_tokens`, and with this many sequences' windows and states."""

@@ -48,8 +48,9 @@ class MemoryEstimator:
 
     def generator_bytes(self, limits: Limits) -> int:
         caches = CacheLayout(self._decoder, limits).num_bytes
-        num_logits = limits.max_sequences * self._decoder.vocab_shard.size
-        prefill = self._inference_bytes(limits.max_step_tokens, num_logits)
+        num_logits = limits.max_sampled_rows * self._decoder.vocab_shard.size
+        num_drafts = limits.max_sampled_rows - limits.max_sequences
+        prefill = self._inference_bytes(limits.max_step_tokens + num_drafts, num_logits)
         # The CUDA graphs have a memory pool of their own, so the logits exist a second time.
         return prefill + self._logits_bytes(num_logits) + caches
 

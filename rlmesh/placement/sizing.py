@@ -26,6 +26,8 @@ from rlmesh.placement.placement import JudgeModel, Placement
 from rlmesh.placement.roles import Role, RoleKind, assign_devices, candidate_slots, replica_name
 from rlmesh.types import Sampling
 
+_MAX_ADAPTIVE_DRAFTS = 8
+
 
 def plan_placement(
     config: Config,
@@ -58,7 +60,7 @@ def plan_placement(
         kind: MemoryEstimator(decoder, hardware.device, truncates)
         for kind, decoder in decoders.items()
     }
-    smallest = generator_limits(hardware.device, rollout.max_context)
+    smallest = generator_limits(hardware.device, rollout.max_context, config.generator.draft_tokens)
     default_microbatch_tokens = 1024 if hardware.device == "cpu" else 16384
     microbatch_tokens = config.trainer.microbatch_tokens or default_microbatch_tokens
     max_pass_tokens = max(microbatch_tokens, rollout.max_context)
@@ -134,9 +136,10 @@ def size_judge(
     return JudgeModel(spec, kernels, limits, sharding, rank_bytes, judge.replicas)
 
 
-def generator_limits(device_type: str, max_context: int) -> Limits:
+def generator_limits(device_type: str, max_context: int, draft_tokens: int | None = 0) -> Limits:
     """Return the engine's sizes for this type of device, with the smallest caches."""
     on_cpu = device_type == "cpu"
+    adapts_drafts = on_cpu and draft_tokens is None
     return Limits(
         max_context=max_context,
         max_sequences=128 if on_cpu else 1024,
@@ -145,6 +148,8 @@ def generator_limits(device_type: str, max_context: int) -> Limits:
         decode_steps=0 if on_cpu else 16,
         # Only whole pages are shared, so each sample of a group recomputes its prompt's last page.
         page_size=4 if on_cpu else 16,
+        draft_tokens=min(_MAX_ADAPTIVE_DRAFTS if adapts_drafts else draft_tokens or 0, max_context),
+        adapts_drafts=adapts_drafts,
     )
 
 
@@ -210,7 +215,7 @@ def _check_shared_devices(roles: list[Role], hardware: Hardware) -> None:
 def _workload(config: Config, typical_prompt_tokens: int) -> Workload:
     """Return one replica's share of a step."""
     rollout = config.rollout
-    is_multi_turn = any(task.tools or task.episode for task in tasks_of(config))
+    is_multi_turn = any(t.tools or t.environment or t.episode for t in tasks_of(config))
     new_tokens = 2 * rollout.max_turns * rollout.max_tokens if is_multi_turn else rollout.max_tokens
     return Workload(
         num_sequences=ceil(rollout.prompts / config.generator.replicas) * rollout.group_size,

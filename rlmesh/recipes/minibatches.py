@@ -44,19 +44,25 @@ def episodes_to_check(
 ) -> list[Sample]:
     """Return the samples of a few episodes that no on-policy forward pass will see.
 
-    Of a stale batch those are any `rollout.rescore`, and at least one. Of a fresh one they are
-    one from each later minibatch, and one of the episodes that are not trained on.
+    Of the stale episodes those are any `rollout.rescore`, and at least one. Of the fresh ones they
+    are one from each later minibatch, and one of those that are not trained on.
     """
     sampled = [episode for episode in batch.episodes if episode.sampled_tokens]
     rng = np.random.default_rng([config.seed, batch.step])
-    if batch.is_stale:
-        order = rng.permutation(len(sampled))[: max(config.rollout.rescore, 1)]
-        chosen = [sampled[number] for number in sorted(order)]
-    else:
-        trained = {id(episode) for minibatch in minibatches for episode in minibatch.episodes}
-        kinds = [minibatch.episodes for minibatch in minibatches[1:]]
-        kinds.append([episode for episode in sampled if id(episode) not in trained])
-        chosen = [episodes[rng.integers(len(episodes))] for episodes in kinds if episodes]
+
+    def is_stale(episode: ArrayEpisode) -> bool:
+        return batch.is_stale and episode.version != batch.step - 1
+
+    stale = list(filter(is_stale, sampled))
+    order = rng.permutation(len(stale))[: max(config.rollout.rescore, 1)]
+    chosen = [stale[number] for number in sorted(order)]
+
+    trained = {id(episode) for minibatch in minibatches for episode in minibatch.episodes}
+    kinds = [minibatch.episodes for minibatch in minibatches[1:]]
+    kinds.append([episode for episode in sampled if id(episode) not in trained])
+    for episodes in kinds:
+        if fresh := [episode for episode in episodes if not is_stale(episode)]:
+            chosen.append(fresh[rng.integers(len(fresh))])
     return [sample for episode in chosen for sample in episode.samples]
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from rlmesh.samples import is_left_out
+from rlmesh.samples import ArrayEpisode, is_left_out
 from rlmesh.steps import StepLog
 from rlmesh.timing import Stopwatch
 from rlmesh.types import Episode, ForwardBackwardResult, Metrics, OptimStepResult
@@ -74,11 +74,19 @@ def episode_metrics(
         "sampled_tokens": num_tokens,
         "mean_length": mean(episode.sampled_tokens for episode in episodes),
         "sampled_tokens_per_second": num_tokens / stopwatch.seconds["generate"],
+        "draft_acceptance": _draft_acceptance(episodes),
         "cut_off_episodes": sum(episode.finish == "length" for episode in episodes),
         "left_out_episodes": sum(map(is_left_out, episodes)),
         "failed_rewards": sum(bool(episode.errors) for episode in episodes),
         "tied_groups": sum(len(rewards) == 1 for rewards in group_rewards.values()),
     }
+
+
+def _draft_acceptance(episodes: Sequence[Episode]) -> float | None:
+    """Return the share of the drafted tokens that were accepted, or None if there were none."""
+    sampled = [episode for episode in episodes if isinstance(episode, ArrayEpisode)]
+    num_drafted = sum(episode.num_drafted for episode in sampled)
+    return sum(episode.num_accepted for episode in sampled) / num_drafted if num_drafted else None
 
 
 def step_metrics(
@@ -100,10 +108,19 @@ def step_metrics(
         line["kl"] = log.kl
     line |= batch.stopwatch.metrics()
     line |= {"skipped_prompts": batch.skipped_prompts, "lr": log.lr}
-    parities = [*log.parities, *(result.parity for result, _ in log.updates)]
-    if checked := [parity for parity in parities if parity is not None]:
-        key = "stale_logprob_gap" if batch.is_stale else "logprob_gap"
-        line[key] = float(np.max([parity.logprob_gap for parity in checked]))
+    if batch.unfinished is not None:
+        line["unfinished_groups"] = len(batch.unfinished)
+    # An update checks only the tokens of the present weights.
+    in_updates = [result.parity for result, _ in log.updates if result.parity is not None]
+    besides = [parity for parity in log.parities if parity is not None]
+    checked = besides + in_updates
+    by_key = {"logprob_gap": checked}
+    if batch.is_stale:
+        by_key = {"logprob_gap": in_updates, "stale_logprob_gap": besides}
+    for key, parities in by_key.items():
+        if parities:
+            line[key] = float(np.max([parity.logprob_gap for parity in parities]))
+    if checked:
         line["checked_tokens"] = sum(parity.checked_tokens for parity in checked)
         line["mismatched_tokens"] = sum(parity.mismatched_tokens for parity in checked)
     return line | {"seconds": seconds, "sync_bytes": sync_bytes}

@@ -14,6 +14,8 @@ from rlmesh.report.charts import Changes, Runs, curve_names, curves, timeline
 _MAX_STEPS = 16  # whose groups are shown
 _MAX_GROUPS = 8  # of a step
 _MAX_EPISODES = 16  # of a group
+_MAX_MESSAGES = 60  # of a prompt or of an episode, half from each end
+_MAX_CALLS = 16  # of a message
 _MAX_IMAGES = 8  # of a prompt
 _MAX_CHARACTERS = 3000  # shared between the messages of a prompt or of an episode
 _MIN_CHARACTERS = 200  # of a message
@@ -34,6 +36,9 @@ td:last-child { width: 65% } small { opacity: .7 }
 .held-out summary { padding: 0; font-size: 13px } .note { font-size: 13px; opacity: .7 }
 li { overflow-wrap: anywhere }
 pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 13px }
+.message { margin: 3px 0; padding: 1px 8px 3px; border-left: 3px solid #8886; background: #8881 }
+.message.assistant { border-color: #0072b2; background: #0072b218 }
+.message.tool { margin-left: 20px } .message.result { border-color: #cc79a7 }
 img { margin: 6px 6px 0 0; outline: 1px solid #8884 }
 .up { color: #009e73 } .down { color: #d55e00 }
 .warning { border-left: 4px solid #e69f00; padding: 4px 10px; background: #e69f0022 }
@@ -138,8 +143,10 @@ def prompt_html(episode: dict[str, Any]) -> str:
 
 
 def turns_html(episode: dict[str, Any]) -> str:
-    """Return all that follows an episode's prompt, with its judges' verdicts."""
+    """Return all that follows an episode's prompt, with its result and its judges' verdicts."""
     turns = episode["messages"][episode["prompt_messages"] :]
+    if "result" in episode:
+        turns.append({"role": "result", "content": _as_text(episode["result"])})
     for name, verdict in episode.get("verdicts", {}).items():
         turns.append({"role": f"verdict of {name}", "content": verdict})
     return messages_html(turns)
@@ -201,23 +208,51 @@ def _episode_html(episode: dict[str, Any]) -> str:
 
 
 def messages_html(messages: list[dict[str, Any]]) -> str:
-    """Return each message's reasoning, text and tool calls. A lone answer gets no label."""
+    """Return the messages as a conversation. A lone answer gets no label and no frame."""
     max_characters = max(_MAX_CHARACTERS // max(len(messages), 1), _MIN_CHARACTERS)
-    parts = []
+    blocks = []
     for message in messages:
-        calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
-        texts = {
-            "reasoning": message.get("reasoning_content"),
-            message["role"]: message["content"],
-            "calls": "\n".join(json.dumps(call, default=str) for call in calls),
-        }
-        shown = {label: str(text) for label, text in texts.items() if text}
-        is_lone_answer = len(messages) == 1 and list(shown) == ["assistant"]
-        for label, text in shown.items():
+        role = message["role"]
+        parts = _labelled_parts(message)
+        is_lone_answer = len(messages) == 1 and [label for label, _ in parts] == ["assistant"]
+        html = ""
+        for label, text in parts:
             if not is_lone_answer:
-                parts.append(f"<small>{escape_text(label)}</small>")
-            parts.append(f"<pre>\n{escape_text(cut_middle(text, max_characters))}</pre>")
-    return "".join(parts)
+                html += f"<small>{escape_text(label[:100])}</small>"
+            html += f"<pre>\n{escape_text(cut_middle(text, max_characters))}</pre>"
+        kind = role if role in ("assistant", "tool", "result") else ""
+        blocks.append(html if is_lone_answer else f'<div class="message {kind}">{html}</div>')
+    if len(blocks) > _MAX_MESSAGES:
+        note = f'<div class="note">{len(blocks) - _MAX_MESSAGES:,} more messages</div>'
+        blocks[_MAX_MESSAGES // 2 : -_MAX_MESSAGES // 2] = [note]
+    return "".join(blocks)
+
+
+def _labelled_parts(message: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return a message's reasoning, its text and its tool calls, as far as it has them."""
+    speaker = message["role"]
+    if speaker == "tool" and message.get("name"):
+        speaker = f"{message['name']} returns"
+    texts = {"reasoning": message.get("reasoning_content"), speaker: message["content"]}
+    parts = [(label, str(text)) for label, text in texts.items() if text]
+    for call in (message.get("tool_calls") or [])[:_MAX_CALLS]:
+        function = call.get("function", call)
+        parts.append((f"calls {function.get('name')}", _arguments_text(function.get("arguments"))))
+    return parts or [(speaker, "")]
+
+
+def _arguments_text(arguments: Any) -> str:
+    """Return a line for each argument. A text keeps its own lines, so that code can be read."""
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        return _as_text(arguments)
+    return "\n".join(f"{name}: {_as_text(value)}" for name, value in arguments.items())
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def cut_middle(text: str, max_characters: int) -> str:

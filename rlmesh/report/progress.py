@@ -21,6 +21,7 @@ _STEP_FORMATS = {
     "logprob_gap": "",
     "stale_logprob_gap": "",
     "retired_rows": "",
+    "unfinished_groups": "",
 }
 
 

@@ -68,7 +68,8 @@ class Recorder:
         self._held_out_html = held_out_section(self.folder.eval_episodes, self.metrics)
         if checkpoint is self.folder.first_checkpoint:
             self._constant_rewards.recall(self.metrics)
-        if checkpoint and step not in self._group_sections.sections:
+        has_episodes = checkpoint is not None and checkpoint.metrics.get("episodes") != 0
+        if has_episodes and step not in self._group_sections.sections:
             logger.warning(f"episodes.jsonl does not reach step {step}; it goes on from there")
 
     async def catch_up(self) -> None:

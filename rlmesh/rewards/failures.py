@@ -31,6 +31,12 @@ class Failures:
         else:
             self._failed.setdefault(function, []).append((f"on {place}: {detail}", kind))
 
+    def add(self, other: "Failures") -> None:
+        """Take in the outcomes that have been noted in `other`."""
+        self._returned |= other._returned
+        for function, failed in other._failed.items():
+            self._failed.setdefault(function, []).extend(failed)
+
     def with_set_reward(self, episode: _Episode, functions: Sequence[RewardFunction]) -> _Episode:
         """Return an episode of the finished batch, with the set reward if that is its due.
 

@@ -53,6 +53,14 @@ class Signature:
         self.columns = [name for name in self.required if name not in built_in]
         self.optional_columns = [n for n in self.names if n not in (*self.required, *built_in)]
         self.sees_whole_row = self.takes_all or "row" in self.names
+        self.takes_environment = False
+
+    def offer_environment(self, name: str, table: Table) -> None:
+        """Have the argument `name` get the task's environment, unless a column has that name."""
+        if name in self.names and not any(name in Columns(row) for row in table.rows):
+            self.takes_environment = True
+            self.columns = [column for column in self.columns if column != name]
+            self.optional_columns = [column for column in self.optional_columns if column != name]
 
     def arguments(self, row: Columns, /, **built_in: Any) -> dict[str, Any]:
         """Return the keyword arguments for one call. A built-in name wins over a column."""
@@ -102,6 +110,16 @@ class RewardFunction(Remote):
                     f"so is all of a prompt's episodes, and also for one episode's {min(single)!r}"
                     "; read that from each of group.episodes"
                 )
+
+    def offer_environment(self, table: Table) -> None:
+        """Let the function ask for its episode's `environment`, or a group's `environments`."""
+        signature = self.signature
+        signature.offer_environment("environments" if self.takes_group else "environment", table)
+        if self.takes_group and self._missing_columns(table, ["environment"]):
+            raise ConfigError(
+                f"{signature.label} scores a group, in which each episode has an environment of "
+                "its own; ask for 'environments', which is a list of them"
+            )
 
     def arguments(self, context: GroupContext, episodes: Sequence[Episode]) -> dict[str, Any]:
         """Return the arguments of a call on one episode, or on a group if it takes that."""

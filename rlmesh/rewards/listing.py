@@ -9,8 +9,10 @@ from rlmesh.config.task import Reward
 from rlmesh.errors import ConfigError, name_of
 from rlmesh.rewards.adapted import TrlReward, VerlReward
 from rlmesh.rewards.adapters import TrlFunction, VerlFunction
+from rlmesh.rewards.code_grading import unit_tests
 from rlmesh.rewards.function import RewardFunction
 from rlmesh.rewards.judge import JudgeReward
+from rlmesh.workers.sandbox import check_sandbox
 
 
 def reward_functions(reward: Reward, field: str) -> list[RewardFunction]:
@@ -26,6 +28,8 @@ def reward_functions(reward: Reward, field: str) -> list[RewardFunction]:
         name = str(key or _default_name(grader))
         if name in rewards:
             raise ConfigError(f"{field} has two rewards named {name!r}; name them in a dict")
+        if getattr(grader, "func", grader) is unit_tests:  # or a partial of it
+            check_sandbox()
         if isinstance(grader, Judge):
             rewards[name] = JudgeReward(grader, name, weight)
         elif isinstance(grader, TrlFunction):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlmesh.steps import RewardInfo
 from rlmesh.types import Episode
 
-_ANSWER_GRADERS = ("exact_match", "math_answer")
+_ANSWER_GRADERS = ("exact_match", "math_answer", "unit_tests")
 _PENALTIES = ("length_penalty",)
 _FULL_REWARD = 1.0
 

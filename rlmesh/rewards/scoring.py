@@ -12,6 +12,7 @@ from rlmesh.rewards.function import GroupContext, RewardFunction
 from rlmesh.rewards.judge import Ask, CutOffVerdict, JudgeReward, NoVerdictError
 from rlmesh.samples import raw_completion_of
 from rlmesh.types import Episode
+from rlmesh.workers.instances import Instance
 from rlmesh.workers.outcomes import Outcome
 from rlmesh.workers.pool import Pool
 
@@ -38,6 +39,7 @@ class Scorer:
     failures: Failures
     ask: Ask | None = None  # needed only for judges
     pace: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)  # before each piece of work
+    environments: Sequence[Instance | None] = ()  # by the episode's index in its group
 
     async def score(self, episodes: Sequence[_Episode]) -> list[_Episode]:
         """Score episodes that have already ended."""
@@ -137,7 +139,11 @@ class Scorer:
         return [(kind, item) for item in value]
 
     async def _call(self, function: RewardFunction, episodes: Sequence[Episode]) -> Outcome:
-        kind, value = await self.pool.call(function, function.arguments(self.context, episodes))
+        arguments = function.arguments(self.context, episodes)
+        if function.signature.takes_environment:
+            kind, value = await self._call_with_environments(function, arguments, episodes)
+        else:
+            kind, value = await self.pool.call(function, arguments)
         if kind == "invalid":
             expected = "a finite number, None, or a dict with one of those as its 'score'"
             if function.takes_group:
@@ -149,6 +155,21 @@ class Scorer:
                 f"it must return {expected}"
             )
         return kind, value
+
+    async def _call_with_environments(
+        self, function: RewardFunction, arguments: dict[str, Any], episodes: Sequence[Episode]
+    ) -> Outcome:
+        """Call a reward where its episode's environment lives, or one of a group on copies."""
+        instances = [instance for e in episodes if (instance := self.environments[e.episode])]
+        if not function.takes_group:
+            [instance] = instances
+            arguments["environment"] = instance.reference
+            return await asyncio.wrap_future(self.pool.call_on(instance, function, arguments))
+        copies = await asyncio.gather(*(self.pool.evaluate(one, _itself) for one in instances))
+        for kind, value in copies:
+            if kind != "returned":
+                return kind, f"it gets copies of the environments, and one failed:\n{value}"
+        return await self.pool.call(function, arguments | {"environments": [v for _, v in copies]})
 
     def _with_rewards(self, episode: _Episode, results: _Results) -> _Episode:
         """Return the episode with its results. Its sum stays None if a reward has failed."""
@@ -183,6 +204,10 @@ class Scorer:
             errors=errors,
             reward=total,
         )
+
+
+def _itself(environment: Any) -> Any:
+    return environment
 
 
 def _can_be_scored(episode: Episode) -> bool:

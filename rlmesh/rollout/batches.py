@@ -1,6 +1,7 @@
 """The queue of each step's scored episodes, which are sampled as soon as their weights exist."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from rlmesh.samples import ArrayEpisode, Sample
 from rlmesh.steps import Batch, StepLog
 from rlmesh.timing import Stopwatch
 from rlmesh.types import Streaks
+
+logger = logging.getLogger(__name__)
 
 ReferenceLogprobs = Callable[[list[Sample]], Awaitable[list[np.ndarray]]]
 
@@ -57,6 +60,11 @@ class BatchQueue:
         It passes over the rows that were retired by step n - 1 - staleness, and raises
         AllRowsRetired if those are all.
         """
+        if log.unfinished:
+            logger.warning(
+                f"the unfinished groups of rows {[group.row for group in log.unfinished]} are not "
+                "trained on, as rollout.tokens_per_version is no longer set"
+            )
         furthest_step = min(log.step + self._config.rollout.staleness, log.last_step)
         position = log.position
         for step in range(log.step, max(furthest_step, log.step) + 1):
@@ -84,8 +92,16 @@ class BatchQueue:
         self, step: int, position: tuple[int, ...], streaks: Sequence[Streaks]
     ) -> _PendingBatch:
         """Draw a step's prompts, and begin to sample their episodes in the background."""
+        staleness = self._config.rollout.staleness
+        active = await asyncio.to_thread(active_rows, streaks, step - 1 - staleness)
+        batch, prompts = await self._draw(step, position, active)
+        return _PendingBatch(batch, asyncio.create_task(self._fill(batch, prompts, active)))
+
+    async def _draw(
+        self, step: int, position: tuple[int, ...], active: ActiveRows
+    ) -> tuple[Batch, list[Prompt]]:
+        """Return a step's batch, still empty, and its prompts."""
         config = self._config
-        active = await asyncio.to_thread(active_rows, streaks, step - 1 - config.rollout.staleness)
         # On a thread, as images take time to fetch and decode.
         drawn = await asyncio.to_thread(
             draw_prompts, self._tasks, config.seed, position, config.rollout.prompts, active
@@ -100,7 +116,19 @@ class BatchQueue:
             skipped_prompts=sum(drawn.skipped),
             stopwatch=Stopwatch(self._run_start_s),
         )
-        return _PendingBatch(batch, asyncio.create_task(self._fill(batch, drawn.prompts, active)))
+        return batch, drawn.prompts
+
+    async def _draw_replacements(
+        self, step: int, round_index: int, count: int, active: ActiveRows
+    ) -> list[Prompt]:
+        """Return the prompts of one round of resampling: `count`, but at most `rollout.prompts`."""
+        config = self._config
+        num_rounds = Algorithm.of(config.algorithm).resamples
+        first_index = ((step - 1) * num_rounds + round_index) * config.rollout.prompts
+        count = min(count, config.rollout.prompts)
+        return await asyncio.to_thread(
+            draw_replacements, self._tasks, config.seed, first_index, count, active
+        )
 
     async def _fill(self, batch: Batch, prompts: list[Prompt], active: ActiveRows) -> None:
         """Sample and score a group for each prompt, and choose the groups to train on.
@@ -114,11 +142,8 @@ class BatchQueue:
             num_missing = num_groups - sum(map(has_reward_variance, batch.groups))
             if num_missing <= 0:
                 break
-            first_index = ((batch.step - 1) * num_rounds + round_index) * num_groups
-            count = min(2 * num_missing, num_groups)
-            replacements = await asyncio.to_thread(
-                draw_replacements, self._tasks, self._config.seed, first_index, count, active
-            )
+            count = 2 * num_missing
+            replacements = await self._draw_replacements(batch.step, round_index, count, active)
             await self._add_groups(batch, replacements, RngStream.RESAMPLE)
         usable = [group for group in batch.groups if not num_rounds or has_reward_variance(group)]
         batch.groups_to_train = usable[:num_groups]

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,9 +20,10 @@ from rlmesh.rollout.episode_function import run_episode_function
 from rlmesh.rollout.pacing import Pacer
 from rlmesh.rollout.prompts import Prompt
 from rlmesh.rollout.split import Split
-from rlmesh.samples import ArrayEpisode, Sample
+from rlmesh.rollout.tools import EpisodeTools, close_all
+from rlmesh.samples import ArrayEpisode, Sample, version_starts
 from rlmesh.timing import Stopwatch
-from rlmesh.types import Request, RequestOutput, Sampling
+from rlmesh.types import Image, Request, RequestOutput, Sampling
 from rlmesh.workers.pool import Pool
 
 
@@ -42,13 +44,21 @@ class RngStream(IntEnum):
 
 
 class GeneratorGroup(Protocol):
-    """The access of one group of episodes to a generator, at one version of the weights."""
+    """The access of one group of episodes, or of one episode, to a generator."""
 
     async def sample(self, request: Request) -> RequestOutput:
         """Sample one turn."""
 
     def end_episode(self) -> None:
         """Release the place of an episode that will make no more requests."""
+
+
+class StartedGroup(NamedTuple):
+    """The work that is under way for one prompt."""
+
+    generating: list[asyncio.Task[ArrayEpisode]]
+    scoring: asyncio.Task[list[ArrayEpisode]]
+    tools: list[EpisodeTools]
 
 
 def sampling_of(config: RolloutConfig, temperature: float) -> Sampling:
@@ -92,6 +102,7 @@ class Rollout:
         generating: list[asyncio.Task[ArrayEpisode]] = []
         scoring: list[asyncio.Task[list[ArrayEpisode]]] = []  # for each group
         phases: list[asyncio.Task[None]] = []
+        groups: list[StartedGroup] = []
 
         async def wait_for_generation() -> None:
             episodes = await stopwatch.measure("generate", asyncio.gather(*generating))
@@ -106,14 +117,16 @@ class Rollout:
             with stopwatch.phase("generate"):
                 for group_index, prompt in enumerate(prompts, first_group):
                     await self.pacer.wait()
-                    group = self._start_group(prompt, group_index, group_size, failures)
-                    generating += group
-                    scoring.append(asyncio.create_task(self._score(prompt, group, failures)))
+                    # A group's episodes share a generator and its cache.
+                    places = [self.open_group(group_size)] * group_size
+                    groups.append(self.start_group(prompt, group_index, places, failures))
+                    generating += groups[-1].generating
+                    scoring.append(groups[-1].scoring)
             phases.append(asyncio.create_task(wait_for_generation()))
             phases.append(asyncio.create_task(wait_for_rewards()))
             await asyncio.gather(*phases)
         finally:
-            await _cancel_all([*phases, *generating, *scoring])
+            await stop_groups(groups, phases)
         episodes = [
             failures.with_set_reward(episode, self.splits[prompt.task].rewards)
             for prompt, task in zip(prompts, scoring, strict=True)
@@ -122,20 +135,29 @@ class Rollout:
         failures.review()
         return episodes
 
-    def _start_group(
-        self, prompt: Prompt, group_index: int, group_size: int, failures: Failures
-    ) -> list[asyncio.Task[ArrayEpisode]]:
-        """Start a task for each episode of a prompt. They share a generator and its cache."""
-        group = self.open_group(group_size)
+    def _tools_for(self, prompt: Prompt, episode_index: int) -> EpisodeTools:
+        split = self.splits[prompt.task]
+        row = split.table[prompt.row] if split.tools.owners and prompt.row is not None else None
+        key = (self.seed, int(self.rng_stream), prompt.draw_index, episode_index)
+        return EpisodeTools(split.tools, self.pool, row, key)
+
+    def start_group(
+        self, prompt: Prompt, group_index: int, places: Sequence[GeneratorGroup], failures: Failures
+    ) -> StartedGroup:
+        """Start an episode of the prompt on each of the places, and their scoring."""
+        tools = [self._tools_for(prompt, index) for index in range(len(places))]
         prompt_tokens = np.array(prompt.tokens, np.int32)
         tasks = []
-        for episode_index in range(group_size):
+        for episode_index, (place, own_tools) in enumerate(zip(places, tools, strict=True)):
             task = asyncio.create_task(
-                self._generate(prompt, prompt_tokens, group_index, episode_index, group, failures)
+                self._generate(
+                    prompt, prompt_tokens, group_index, episode_index, place, own_tools, failures
+                )
             )
-            task.add_done_callback(lambda _: group.end_episode())
+            task.add_done_callback(partial(_end_episode, place))
             tasks.append(task)
-        return tasks
+        scoring = asyncio.create_task(self._score(prompt, tasks, tools, failures))
+        return StartedGroup(tasks, scoring, tools)
 
     async def _generate(
         self,
@@ -144,6 +166,7 @@ class Rollout:
         group_index: int,
         episode_index: int,
         group: GeneratorGroup,
+        tools: EpisodeTools,
         failures: Failures,
     ) -> ArrayEpisode:
         """Sample all the turns of one episode, and return it without scores.
@@ -152,18 +175,31 @@ class Rollout:
         """
         split = self.splits[prompt.task]
         sampling = sampling_of(self.config, self.temperature)
+        num_drafted = 0
+        num_accepted = 0
 
-        async def sample_turn(tokens: np.ndarray, max_tokens: int, turn: int) -> RequestOutput:
+        async def sample_turn(
+            tokens: np.ndarray,
+            max_tokens: int,
+            turn: int,
+            stop: tuple[str, ...],
+            images: tuple[Image, ...],
+            earlier_tokens: int,
+        ) -> RequestOutput:
+            nonlocal num_drafted, num_accepted
             request = Request(
                 prompt=tokens,
                 max_tokens=max_tokens,
                 sampling=sampling,
                 noise_key=(self.seed, int(self.rng_stream), prompt.draw_index, episode_index, turn),
                 end_tokens=self.chat.end_tokens,
-                stop_texts=self.config.stop,
-                images=prompt.images,
+                stop_texts=stop,
+                images=images,
+                earlier_tokens=earlier_tokens,
             )
             output = await group.sample(request)
+            num_drafted += output.num_drafted
+            num_accepted += output.num_accepted
             await self.pacer.wait()
             return output
 
@@ -172,35 +208,49 @@ class Rollout:
             prompt=prompt,
             prompt_tokens=prompt_tokens,
             chat=self.chat,
-            tools=split.tools,
+            tools=tools,
             pool=self.pool,
             config=self.config,
             sampling=sampling,
             sample_turn=sample_turn,
         )
         result = None
+        await tools.open()
         with suppress(EpisodeEnded):
+            transcript.check_tools()
             if split.episode_function is None or prompt.row is None:
                 await transcript.answer()
             else:
-                result = await run_episode_function(transcript, split, prompt.row, failures)
+                result = await run_episode_function(
+                    transcript, split, prompt.row, failures, self.pacer
+                )
+        if tools.has_failed:
+            transcript.finish = "error"
+        tools.note(failures, "a prompt" if prompt.row is None else split.table.place(prompt.row))
 
         num_sampled = [int(np.count_nonzero(sample.mask)) for sample in transcript.samples]
-        label = f"row {prompt.row}, group {group_index}, episode {episode_index}"
+        label = _label(prompt.row, group_index, episode_index)
         samples = [
             _as_part_of_episode(sample, label, other_tokens=sum(num_sampled) - count)
             for sample, count in zip(transcript.samples, num_sampled, strict=True)
         ]
+        starts = [
+            (n, *start) for n, sample in enumerate(samples) for start in version_starts(sample)
+        ]
+        first_version = min((version for *_, version in starts), default=None)
         return ArrayEpisode(
             task=split.task.name,
             row=prompt.row,
             group=group_index,
             episode=episode_index,
-            version=samples[0].version if samples else None,
+            version=first_version,
+            cuts=tuple(start for start in starts if start[-1] != first_version),
             messages=transcript.messages,
-            prompt_messages=len(prompt.messages),
+            prompt_messages=transcript.num_prompt_messages,
             samples=samples or [Sample(prompt_tokens, np.full(len(prompt_tokens), np.nan))],
             num_sampled=sum(num_sampled),
+            num_drafted=num_drafted,
+            num_accepted=num_accepted,
             completion=transcript.messages[-1]["content"] if samples else "",
             decode_last_turn=transcript.last_turn_decoder() if samples else str,
             finish=transcript.finish,
@@ -209,7 +259,23 @@ class Rollout:
         )
 
     async def _score(
-        self, prompt: Prompt, generating: list[asyncio.Task[ArrayEpisode]], failures: Failures
+        self,
+        prompt: Prompt,
+        generating: list[asyncio.Task[ArrayEpisode]],
+        tools: list[EpisodeTools],
+        failures: Failures,
+    ) -> list[ArrayEpisode]:
+        """Return a group's episodes with their rewards, once their environments are closed."""
+        episodes = await self._with_rewards(prompt, generating, tools, failures)
+        await close_all(tools)
+        return episodes
+
+    async def _with_rewards(
+        self,
+        prompt: Prompt,
+        generating: list[asyncio.Task[ArrayEpisode]],
+        tools: list[EpisodeTools],
+        failures: Failures,
     ) -> list[ArrayEpisode]:
         """Return a group's episodes with their rewards, unless its prompt comes from no row."""
         split = self.splits[prompt.task]
@@ -223,18 +289,53 @@ class Rollout:
             max_steps=self.max_steps,
         )
         scorer = Scorer(
-            self.pool, split.rewards, context, failures, self.ask_judge, self.pacer.wait
+            self.pool,
+            split.rewards,
+            context,
+            failures,
+            self.ask_judge,
+            self.pacer.wait,
+            [own_tools.environment for own_tools in tools],
         )
         return await scorer.score_as_they_end(generating)
 
 
-async def _cancel_all(tasks: list[asyncio.Task[Any]]) -> None:
+def in_group(episode: ArrayEpisode, group: int) -> ArrayEpisode:
+    """Return the episode with another number for its group, by which errors name it too."""
+    label = _label(episode.row, group, episode.episode)
+    samples = [
+        replace(sample, origin=sample.origin and replace(sample.origin, label=label))
+        for sample in episode.samples
+    ]
+    return replace(episode, group=group, samples=samples)
+
+
+async def stop_groups(groups: list[StartedGroup], waiters: Sequence[asyncio.Future[Any]]) -> None:
+    """Cancel what is left of the groups and of their waiters, and close their environments."""
+    generating = [task for group in groups for task in group.generating]
+    try:
+        await _cancel_all([*waiters, *generating, *(group.scoring for group in groups)])
+    finally:
+        for group in groups:
+            for own_tools in group.tools:
+                own_tools.close()
+
+
+async def _cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
     """Cancel the tasks that are still running, and wait until they have ended."""
     if unfinished := [task for task in tasks if task.cancel()]:
         await asyncio.wait(unfinished)
     for task in tasks:
         if not task.cancelled():
             task.exception()  # only the first is raised, and asyncio would log the others
+
+
+def _end_episode(place: GeneratorGroup, task: asyncio.Task[ArrayEpisode]) -> None:
+    place.end_episode()
+
+
+def _label(row: int | None, group: int, episode: int) -> str:
+    return f"row {row}, group {group}, episode {episode}"
 
 
 def _as_part_of_episode(sample: Sample, label: str, other_tokens: int) -> Sample:

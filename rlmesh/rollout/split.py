@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -20,9 +20,8 @@ from rlmesh.rewards.function import (
 )
 from rlmesh.rewards.listing import reward_functions
 from rlmesh.rollout.digests import digest
-from rlmesh.rollout.tools import Tools
+from rlmesh.rollout.tools import Tools, warn_of_shared_state
 from rlmesh.types import Columns, Message
-from rlmesh.workers.remote import is_async
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ _RANDOMNESS_TRIALS = 64
 class EpisodeFunction(NamedTuple):
     """A task's `episode`, and the columns that it asks for."""
 
-    function: Callable[..., Awaitable[Any]]
+    function: Callable[..., Any]
     signature: Signature
 
 
@@ -68,7 +67,13 @@ class Split:
         episode_function = None
         if task.episode is not None:
             episode_function = _episode_function(task.episode, field)
-        signatures = _signatures(rewards, episode_function)
+        tools = Tools(task.tools, task.environment)
+        if not held_out or task.data is None:
+            warn_of_shared_state(task.tools, field)
+        # SFT's training rows need the environment's schemas, and none of its columns.
+        is_played = held_out or not with_answers
+        environment = tools.environment.signature if tools.environment and is_played else None
+        signatures = _signatures(rewards, episode_function, environment)
 
         columns = [column for signature in signatures for column in signature.columns]
         prompt_column = task.prompt if isinstance(task.prompt, str) else None
@@ -85,13 +90,17 @@ class Split:
             prompt=prompt_column,
             encoding=task.encoding,
         )
-        _bind(table, rewards, episode_function)
-        return Split(task, table, rewards, Tools(task.tools), episode_function)
+        _bind(table, rewards, episode_function, environment)
+        return Split(task, table, rewards, tools, episode_function)
 
     @property
     def signatures(self) -> list[Signature]:
-        """The signatures of the rewards, and then that of the episode function if there is one."""
-        return _signatures(self.rewards, self.episode_function)
+        """The signatures of the rewards, and of any episode function and environment."""
+        return _signatures(self.rewards, self.episode_function, self._environment)
+
+    @property
+    def _environment(self) -> Signature | None:
+        return self.tools.environment.signature if self.tools.environment else None
 
     def value_of(self, field: Literal["prompt", "completion"], row: int, values: Columns) -> Any:
         """Return what that field of the task, a column or a function, gives for a row's values."""
@@ -123,7 +132,7 @@ class Split:
 
     def context(self, row: int, messages: list[Message], is_text: bool) -> GroupContext:
         """Return what the rewards may know of a row. `is_text` is the form of its own prompt."""
-        has_turns = bool(self.task.tools or self.task.episode)
+        has_turns = bool(self.tools.schemas or self.task.episode)
         stays_text = is_text and len(messages) == 1 and not has_turns
         return GroupContext(
             row=self.table[row],
@@ -137,13 +146,13 @@ class Split:
 
         This is for a resumed run, in which the functions have worked before.
         """
-        for signature in self.signatures:
+        for signature in (*self.signatures, *(owner.signature for owner in self.tools.owners)):
             signature.has_returned = True
 
     def with_reward(self, reward: Reward) -> "Split":
         """Return a copy that is scored by `reward`, whose columns the rows must have."""
         rewards = reward_functions(reward, "reward")
-        _bind(self.table, rewards, None)
+        _bind(self.table, rewards, None, self._environment)
         return replace(self, task=replace(self.task, reward=reward), rewards=rewards)
 
 
@@ -181,28 +190,39 @@ def _check_types(task: Task, field: str) -> None:
 
 
 def _episode_function(function: Any, field: str) -> EpisodeFunction:
-    if not is_async(function) or not inspect.signature(function).parameters:
-        raise ConfigError(f"{field}.episode must be an `async def play(chat, <columns>)`")
+    if not callable(function) or not inspect.signature(function).parameters:
+        raise ConfigError(f"{field}.episode must be a function `play(chat, <columns>)`")
     label = f"episode function {name_of(function)}"
     return EpisodeFunction(function, Signature(function, label, ["row"], skip=1))
 
 
 def _signatures(
-    rewards: list[RewardFunction], episode_function: EpisodeFunction | None
+    rewards: list[RewardFunction],
+    episode_function: EpisodeFunction | None,
+    environment: Signature | None,
 ) -> list[Signature]:
     signatures = [function.signature for function in rewards]
     if episode_function is not None:
         signatures.append(episode_function.signature)
+    if environment is not None:
+        signatures.append(environment)
     return signatures
 
 
 def _bind(
-    table: Table, rewards: list[RewardFunction], episode_function: EpisodeFunction | None
+    table: Table,
+    rewards: list[RewardFunction],
+    episode_function: EpisodeFunction | None,
+    environment: Signature | None,
 ) -> None:
     """Tell the rewards their rows. Raise ConfigError if one lacks a column that is needed."""
     for reward in rewards:
         reward.bind(table)
-    signatures = _signatures(rewards, episode_function)
+        if environment is not None:
+            reward.offer_environment(table)
+    if environment is not None and episode_function is not None:
+        episode_function.signature.offer_environment("environment", table)
+    signatures = _signatures(rewards, episode_function, environment)
     readers = {column: signature.label for signature in signatures for column in signature.columns}
     for column, label in readers.items():
         for _ in table.column(column, label, BUILT_IN + UNLESS_COLUMNS):

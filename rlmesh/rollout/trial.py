@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 from rlmesh.chat import image_marks
 from rlmesh.chat.messages import as_messages
 from rlmesh.chat.prefix import split_prefix
+from rlmesh.chat.tool_text import HERMES
 from rlmesh.config.judge import Judge
 from rlmesh.errors import ConfigError
 from rlmesh.rewards.failures import Failures
@@ -16,7 +17,8 @@ from rlmesh.rewards.function import GroupContext, RewardFunction
 from rlmesh.rewards.scoring import Scorer
 from rlmesh.rollout.answered_rows import read_row
 from rlmesh.rollout.split import Split
-from rlmesh.types import Episode, Message, TokenSequence
+from rlmesh.rollout.tools import EpisodeTools, close_all
+from rlmesh.types import Episode, Finish, Message, TokenSequence
 from rlmesh.workers.pool import Pool
 
 if TYPE_CHECKING:
@@ -70,13 +72,52 @@ class Trial:
     ) -> tuple[list[Episode], list[str]]:
         """Return the texts as one group's scored episodes, and each failed function's error."""
         failures = Failures()
-        scorer = Scorer(pool, functions, self.context, failures, _ask_endpoint)
-        episodes = [self.episode(text, index) for index, text in enumerate(texts)]
         # On a thread, as a notebook's own has an event loop already.
         thread = ThreadPoolExecutor(1)
-        scoring = thread.submit(asyncio.run, scorer.score(episodes))
+        scoring = thread.submit(asyncio.run, self._score(pool, functions, texts, failures))
         thread.shutdown(wait=False)
         return scoring.result(), list(failures.descriptions())
+
+    async def _score(
+        self,
+        pool: Pool,
+        functions: Sequence[RewardFunction],
+        texts: Sequence[str],
+        failures: Failures,
+    ) -> list[Episode]:
+        split = self.split
+        row = split.table[self.row]
+        tools = [EpisodeTools(split.tools, pool, row, (index,)) for index in range(len(texts))]
+        environments = [own_tools.environment for own_tools in tools]
+        scorer = Scorer(
+            pool, functions, self.context, failures, _ask_endpoint, environments=environments
+        )
+        try:
+            episodes = []
+            for index, (text, own_tools) in enumerate(zip(texts, tools, strict=True)):
+                episode = self.episode(text, index)
+                if own_tools.environment is not None:
+                    episode = await self._in_environment(episode, own_tools)
+                    own_tools.note(failures, split.table.place(self.row))
+                episodes.append(episode)
+            return await scorer.score(episodes)
+        finally:
+            await close_all(tools)
+
+    async def _in_environment(self, episode: Episode, tools: EpisodeTools) -> Episode:
+        """Make the episode's environment, run the text's calls, and add their results."""
+        await tools.open()
+        if self.chat is None:
+            _, calls = HERMES.split(episode.completion, tools.schemas)
+        else:
+            sampled = episode.tokens[len(self.prompt_tokens) :]
+            _, calls = self.chat.parse(list(self.prompt_tokens), sampled, (), tools.schemas)
+        results = [
+            {"role": "tool", "name": str(call.name or ""), "content": await tools.run(call)}
+            for call in calls
+        ]
+        finish: Finish = "error" if tools.has_failed else "stop"
+        return replace(episode, messages=episode.messages + results, finish=finish)
 
     def episode(self, text: str, index: int = 0) -> Episode:
         """Return the episode in which the model has written `text`, and then ended its turn."""

@@ -43,7 +43,7 @@ _PROBE_TOOL = {
 def identity(plan: Plan) -> Identity:
     """Describe a run by what its model and its rewards see.
 
-    Rewards and episode functions count by name, so that a run can go on after one is corrected.
+    Users' functions and classes count by name, so that a run can go on after one is corrected.
     """
     names = [dataset.task_name for dataset in plan.train]
     record = model_identity(plan) | {
@@ -100,7 +100,7 @@ def _teacher_identity(plan: Plan) -> str | None:
 def _inputs(train: PromptDataset, all_held_out: list[PromptDataset]) -> Record:
     """Describe one task: its rows, how they are rendered, and its functions."""
     split = train.split
-    tools = [_PROBE_TOOL] if split.task.tools else []
+    tools = [_PROBE_TOOL] if split.tools.schemas else []
     held_out = {
         dataset.split.name: rows_identity(dataset)
         for dataset in all_held_out
@@ -112,7 +112,8 @@ def _inputs(train: PromptDataset, all_held_out: list[PromptDataset]) -> Record:
         "eval_data": unnamed,
         "system": split.task.system,
         "chat_format": digest([_rendered(train.chat, probe, tools) for probe in _PROBES]),
-        "tools": [name_of(tool) for tool in split.task.tools],
+        "tools": list(split.tools.entries),
+        "environment": split.task.environment and name_of(split.task.environment),
         "schemas": [digest(schema) for schema in split.tools.schemas],
         "reward": reward_names(split),
         "episode": split.task.episode and name_of(split.task.episode),
@@ -166,7 +167,7 @@ def _legacy_task(dataset: PromptDataset) -> Record:
         "images": task.images,
         "pictures": dataset.legacy_image_digest.hexdigest()[:16] if dataset.image_loader else None,
         "system": task.system,
-        "tools": [name_of(tool) for tool in task.tools],
+        "tools": list(split.tools.entries),
         "episode": task.episode and name_of(task.episode),
     }
 

@@ -64,7 +64,7 @@ class Loop:
         """
         progress = self.progress
         streaks = current_streaks(self.plan.train, progress.streaks, self._pass_reward)
-        log = StepLog(progress.step + 1, last_step, progress.position, streaks)
+        log = StepLog(progress.step + 1, last_step, progress.position, streaks, progress.unfinished)
         started = time.perf_counter()
         sent_bytes_before = self._versions.sent_bytes
         await self.recorder.catch_up()
@@ -112,8 +112,9 @@ class Loop:
         )
         line |= retired_metrics(tasks, streaks)
         self.recorder.record_step(line, log.batch.episodes, log.last_step)
-        idle_steps = 0 if log.has_updated else self.progress.idle_steps + 1
-        self.progress = Progress(log.step, log.batch.position, idle_steps, streaks)
+        idle_steps = 0 if log.has_updated else self.progress.idle_steps + bool(log.batch.groups)
+        unfinished = log.batch.unfinished or ()
+        self.progress = Progress(log.step, log.batch.position, idle_steps, streaks, unfinished)
 
     def _check_updates(self, log: StepLog, batch: Batch) -> None:
         """Warn of skipped updates, and raise RunError if too many steps in a row have made none."""
@@ -123,6 +124,9 @@ class Loop:
                     f"step {log.step} skips {num_skipped} of its {len(log.updates)} updates: the "
                     "gradient is not finite"
                 )
+            return
+        if not batch.groups:  # the staleness bounds the number of such steps in a row
+            logger.info(f"Step {log.step} makes no update, as none of its groups is whole yet.")
             return
         if log.updates:
             cause = "the gradient is not finite"

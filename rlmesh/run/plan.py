@@ -30,6 +30,7 @@ from rlmesh.placement.roles import RoleKind
 from rlmesh.placement.sizing import check_fits, generator_limits, plan_placement
 from rlmesh.report.sinks import check_sinks
 from rlmesh.rollout.datasets import DatasetBuilder
+from rlmesh.rollout.endpoint.server import listen
 from rlmesh.rollout.epochs import steps_for_epochs
 from rlmesh.rollout.images import ImageLoader
 from rlmesh.rollout.judges import Judges
@@ -120,13 +121,16 @@ def make_evaluation_plan(config: Config, dry_run: bool = False) -> Plan:
 def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = True) -> Plan:
     hardware = find_hardware(config, prefer_named_gpu=dry_run)
     check_cluster(config.cluster, hardware.hosts)
+    if any(task.episode for task in tasks_of(config)):
+        listen(config.rollout.endpoint_host).close()
     if trains:
         Algorithm.of(config.algorithm).check_loss(with_reference)
     train_splits, held_out_splits = _open_splits(config, trains)
     is_sft_run = config.algorithm.name == "sft" and bool(train_splits)
     with_generator = not is_sft_run or any(split.rewards for _, split in held_out_splits)
     chat, spec = open_policy(config)
-    if chat.uses_own_tool_protocol and any(task.tools for task in tasks_of(config)):
+    splits = [*train_splits.values(), *(split for _, split in held_out_splits)]
+    if chat.uses_own_tool_protocol and any(split.tools.schemas for split in splits):
         logger.info(
             "The chat template has no tools, so the prompts explain them and <tool_call> tags."
         )

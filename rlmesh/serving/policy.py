@@ -11,7 +11,7 @@ import numpy as np
 from rlmesh.algorithms.pickled_loss import PickledLoss
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
-from rlmesh.samples import Sample
+from rlmesh.samples import Sample, split_by_version
 from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.parity import ParityCheck
 from rlmesh.serving.trajectories import at_sampled_tokens, batch_size, trajectory_of
@@ -49,7 +49,10 @@ class Policy:
         return self._meshes.versions.newest
 
     def is_off_policy(self, sample: Sample) -> bool:
-        """Tell whether the sample is trained on with decoupled PPO, as it is stale or inexact."""
+        """Tell whether the sample is trained on with decoupled PPO, as it is stale or inexact.
+
+        That holds for all of a sample that was cut. Its current tokens then have a weight of 1.
+        """
         return sample.version not in (None, self.version) or not self._config.exact
 
     async def logprobs(self, samples: Sequence[Sample]) -> list[np.ndarray]:
@@ -76,7 +79,8 @@ class Policy:
         return found
 
     async def check_parity(self, samples: Sequence[Sample]) -> Parity | None:
-        """Score each sample with the weights of its own version, and compare."""
+        """Score each token with the weights of its own version, and compare."""
+        samples = [part for sample in samples for part in split_by_version(sample)]
         check = ParityCheck(self._config.exact)
         kept = sorted(self._meshes.versions.kept)
         for version in dict.fromkeys(sample.version for sample in samples):
@@ -120,8 +124,7 @@ class Policy:
                 trajectories, sampling, size, loss, accumulate
             ):
                 for index, scores in zip(indices[part], result.scores, strict=True):
-                    if self._is_current(samples[index]):
-                        check.add(samples[index], scores)
+                    self._check_current_tokens(check, samples[index], scores)
                     if return_logprobs:
                         logprobs[index] = at_sampled_tokens(scores.logprobs, samples[index])
                 by_start[part.start] = replace(result, scores=[])
@@ -156,6 +159,15 @@ class Policy:
         await self._meshes.guard.begin_update()
         await self._meshes.publish(version)
         self.is_published = True
+
+    def _check_current_tokens(
+        self, check: ParityCheck, sample: Sample, scores: TokenScores
+    ) -> None:
+        """Compare the masters' scores of a sample at those tokens that these very weights drew."""
+        newest = split_by_version(sample)[-1]
+        if self._is_current(newest):
+            is_own = newest.mask[sample.mask]
+            check.add(newest, TokenScores(scores.logprobs[is_own], scores.logit_checksums[is_own]))
 
     def _is_current(self, sample: Sample) -> bool:
         """Tell whether the masters are the very weights that drew the sample."""

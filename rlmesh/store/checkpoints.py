@@ -15,7 +15,7 @@ import numpy as np
 
 from rlmesh.durable import replace_text, set_aside, sync
 from rlmesh.errors import ConfigError
-from rlmesh.types import Metrics, Progress, Streaks
+from rlmesh.types import DrawnGroup, Metrics, Progress, Streaks
 
 logger = logging.getLogger(__name__)
 
@@ -140,6 +140,7 @@ def write_state(draft: Checkpoint, files: Files) -> None:
     state = {
         **draft.progress._asdict(),
         "streaks": [{"task": streaks.task, "key": streaks.key} for streaks in all_streaks],
+        "unfinished": [group._asdict() for group in draft.progress.unfinished],
         "updates": draft.updates,
         "versions": draft.versions,
         "identity": draft.identity,
@@ -194,7 +195,9 @@ def _read(path: Path) -> Checkpoint:
                 if found != state["files"][name]:
                     raise _DamagedError(f"{name} has changed")
         streaks = tuple(_read_streaks(path, **one) for one in state.get("streaks", ()))
-        progress = Progress(state["step"], tuple(state["position"]), state["idle_steps"], streaks)
+        unfinished = tuple(DrawnGroup(**one) for one in state.get("unfinished", ()))
+        position = tuple(state["position"])
+        progress = Progress(state["step"], position, state["idle_steps"], streaks, unfinished)
         return Checkpoint(
             path=path,
             progress=progress,

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+import pydantic
 
 from rlmesh.durable import sync
 from rlmesh.samples import ArrayEpisode
@@ -93,9 +94,30 @@ def first_line(step: int, episode: Episode) -> dict[str, Any]:
     """Return an episode's first line without its tokens. It alone has the messages and images."""
     line = _line(step, episode, 0)
     line |= {"messages": episode.messages, "prompt_messages": episode.prompt_messages}
+    if episode.result is not None:
+        line["result"] = _as_json(episode.result)
     if episode.images:
         line["images"] = [_listed(image, episode.episode == 0) for image in episode.images]
     return line
+
+
+def _as_json(result: Any) -> Any:
+    """Return an episode's result as JSON data that is the same in every run.
+
+    An unknown object is written as its type, since its text may hold its address.
+    """
+
+    def simpler(value: Any) -> Any:
+        if isinstance(value, pydantic.BaseModel):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else f"<{type(value).__name__}>"
+
+    if isinstance(result, str):
+        return result
+    try:
+        return json.loads(msgspec.json.encode(result, enc_hook=simpler, order="deterministic"))
+    except (TypeError, ValueError, RecursionError):  # such as a tuple as a key, or a cycle
+        return f"<{type(result).__name__}>"
 
 
 def _line(step: int, episode: Episode, sequence: int) -> dict[str, Any]:
@@ -124,6 +146,8 @@ def _training_lines(step: int, episodes: deque[ArrayEpisode]) -> Iterator[bytes]
         episode = episodes.popleft()
         for number, sample in enumerate(episode.samples):
             line = _line(step, episode, number) if number else first_line(step, episode)
+            if episode.cuts:
+                line["versions"] = [None if v < 0 else v for v in sample.versions.tolist()]
             yield _encoded(line, sample.tokens.tolist(), sample.logprobs.tolist())
 
 

@@ -214,9 +214,9 @@ def _inherit_rows(
 
 def _task_changes(task: str, old: Record, new: Record) -> Iterator[str]:
     """Yield a sentence for each difference between two records of a task, its rewards aside."""
-    for name in ("episode", "tools"):
-        if old[name] != new[name]:
-            yield _differs(f"{task}.{name}", old[name], new[name])
+    for name in ("episode", "environment", "tools"):
+        if old.get(name) != new.get(name):  # older folders record no environment
+            yield _differs(f"{task}.{name}", old.get(name), new.get(name))
     if old["tools"] == new["tools"]:
         for tool, before, now in zip(new["tools"], old["schemas"], new["schemas"], strict=True):
             if before != now:

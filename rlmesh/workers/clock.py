@@ -17,24 +17,41 @@ class Clock:
     """Counts while its call runs or waits, and stands still while another on its thread runs."""
 
     def __init__(self) -> None:
-        self._is_paused = False
+        self._num_pauses = 0
+        self._num_stops = 0
         self.restart()
 
     def restart(self) -> None:
         self._zero = time.monotonic() - _blocked.seconds
+        self._stopped_at_s = 0.0
 
     @property
     def elapsed_s(self) -> float:
-        return 0.0 if self._is_paused else time.monotonic() - _blocked.seconds - self._zero
+        if self._num_pauses:
+            return 0.0
+        if self._num_stops:
+            return self._stopped_at_s
+        return time.monotonic() - _blocked.seconds - self._zero
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Read zero during the block, and start again from zero after it."""
-        self._is_paused = True
+    def stopped(self) -> Iterator[None]:
+        """Stand still during the block, and go on from the same reading. Blocks may overlap."""
+        self._stopped_at_s = self.elapsed_s
+        self._num_stops += 1
         try:
             yield
         finally:
-            self._is_paused = False
+            self._num_stops -= 1
+            self._zero = time.monotonic() - _blocked.seconds - self._stopped_at_s
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Read zero during the block, and start again from zero after it. Blocks may overlap."""
+        self._num_pauses += 1
+        try:
+            yield
+        finally:
+            self._num_pauses -= 1
             self.restart()
 
     @contextlib.contextmanager

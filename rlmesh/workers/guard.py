@@ -13,6 +13,7 @@ import threading
 
 import psutil
 
+from rlmesh.workers import scratch
 from rlmesh.workers.worker import serve
 
 _PR_SET_PDEATHSIG = 1
@@ -28,6 +29,7 @@ def main(driver_pid: int, channel: int, status_file: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     while os.open(os.devnull, os.O_RDWR) < 2:  # in place of streams that the driver lacks
         pass
+    scratch_folder = scratch.reserve()
     pipes = {stream: os.pipe() for stream in (1, 2)}
     if (worker_pid := os.fork()) == 0:
         os.setsid()  # a signal to its group must not reach the guard
@@ -51,6 +53,7 @@ def main(driver_pid: int, channel: int, status_file: int) -> None:
         if worker_pid in _reap():
             break
     _kill_descendants(worker_pid)
+    scratch.remove(scratch_folder)
     for relay in relays:
         relay.join(_LAST_OUTPUT_S)
     os._exit(0)

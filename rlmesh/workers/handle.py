@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlmesh.errors import RunError
 from rlmesh.workers.channel import (
     GRACE_S,
     LOAD_TIMEOUT_S,
@@ -39,9 +40,14 @@ class Call:
     function: Remote
     arguments: dict[str, Any]
     is_alone: bool  # in its worker, so that it is known to be the cause if that fails
+    instance: int = 0  # the key of the instance that it is for, if any
     deaths: int = 0
     queued_at: float = field(default_factory=time.monotonic)
     outcome: Future[Outcome] = field(default_factory=Future)
+
+
+def cannot_load(function: Remote, problem: str) -> RunError:
+    return RunError(f"a worker process cannot load {function.kind} {function.name}: {problem}")
 
 
 class WorkerHandle(asyncio.Protocol):
@@ -92,7 +98,7 @@ class WorkerHandle(asyncio.Protocol):
             self._quiet_since = time.monotonic()
         self.calls[number] = call
         self.num_sent += 1
-        request = Request(number, function.id, function.kind, pickled, arguments)
+        request = Request(number, function.id, function.kind, pickled, arguments, call.instance)
         self._unsent.append(encode_request(request))
         self._flush()
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 # The second item is the result for "returned", and otherwise says what went wrong.
 Outcome = tuple[Literal["returned", "raised", "invalid", "lost"], Any]
-Kind = Literal["reward", "group reward", "tool"]
+Kind = Literal["reward", "group reward", "tool", "environment"]
 
 
 def timed_out(limit_s: float) -> Outcome:
@@ -21,7 +21,10 @@ def returned(value: Any, kind: Kind) -> Outcome:
     """Make a tool's value a text, a reward's a score, and a group reward's a list of scores.
 
     A score is a finite number, None, or a dict of numbers and texts with one of those as "score".
+    Of any other call on an environment, only a text is kept.
     """
+    if kind == "environment":
+        return "returned", value if isinstance(value, str) else None
     if kind == "tool":
         if isinstance(value, dict | list):
             return "returned", json.dumps(value, ensure_ascii=False, default=str)
@@ -59,7 +62,7 @@ def _finite_number(value: Any) -> float | None:
 
 
 def raised(error: BaseException, kind: Kind) -> Outcome:
-    """Describe a tool's error in a line for the model, and a reward's with its traceback."""
+    """Describe a tool's error in a line for the model, and any other with its traceback."""
     if kind == "tool":
         return "raised", f"{type(error).__name__}: {error}"
     frames = error.__traceback__

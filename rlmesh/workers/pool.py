@@ -8,13 +8,16 @@ import asyncio
 import os
 import threading
 from collections import deque
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
 import cloudpickle
 
 from rlmesh.errors import RunError
-from rlmesh.workers.handle import Call, WorkerHandle
+from rlmesh.workers import residents
+from rlmesh.workers.handle import Call, WorkerHandle, cannot_load
+from rlmesh.workers.instances import Hosts, Instance
 from rlmesh.workers.outcomes import Outcome, timed_out
 from rlmesh.workers.remote import Remote
 from rlmesh.workers.sources import Sources
@@ -22,12 +25,14 @@ from rlmesh.workers.sources import Sources
 _MAX_WORKERS = 8
 _MAX_CALLS_AT_ONCE = 256  # of async functions, in one worker
 _WATCH_S = 0.1  # between looks for stuck workers
+_EVALUATE = Remote(residents.evaluate, "environment", "call")
 
 
 class Pool:
     """Workers start when needed, and all run the user's modules as they were when the pool began.
 
     A worker has either one call alone, as every call of a plain function is, or many async calls.
+    Instances live in as many workers again.
     The pool works on a thread of its own, so a caller's busy event loop delays no time limit.
     """
 
@@ -36,6 +41,7 @@ class Pool:
         self._num_workers = num_workers or min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
         self._sources = Sources.read()
         self._workers: list[WorkerHandle] = []
+        self._hosts = Hosts(self._sources, timeout_s, self._num_workers)
         self._alone = deque[Call]()
         self._shared = deque[Call]()
         self._has_plain_calls = False
@@ -54,6 +60,38 @@ class Pool:
             self._loop.call_soon_threadsafe(self._queue, call)
         return await asyncio.wrap_future(call.outcome)
 
+    def call_on(
+        self, instance: Instance, function: Remote | None, arguments: dict[str, Any]
+    ) -> Future[Outcome]:
+        """Call the function in the instance's worker, after the instance's earlier calls.
+
+        Without a function, this only has the instance made.
+        """
+        return self._start(lambda: self._hosts.call(instance, function, arguments))
+
+    async def evaluate(
+        self, instance: Instance, function: Callable[..., Any], *args: Any
+    ) -> Outcome:
+        """Return a copy of what `function(object, *args)` returns or raises, or what failed."""
+        arguments = {"key": instance.key, "function": function, "args": args}
+        status, text = await asyncio.wrap_future(self.call_on(instance, _EVALUATE, arguments))
+        if status != "returned":
+            return status, text
+        return residents.loads(text, instance.factory.definitions)
+
+    def close_instance(self, instance: Instance) -> Future[Outcome]:
+        """Begin to close an instance. That goes on even if the future is cancelled."""
+        return self._start(lambda: self._hosts.close(instance))
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, Outcome]]) -> Future[Outcome]:
+        outcome = Future[Outcome]()
+        with self._lock:
+            if self._closing.done():
+                outcome.set_exception(RunError("the run has ended"))
+            else:
+                self._loop.call_soon_threadsafe(lambda: self._hosts.start(work(), outcome))
+        return outcome
+
     def close(self) -> None:
         """End the workers and all that they have started. Unanswered calls raise RunError."""
         with self._lock:
@@ -71,6 +109,7 @@ class Pool:
             await asyncio.wait([closing], timeout=_WATCH_S)
             for worker in [worker for worker in self._workers if worker.is_stuck()]:
                 self._replace(worker, is_stuck=True)
+            self._hosts.replace_stuck()
         unanswered = [*self._alone, *self._shared]
         for worker in self._workers:
             worker.hang_up()
@@ -79,6 +118,7 @@ class Pool:
             worker.stop()
         for call in filter(_is_wanted, unanswered):
             call.outcome.set_exception(RunError("the run has ended"))
+        await self._hosts.end()
 
     def _queue(self, call: Call) -> None:
         self._has_plain_calls |= call.is_alone
@@ -123,7 +163,7 @@ class Pool:
 
     def _answer(self, worker: WorkerHandle, call: Call, kind: Any, value: Any) -> None:
         if kind == "unloadable":
-            call.outcome.set_exception(_cannot_load(call.function, value))
+            call.outcome.set_exception(cannot_load(call.function, value))
         elif kind != "cancelled":
             call.outcome.set_result((kind, value))
         elif call.is_alone:
@@ -156,7 +196,7 @@ class Pool:
             call.is_alone = True
             if status.is_loading and (is_stuck or call.deaths == 2):
                 problem = "it hung" if is_stuck else "the process died"
-                call.outcome.set_exception(_cannot_load(call.function, problem))
+                call.outcome.set_exception(cannot_load(call.function, problem))
             elif is_stuck and had_no_neighbour:
                 call.outcome.set_result(timed_out(self.timeout_s))
             elif call.deaths == 2:
@@ -177,7 +217,3 @@ def _is_joinable(worker: WorkerHandle) -> bool:
 def _is_wanted(call: Call) -> bool:
     """Say whether its caller still waits. After this, the caller can no longer cancel it."""
     return call.outcome.running() or call.outcome.set_running_or_notify_cancel()
-
-
-def _cannot_load(function: Remote, problem: str) -> RunError:
-    return RunError(f"a worker process cannot load {function.kind} {function.name}: {problem}")

@@ -47,6 +47,7 @@ class Remote:
                 f"{kind} {name} cannot be sent to a worker process: {error}"
             ) from None
         self.pickled = buffer.getvalue()
+        self.definitions = tuple(pickler.definitions)  # what `definitions_of` has in a worker
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -94,6 +95,11 @@ def load(function_id: str, pickled: bytes) -> Callable[..., Any]:
         _keys.setdefault(id(definition), (function_id, index))
     _loaded[function_id] = pickled
     return function
+
+
+def definitions_of(function_id: str) -> list[Any]:
+    """Return the functions and classes that came by value with a loaded function, in order."""
+    return [value for (owner, _), value in _definitions.items() if owner == function_id]
 
 
 def prepare_process(sources: Sources, functions: dict[str, bytes]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from rlmesh.workers import outcomes, remote
+from rlmesh.workers import outcomes, remote, residents
 from rlmesh.workers.channel import (
     GRACE_S,
     LOAD_TIMEOUT_S,
@@ -33,6 +33,7 @@ _TICK_S = 0.05  # between looks at the clocks of async calls
 class _Call:
     number: int
     kind: outcomes.Kind
+    instance: int = 0  # the key of the resident that it is for, if any
     clock: Clock = field(default_factory=Clock)
     task: asyncio.Task[None] | None = None
     is_cancelled: bool = False  # by the time limit
@@ -111,13 +112,13 @@ class _Worker:
             self._load(request, request.pickled)
         if not self._calls:
             self._since_tick.restart()
-        call = _Call(request.number, request.kind)
+        call = _Call(request.number, request.kind, request.instance)
         self._calls[call.number] = call
         if request.function_id in self._load_errors:
             self._answer(call, "unloadable", self._load_errors[request.function_id])
             return
         try:
-            with self._running(call, self._limit_s):
+            with self._starting(call):
                 value = self._functions[request.function_id](**pickle.loads(request.arguments))
                 outcome = None if inspect.isawaitable(value) else self._returned(call, value)
         except BaseException as error:
@@ -129,6 +130,17 @@ class _Worker:
             call.task.add_done_callback(lambda _: self._answer(call, "cancelled", "CancelledError"))
         else:
             self._answer(call, *outcome)
+
+    @contextlib.contextmanager
+    def _starting(self, call: _Call) -> Iterator[None]:
+        """Run a plain call. One for a resident is interrupted before its worker is killed."""
+        if call.instance:
+            interruption = residents.interrupted_after(self._limit_s)
+            with self._running(call, self._limit_s + GRACE_S), interruption:
+                yield
+        else:
+            with self._running(call, self._limit_s):
+                yield
 
     def _load(self, request: Request, pickled: bytes) -> None:
         """Unpickle a function, so that its imports count against no call's time limit."""
@@ -149,6 +161,7 @@ class _Worker:
             is_cancelled = isinstance(error, asyncio.CancelledError)
             self._answer(call, "cancelled" if is_cancelled else kind, text)
         else:
+            residents.keep_randomness(call.instance)  # this step's end comes after the snapshot
             self._answer(call, *outcome)
 
     def _returned(self, call: _Call, value: Any) -> outcomes.Outcome:
@@ -172,7 +185,7 @@ class _Worker:
         """Run a user's code on the call's clock. A process that it forks ends with the block."""
         self._status.write(call.number, within_s, is_loading)
         try:
-            with call.clock.running():
+            with call.clock.running(), residents.own_randomness(call.instance):
                 yield
         except BaseException as error:
             self._exit_if_forked(error)
@@ -202,6 +215,8 @@ class _Worker:
             return
         if call.is_cancelled or call.clock.elapsed_s > self._limit_s:
             kind, value = outcomes.timed_out(self._limit_s)
+        if call.instance:
+            value = [value, None if kind == "lost" else residents.snapshot(call.instance)]
         self._streams.flush()
         if not self._calls:  # so nothing that is undone here can still be in use
             signal.alarm(0)

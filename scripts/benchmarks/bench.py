@@ -14,10 +14,11 @@ from random_models import SHAPES, SMALL_QWEN3, SMALL_QWEN3_MOE, save_model
 import rlmesh
 from benchmarks.contender import Contender, ContenderError
 from benchmarks.device import ON_GPU, Ceilings
-from benchmarks.work import UNTIMED_STEPS, Timing, Work
+from benchmarks.work import UNTIMED_STEPS, UNTRUNCATED, Timing, Work
 from rlmesh.config.registry import load_config
 from rlmesh.models.families import read_spec
 from rlmesh.models.spec import ModelSpec
+from rlmesh.types import Sampling
 
 SMALLEST = "Qwen/Qwen3-0.6B"
 # Huge pages, as rlmesh has, and not the strict MKL that a peer would inherit from it.
@@ -32,6 +33,8 @@ class Bench:
     scratch: Path
     without: list[str]
     repeats: int
+    seeds: int = 1  # of the time to a result
+    text_model: str | None = None  # for the rows on GSM8K, in place of their own
     tiny: bool = False  # small models and little work: a check of this script, not a measurement
     missed: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
@@ -77,8 +80,11 @@ class Bench:
     ) -> closing[Contender]:
         return closing(Contender(name, self.logs, factory, *arguments, **environment))
 
-    def time_generation(self, side: Contender, work: Work, first_seed: int = 1) -> float:
-        return min(side.call("run", work, first_seed + n).seconds for n in range(self.repeats))
+    def time_generation(
+        self, side: Contender, work: Work, first_seed: int = 1, sampling: Sampling = UNTRUNCATED
+    ) -> float:
+        seeds = range(first_seed, first_seed + self.repeats)
+        return min(side.call("run", work, seed, sampling).seconds for seed in seeds)
 
     def time_update(self, side: Contender, *arguments: Any) -> Timing:
         return min([side.call("run", *arguments) for _ in range(1 + self.repeats)][1:])

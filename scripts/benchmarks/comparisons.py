@@ -20,8 +20,8 @@ from rlmesh.models.spec import ModelSpec
 
 GB = 1e9
 GRPO_STEP = Work(32, 8, 256, 512)
-_VLLM = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
-_VLLM |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a fork could not use CUDA
+VLLM_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+VLLM_ENVIRONMENT |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a fork could not use CUDA
 
 
 def generation(bench: Bench, name: str, targets: dict[Work, float], layers: int = 0) -> None:
@@ -35,8 +35,8 @@ def compare_generation(
     works = [bench.sized(work) for work in targets]
     sides = {
         "rlmesh": ("ours.Generation", {}),
-        "vllm": ("peers.Vllm", _VLLM),
-        "vllm-invariant": ("peers.Vllm", _VLLM | {"VLLM_BATCH_INVARIANT": "1"}),
+        "vllm": ("peers.Vllm", VLLM_ENVIRONMENT),
+        "vllm-invariant": ("peers.Vllm", VLLM_ENVIRONMENT | {"VLLM_BATCH_INVARIANT": "1"}),
     }
     floors = [bench.ceilings.generation_seconds(spec, work) for work in works]
     names, seconds = [side for side in ["rlmesh", *peers] if bench.takes_part(side)], {}
@@ -125,7 +125,7 @@ def fp8_generation(bench: Bench) -> None:
         figures = f"{new / GB:.2f} GB | {old / GB:.2f} GB"
         bench.report(what, "bf16", figures, f"{new / old:.1%}", "60%", new <= 0.6 * old)
     if bench.takes_part("vllm"):
-        with bench.start("vllm", "peers.Vllm", small, [work], **_VLLM) as peer:
+        with bench.start("vllm", "peers.Vllm", small, [work], **VLLM_ENVIRONMENT) as peer:
             bench.race(label, "vllm in FP8", time, seconds(peer))
 
 
@@ -200,7 +200,7 @@ def _against_trl(
     """TRL trains on 32 sequences at once, or on 16 if that is too much for the card."""
 
     def time(at_once: int) -> tuple[Timing, int]:
-        environment = _VLLM | (PEER_ON_A_CPU if config.device == "cpu" else {})
+        environment = VLLM_ENVIRONMENT | (PEER_ON_A_CPU if config.device == "cpu" else {})
         arguments = config, config.task.reward, at_once
         try:
             with bench.start("trl", "peers.Trl", *arguments, **environment) as peer:
@@ -258,7 +258,7 @@ def start(bench: Bench) -> None:
 
     def seconds(name: str, factory: str, *arguments: Any) -> float:
         caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
-        environment = _VLLM | {variable: bench.folder() for variable in caches}
+        environment = VLLM_ENVIRONMENT | {variable: bench.folder() for variable in caches}
         with bench.start(name, factory, *arguments, **environment) as contender:
             return contender.wait()
 

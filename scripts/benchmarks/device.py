@@ -1,8 +1,10 @@
 """Timing on the device, and the least time that its memory and its tensor cores allow."""
 
 import math
+import threading
 import time
 from collections.abc import Callable
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -26,6 +28,31 @@ def timed(action: Callable[[], object]) -> Timing:
     if ON_GPU:
         torch.cuda.synchronize()
     return Timing(time.perf_counter() - started, torch.cuda.max_memory_allocated() if ON_GPU else 0)
+
+
+class BusyMeter:
+    """While it is open, it notes the share of time in which the GPU runs a kernel, from NVML."""
+
+    def __init__(self) -> None:
+        self._readings: list[tuple[float, float]] = []  # by `time.time()`
+        self._is_closed = threading.Event()
+        self._thread = threading.Thread(target=self._poll)
+
+    def __enter__(self) -> "BusyMeter":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._is_closed.set()
+        self._thread.join()
+
+    def share(self, start: float, end: float) -> float:
+        """The mean between two times. Without a GPU it is NaN."""
+        return fmean([share for at, share in self._readings if start <= at <= end] or [math.nan])
+
+    def _poll(self) -> None:
+        while ON_GPU and not self._is_closed.wait(0.02):
+            self._readings.append((time.time(), torch.cuda.utilization(0) / 100))
 
 
 def _cache_bytes(spec: ModelSpec, num_tokens: int) -> int:

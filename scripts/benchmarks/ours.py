@@ -2,6 +2,8 @@
 
 import time
 from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 
 import rlmesh
 from benchmarks.device import DEVICE, ON_GPU, timed
-from benchmarks.work import Timing, Work
+from benchmarks.work import UNTRUNCATED, Timing, Work
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.kernels.registry import get_kernels
@@ -19,13 +21,22 @@ from rlmesh.models.fp8 import inference_state_dict
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.spec import ModelSpec
 from rlmesh.placement.sizing import generator_limits
+from rlmesh.run.plan import make_plan
 from rlmesh.trainer.batching import microbatches
 from rlmesh.trainer.scoring import by_trajectory, score
 from rlmesh.trainer.trainer import Trainer
-from rlmesh.types import BatchSize, Request, Sampling, TokenScores, Trajectory
+from rlmesh.types import (
+    BatchSize,
+    Metrics,
+    Request,
+    RequestOutput,
+    Sampling,
+    TokenScores,
+    Trajectory,
+)
 from rlmesh.weights.flat_buffer import FlatIndex
 
-_UNTRUNCATED = Sampling()
+_MOST_DRAFTING_SEQUENCES = 128
 
 
 def _load(spec: ModelSpec, max_positions: int, trainable: bool = False) -> Decoder:
@@ -40,20 +51,21 @@ def _check_gap(scored: list[TokenScores], batch: list[Trajectory]) -> None:
 
 
 class Generation:
-    def __init__(self, spec: ModelSpec, works: list[Work]) -> None:
+    def __init__(self, spec: ModelSpec, works: list[Work], draft_tokens: int = 0) -> None:
         from rlmesh.generator.generator import Generator
 
         context, cache_tokens = max(w.context for w in works), max(w.cache_tokens for w in works)
         limits = replace(
-            generator_limits(DEVICE.type, context),
+            generator_limits(DEVICE.type, context, draft_tokens),
             cache_tokens=cache_tokens,
             window_cache_tokens=cache_tokens,
             cache_states=max(w.prompts * (w.samples + 1) for w in works),
         )
         self.generator = Generator(ModelRunner(_load(spec, limits.max_positions), limits))
         self.batch: list[Trajectory] = []
+        self.num_passes = 0
 
-    def run(self, work: Work, seed: int, sampling: Sampling = _UNTRUNCATED) -> Timing:
+    def run(self, work: Work, seed: int, sampling: Sampling = UNTRUNCATED) -> Timing:
         requests = [
             Request(prompt, work.new_tokens, sampling, (seed, 0, draw, index, 0))
             for draw, prompt in enumerate(work.token_ids(seed))
@@ -61,6 +73,7 @@ class Generation:
         ]
         samples = []
         timing = timed(lambda: samples.extend(self.generator.generate(requests)))
+        self.num_passes = max(len(sample.tokens) - sample.num_accepted for sample in samples)
         not_sampled = np.full(work.prompt_tokens, np.nan, np.float32)
         self.batch = [
             Trajectory(
@@ -80,6 +93,10 @@ class Generation:
     def last_batch(self) -> list[Trajectory]:
         return self.batch
 
+    def last_passes(self) -> int:
+        """The forward passes of the last run's slowest sequence."""
+        return self.num_passes
+
     def weight_bytes(self) -> tuple[int, int]:
         """Those that the generator holds, and those of a whole version on its way there."""
         decoder = self.generator.decoder
@@ -92,6 +109,75 @@ class Generation:
         return self.batch
 
 
+class Drafts:
+    """A generator for each of several `draft_tokens`, on a config's own model and prompts."""
+
+    def __init__(self, config: rlmesh.Config, depths: list[int | None]) -> None:
+        from rlmesh.generator.generator import Generator
+
+        self.plan = make_plan(config)
+        placement = self.plan.placement
+        self.device = torch.device(placement.hardware.device)
+        context = placement.limits.max_context
+        limits = {
+            depth: replace(
+                generator_limits(self.device.type, context, depth),
+                cache_tokens=_MOST_DRAFTING_SEQUENCES * context,
+            )
+            for depth in depths
+        }
+        decoder = Decoder(placement.spec, get_kernels(placement.kernels))
+        max_positions = max(sizes.max_positions for sizes in limits.values())
+        load_weights(decoder.allocate(self.device, max_positions))
+        self.generators = {
+            depth: Generator(ModelRunner(decoder, sizes)) for depth, sizes in limits.items()
+        }
+
+    def run(
+        self, prompts: int, samples: int, num_batches: int
+    ) -> dict[int | None, tuple[float, float]]:
+        """Return each depth's seconds, which on a CPU are CPU time, and its tokens a pass."""
+        rollout = self.plan.config.rollout
+        sampling = Sampling(rollout.temperature)
+        rows = self.plan.train[0].in_order()
+        seconds = dict.fromkeys(self.generators, 0.0)
+        outputs: dict[int | None, list[RequestOutput]] = {depth: [] for depth in self.generators}
+        for batch in range(num_batches):
+            requests = [
+                Request(
+                    prompt.tokens, rollout.max_tokens, sampling, (batch, 0, draw, index, 0),
+                    self.plan.chat.end_tokens,
+                )
+                for draw, prompt in enumerate(islice(rows, prompts))
+                for index in range(samples)
+            ]  # fmt: skip
+            for depth, generator in self.generators.items():
+                generator.version += 1  # so that no prompt is cached
+                started = self._clock()
+                outputs[depth] += generator.generate(requests)
+                seconds[depth] += self._clock() - started
+        if len({_bits(found) for found in outputs.values()}) > 1:
+            raise rlmesh.RunError("drafts changed a sample")
+        return {depth: (seconds[depth], _tokens_per_pass(outputs[depth])) for depth in outputs}
+
+    def _clock(self) -> float:
+        if self.device.type == "cpu":
+            return time.process_time()
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def _bits(outputs: list[RequestOutput]) -> bytes:
+    return b"".join(
+        array.tobytes() for o in outputs for array in (o.tokens, o.logprobs, o.logit_checksums)
+    )
+
+
+def _tokens_per_pass(outputs: list[RequestOutput]) -> float:
+    num_tokens = sum(len(output.tokens) for output in outputs)
+    return num_tokens / (num_tokens - sum(output.num_accepted for output in outputs))
+
+
 class Update:
     """At a learning rate of 0, which is the same work, so that the gap can be checked each time."""
 
@@ -99,7 +185,7 @@ class Update:
         self.trainer = Trainer(_load(spec, context, True), TrainerConfig(lr=0), AlgorithmConfig())
 
     def run(
-        self, work: Work, batch: list[Trajectory], at_once: int, sampling: Sampling = _UNTRUNCATED,
+        self, work: Work, batch: list[Trajectory], at_once: int, sampling: Sampling = UNTRUNCATED,
         with_kl: bool = False,
     ) -> Timing:  # fmt: skip
         self.trainer.kl_weight = 0.01 if with_kl else 0.0
@@ -116,6 +202,28 @@ class Update:
             self.trainer.optim_step(lr=0)
 
         return timed(update)
+
+
+class Learner:
+    """A whole run, from its first evaluation to its last."""
+
+    def __init__(self, config: rlmesh.Config) -> None:
+        self.experiment = rlmesh.Experiment(config)
+
+    def train(self) -> list[Metrics]:
+        self.experiment.train()
+        return self.experiment.metrics
+
+
+class Evaluator:
+    """Gives other weights a config's held-out evaluation."""
+
+    def __init__(self, config: rlmesh.Config) -> None:
+        self.config = config
+
+    def accuracy(self, model: str | Path, out: str) -> float | None:
+        with rlmesh.Experiment(replace(self.config, model=model, out=out)) as run:
+            return run.evaluate().pass_at[1]
 
 
 class Run:

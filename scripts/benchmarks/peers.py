@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +12,10 @@ import transformers
 
 import rlmesh
 from benchmarks.device import DEVICE, ON_GPU, state_bytes, timed, vllm_cache_bytes
-from benchmarks.work import UNTIMED_STEPS, Timing, Work
+from benchmarks.work import UNTIMED_STEPS, UNTRUNCATED, Timing, Work
 from rlmesh.models.layers.latent_attention import LatentAttentionSpec
 from rlmesh.models.spec import ModelSpec
-from rlmesh.types import Trajectory
+from rlmesh.types import Sampling, Trajectory
 
 
 class Vllm:
@@ -43,13 +43,14 @@ class Vllm:
             compilation_config={"cudagraph_capture_sizes": sorted(sizes | {max(sizes) // 2})},
         )
 
-    def run(self, work: Work, seed: int) -> Timing:
+    def run(self, work: Work, seed: int, sampling: Sampling = UNTRUNCATED) -> Timing:
         from vllm import SamplingParams
 
         prompts = [{"prompt_token_ids": ids} for ids in work.token_ids(seed)]
         settings = SamplingParams(
             n=work.samples, max_tokens=work.new_tokens, ignore_eos=True,
             logprobs=0, flat_logprobs=True, detokenize=False,
+            temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p,
         )  # fmt: skip
         started = time.perf_counter()
         answers = self.llm.generate(prompts, settings, use_tqdm=False)
@@ -168,10 +169,23 @@ class Trl:
 
     def run(self, num_steps: int) -> Timing:
         """A step's mean time, after the untimed ones."""
+        clock = _Clock()
+        trainer = self.trainer(num_steps + UNTIMED_STEPS, clock)
+        trainer.train()
+        tokens = self.sampled_tokens(trainer)[UNTIMED_STEPS:]
+        return Timing(clock.step_seconds, 0, fmean(tokens))
+
+    def sampled_tokens(self, trainer: Any) -> list[float]:
+        """Those of each step that the trainer has taken."""
+        num_sequences = self.config.rollout.prompts * self.config.rollout.group_size
+        lines = trainer.state.log_history[:-1]
+        return [line["completions/mean_length"] * num_sequences for line in lines]
+
+    def trainer(self, num_steps: int, callback: Any, **overrides: Any) -> Any:
         import datasets
         import trl
 
-        config, rollout, clock = self.config, self.config.rollout, _Clock()
+        config, rollout = self.config, self.config.rollout
         num_sequences = rollout.prompts * rollout.group_size
 
         def reward(completions: list[Any], **columns: Any) -> list[float]:
@@ -181,20 +195,17 @@ class Trl:
             )
 
         settings = trl.GRPOConfig(
-            str(config.out), max_steps=num_steps + UNTIMED_STEPS, learning_rate=config.trainer.lr,
-            lr_scheduler_type="constant", beta=config.algorithm.kl, loss_type="grpo",
+            str(config.out), max_steps=num_steps, learning_rate=config.trainer.lr,
+            lr_scheduler_type="constant_with_warmup", warmup_steps=config.trainer.warmup_steps,
+            temperature=rollout.temperature, beta=config.algorithm.kl, loss_type="grpo",
             num_generations=rollout.group_size, max_completion_length=rollout.max_tokens,
             per_device_train_batch_size=self.at_once,
             gradient_accumulation_steps=num_sequences // self.at_once, gradient_checkpointing=False,
-            save_strategy="no", logging_steps=1, report_to=[], **self._device_settings(),
+            save_strategy="no", logging_steps=1, report_to=[],
+            **self._device_settings() | overrides,
         )  # fmt: skip
         rows = datasets.Dataset.from_list(self._rows())
-        trainer = trl.GRPOTrainer(str(config.model), reward, settings, rows, callbacks=[clock])
-        trainer.train()
-        lengths = [
-            line["completions/mean_length"] for line in trainer.state.log_history[UNTIMED_STEPS:-1]
-        ]
-        return Timing(clock.step_seconds, 0, fmean(lengths) * num_sequences)
+        return trl.GRPOTrainer(str(config.model), reward, settings, rows, callbacks=[callback])
 
     def _rows(self) -> list[dict[str, Any]]:
         rows: Any = self.config.task.data
@@ -208,7 +219,7 @@ class Trl:
             fast = any(torch.cpu.get_capabilities().get(f) for f in ("avx512_bf16", "amx_bf16"))
             dtype = "bfloat16" if fast else "float32"
             return {"use_cpu": True, "bf16": fast, "model_init_kwargs": {"dtype": dtype}}
-        ends = transformers.GenerationConfig.from_pretrained(Path(self.config.model)).eos_token_id
+        ends = transformers.GenerationConfig.from_pretrained(self.config.model).eos_token_id
         return {
             "model_init_kwargs": {"dtype": "bfloat16"},
             "use_vllm": True,
@@ -216,5 +227,46 @@ class Trl:
             "vllm_gpu_memory_utilization": 0.3,
             "vllm_max_model_length": self.config.rollout.max_context,
             "vllm_importance_sampling_correction": False,
-            "generation_kwargs": {"stop_token_ids": ends},
+            "generation_kwargs": {"stop_token_ids": np.ravel(ends).tolist()},
         }
+
+
+class TrlStep(NamedTuple):
+    began: float  # by `time.time()`
+    ended: float
+    saved_model: Path | None
+    sampled_tokens: float = 0
+
+
+class TrlLearner(transformers.TrainerCallback):
+    """A run of TRL that is to learn. Its weights are in fp32, as bf16 would lose small updates.
+
+    It saves them whenever the config would evaluate, and leaves that out of its steps' times.
+    """
+
+    def __init__(self, config: rlmesh.Config, num_steps: int) -> None:
+        self.config = config
+        at_once = min(32, config.rollout.prompts * config.rollout.group_size)
+        self.trl = Trl(config, config.task.reward, at_once)
+        self.trainer = self.trl.trainer(
+            num_steps, self, seed=config.seed, model_init_kwargs={"dtype": "float32"}
+        )
+        self.steps: list[TrlStep] = []
+        self.began = 0.0
+
+    def train(self) -> list[TrlStep]:
+        self.began = time.time()
+        self.trainer.train()
+        pairs = zip(self.steps, self.trl.sampled_tokens(self.trainer), strict=True)
+        return [step._replace(sampled_tokens=tokens) for step, tokens in pairs]
+
+    def on_step_end(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
+        timed(lambda: None)  # which waits for the device
+        ended = time.time()
+        every = self.config.eval.every
+        folder = None
+        if every and state.global_step % every == 0:
+            folder = Path(str(self.config.out), f"step-{state.global_step}")
+            self.trainer.save_model(str(folder))
+        self.steps.append(TrlStep(self.began, ended, folder))
+        self.began = time.time()

@@ -1,7 +1,9 @@
 """What top-k and top-p cost in generation and in the update, against the same work without them."""
 
 from benchmarks.bench import SMALLEST, Bench
-from benchmarks.comparisons import GRPO_STEP
+from benchmarks.comparisons import GRPO_STEP, VLLM_ENVIRONMENT
+from benchmarks.contender import Contender
+from benchmarks.work import Work
 from rlmesh.types import Sampling
 
 _SAMPLINGS = {
@@ -37,6 +39,36 @@ def truncation(bench: Bench) -> None:
                 for name, sampling in _SAMPLINGS.items()
             }
             _report(bench, f"{label}, Qwen3-0.6B, {work}", update_seconds)
+
+
+def truncation_and_tail(bench: Bench) -> None:
+    """Qwen3-8B against stock vLLM with truncation, and with as few sequences as a step's tail."""
+    spec = bench.spec("Qwen/Qwen3-8B")
+    batch = bench.sized(Work(16, 8, 256, 512))
+    tail = bench.sized(Work(1, 8, 256, 512))
+    cases = [(batch, name, 1.3) for name in _SAMPLINGS if _SAMPLINGS[name].truncates]
+    cases.append((tail, "untruncated", 1.0))
+
+    def seconds(side: Contender) -> list[float]:
+        for work, name, _ in cases:
+            side.call("run", work.warm_up, 0, _SAMPLINGS[name])
+        return [
+            bench.time_generation(side, work, 1 + 100 * number, _SAMPLINGS[name])
+            for number, (work, name, _) in enumerate(cases)
+        ]
+
+    def with_vllm() -> list[float]:
+        with bench.start("vllm", "peers.Vllm", spec, [batch, tail], **VLLM_ENVIRONMENT) as peer:
+            return seconds(peer)
+
+    with bench.start("rlmesh", "ours.Generation", spec, [batch, tail]) as generator:
+        ours = seconds(generator)
+    theirs = bench.of_peer("vllm", with_vllm)
+    for number, (work, name, target) in enumerate(cases):
+        floor = bench.ceilings.generation_seconds(spec, work)
+        peer_seconds = theirs[number] if theirs else None
+        label = f"Generation, Qwen3-8B, {work}, {name}"
+        bench.race(label, "vllm", ours[number], peer_seconds, target, floor)
 
 
 def _report(bench: Bench, label: str, seconds: dict[str, float]) -> None:

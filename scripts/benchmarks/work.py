@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 import rlmesh
+from rlmesh.types import Sampling
 
+UNTRUNCATED = Sampling()
 UNTIMED_STEPS = 2  # of a whole run, in which kernels compile and graphs are captured
 
 

@@ -3,6 +3,7 @@
 import time
 import zlib
 from pathlib import Path
+from typing import Literal
 
 from random_models import SMALL_QWEN3, save_model
 
@@ -14,6 +15,7 @@ _ONE_IN = 20
 _LONG_TURNS = 10
 _STALENESS = 4
 _TARGET = 1.5
+_TOY_VOCAB_SIZE = 4096
 
 
 async def mostly_short(chat: rlmesh.Conversation) -> None:
@@ -39,8 +41,8 @@ class Steps:
 
 def partial_rollouts_on_a_cpu(bench: Bench) -> None:
     """A toy model. Its vocabulary is large enough that few turns end early by chance."""
-    shape = SMALL_QWEN3 | {"vocab_size": 4096, "max_position_embeddings": 1024}
-    model = save_model(Path(bench.folder()), shape, shape["vocab_size"])
+    shape = SMALL_QWEN3 | {"vocab_size": _TOY_VOCAB_SIZE, "max_position_embeddings": 1024}
+    model = save_model(Path(bench.folder()), shape, _TOY_VOCAB_SIZE)
     _compare(bench, model, Work(8, 8, 16, 32), "cpu", num_steps=8)
 
 
@@ -50,7 +52,9 @@ def partial_rollouts_on_a_gpu(bench: Bench) -> None:
     _compare(bench, bench.spec(SMALLEST).folder, work, "auto", num_steps=2 if bench.tiny else 8)
 
 
-def _compare(bench: Bench, model: Path, work: Work, device: str, num_steps: int) -> None:
+def _compare(
+    bench: Bench, model: Path, work: Work, device: Literal["auto", "cpu"], num_steps: int
+) -> None:
     """At a learning rate of 0, so that every side samples the same episodes for the same rows.
 
     The first steps are not timed, so as much is unfinished when the timing begins as when it ends.

@@ -4,7 +4,8 @@ import argparse
 import logging
 
 from rlmesh.errors import ConfigError
-from rlmesh.mesh.hosts import is_local, serve
+from rlmesh.mesh.hosts import serve
+from rlmesh.mesh.network import is_local
 
 logger = logging.getLogger("rlmesh")
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import rlmesh
 from rlmesh import ConfigError, Judge, RunError
 from rlmesh.config.record import as_json
-from rlmesh.mesh.hosts import is_local
+from rlmesh.mesh.network import is_local
 from rlmesh.report.metrics import episode_metrics
 from rlmesh.rewards.failures import Failures
 from rlmesh.rewards.function import GroupContext

@@ -203,6 +203,8 @@ def test_as_memory_shrinks_the_plan_recomputes_then_cuts_the_cache_then_refuses(
             "tcp://HOST:PORT or ipc:///PATH",
         ),
         (ClusterConfig(hosts=2), "need the launcher 'slurm' or 'kubernetes'"),
+        (ClusterConfig(env={"A=B": "1"}), "cluster.env has 'A=B'"),
+        (ClusterConfig(env={"A": None}), "a text or an integer"),
         (ClusterConfig(gpu="h100"), "did you mean 'H100'"),
         (ClusterConfig(launcher="slurm", hosts=2), "pip install --no-deps torchstore"),
     ],

@@ -239,6 +239,10 @@ class ClusterConfig:
     gpu: str | None = None
     # The number of GPUs in a host, wherever `gpu` applies.
     gpus_per_host: PositiveInt = 8
+    # The network interface for gloo and NCCL, such as ib0. Every host must have it.
+    interface: NonBlankText | None = None
+    # Environment variables for every rank. As a flag, it is a JSON object.
+    env: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True, kw_only=True)

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from rlmesh.kernels import devices
 from rlmesh.kernels.registry import get_kernels
+from rlmesh.mesh.rendezvous import Rendezvous
 from rlmesh.mesh.spinning import spin_only_on_free_cores
 from rlmesh.models.decoder import Decoder
 from rlmesh.parallel.sharding import Ranks
@@ -24,7 +23,7 @@ class RankAssignment:
     placement: Placement
     role: Role
     rank: int
-    rendezvous_file: Path  # for the role's FileStore; it must not exist yet
+    rendezvous: Rendezvous | None  # None for a role of one rank
     transfer: TransferConfig
 
     def build_decoder(self) -> Decoder:
@@ -36,10 +35,8 @@ class RankAssignment:
         if slot.gpu is None:
             spin_only_on_free_cores()
         device = torch.device("cpu") if slot.gpu is None else devices.claim(slot.gpu)
-        world_size = role.sharding.size
-        if world_size > 1:
-            store = dist.FileStore(str(self.rendezvous_file), world_size)
-            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=world_size)
+        if self.rendezvous is not None:
+            self.rendezvous.join(self.rank, role.sharding.size)
         choose_backend = partial(role.backend, placement.hardware.device)
         ranks = Ranks.connect(role.sharding, placement.spec, choose_backend)
         spec = placement.spec.before_training() if role.kind == "reference" else placement.spec

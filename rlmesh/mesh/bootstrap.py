@@ -4,19 +4,26 @@ import gc
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from monarch.actor import Actor, endpoint
 
+from rlmesh.mesh import network
 from rlmesh.mesh.forking.preload import OBSTACLE_VARIABLE
+from rlmesh.mesh.rendezvous import Rendezvous
 from rlmesh.weights.store import import_torchstore
 
 logger = logging.getLogger(__name__)
 
 
 def prepare_process(
-    log_file: Path, environment: dict[str, str], uses_store: bool, driver_path: Sequence[str]
+    log_file: Path,
+    environment: dict[str, str],
+    uses_store: bool,
+    driver_path: Sequence[str],
+    driver_ip: str,
 ) -> None:
     """Redirect a new process's output and set its environment, before any of its actors starts."""
     gc.disable()  # until `freeze_heap`: collections would take a fifth of the imports' time
@@ -27,10 +34,25 @@ def prepare_process(
     if obstacle := os.environ.get(OBSTACLE_VARIABLE):
         logger.warning(f"this process imports everything anew: {obstacle}")
     os.environ.update(environment)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", network.interface_of(network.own_ip(driver_ip)))
+    if not network.is_loopback(driver_ip) and "TRITON_CACHE_DIR" not in os.environ:
+        os.environ["TRITON_CACHE_DIR"] = _own_triton_cache()
     # So that a user's loss function can be imported here.
     sys.path += [folder for folder in driver_path if folder not in sys.path]
     if uses_store:
         import_torchstore()
+
+
+def _own_triton_cache() -> str:
+    """Return a folder of this host's and this user's alone.
+
+    Triton's default is in the home folder. Over NFS, a host that replaces a file there breaks it
+    for another that is reading it.
+    """
+    folder = Path(tempfile.gettempdir(), f"rlmesh-triton-{os.getuid()}-{os.uname().nodename}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    is_own = folder.lstat().st_uid == os.getuid()  # Triton runs the code that it finds there
+    return str(folder) if is_own else tempfile.mkdtemp(prefix="rlmesh-triton-")
 
 
 def pid_namespace() -> str:
@@ -46,6 +68,10 @@ class HeartbeatActor(Actor):
     async def identify(self) -> tuple[str, int]:
         """Return the process's pid namespace and its pid."""
         return pid_namespace(), os.getpid()
+
+    @endpoint
+    async def open_rendezvous(self, driver_ip: str) -> Rendezvous:
+        return Rendezvous.open(driver_ip)
 
     @endpoint
     async def freeze_heap(self) -> None:

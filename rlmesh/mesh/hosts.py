@@ -3,57 +3,34 @@
 import asyncio
 import atexit
 import contextlib
-import ipaddress
 import logging
 import os
+import socket
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import monarch.actor
 import monarch.config
-from monarch.actor import (
-    HostMesh,
-    attach_to_workers,
-    enable_transport,
-    run_worker_loop_forever,
-    this_host,
-)
+from monarch.actor import run_worker_loop_forever, this_host
 
 from rlmesh.config.schema import ClusterConfig, Config
 from rlmesh.console import chatter_to
-from rlmesh.errors import ConfigError, RunError
+from rlmesh.errors import ConfigError
+from rlmesh.mesh.attach import Hosts, attach
 from rlmesh.mesh.forking.handle import ForkServer, get_fork_server
+from rlmesh.mesh.network import is_local, reachable_address
 from rlmesh.mesh.processes import Cluster
 from rlmesh.weights import store
 
 logger = logging.getLogger(__name__)
 
 _MESH_NAME = "rlmesh"
-_ATTACH_TIMEOUT_S = 60
+_ATTACH_TIMEOUT_S = 600  # a worker's imports can take minutes from a shared disk
 _MAX_SOCKET_FOLDER_BYTES = 80  # a socket's path has up to 107, and Monarch adds up to 25
-_LOOPBACK_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-
-
-def is_local(address: str) -> bool:
-    """Tell whether only this machine can reach a worker's address. Refuse a malformed one."""
-    url = urlsplit(address)
-    if url.scheme == "ipc" and (url.path or url.netloc):
-        return True
-    with contextlib.suppress(ValueError):
-        if url.scheme == "tcp" and url.hostname and url.port:
-            return _is_loopback(url.hostname)
-    raise ConfigError(f"a worker's address is tcp://HOST:PORT or ipc:///PATH, not {address!r}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:  # it is a name
-        return host == "localhost"
+_FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")  # of the driver's variables
 
 
 def _is_one_machine(cluster: ClusterConfig) -> bool:
@@ -62,13 +39,17 @@ def _is_one_machine(cluster: ClusterConfig) -> bool:
 
 def _process_environment(config: Config) -> dict[str, str]:
     """Return the environment variables to set in every process of a run."""
-    variables = dict(_LOOPBACK_VARIABLES) if _is_one_machine(config.cluster) else {}
+    cluster = config.cluster
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED_PREFIXES)}
+    if interface := cluster.interface or ("lo" if _is_one_machine(cluster) else None):
+        variables["GLOO_SOCKET_IFNAME"] = interface
+        variables["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without the sign, it is a prefix
     # torch then asks for huge pages of host memory, which spares most page faults.
     variables["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
     # Roles that work at the same time compete for cores, and an idle thread must not spin.
     if config.rollout.staleness and not config.rollout.tokens_per_version:
         variables["OMP_WAIT_POLICY"] = "passive"
-    return variables
+    return variables | {name: str(value) for name, value in cluster.env.items()}
 
 
 def start_fork_server(config: Config) -> ForkServer | None:
@@ -124,7 +105,8 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
         if fork_server is not None:  # Monarch gives a new process only 30 s to answer
             await fork_server.wait_for_imports()
         yield Cluster(
-            hosts=hosts,
+            hosts=hosts.mesh,
+            driver_ip=hosts.driver_ip,
             logs=logs,
             environment=_process_environment(config),
             faults=config.faults,
@@ -134,30 +116,29 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
 
 
 @contextlib.asynccontextmanager
-async def _open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[HostMesh]:
+async def _open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[Hosts]:
     """Yield the launcher's hosts. Afterwards workers are left listening, and a job is killed."""
     if cluster.launcher == "local":
         with _short_socket_folder():
-            hosts = this_host()
-        yield hosts
+            mesh = this_host()
+        yield Hosts(mesh)
     elif cluster.launcher == "workers":
-        if not _is_one_machine(cluster):
-            enable_transport("tcp")  # the workers have to reach the driver too
-        with _short_socket_folder():
-            try:
-                hosts = attach_to_workers(ca="trust_all_connections", workers=cluster.workers)
-                await asyncio.wait_for(hosts.initialized.as_asyncio(), _ATTACH_TIMEOUT_S)
-            except Exception as error:
-                raise RunError(f"cannot reach all of cluster.workers={cluster.workers}") from error
-        yield hosts
+        yield await _attach(cluster.workers)
     else:
         job = make_job(cluster, logs)
         try:
             with _short_socket_folder():
                 state = await asyncio.to_thread(job.state, cached_path=None)
-            yield getattr(state, _MESH_NAME)  # Monarch makes each mesh an attribute of the state
+            # Monarch makes each mesh an attribute of the state.
+            yield Hosts(getattr(state, _MESH_NAME), socket.gethostbyname(socket.gethostname()))
         finally:
             job.kill()
+
+
+async def _attach(addresses: Sequence[str]) -> Hosts:
+    """Attach to the workers of any launcher, and wait for those that do not listen yet."""
+    with _short_socket_folder():
+        return await attach(addresses, _ATTACH_TIMEOUT_S)
 
 
 def make_job(cluster: ClusterConfig, logs: Path) -> Any:
@@ -187,7 +168,7 @@ def make_job(cluster: ClusterConfig, logs: Path) -> Any:
 def serve(address: str) -> None:
     """Run a worker host that listens at `address`. It never returns."""
     with _short_socket_folder():
-        run_worker_loop_forever(ca="trust_all_connections", address=address)
+        run_worker_loop_forever(ca="trust_all_connections", address=reachable_address(address))
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from rlmesh.config.schema import FaultsConfig
 from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.bootstrap import HeartbeatActor, pid_namespace, prepare_process
 from rlmesh.mesh.forking.handle import ForkServer
+from rlmesh.mesh.rendezvous import Rendezvous
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Cluster:
     """The hosts of a run, and the settings with which its processes start there."""
 
     hosts: HostMesh
+    driver_ip: str  # at which the hosts reach the driver
     logs: Path
     environment: dict[str, str]
     faults: FaultsConfig
@@ -128,6 +130,14 @@ class Processes:
         except Exception as error:
             raise self.failure.result() from error
 
+    async def open_rendezvous(self) -> Rendezvous:
+        """Have rank 0 listen for the other ranks."""
+        arguments = [self._cluster.driver_ip]
+        first = self._heartbeat_actors[:1]
+        results = await self.call(first, lambda actor: actor.open_rendezvous, lambda _: arguments)
+        rendezvous: Rendezvous = results[0]
+        return rendezvous
+
     async def mark_started(self) -> None:
         """End the startup: from now on, a process that misses its heartbeats counts as hung."""
         await self.call(self._heartbeat_actors, lambda actor: actor.freeze_heap, lambda _: ())
@@ -154,7 +164,14 @@ class Processes:
                 hosts = hosts.flatten("host").slice(host=host)
             # A TorchStore client puts to the volume that these name, and each host has one.
             environment = environment | {"RANK": str(host), "LOCAL_RANK": str(host)}
-        prepare = partial(prepare_process, self.log_file, environment, uses_store, sys.path)
+        prepare = partial(
+            prepare_process,
+            self.log_file,
+            environment,
+            uses_store,
+            sys.path,
+            self._cluster.driver_ip,
+        )
         command = None
         if self._cluster.fork_server is not None:
             program, *arguments = self._cluster.fork_server.command(self._uses_vllm)

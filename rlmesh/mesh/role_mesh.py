@@ -1,7 +1,6 @@
 """The driver's handle on one role: its actors, and calls to all of its ranks."""
 
 import asyncio
-import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +32,6 @@ class RoleMesh:
 
     def __init__(self, role: Role, cluster: Cluster) -> None:
         self.role = role
-        self._rendezvous_file = cluster.logs / f".ranks-{uuid.uuid4().hex}"
         uses_store = store.is_installed() and role.kind in ("trainer", "generator")
         hosts = [slot.host for slot in role.device_slots]
         uses_vllm = _ACTORS[role.kind] is GeneratorActor
@@ -55,9 +53,10 @@ class RoleMesh:
     async def start(self, placement: Placement, transfer: TransferConfig) -> None:
         """Have every rank build its part of the role's model."""
         own_placement = placement.for_role(self.role)
+        rendezvous = await self.processes.open_rendezvous() if len(self._actors) > 1 else None
 
         def arguments(rank: int) -> list[RankAssignment]:
-            return [RankAssignment(own_placement, self.role, rank, self._rendezvous_file, transfer)]
+            return [RankAssignment(own_placement, self.role, rank, rendezvous, transfer)]
 
         await self.call_each(lambda actor: actor.start, arguments)
         await self.processes.mark_started()
@@ -81,4 +80,3 @@ class RoleMesh:
 
     async def stop(self) -> None:
         await self.processes.stop()
-        self._rendezvous_file.unlink(missing_ok=True)

@@ -97,6 +97,13 @@ def _check_cluster_config(cluster: ClusterConfig) -> None:
         raise ConfigError(
             "cluster.hosts and cluster.options need the launcher 'slurm' or 'kubernetes'"
         )
+    for name, value in cluster.env.items():
+        is_name = isinstance(name, str) and name.isidentifier()
+        if not is_name or type(value) not in (str, int) or "\0" in str(value):
+            raise ConfigError(
+                f"cluster.env has {name!r}: {value!r}; give each variable's name a text or an "
+                'integer, as in {"NCCL_DEBUG": "INFO"}'
+            )
     if cluster.gpu is not None and cluster.gpu not in _GPU_MODELS:
         raise ConfigError(
             f"cluster.gpu={cluster.gpu!r} is not known; {suggest(cluster.gpu, _GPU_MODELS)}"

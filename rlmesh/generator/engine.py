@@ -15,6 +15,7 @@ from vllm.config import CacheConfig, ModelConfig, ParallelConfig, SchedulerConfi
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
@@ -237,9 +238,14 @@ class _MultiStepScheduler(Scheduler):
     """vLLM's scheduler, made to accept several sampled tokens from one step."""
 
     def _update_request_with_output(self, request: Any, new_token_ids: list[int]) -> Any:
-        kept, stopped = super()._update_request_with_output(request, new_token_ids)
+        """Append the tokens up to the request's end at once, where vLLM goes token by token."""
+        kept = new_token_ids[: request.max_tokens - request.num_output_tokens]
+        for end_token in request.sampling_params.stop_token_ids:
+            if end_token in kept:
+                del kept[kept.index(end_token) + 1 :]
+        request.append_output_token_ids(kept)
         request.num_computed_tokens += len(kept) - 1  # all but the last went through the model
-        return kept, stopped
+        return kept, check_stop(request, self.max_model_len)
 
 
 def _engine_config(limits: Limits) -> VllmConfig:

@@ -3,7 +3,7 @@
 from rlmesh.generator.engine import start_engine  # isort: skip
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,11 @@ from rlmesh.generator.sampler import noise
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.models.vision.inputs import ImagePositions
 from rlmesh.types import Finish, Request, RequestOutput
+
+
+@lru_cache(maxsize=16)  # a batch's requests have few different ones, and vLLM is slow to make them
+def _stop_conditions(max_tokens: int, end_tokens: tuple[int, ...]) -> SamplingParams:
+    return SamplingParams(max_tokens=max_tokens, stop_token_ids=list(end_tokens))
 
 
 class Generator:
@@ -101,14 +106,11 @@ class Generator:
             for image, positions in images.images:
                 for position in positions.tolist():
                     token_ids[position] = int(f"1{image.digest}", 16)
-        stop_conditions = SamplingParams(
-            max_tokens=request.max_tokens, stop_token_ids=list(request.end_tokens)
-        )
         self.engine.add_request(
             EngineRequest(
                 request_id,
                 token_ids,
-                stop_conditions,
+                _stop_conditions(request.max_tokens, tuple(request.end_tokens)),
                 pooling_params=None,
                 cache_salt=f"version {self.version}",  # so that no page of other weights matches
                 block_hasher=self._hash_pages,

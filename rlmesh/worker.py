@@ -2,9 +2,11 @@
 
 import argparse
 import logging
+import socket
 
-from rlmesh.errors import ConfigError
+from rlmesh.errors import ConfigError, RunError
 from rlmesh.mesh.hosts import serve
+from rlmesh.mesh.lifeline import follow_driver
 from rlmesh.mesh.network import is_local
 
 logger = logging.getLogger("rlmesh")
@@ -13,17 +15,33 @@ logger = logging.getLogger("rlmesh")
 def main() -> None:
     """Serve runs at the address on the command line, until the process is interrupted."""
     parser = argparse.ArgumentParser("python -m rlmesh.worker", description=__doc__)
-    parser.add_argument("address", help="tcp://HOST:PORT or ipc:///PATH")
-    address = parser.parse_args().address
+    parser.add_argument("address", help="tcp://HOST:PORT or ipc:///PATH. Port 0 takes a free one.")
+    parser.add_argument(
+        "--driver", help="as given by a launcher: exit when this driver does, and pass SIGTERM on"
+    )
+    options = parser.parse_args()
+    address = _with_free_port(options.address)
     try:
         if not is_local(address):
             logger.warning("whoever can reach this address can run any code as this user")
+        if options.driver is not None:
+            follow_driver(options.driver, address)
         logger.info(f"Listening at {address}")
         serve(address)
     except ConfigError as error:
         parser.error(str(error))
+    except RunError as error:
+        parser.exit(1, f"error: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130)
+
+
+def _with_free_port(address: str) -> str:
+    """Replace a port of 0 with one that is free."""
+    if not (address.startswith("tcp://") and address.endswith(":0")):
+        return address
+    with socket.create_server(("", 0)) as probe:
+        return f"{address.removesuffix(':0')}:{probe.getsockname()[1]}"
 
 
 if __name__ == "__main__":

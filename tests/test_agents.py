@@ -20,6 +20,7 @@ from rlmesh.rollout.split import Split
 from rlmesh.samples import with_lists
 from rlmesh.workers.pool import Pool
 from tests import tiny
+from tests.environments import Shop
 from tests.runs import assert_gone
 from tests.test_endpoint import CALLS, policy
 from tests.test_turns import chat_format, play, sampled_text
@@ -120,6 +121,21 @@ def test_an_agent_of_the_sdk_calls_its_tools_in_one_sequence(tmp_path, stream, u
     assert [sampled_text(chat, sequence) for sequence in episode.sequences] == ["".join(turns)]
     assert [m["content"] for m in episode.messages] == ["Add", "Hi", "Well", "3", "10", "13"]
     assert (episode.result, episode.prompt_messages) == ("13", 2)
+
+
+def test_an_agent_of_the_sdk_takes_an_environments_methods_as_its_tools(tmp_path):
+    async def clerk(chat, prompt, environment):
+        tool = agents.function_tool(environment.buy)
+        provider = agents.OpenAIProvider(openai_client=chat.openai())
+        config = agents.RunConfig(model_provider=provider)
+        await agents.Runner.run(agents.Agent(name="Clerk", tools=[tool]), prompt, run_config=config)
+        return tool.description, tool.params_json_schema["required"], await environment.cart
+
+    chat = chat_format(tmp_path)
+    buy = '<tool_call>{"name":"buy","arguments":{"item":"tea"}}</tool_call><|end|>'
+    rows = [{"prompt": "Hi", "folder": str(tmp_path)}]
+    [episode] = play(chat, policy(chat, buy, "Done"), 1, rows, episode=clerk, environment=Shop)
+    assert episode.result == ("Put an item in the cart.", ["item"], ["tea"])
 
 
 def test_an_agent_that_the_sdk_stops_after_ten_turns_is_still_scored(tmp_path):

@@ -251,6 +251,15 @@ def test_the_runs_sampling_wins_and_says_so_once(chat):
     ]
 
 
+def test_an_evaluations_temperature_is_not_said_to_be_the_runs(chat):
+    async def agent(chat):
+        return await ask(chat.openai(), user("Hi"), temperature=0.3)
+
+    with tiny.logged_warnings() as warnings:
+        play(chat, policy(chat), limits={"temperature": 0.7}, episode=agent)
+    assert warnings[0].endswith("temperature=1 in an evaluation, and temperature=0.7 in training")
+
+
 def test_bad_requests_get_openais_errors_and_cost_the_episode_nothing(chat):
     hi = {"messages": [user("Hi")]}
     image = [{"type": "image_url", "image_url": {"url": "data:,"}}]

@@ -1,20 +1,29 @@
 """Environments: an instance for each episode, in a worker that it shares with others."""
 
+import asyncio
 import json
 import os
 import re
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from html import unescape
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from rlmesh import ConfigError, RunError, Task
+from rlmesh import Config, ConfigError, PythonTool, RunError, Task
+from rlmesh.config.record import as_json
+from rlmesh.recipes.evaluate import evaluate
 from rlmesh.report.page import turns_html
+from rlmesh.rollout.manager import RolloutManager
+from rlmesh.rollout.prompts import PromptDataset
 from rlmesh.rollout.split import Split
 from rlmesh.rollout.tools import Tools
 from rlmesh.store.episode_log import first_line
+from rlmesh.workers.pool import Pool
+from tests import tiny
 from tests.environments import Ledger, Shop, cart, draws
 from tests.scripted import chat_format, rollout, totals
 
@@ -57,6 +66,21 @@ def test_64_episodes_at_once_never_see_each_others_state_and_share_two_workers(c
     pids = {episode.extras["cart/pid"] for episode in episodes}
     assert len(pids) == 2
     assert os.getpid() not in pids
+
+
+def test_a_dataclass_is_an_environment_and_each_instance_has_a_partials_arguments(chat):
+    @dataclass
+    class Store:
+        stock: dict
+        sold: list = field(default_factory=list)
+
+        def sell(self):
+            self.sold.append(self.stock.popitem())
+
+    store = partial(Store, stock=dict.fromkeys("abcd"))
+    task = Task([{"prompt": "Hi"}], lambda environment: len(environment.stock), environment=store)
+    assert totals(rollout(chat, task, [[call("sell"), "Done"]] * 4)) == [3] * 4
+    assert as_json(Task([], environment=Store))["environment"] == "Store"
 
 
 def test_the_tools_are_the_public_methods_but_close():
@@ -169,6 +193,18 @@ def test_an_episode_function_uses_the_instance_and_pays_for_no_neighbour(chat, r
     assert episodes[3].result == (["c"], {"left": 3})
 
 
+def test_a_value_that_is_not_awaited_is_an_error_and_never_true_or_a_text(chat, rows):
+    async def forgetful(chat, environment):
+        for use in (bool, "{}".format, list, lambda value: value == []):
+            with pytest.raises(TypeError, match=r"write `await environment\.cart`"):
+                use(environment.cart)
+        await chat.send()
+        return await asyncio.gather(environment.buy("a"), environment.budget)
+
+    [episode] = rollout(chat, Task(rows, cart, environment=Shop, episode=forgetful), ["A"])
+    assert episode.result == [["a"], 5]
+
+
 def test_task_score_runs_a_texts_calls_on_a_new_instance(rows):
     task = Task(rows, cart, environment=Shop)
     assert task.score(["Nothing", call("buy", item="a") * 2]) == [0, 2]
@@ -179,6 +215,10 @@ def test_a_column_named_environment_stays_a_column(rows):
     assert task.score("A") == 7
 
 
+class Painter:
+    def paint(self, shop: Shop): ...
+
+
 @pytest.mark.parametrize(
     ("task", "message"),
     [
@@ -187,6 +227,8 @@ def test_a_column_named_environment_stays_a_column(rows):
         ({"reward": cart}, "reward cart asks for 'environment'"),
         ({"environment": Ledger, "reward": lambda group, environment: 0}, "ask for 'environments'"),
         ({"environment": Ledger, "tools": [Ledger.draw]}, "two functions named 'draw'"),
+        ({"tools": [PythonTool]}, r"has a class; give PythonTool\(\.\.\.\)"),
+        ({"environment": Painter}, "not meant as a tool, name it _paint"),
     ],
 )
 def test_a_wrong_environment_is_refused_before_the_start(task, message):
@@ -209,6 +251,33 @@ def test_a_bound_method_that_would_share_state_gets_a_warning(tmp_path, capsys):
     assert "task.tools has buy, look of one Shop" in warnings
     assert "Task(environment=Shop)" in warnings
     assert "Rate" not in warnings
+
+
+def test_a_container_that_instances_would_share_gets_a_warning(capsys):
+    shelf = type("Shelf", (), {"items": [], "prices": {"tea": 1}})
+    Split.open(Task([{"prompt": "Hi"}], environment=shelf), "task", held_out=False)
+    warnings = " ".join(capsys.readouterr().err.split())
+    assert "Shelf.items belongs to the class" in warnings
+    assert "prices" not in warnings
+
+
+def test_an_evaluation_has_no_more_environments_open_than_a_step(chat, rows):
+    async def sample(request):
+        return tiny.output(chat.tokenizer.encode("A<|end|>", add_special_tokens=False))
+
+    def num_open(folder):
+        return len(os.listdir(folder))  # noqa: PTH208
+
+    config = Config(model="model", task=Task(rows * 20, num_open, environment=Shop))
+    config.rollout = replace(config.rollout, prompts=2, group_size=2, max_context=5000)
+    dataset = PromptDataset(Split.open(config.task, "task", held_out=False), 0, chat, 4000)
+    groups = tiny.request_groups(sample)
+    meshes = SimpleNamespace(open_group=lambda version, size: groups(size), open_question=None)
+    with closing(Pool(30, 1)) as pool:
+        manager = RolloutManager(config, chat, SimpleNamespace(ask=print), meshes, pool)
+        [evaluated] = asyncio.run(evaluate(manager, [dataset], 0))
+    assert [episode.row for episode in evaluated.episodes] == list(range(20))
+    assert max(totals(evaluated.episodes)) == 4
 
 
 def test_the_report_shows_the_calls_their_results_and_the_episodes_result(chat, rows):

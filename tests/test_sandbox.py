@@ -2,8 +2,11 @@
 
 import json
 import socket
+import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -74,6 +77,22 @@ def test_only_the_scratch_folder_is_written_and_it_lasts_until_the_close(sandbox
     assert not sandbox.folder.parent.exists()
 
 
+def test_threads_that_share_a_sandbox_each_get_their_own_programs_result(sandbox):
+    with ThreadPoolExecutor(3) as threads:
+        results = threads.map(sandbox.python, [f"print({n})" for n in range(3)])
+    assert [result.stdout for result in results] == ["0\n", "1\n", "2\n"]
+
+
+def test_a_python_behind_a_link_starts_and_shows_nothing_beside_the_link(tmp_path, monkeypatch):
+    link = tmp_path / "python"
+    link.symlink_to(Path(sys.executable).resolve())
+    (tmp_path / "planted.txt").touch()
+    monkeypatch.setattr(sys, "executable", str(link))
+    with Sandbox(timeout_s=60) as sandbox:
+        result = sandbox.python(f"import os; print(os.listdir({str(tmp_path)!r}))")
+    assert result.stdout == "['python']\n"
+
+
 def test_without_bubblewrap_it_refuses_unless_the_user_opts_out(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     task = Task([{"prompt": "Hi", "tests": "assert f()"}], unit_tests)
@@ -92,6 +111,8 @@ ADD = "def add(a, b): return a + b"
 ASSERTIONS = ["assert add(1, 2) == 3", "assert math.isclose(add(0.1, 0.2), 0.3)"]
 CASES = [{"input": "1 2", "output": "3\n"}, {"input": "2 2", "output": "4"}]
 SUM = "print(sum(map(int, input().split())), '')"
+MAIN = '\nif __name__ == "__main__":\n    '
+TEST_CASE = "class Add(unittest.TestCase):\n    def test_add(self): self.assertEqual(add(1, 1), "
 ALWAYS_EQUAL = """
 class Same(int):
     __eq__ = lambda self, other: True
@@ -145,6 +166,9 @@ def test_an_endless_loop_earns_0(tests):
         (ADD, str(ASSERTIONS), 1),  # as pandas writes a list to a CSV file
         (ADD, "from solution import add\ndef test_add(): assert add(1, 1) == 2", 1),
         (ADD, "from solution import *\ndef test_add(): assert add(1, 1) == 3", 0),
+        (ADD, f"assert add(1, 1)\ndef test_add(): assert add(1, 1) == 3{MAIN}test_add()", 0),
+        (ADD, f"{TEST_CASE}2)\nunittest.main()", 1),
+        (ADD, f"assert add(1, 1)\n{TEST_CASE}3){MAIN}unittest.main()", 0),
         (SUM, CASES, 1),
         (SUM, json.dumps({"inputs": ["1 2"], "outputs": ["3"]}), 1),
         ("print(3)", CASES, 0),
@@ -159,7 +183,9 @@ def test_tests_come_as_assertions_or_as_inputs_and_outputs(code, tests, reward):
 
 def test_assertions_use_objects_generators_exceptions_and_changed_arguments():
     code = """
-from collections import Counter
+from collections import Counter, OrderedDict, namedtuple
+class Cache(OrderedDict):
+    def put(self, key): self[key] = namedtuple('Point', 'x y')(1, 2)
 class Empty(LookupError): pass
 class Stack:
     def __init__(self): self.items = []
@@ -174,6 +200,9 @@ def count(text): return Counter(text), {(1, 2)}, 10**5000
 if __name__ == "__main__": input()
 """
     tests = """
+cache = Cache()
+cache.put("a")
+assert cache["a"].y == 2 and cache["a"] == (1, 2)
 stack = Stack()
 stack.push((1, b"x"))
 assert isinstance(stack, Stack) and len(stack) == 1 and stack.pop() == (1, b"x")
@@ -188,7 +217,7 @@ sort(items)
 assert items == [1, 2]
 assert count("aab") == ({"a": 2, "b": 1}, {(1, 2)}, 10**5000)
 """
-    assert unit_tests(block(code), tests, 60) == 1
+    assert unit_tests(block(code), tests, "60") == 1  # as a CSV file has the limit
 
 
 def test_tests_that_check_nothing_are_an_error_and_no_code_block_earns_0():
@@ -197,3 +226,23 @@ def test_tests_that_check_nothing_are_an_error_and_no_code_block_earns_0():
     with pytest.raises(SyntaxError):
         unit_tests(block(ADD), "assert add(1,", 60)
     assert unit_tests(ADD, ASSERTIONS) == 0
+
+
+@pytest.mark.parametrize(
+    ("tests", "message"),
+    [
+        (["assert add(1, 1) == 2", "add(1, 2) == 4"], "must check with `assert`"),
+        ("print(add(1, 2))", "must check with `assert`"),
+        ("assert add(1, 1)\ndef test_some(a): assert add(a, 1) == 9", "run the test test_some"),
+        ("assert add(1, 1)\nasync def test_later(): assert False", "run the test test_later"),
+        ("assert add(1, 1)\nclass TestAll:\n  def test(self): assert 0", "run the test TestAll"),
+    ],
+)
+def test_a_test_that_would_be_passed_over_is_an_error(tests, message):
+    with pytest.raises(ValueError, match=message):
+        unit_tests(block(ADD), tests)
+
+
+def test_a_misspelt_limit_of_the_python_tool_is_named():
+    with pytest.raises(ConfigError, match="no limit 'timeout'; did you mean 'timeout_s'"):
+        PythonTool(timeout=3)

@@ -19,7 +19,7 @@ def as_json(value: Any) -> Any:
         record["data"] = _describe_data(value.data)
         record["eval_data"] = _describe_data(value.eval_data)
         return as_json(record)
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):  # an environment may be such a class
         return {field.name: as_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
         return {str(key): as_json(item) for key, item in value.items()}

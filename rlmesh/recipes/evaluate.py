@@ -127,7 +127,11 @@ async def _sample(
         config=replace(rollout.config, max_tokens=config.max_tokens or rollout.config.max_tokens),
     )
     numbered = [replace(one, task=index) for index, some in enumerate(prompts) for one in some]
-    episodes = iter(await rollout.run(numbered, config.samples))
+    max_open_groups = None
+    if any(split.may_hold_processes for split in splits):  # no more of them than in a step
+        step_size = rollout.config.prompts * rollout.config.group_size
+        max_open_groups = max(step_size // config.samples, 1)
+    episodes = iter(await rollout.run(numbered, config.samples, max_open_groups=max_open_groups))
     return [list(islice(episodes, len(some) * config.samples)) for some in prompts]
 
 

@@ -18,12 +18,11 @@ from rlmesh.rollout.tools import EpisodeTools
 from rlmesh.samples import Sample, sample_of
 from rlmesh.types import Finish, Image, Message, RequestOutput, Sampling
 from rlmesh.workers.clock import Clock
-from rlmesh.workers.pool import Pool
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-    from rlmesh.rollout.endpoint.episode import Endpoint
+    from rlmesh.rollout.endpoint.episode import EpisodeEndpoint
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,6 @@ class Transcript:
         prompt_tokens: np.ndarray,
         chat: ChatFormat,
         tools: EpisodeTools,
-        pool: Pool,
         config: RolloutConfig,
         sampling: Sampling,
         sample_turn: SampleTurn,
@@ -62,7 +60,6 @@ class Transcript:
         """
         self.chat = chat
         self.tools = tools
-        self.pool = pool
         self.config = config
         self.messages = deepcopy(prompt.messages)
         self.num_prompt_messages = len(prompt.messages)
@@ -213,7 +210,7 @@ def _begins_with(tokens: np.ndarray, start: np.ndarray) -> bool:
 class Conversation:
     """An episode function's chat with the policy. It starts with the task's prompt."""
 
-    def __init__(self, transcript: Transcript, clock: Clock, endpoint: "Endpoint") -> None:
+    def __init__(self, transcript: Transcript, clock: Clock, endpoint: "EpisodeEndpoint") -> None:
         self._transcript = transcript
         self._endpoint = endpoint
         self._clock = clock

@@ -16,7 +16,7 @@ from rlmesh.errors import RunError
 from rlmesh.rewards.failures import Failures
 from rlmesh.rollout.conversation import Conversation, EpisodeEnded, Transcript
 from rlmesh.rollout.endpoint.deadlock import current_episode
-from rlmesh.rollout.endpoint.episode import Endpoint
+from rlmesh.rollout.endpoint.episode import EpisodeEndpoint
 from rlmesh.rollout.environment_proxy import EnvironmentProxy
 from rlmesh.rollout.pacing import Pacer
 from rlmesh.rollout.split import Split
@@ -27,6 +27,11 @@ from rlmesh.workers.remote import is_async
 
 # A function may catch the first `EpisodeEnded` to return a result. At the second it is closed.
 _MAX_REFUSED_TURNS = 2
+_NO_TURN = (
+    "it returned without `await chat.send()` or an answer from chat.base_url. Episodes run at "
+    "once, so if a client or a key is put in a global or in os.environ, one episode gets the "
+    "calls of all; give it to this episode's agent alone"
+)
 
 
 async def run_episode_function(
@@ -72,7 +77,7 @@ class _EpisodeCall:
         self._is_abandoned = False
         self._has_returned = False
         self._ignores_its_end: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._endpoint = Endpoint(transcript, self._clock, self._ignores_its_end.cancel)
+        self._endpoint = EpisodeEndpoint(transcript, self._clock, self._ignores_its_end.cancel)
         chat_type = Conversation if runs_on_the_loop else _BlockingConversation
         self._chat = chat_type(transcript, self._clock, self._endpoint)
 
@@ -91,10 +96,7 @@ class _EpisodeCall:
             return "raised", endpoint.deadlock
         transcript = self._transcript
         if status == "returned" and not transcript.samples and transcript.finish == "stop":
-            return (
-                "raised",
-                "it returned without `await chat.send()` or an answer from chat.base_url",
-            )
+            return "raised", _NO_TURN
         return status, value
 
     async def _wait(self) -> Outcome:

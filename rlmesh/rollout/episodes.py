@@ -89,6 +89,7 @@ class Rollout:
         first_group: int = 0,
         stopwatch: Stopwatch | None = None,
         on_generated: Callable[[list[ArrayEpisode]], Awaitable[None]] | None = None,
+        max_open_groups: int | None = None,
     ) -> list[ArrayEpisode]:
         """Return `group_size` scored episodes for each prompt, group after group.
 
@@ -96,6 +97,7 @@ class Rollout:
         for its rewards. Only a reward of the whole group waits for other episodes. The first error
         cancels all the others. Groups are numbered from `first_group`. `on_generated` is called
         with all the episodes as soon as the last one has ended, while rewards may still be running.
+        With `max_open_groups`, a group starts only once fewer than that are still to be scored.
         """
         failures = Failures(self.config.reward_on_failure)
         stopwatch = stopwatch or Stopwatch()
@@ -103,6 +105,7 @@ class Rollout:
         scoring: list[asyncio.Task[list[ArrayEpisode]]] = []  # for each group
         phases: list[asyncio.Task[None]] = []
         groups: list[StartedGroup] = []
+        unscored: set[asyncio.Task[list[ArrayEpisode]]] = set()
 
         async def wait_for_generation() -> None:
             episodes = await stopwatch.measure("generate", asyncio.gather(*generating))
@@ -116,12 +119,15 @@ class Rollout:
         try:
             with stopwatch.phase("generate"):
                 for group_index, prompt in enumerate(prompts, first_group):
+                    if len(unscored) == max_open_groups:
+                        unscored = await _without_the_next_to_end(unscored)
                     await self.pacer.wait()
                     # A group's episodes share a generator and its cache.
                     places = [self.open_group(group_size)] * group_size
                     groups.append(self.start_group(prompt, group_index, places, failures))
                     generating += groups[-1].generating
                     scoring.append(groups[-1].scoring)
+                    unscored.add(groups[-1].scoring)
             phases.append(asyncio.create_task(wait_for_generation()))
             phases.append(asyncio.create_task(wait_for_rewards()))
             await asyncio.gather(*phases)
@@ -137,7 +143,9 @@ class Rollout:
 
     def _tools_for(self, prompt: Prompt, episode_index: int) -> EpisodeTools:
         split = self.splits[prompt.task]
-        row = split.table[prompt.row] if split.tools.owners and prompt.row is not None else None
+        row = None
+        if split.tools.instance_specs and prompt.row is not None:
+            row = split.table[prompt.row]
         key = (self.seed, int(self.rng_stream), prompt.draw_index, episode_index)
         return EpisodeTools(split.tools, self.pool, row, key)
 
@@ -209,7 +217,6 @@ class Rollout:
             prompt_tokens=prompt_tokens,
             chat=self.chat,
             tools=tools,
-            pool=self.pool,
             config=self.config,
             sampling=sampling,
             sample_turn=sample_turn,
@@ -319,6 +326,14 @@ async def stop_groups(groups: list[StartedGroup], waiters: Sequence[asyncio.Futu
         for group in groups:
             for own_tools in group.tools:
                 own_tools.close()
+
+
+async def _without_the_next_to_end(tasks: set[asyncio.Task[Any]]) -> set[asyncio.Task[Any]]:
+    """Wait until a task has ended, raise any error of it, and return those that still run."""
+    ended, running = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in ended:
+        task.result()
+    return running
 
 
 async def _cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:

@@ -1,7 +1,9 @@
 """A ready tool with which the model runs Python programs in a sandbox."""
 
+import inspect
 from typing import Any
 
+from rlmesh.errors import ConfigError, suggest
 from rlmesh.rollout.tool_schemas import Tool, Toolset, tools_of_class
 from rlmesh.workers.sandbox import Sandbox
 
@@ -14,6 +16,10 @@ class PythonTool(Toolset):
     """
 
     def __init__(self, **limits: Any) -> None:
+        known = inspect.signature(Sandbox).parameters
+        for name in limits:
+            if name not in known:
+                raise ConfigError(f"PythonTool has no limit {name!r}; {suggest(name, known)}")
         self._limits = limits
 
     def _tools(self) -> list[Tool]:

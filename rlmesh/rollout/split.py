@@ -20,7 +20,8 @@ from rlmesh.rewards.function import (
 )
 from rlmesh.rewards.listing import reward_functions
 from rlmesh.rollout.digests import digest
-from rlmesh.rollout.tools import Tools, warn_of_shared_state
+from rlmesh.rollout.shared_state import warn_of_bound_methods, warn_of_class_attributes
+from rlmesh.rollout.tools import Tools
 from rlmesh.types import Columns, Message
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,9 @@ class Split:
             episode_function = _episode_function(task.episode, field)
         tools = Tools(task.tools, task.environment)
         if not held_out or task.data is None:
-            warn_of_shared_state(task.tools, field)
+            warn_of_bound_methods(task.tools, field)
+            if tools.environment is not None:
+                warn_of_class_attributes(tools.environment_class)
         # SFT's training rows need the environment's schemas, and none of its columns.
         is_played = held_out or not with_answers
         environment = tools.environment.signature if tools.environment and is_played else None
@@ -97,6 +100,11 @@ class Split:
     def signatures(self) -> list[Signature]:
         """The signatures of the rewards, and of any episode function and environment."""
         return _signatures(self.rewards, self.episode_function, self._environment)
+
+    @property
+    def may_hold_processes(self) -> bool:
+        """Whether an episode may keep a process of its own: an agent, a server or an instance's."""
+        return bool(self.episode_function or self.tools.instance_specs)
 
     @property
     def _environment(self) -> Signature | None:
@@ -146,7 +154,10 @@ class Split:
 
         This is for a resumed run, in which the functions have worked before.
         """
-        for signature in (*self.signatures, *(owner.signature for owner in self.tools.owners)):
+        for signature in (
+            *self.signatures,
+            *(spec.signature for spec in self.tools.instance_specs),
+        ):
             signature.has_returned = True
 
     def with_reward(self, reward: Reward) -> "Split":

@@ -86,7 +86,10 @@ def tools_of_class(cls: type) -> list[Tool]:
             method = MethodType(member, cls)  # only for its signature, which then lacks `self`
         else:
             continue
-        tools.append(tool_of(method, name)._replace(function=partial(_call_method, name)))
+        try:
+            tools.append(tool_of(method, name)._replace(function=partial(_call_method, name)))
+        except ConfigError as error:
+            raise ConfigError(f"{error}. If it is not meant as a tool, name it _{name}") from None
     return tools
 
 

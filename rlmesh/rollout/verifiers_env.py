@@ -19,7 +19,7 @@ from rlmesh.types import Episode, Row
 
 if TYPE_CHECKING:
     from rlmesh.rollout.conversation import Conversation
-    from rlmesh.rollout.endpoint.episode import Endpoint
+    from rlmesh.rollout.endpoint.episode import EpisodeEndpoint
 
 
 def rubric(episode: Episode) -> dict[str, float] | None:
@@ -70,7 +70,7 @@ class VerifiersEnv:
             asyncio.run_coroutine_threadsafe(episode, endpoint.server.loop)
         )
 
-    async def _run_episode(self, endpoint: "Endpoint", task: Any) -> dict[str, float]:
+    async def _run_episode(self, endpoint: "EpisodeEndpoint", task: Any) -> dict[str, float]:
         def admit(trace: Any) -> None:
             # A trace that is stopped is still scored, and one whose harness has failed is not.
             endpoint.accept(trace.id, trace.agent.trainable, partial(trace.stop, "max_turns"))

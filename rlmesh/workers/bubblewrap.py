@@ -3,8 +3,7 @@
 import os
 import shutil
 import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlmesh.errors import ConfigError
@@ -20,6 +19,7 @@ _PROGRAMS = "programs"
 _PREFIXES = ("/", "/usr", "/usr/local", sys.base_prefix, sys.prefix)
 _PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "pyvenv.cfg")
 _OTHERS = ("/usr/share", "/etc/alternatives", "/etc/ld.so.cache")
+_READABLE = (*(str(Path(prefix, part)) for prefix in _PREFIXES for part in _PARTS), *_OTHERS)
 _NOBODY = 65534
 
 
@@ -61,9 +61,8 @@ def variables(root: Path) -> dict[str, str]:
 
 def python_command(root: Path, code: str) -> list[str]:
     """Save a program where the sandbox can only read it, and return the command that runs it."""
-    with tempfile.NamedTemporaryFile(dir=root / _PROGRAMS, delete=False) as file:
-        file.write(code.encode(errors="replace"))
-    saved = Path(file.name).replace(root / _PROGRAMS / "main.py")
+    saved = root / _PROGRAMS / "main.py"
+    saved.write_bytes(code.encode(errors="replace"))
     saved.chmod(0o644)
     return [sys.executable, str(saved) if is_opted_out() else f"/{_PROGRAMS}/{saved.name}"]
 
@@ -81,22 +80,32 @@ def confined(
     for name, place in _WRITABLE.items():
         line += ["--bind", str(root / name), place]
     line += ["--ro-bind", str(root / _PROGRAMS), f"/{_PROGRAMS}"]
-    paths = [str(Path(prefix, part)) for prefix in _PREFIXES for part in _PARTS]
-    for path in dict.fromkeys([*paths, *_OTHERS]):
+    for link in _links_to_python():
+        line += ["--dir", str(link.parent), "--symlink", str(link.resolve()), str(link)]
+    for path in dict.fromkeys(_READABLE):
         line += ["--dir", str(Path(path).parent), "--ro-bind-try", path, path]
     line += ["--remount-ro", "/dev", "--remount-ro", "/"]
     # A user namespace of its own makes the limit on processes count this sandbox's alone.
     if os.getuid():
         line += ["--unshare-user", "--chdir", _WRITABLE[WORK], "--"]
     else:  # Linux exempts root from that limit, so the program runs as another user
-        _give_away(root)
+        _chown_to_nobody(root)
         line += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--"]
         line += ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups"]
         line += ["unshare", "--user", f"--wd={_WRITABLE[WORK]}"]
     return [*line, *limits, f"--nproc={max_processes}", "--", *command]
 
 
-def _give_away(root: Path) -> None:
+def _links_to_python() -> Iterator[Path]:
+    """Yield the links on the way to Python that a program would lack, as in ~/.local/bin."""
+    path = Path(sys.executable)
+    while path.is_symlink():
+        if not any(map(path.is_relative_to, _READABLE)):
+            yield path
+        path = Path(os.path.normpath(path.parent / path.readlink()))
+
+
+def _chown_to_nobody(root: Path) -> None:
     """Make the writable folders and what root has put into them the sandbox's user's."""
     folders = [root / name for name in _WRITABLE]
     while folders:

@@ -27,7 +27,7 @@ class Request(NamedTuple):
     kind: Kind
     pickled: bytes | None  # the function, the first time that this worker is to call it
     arguments: bytes
-    instance: int  # the key of the resident that the call is for, or 0
+    instance: int  # the key of the instance that the call is for, or 0
 
 
 def encode_request(message: Any) -> bytes:

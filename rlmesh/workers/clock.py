@@ -1,6 +1,7 @@
 """The time that a call takes, not counting the time for which others block its event loop."""
 
 import contextlib
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -67,3 +68,23 @@ class Clock:
         """Take `seconds` that have just passed off every other clock of this thread."""
         _blocked.seconds += seconds
         self._zero -= seconds
+
+
+class _Interrupted(BaseException):
+    """Ends a plain call at its time limit. `except Exception` does not catch it."""
+
+
+@contextlib.contextmanager
+def interrupted_after(seconds: float) -> Iterator[None]:
+    """Raise in the block once the time is up, which spares the worker and all its instances."""
+
+    def interrupt(number: int, frame: object) -> None:
+        raise _Interrupted
+
+    usual_handler = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual_handler)

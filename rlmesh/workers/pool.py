@@ -15,9 +15,9 @@ from typing import Any
 import cloudpickle
 
 from rlmesh.errors import RunError
-from rlmesh.workers import residents
+from rlmesh.workers import live_instances, pickling
 from rlmesh.workers.handle import Call, WorkerHandle, cannot_load
-from rlmesh.workers.instances import Hosts, Instance
+from rlmesh.workers.instances import Instance, InstanceWorkers
 from rlmesh.workers.outcomes import Outcome, timed_out
 from rlmesh.workers.remote import Remote
 from rlmesh.workers.sources import Sources
@@ -25,7 +25,7 @@ from rlmesh.workers.sources import Sources
 _MAX_WORKERS = 8
 _MAX_CALLS_AT_ONCE = 256  # of async functions, in one worker
 _WATCH_S = 0.1  # between looks for stuck workers
-_EVALUATE = Remote(residents.evaluate, "environment", "call")
+_EVALUATE = Remote(live_instances.evaluate, "environment", "call")
 
 
 class Pool:
@@ -41,7 +41,7 @@ class Pool:
         self._num_workers = num_workers or min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
         self._sources = Sources.read()
         self._workers: list[WorkerHandle] = []
-        self._hosts = Hosts(self._sources, timeout_s, self._num_workers)
+        self._instance_workers = InstanceWorkers(self._sources, timeout_s, self._num_workers)
         self._alone = deque[Call]()
         self._shared = deque[Call]()
         self._has_plain_calls = False
@@ -67,7 +67,7 @@ class Pool:
 
         Without a function, this only has the instance made.
         """
-        return self._start(lambda: self._hosts.call(instance, function, arguments))
+        return self._start(lambda: self._instance_workers.call(instance, function, arguments))
 
     async def evaluate(
         self, instance: Instance, function: Callable[..., Any], *args: Any
@@ -77,11 +77,11 @@ class Pool:
         status, text = await asyncio.wrap_future(self.call_on(instance, _EVALUATE, arguments))
         if status != "returned":
             return status, text
-        return residents.loads(text, instance.factory.definitions)
+        return pickling.loads(text, instance.factory.definitions)
 
     def close_instance(self, instance: Instance) -> Future[Outcome]:
         """Begin to close an instance. That goes on even if the future is cancelled."""
-        return self._start(lambda: self._hosts.close(instance))
+        return self._start(lambda: self._instance_workers.close(instance))
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, Outcome]]) -> Future[Outcome]:
         outcome = Future[Outcome]()
@@ -89,7 +89,9 @@ class Pool:
             if self._closing.done():
                 outcome.set_exception(RunError("the run has ended"))
             else:
-                self._loop.call_soon_threadsafe(lambda: self._hosts.start(work(), outcome))
+                self._loop.call_soon_threadsafe(
+                    lambda: self._instance_workers.start(work(), outcome)
+                )
         return outcome
 
     def close(self) -> None:
@@ -109,7 +111,7 @@ class Pool:
             await asyncio.wait([closing], timeout=_WATCH_S)
             for worker in [worker for worker in self._workers if worker.is_stuck()]:
                 self._replace(worker, is_stuck=True)
-            self._hosts.replace_stuck()
+            self._instance_workers.replace_stuck()
         unanswered = [*self._alone, *self._shared]
         for worker in self._workers:
             worker.hang_up()
@@ -118,7 +120,7 @@ class Pool:
             worker.stop()
         for call in filter(_is_wanted, unanswered):
             call.outcome.set_exception(RunError("the run has ended"))
-        await self._hosts.end()
+        await self._instance_workers.end()
 
     def _queue(self, call: Call) -> None:
         self._has_plain_calls |= call.is_alone

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -73,6 +74,7 @@ class Sandbox:
         self._memory_bytes = int(memory_mb * 2**20)
         self._max_processes = int(max_processes)
         self._max_output_bytes = int(max_output_bytes)
+        self._python_lock = threading.Lock()  # as each program is saved under the same name
         self._root = scratch.make()
         self._remove = weakref.finalize(self, scratch.remove, self._root)
         bubblewrap.prepare(self._root)
@@ -85,7 +87,10 @@ class Sandbox:
     def run(self, command: Sequence[str], stdin: str = "") -> SandboxResult:
         """Run a program with its arguments. When this returns, none of its processes is left."""
         if isinstance(command, str) or not command:
-            raise ConfigError(f'a command is a list, as in ["sh", "-c", "ls"], not {command!r:.80}')
+            raise ConfigError(
+                f'a command is a list, as in ["sh", "-c", "ls"], not {command!r:.80}. For a '
+                "program in Python, call sandbox.python(code)"
+            )
         if not self._remove.alive:
             raise ConfigError("this sandbox has been closed")
         confined = bubblewrap.confined(command, self._root, self._memory_bytes, self._max_processes)
@@ -116,7 +121,8 @@ class Sandbox:
 
     def python(self, code: str, stdin: str = "") -> SandboxResult:
         """Run a Python program, which can import the modules in the scratch folder."""
-        return self.run(bubblewrap.python_command(self._root, code), stdin)
+        with self._python_lock:
+            return self.run(bubblewrap.python_command(self._root, code), stdin)
 
     def close(self) -> None:
         """Delete the scratch folder."""

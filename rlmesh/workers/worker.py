@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from rlmesh.workers import outcomes, remote, residents
+from rlmesh.workers import live_instances, outcomes, remote
 from rlmesh.workers.channel import (
     GRACE_S,
     LOAD_TIMEOUT_S,
@@ -21,7 +21,7 @@ from rlmesh.workers.channel import (
     read_request,
     write_answer,
 )
-from rlmesh.workers.clock import Clock
+from rlmesh.workers.clock import Clock, interrupted_after
 from rlmesh.workers.leftovers import DaemonThreads
 from rlmesh.workers.settings import ProcessSettings
 from rlmesh.workers.streams import StandardStreams
@@ -33,7 +33,7 @@ _TICK_S = 0.05  # between looks at the clocks of async calls
 class _Call:
     number: int
     kind: outcomes.Kind
-    instance: int = 0  # the key of the resident that it is for, if any
+    instance: int = 0  # the key of the instance that it is for, if any
     clock: Clock = field(default_factory=Clock)
     task: asyncio.Task[None] | None = None
     is_cancelled: bool = False  # by the time limit
@@ -133,9 +133,9 @@ class _Worker:
 
     @contextlib.contextmanager
     def _starting(self, call: _Call) -> Iterator[None]:
-        """Run a plain call. One for a resident is interrupted before its worker is killed."""
+        """Run a plain call. One for an instance is interrupted before its worker is killed."""
         if call.instance:
-            interruption = residents.interrupted_after(self._limit_s)
+            interruption = interrupted_after(self._limit_s)
             with self._running(call, self._limit_s + GRACE_S), interruption:
                 yield
         else:
@@ -161,7 +161,8 @@ class _Worker:
             is_cancelled = isinstance(error, asyncio.CancelledError)
             self._answer(call, "cancelled" if is_cancelled else kind, text)
         else:
-            residents.keep_randomness(call.instance)  # this step's end comes after the snapshot
+            # This step's end, which would do that, comes after the snapshot.
+            live_instances.keep_randomness(call.instance)
             self._answer(call, *outcome)
 
     def _returned(self, call: _Call, value: Any) -> outcomes.Outcome:
@@ -185,7 +186,7 @@ class _Worker:
         """Run a user's code on the call's clock. A process that it forks ends with the block."""
         self._status.write(call.number, within_s, is_loading)
         try:
-            with call.clock.running(), residents.own_randomness(call.instance):
+            with call.clock.running(), live_instances.own_randomness(call.instance):
                 yield
         except BaseException as error:
             self._exit_if_forked(error)
@@ -216,7 +217,7 @@ class _Worker:
         if call.is_cancelled or call.clock.elapsed_s > self._limit_s:
             kind, value = outcomes.timed_out(self._limit_s)
         if call.instance:
-            value = [value, None if kind == "lost" else residents.snapshot(call.instance)]
+            value = [value, None if kind == "lost" else live_instances.snapshot(call.instance)]
         self._streams.flush()
         if not self._calls:  # so nothing that is undone here can still be in use
             signal.alarm(0)

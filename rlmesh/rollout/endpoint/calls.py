@@ -1,6 +1,5 @@
 """A client's call, in one form whichever API it came through and however it was serialised."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlmesh.chat.messages import Schemas
+from rlmesh.rollout.digests import digest
 from rlmesh.types import Message
 
 
@@ -38,21 +38,15 @@ class Call:
         return (*limits, self.may_call_tools, self.model, self.seed, self.sampling)
 
 
-def digest(*values: Any) -> str:
-    """Return 128 bits of a hash of JSON values, in hex. The order of their keys does not count."""
-    text = json.dumps(values, sort_keys=True, default=str)
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-
-
 def context_digests(messages: Sequence[Message], tools: Schemas) -> list[str]:
     """Return a digest of the tools and the first i messages, for each i up to all of them."""
     digests = [digest(tools)]
     for message in messages:
-        digests.append(digest(digests[-1], essence(message)))
+        digests.append(digest([digests[-1], normalized(message)]))
     return digests
 
 
-def essence(message: Message) -> tuple[Any, ...]:
+def normalized(message: Message) -> tuple[Any, ...]:
     """Return what is left of a message after any client has stored it and sent it back.
 
     Clients drop an answer's reasoning, trim its text, and write its calls' arguments anew.

@@ -49,7 +49,7 @@ class _Job:
         return not self.num_waiting and not self.is_delivered
 
 
-class Endpoint:
+class EpisodeEndpoint:
     """Answers the clients of one episode. It costs nothing until the episode asks for its key.
 
     It is made and used on the driver's event loop, except where a method says otherwise.

@@ -19,7 +19,7 @@ from rlmesh.rollout.endpoint import deadlock
 from rlmesh.rollout.endpoint.bodies import Body
 from rlmesh.rollout.endpoint.calls import Call
 from rlmesh.rollout.endpoint.chat_completions import ChatCompletionBody
-from rlmesh.rollout.endpoint.episode import Attempt, Endpoint
+from rlmesh.rollout.endpoint.episode import Attempt, EpisodeEndpoint
 from rlmesh.rollout.endpoint.errors import MAX_TURNS_CODE, ApiError, invalid_key
 from rlmesh.rollout.endpoint.responses import ResponseBody
 from rlmesh.rollout.endpoint.server import MODEL, Grant, Server
@@ -117,11 +117,13 @@ def _attempt(request: Request, data: bytes) -> Attempt:
     return Attempt(fingerprint, int(count[:9]) if count.isdecimal() else 0, bool(key))
 
 
-def _warn_of_settings(server: Server, endpoint: Endpoint, call: Call) -> None:
+def _warn_of_settings(server: Server, endpoint: EpisodeEndpoint, call: Call) -> None:
     own = vars(endpoint.sampling)
     if differing := [name for name, value in call.sampling.items() if value != own[name]]:
         asked = ", ".join(f"{name}={call.sampling[name]:g}" for name in differing)
         used = ", ".join(f"{name}={own[name]:g}" for name in differing)
+        if (in_training := endpoint.config.temperature) != own["temperature"]:
+            used += f" in an evaluation, and temperature={in_training:g} in training"
         server.warn_once(
             "sampling", f"a client asks for {asked}, and the run's own settings apply: {used}"
         )
@@ -130,7 +132,7 @@ def _warn_of_settings(server: Server, endpoint: Endpoint, call: Call) -> None:
 
 
 async def _ask(
-    request: Request, endpoint: Endpoint, call: Call, attempt: Attempt, is_trained: bool
+    request: Request, endpoint: EpisodeEndpoint, call: Call, attempt: Attempt, is_trained: bool
 ) -> list[Turn]:
     """Wait for the driver's loop to answer, unless the client hangs up or blocks that loop."""
     server = request.app.state.server

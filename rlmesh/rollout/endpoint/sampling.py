@@ -1,7 +1,6 @@
 """Sample the answers to an episode's calls, each from the ids of the turn that it extends."""
 
 import asyncio
-import hashlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -9,7 +8,8 @@ import numpy as np
 
 from rlmesh.chat.image_marks import MARK
 from rlmesh.rollout.conversation import Transcript
-from rlmesh.rollout.endpoint.calls import Call, context_digests, digest, essence, without_call_ids
+from rlmesh.rollout.digests import digest
+from rlmesh.rollout.endpoint.calls import Call, context_digests, normalized, without_call_ids
 from rlmesh.rollout.endpoint.errors import MAX_TURNS_CODE, ApiError
 from rlmesh.rollout.endpoint.turns import Context, Turn
 from rlmesh.types import Image, Message, RequestOutput
@@ -51,10 +51,10 @@ class CallSampler:
 
         # Random numbers follow from what is asked, and not from when.
         prompt = context.tokens()
-        identity = digest(hashlib.blake2b(prompt.tobytes()).hexdigest(), call.settings)
+        identity = digest([prompt.tobytes(), call.settings])
         repeat = self._repeats[identity]
         self._repeats[identity] += 1
-        keys = [digest(identity, repeat, choice) for choice in range(call.n)]
+        keys = [digest([identity, repeat, choice]) for choice in range(call.n)]
         draw = _Draw((repeat, identity))
         self._draws[context_digest].append(draw)
 
@@ -227,12 +227,12 @@ async def _find_turn(draws: list[_Draw], message: Message) -> Turn | None:
     Several turns may read the same. Their calls' ids or their reasoning then tell which is meant.
     Failing that it is the first by rank, so this waits for the draws that rank before a match.
     """
-    wanted = essence(message)
+    wanted = normalized(message)
     ids = [call.get("id") for call in message.get("tool_calls", ())]
     reasoning = message.get("reasoning_content", "").strip()
 
     def matches(draw: _Draw) -> list[Turn]:
-        return [turn for turn in draw.turns if essence(turn.message) == wanted]
+        return [turn for turn in draw.turns if normalized(turn.message) == wanted]
 
     def is_named(turn: Turn) -> bool:
         if ids:

@@ -18,7 +18,7 @@ from rlmesh.workers.leftovers import CLEAN_UP_S, DaemonThreads
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-    from rlmesh.rollout.endpoint.episode import Endpoint
+    from rlmesh.rollout.endpoint.episode import EpisodeEndpoint
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _servers_lock = threading.Lock()
 class Grant(NamedTuple):
     """What a key stands for."""
 
-    endpoint: "Endpoint"
+    endpoint: "EpisodeEndpoint"
     is_trained: bool
     on_max_turns: Callable[[], None] | None  # called on the server's loop, before the refusal
 

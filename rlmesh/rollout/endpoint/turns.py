@@ -56,7 +56,7 @@ class Turn:
         functions = [call["function"] for call in self.message.get("tool_calls", ())]
         return [
             {
-                "id": f"call_{self.key[:20]}{number}",
+                "id": f"call_{self.key}{number}",
                 "type": "function",
                 "function": function | {"arguments": arguments_text(function["arguments"])},
             }

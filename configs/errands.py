@@ -24,9 +24,8 @@ class Shop:
         """Serve one request, and return the shopkeeper's answer."""
         text = request.strip().rstrip(".").lower()
         named = [item for item in self.missing if item in text]
-        if named:
-            item = min(named, key=text.index)
-            self.clarity += (text.startswith(item) + len(item) / len(text)) / 2
+        if len(named) == 1:  # with credit for both, the model settles on reading out the list
+            self.clarity += (text.startswith(named[0]) + len(named[0]) / len(text)) / 2
         if text not in self.missing:
             return f"Sorry? You still need {' and '.join(self.missing)}. What do you buy?"
         self.missing.remove(text)
@@ -43,7 +42,7 @@ async def shop_for_the_list(chat: "rlmesh.Conversation", environment: Any) -> li
 
 
 def clarity(environment: Shop) -> float:
-    """Give partial credit for each request that holds a missing item among other words."""
+    """Give partial credit for each request that holds one missing item among other words."""
     return environment.clarity / _LIST_LENGTH
 
 
@@ -73,7 +72,7 @@ def shopping() -> rlmesh.Config:
         environment=Shop,
         episode=shop_for_the_list,
     )
-    config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=14)
+    config = rlmesh.Config(model="HuggingFaceTB/SmolLM2-135M-Instruct", task=task, steps=30)
     config.rollout.prompts = 4
     config.rollout.max_tokens = 6
     config.rollout.max_context = 128

@@ -1,6 +1,11 @@
-"""Show what a run would use on this machine, and whether it would be exact there."""
+"""Show what a run would use on this machine, and whether it would be exact there.
+
+With --config, check that config's hosts instead: their versions, paths and devices, a collective
+over them all, and the bandwidth for weights.
+"""
 
 import argparse
+import asyncio
 import logging
 import os
 import platform
@@ -8,33 +13,57 @@ import sys
 from collections.abc import Sequence
 from typing import get_args, get_type_hints
 
+from rlmesh.command_line import exit_status, handle_signals
+from rlmesh.config.flags import apply_flags
+from rlmesh.config.registry import load_config
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
 from rlmesh.store.folder import package_versions
 
 logger = logging.getLogger("rlmesh")
 
+_PROG = "python -m rlmesh.doctor"
 # The matmuls to check without --model: a small model's projections, a large model's longest
 # reduction, and an LM head.
 _WEIGHT_SHAPES = {(960, 576), (576, 1536), (4096, 1024), (1024, 12288), (9216, 1024)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command. Return 0 if exact mode holds, 1 if not, and 2 for a bad flag or model."""
-    parser = argparse.ArgumentParser("python -m rlmesh.doctor", description=__doc__)
+    """Run the command. Return 0 if all is well, 1 if not, and 2 for a bad flag, model or config."""
+    chooser = argparse.ArgumentParser(_PROG, add_help=False, allow_abbrev=False)
+    chooser.add_argument("--config", help="as for rlmesh.train, and with any of its flags")
+    chosen, flags = chooser.parse_known_args(arguments)
+    if chosen.config is not None:
+        return exit_status(lambda: _check_hosts(chosen.config, flags))
+    parser = argparse.ArgumentParser(_PROG, description=__doc__, parents=[chooser])
     for field in ("device", "kernels"):
         choices = get_args(get_type_hints(Config)[field])
         parser.add_argument(f"--{field}", choices=choices, default="auto", help="as in a config")
     parser.add_argument("--model", help="check its matmuls, in place of some common ones")
     options = parser.parse_args(arguments)
+    if options.config is not None:
+        parser.error("write --config in full")
     logger.info(f"{'Python':<17}{platform.python_version()}")
     for name, version in package_versions().items():
         logger.info(f"{name:<17}{version or 'not installed'}")
     try:
-        return _examine(Config(task=None, **vars(options)))
+        return _examine(
+            Config(task=None, model=options.model, device=options.device, kernels=options.kernels)
+        )
     except ConfigError as error:
         logger.error(error)
         return 2
+
+
+def _check_hosts(name: str, flags: Sequence[str]) -> None:
+    """Plan the config's run, and check the hosts that it would get."""
+    description = "Check the hosts of a run."
+    config = apply_flags(load_config(name), flags, f"{_PROG} --config NAME", description, ())
+    # These import torch, which --help should not wait for.
+    from rlmesh.run.host_checks import check_hosts
+    from rlmesh.run.plan import make_plan
+
+    asyncio.run(check_hosts(make_plan(config)))
 
 
 def _examine(config: Config) -> int:
@@ -86,4 +115,5 @@ def _examine(config: Config) -> int:
 
 
 if __name__ == "__main__":
+    handle_signals()
     sys.exit(main())

@@ -82,7 +82,7 @@ def generator_on(model, **limits):
 
 def send_weights(trainer_model, generator, version):
     """Through host memory, as a process cannot open its own CUDA handles."""
-    route = TransferConfig(None, Sharding(), between_hosts=False)
+    route = TransferConfig(None, Sharding())
     part = asyncio.run(Publisher(trainer_model, route, False, 1).publish(version))
     parts = trainer_model.ranks.world.all_gather_object(part)
     assert asyncio.run(Fetcher(generator.decoder, route).fetch(parts))

@@ -4,7 +4,7 @@
 
 Every case must have gap 0.0, gradients that are not zero, and changed weights. Its first step must
 have the tokens and log-probs of one rank, bit for bit, and that rank's gradient norm to rounding.
-Ranks share the GPUs there are, or are CPU processes where there are none.
+Ranks share the GPUs there are, over NCCL, or are CPU processes where there are none.
 """
 
 import argparse
@@ -58,12 +58,7 @@ CASES = {
     "dp2_three_generators": Case(
         "--trainer.dp 2 --generator.replicas 3 --generator.tp 2", "dense_one_rank"
     ),
-    # Two "hosts" with the same GPU would look to NCCL like two GPUs, so there no group spans them.
-    "two_hosts": Case(
-        "" if torch.cuda.is_available() else "--trainer.dp 2 --generator.tp 2",
-        "dense_one_rank",
-        hosts=2,
-    ),
+    "two_hosts": Case("--trainer.dp 2 --generator.tp 2", "dense_one_rank", hosts=2),
     "async": Case(
         "--trainer.dp 2 --trainer.tp 2 --generator.replicas 2", "dense_one_rank", staleness=1
     ),
@@ -148,6 +143,12 @@ def config_of(name, folder):
     case, resumes = CASES[name], bool(os.environ.get("CASE_RESUMES"))
     flags = f"{case.flags} {case.then if resumes else ''}".split()
     config = shrunk(apply_flags(config, flags, "", "", ()), Path(folder))
+    largest_role = max(
+        config.trainer.dp * config.trainer.tp, config.generator.tp, config.reference.tp
+    )
+    # The "hosts" of a case all have this machine's first GPU.
+    gpus = min(torch.cuda.device_count(), 1) if case.hosts > 1 else torch.cuda.device_count()
+    config.cluster.nccl_on_shared_gpus = 0 < gpus < largest_role
     config.steps = 2 if case.then and not resumes else 3
     config.rollout.staleness, config.rollout.rescore = case.staleness, 16 * case.staleness
     if case.judges:

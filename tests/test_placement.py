@@ -175,6 +175,26 @@ def config(model_folder):
     return rlmesh.Config(model=model_folder(), task=task, device="cpu")
 
 
+def test_ranks_that_share_a_gpu_can_pass_for_hosts_of_their_own_to_use_nccl(config):
+    config.device, config.kernels, config.trainer.dp = "auto", "torch-bf16", 2
+    config.cluster = ClusterConfig(gpu="H100", gpus_per_host=1)
+    placement = make_plan(config, dry_run=True).placement
+    assert "dp over gloo" in placement.describe()
+    assert placement.roles[0].nccl_variables(0) == {}
+
+    config.cluster.nccl_on_shared_gpus = True
+    placement = make_plan(config, dry_run=True).placement
+    assert "dp over nccl" in placement.describe()
+    first, second = map(placement.roles[0].nccl_variables, range(2))
+    assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
+    assert first["NCCL_IB_DISABLE"] == "1"
+    added = placement.place_replica(placement.roles_of("generator")[0], "generator1")
+    assert added.nccl_variables(0)
+
+    config.device = "cpu"
+    assert "dp over gloo" in make_plan(config, dry_run=True).placement.describe()
+
+
 def test_as_memory_shrinks_the_plan_recomputes_then_cuts_the_cache_then_refuses(
     config, monkeypatch
 ):

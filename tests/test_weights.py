@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlmesh.models.fp8 import inference_state_dict
-from rlmesh.weights import deltas
+from rlmesh.weights import buckets, deltas
 from rlmesh.weights.flat_buffer import FlatIndex
 from tests import tiny
+
+CPU = torch.device("cpu")
 
 
 def any_bits(size, seed=0):
@@ -46,20 +48,49 @@ def test_the_checksum_notices_any_bit_two_signs_and_a_swap():
     assert len({deltas.checksum(v.view(torch.bfloat16)) for v in variants}) == len(variants)
 
 
+def test_the_checksum_of_many_blocks_is_that_of_one(monkeypatch):
+    buffer = any_bits(1001).view(torch.bfloat16)
+    whole = deltas.checksum(buffer)
+    monkeypatch.setattr(deltas, "_CPU_BLOCK", 64)
+    assert deltas.checksum(buffer) == whole
+
+
+def two_models(folder, fp8=False):
+    return (inference_state_dict(tiny.decoder(folder, fp8=fp8)) for _ in range(2))
+
+
+def size_of(weights):
+    return sum(piece.tensor.numel() for piece in weights.values())
+
+
+def are_equal(one, other):
+    return all(torch.equal(one[name].tensor.float(), other[name].tensor.float()) for name in one)
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("limit", [10, 5000, 10**9])
-def test_buckets_of_any_size_carry_every_weight_once(model_folder, limit, fp8):
-    folder = model_folder("granite-moe")
-    source, target = (inference_state_dict(tiny.decoder(folder, fp8=fp8)) for _ in range(2))
+def test_buckets_of_any_size_carry_every_weight_once(model_folder, monkeypatch, limit, fp8):
+    source, target = two_models(model_folder("granite-moe"), fp8)
     for piece in target.values():
         piece.tensor.zero_()
-    written = 0
-    for index in FlatIndex.of(source).split(limit, source):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 2 * limit)
+    indexes = FlatIndex.of(source).split(limit, source)
+    for index in indexes:
         assert index.size <= limit or [len(rows) for rows, _ in index.entries.values()] == [1]
-        buffer = torch.empty(index.size, dtype=torch.bfloat16)
-        index.plan_pack(buffer, source).run()
-        written += index.plan_unpack(buffer, target).run()
-    assert written == sum(piece.tensor.numel() for piece in source.values())
-    assert all(
-        torch.equal(target[name].tensor.float(), source[name].tensor.float()) for name in source
-    )
+    packed = buckets.pack(indexes, source, None, CPU)
+    assert sum(buckets.unpack(*bucket, target, CPU) for bucket in packed) == size_of(source)
+    assert are_equal(source, target)
+
+
+def test_deltas_share_a_bucket_and_apply_only_to_their_base(model_folder):
+    new, old = two_models(model_folder("granite-moe"))
+    for piece in new.values():
+        piece.tensor.view(-1)[0] += 1
+    indexes = FlatIndex.of(new).split(5000, new)
+    [(bucket, chunks)] = buckets.pack(indexes, new, old, CPU)
+    assert len(chunks) == len(indexes) > 1
+    assert len(bucket) < size_of(new) / 20
+    assert buckets.unpack(bucket, chunks, old, CPU) == size_of(new)
+    assert are_equal(new, old)
+    next(iter(old.values())).tensor.view(-1)[1] += 1
+    assert buckets.unpack(bucket, chunks, old, CPU) < size_of(new)

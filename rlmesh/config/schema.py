@@ -243,6 +243,8 @@ class ClusterConfig:
     interface: NonBlankText | None = None
     # Environment variables for every rank. As a flag, it is a JSON object.
     env: dict[str, Any] = field(default_factory=dict)
+    # Use NCCL, not gloo, among ranks that share a GPU. It is slow, and is for testing.
+    nccl_on_shared_gpus: bool = False
 
 
 @dataclass(slots=True, kw_only=True)

@@ -75,7 +75,8 @@ class GeneratorActor(_RankActor):
         if has_frozen_weights or not has_trainer:
             load_weights(decoder)  # no trainer will send these
         self.runner = ModelRunner(decoder, assignment.placement.limits)
-        self.fetcher = Fetcher(decoder, assignment.transfer)
+        host = assignment.role.device_slots[assignment.rank].host
+        self.fetcher = Fetcher(decoder, assignment.transfer, host)
         self.generator = None
         if assignment.rank == 0:
             # Importing vLLM takes ten seconds and a gigabyte, which the other ranks are spared.

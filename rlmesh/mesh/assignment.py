@@ -1,5 +1,6 @@
 """What the driver tells a rank when it starts, and how the rank builds its model from that."""
 
+import os
 from dataclasses import dataclass
 from functools import partial
 
@@ -35,6 +36,7 @@ class RankAssignment:
         if slot.gpu is None:
             spin_only_on_free_cores()
         device = torch.device("cpu") if slot.gpu is None else devices.claim(slot.gpu)
+        os.environ.update(role.nccl_variables(self.rank))
         if self.rendezvous is not None:
             self.rendezvous.join(self.rank, role.sharding.size)
         choose_backend = partial(role.backend, placement.hardware.device)

@@ -55,10 +55,11 @@ class Processes:
         uses_store: bool,
         memory_advice: str,
         uses_vllm: bool = False,
+        log_file: Path | None = None,
     ) -> None:
         """Spawn a process on each rank's host. With `hosts=None`, spawn one on every host."""
         self.name = name
-        self.log_file = cluster.logs / f"{name}.log"
+        self.log_file = log_file or cluster.logs / f"{name}.log"
         self.failure: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
         self.is_started = False  # until it is, a slow import may keep a process silent
         self._cluster = cluster
@@ -80,9 +81,12 @@ class Processes:
         """A mesh of rank 0's process alone."""
         return self.proc_meshes[0].slice(ranks=slice(1))
 
-    def spawn(self, actor: type[Actor]) -> list[Any]:
+    def spawn(self, actor: type[Actor], *arguments: Any) -> list[Any]:
         """Spawn the actor in every process, and return the handles by rank."""
-        meshes = [procs.spawn(actor.__name__, actor).flatten("rank") for procs in self.proc_meshes]
+        name = actor.__name__
+        meshes = [
+            procs.spawn(name, actor, *arguments).flatten("rank") for procs in self.proc_meshes
+        ]
         return [mesh.slice(rank=rank) for mesh in meshes for rank in range(len(mesh))]
 
     async def call(

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 
 import psutil
 
@@ -24,22 +25,32 @@ class Rendezvous:
         ip, port, *_ = server.getsockname()
         return Rendezvous(ip, port, server.detach())
 
-    def join(self, rank: int, world_size: int) -> None:
+    def join(self, rank: int, world_size: int, timeout: timedelta | None = None) -> None:
         """Make torch's default process group, over gloo."""
         import torch.distributed as dist  # a process opens this before it has imported torch
 
-        interfaces = psutil.net_if_addrs()
-        for name in os.environ["GLOO_SOCKET_IFNAME"].split(","):
-            if name not in interfaces:
-                raise RunError(
-                    f"the host {os.uname().nodename} has no interface {name!r}; set "
-                    f"cluster.interface to one that every host has (here: {', '.join(interfaces)})"
-                )
+        if problem := interface_problem():
+            raise RunError(f"the host {os.uname().nodename} cannot join its role: {problem}")
+        timeout = timeout or dist.default_pg_timeout
         store = dist.TCPStore(
             self.ip,
             self.port,
             is_master=rank == 0,
-            timeout=dist.default_pg_timeout,
+            timeout=timeout,
             master_listen_fd=self.descriptor if rank == 0 else None,
         )
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=world_size, timeout=timeout
+        )
+
+
+def interface_problem() -> str | None:
+    """Say what is wrong if this host lacks the interface that gloo has been told to use."""
+    interfaces = psutil.net_if_addrs()
+    for name in os.environ["GLOO_SOCKET_IFNAME"].split(","):
+        if name not in interfaces:
+            return (
+                f"it has no interface {name!r}; set cluster.interface to one that every host has "
+                f"(here: {', '.join(interfaces)})"
+            )
+    return None

@@ -29,6 +29,7 @@ class Role:
     sharding: Sharding
     device_slots: tuple[DeviceSlot, ...]  # by rank
     judge: str | None = None  # the name of the judge whose replica this is
+    nccl_on_shared_gpus: bool = False
 
     @property
     def pool(self) -> str:
@@ -38,11 +39,21 @@ class Role:
     def backend(self, device_type: str, ranks: Iterable[int]) -> str:
         """Choose the backend of a process group of these ranks.
 
-        An accelerator's own, such as NCCL, needs a device for each rank. Otherwise it is gloo.
+        An accelerator's own, such as NCCL, needs a device for each rank. Otherwise it is gloo,
+        unless `nccl_variables` hide the sharing.
         """
         slots = [self.device_slots[rank] for rank in ranks]
-        shares_a_device = len(set(slots)) < len(slots)
-        return "gloo" if shares_a_device else device_backend(device_type)
+        needs_gloo = len(set(slots)) < len(slots) and not self.nccl_on_shared_gpus
+        return "gloo" if needs_gloo else device_backend(device_type)
+
+    def nccl_variables(self, rank: int) -> dict[str, str]:
+        """Return the environment variables with which NCCL accepts a rank on a GPU that is shared.
+
+        It refuses two ranks on one GPU of one host, so each rank claims to be another host.
+        """
+        if not self.nccl_on_shared_gpus:
+            return {}
+        return {"NCCL_HOSTID": f"{self.name}-rank{rank}", "NCCL_IB_DISABLE": "1"}
 
 
 def assign_devices(
@@ -53,7 +64,7 @@ def assign_devices(
     A role that finds too few GPUs left is colocated on the last ones, and wraps around if it needs
     more than there are. Hosts without GPUs get whole meshes, round-robin.
     """
-    slots = _all_device_slots(hardware)
+    slots = all_device_slots(hardware)
     roles: list[Role] = []
     next_free = 0
     for kind, sharding in shardings.items():
@@ -76,7 +87,7 @@ def candidate_slots(
     num_ranks: int, roles: list[Role], hardware: Hardware
 ) -> list[tuple[DeviceSlot, ...]]:
     """Return where one more mesh could go, sorted by how many ranks of `roles` are there."""
-    slots = _all_device_slots(hardware)
+    slots = all_device_slots(hardware)
     if hardware.device == "cpu":
         candidates = [(slot,) * num_ranks for slot in slots]
     else:
@@ -91,7 +102,8 @@ def replica_name(pool: str, number: int) -> str:
     return f"{pool}{number}" if pool == "generator" else f"{pool}.{number}"
 
 
-def _all_device_slots(hardware: Hardware) -> list[DeviceSlot]:
+def all_device_slots(hardware: Hardware) -> list[DeviceSlot]:
+    """Return every device of the cluster, host by host."""
     gpus = [None] if hardware.device == "cpu" else range(len(hardware.free_bytes))
     return [DeviceSlot(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
 

@@ -53,6 +53,8 @@ def plan_placement(
     # A trainer that does not start still counts in the choice of kernels, as it did in its run.
     placed = {kind: shardings[kind] for kind in shardings if kind in kinds}
     roles = _assign_roles(placed, config.generator.replicas, judges, hardware)
+    if config.cluster.nccl_on_shared_gpus and hardware.is_nvidia:
+        roles = [replace(role, nccl_on_shared_gpus=True) for role in roles]
     kernels = kernels_for_models(config, [(specs[kind], ranks[kind]) for kind in ranks], hardware)
     truncates = Sampling(top_k=rollout.top_k, top_p=rollout.top_p).truncates
     decoders = {kind: Decoder(specs[kind], KERNELS[kernels], ranks[kind]) for kind in ranks}

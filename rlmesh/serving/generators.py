@@ -33,7 +33,7 @@ class GeneratorMeshes:
     async def start_from_disk(self) -> None:
         """Start the roles of a placement that has no trainer, and wait until they serve."""
         [generator, *_] = self.placement.roles_of("generator")
-        transfer = TransferConfig(None, generator.sharding, between_hosts=False)
+        transfer = TransferConfig(None, generator.sharding)
 
         async def start_mesh(mesh: RoleMesh) -> None:
             await mesh.start(self.placement, transfer)

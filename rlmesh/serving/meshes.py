@@ -20,6 +20,7 @@ from rlmesh.serving.trainer import TrainerMesh
 from rlmesh.serving.versions import WeightVersions
 from rlmesh.store.checkpoints import Checkpoint
 from rlmesh.weights import store
+from rlmesh.weights.relay import RelayActor
 from rlmesh.weights.transfer import TransferConfig
 
 logger = logging.getLogger(__name__)
@@ -67,13 +68,7 @@ class Meshes(GeneratorMeshes):
             self._start_pools(launcher)
         for role in self.placement.roles_of("reference"):
             self.reference = ReferenceMesh(role, launcher, self.fail)
-        transfer.set_result(
-            TransferConfig(
-                store=await self._start_store() if generators else None,
-                generator_sharding=generators[0].sharding if generators else Sharding(),
-                between_hosts=len(self.cluster.hosts) > 1 and bool(generators),
-            )
-        )
+        transfer.set_result(await self._start_transfer())
         await start_mesh(self._trainer_mesh)
         if checkpoint is not None:
             await self._restore(checkpoint)
@@ -143,19 +138,24 @@ class Meshes(GeneratorMeshes):
         failure.add_done_callback(lambda _: self.fail(failure.result()))
         self._exit_stack.push_async_callback(stop)
 
-    async def _start_store(self) -> store.Store | None:
-        if not store.is_installed():
-            return None
+    async def _start_transfer(self) -> TransferConfig:
+        """Start the store and, if there are several hosts, a relay on each."""
+        generators = self.placement.roles_of("generator")
+        sharding = generators[0].sharding if generators else Sharding()
+        if not (generators and store.is_installed()):
+            return TransferConfig(None, sharding)
         if len(self.cluster.hosts) == 1:
             # It will hold only handles, and so needs no process of its own.
-            return await store.Store.start(self._trainer_mesh.processes.first_process)
+            started = await store.Store.start(self._trainer_mesh.processes.first_process)
+            return TransferConfig(started, sharding)
         volumes = Processes(
             "store", None, self.cluster, uses_store=True, memory_advice="lower rollout.staleness"
         )
         self._depend_on(volumes.failure, volumes.stop)
         started = await store.Store.start(volumes.proc_meshes[0])
+        relays = volumes.spawn(RelayActor, started, self.placement.num_versions)
         await volumes.mark_started()
-        return started
+        return TransferConfig(started, sharding, tuple(relays))
 
     async def _restore(self, checkpoint: Checkpoint) -> None:
         """Restore the trainer, and publish the earlier versions that the staleness still allows."""

@@ -15,7 +15,7 @@ class WeightVersions:
     def __init__(self, trainer: RoleMesh, num_versions: int) -> None:
         self.kept: dict[int, list[PublishedShard]] = {}  # between hosts, these may be deltas
         self.newest = 0
-        self.sent_bytes = 0  # the total that has been put in the store for other hosts
+        self.sent_bytes = 0  # the total that has been packed for other hosts
         self._trainer = trainer
         self._num_versions = num_versions
         self._published_in_full: dict[int, list[PublishedShard]] = {}

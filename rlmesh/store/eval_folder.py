@@ -12,7 +12,7 @@ from rlmesh.errors import ConfigError
 from rlmesh.steps import EvaluatedSet
 from rlmesh.store.checkpoints import FORMAT_VERSION
 from rlmesh.store.episode_log import EpisodeLog
-from rlmesh.store.folder import is_run_folder, package_versions, with_finite_values
+from rlmesh.store.folder import is_run_folder, package_versions, try_lock, with_finite_values
 from rlmesh.types import Metrics
 
 _EPISODES_FILE = "eval_episodes.jsonl"
@@ -49,11 +49,9 @@ class EvalFolder:
             self.logs.mkdir(exist_ok=True)
         except OSError as error:
             raise ConfigError(f"cannot create {error.filename}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._locked_log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(self._locked_log, fcntl.LOCK_EX):
             self._locked_log.close()
-            raise ConfigError(f"out={str(path)!r} is in use by another evaluation") from None
+            raise ConfigError(f"out={str(path)!r} is in use by another evaluation")
 
     def write(self, config: Config, step: int, line: Metrics, sets: Sequence[EvaluatedSet]) -> None:
         """Replace any earlier results. metrics.jsonl is there only when the rest is whole."""

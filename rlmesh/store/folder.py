@@ -91,10 +91,26 @@ def recorded_config(out: str | Path | None) -> dict[str, Any]:
 
 def _lock(file: IO[bytes], out: str | Path | None, kind: int) -> None:
     """Lock a run's episodes.jsonl until it is closed. A live run holds that lock exclusively."""
+    if not try_lock(file, kind):
+        raise ConfigError(f"out={str(out)!r} is in use by another run")
+
+
+def try_lock(file: IO[bytes], kind: int) -> bool:
+    """Lock a file until it is closed, and return False if another process holds it.
+
+    Some shared file systems have no locks, as Lustre by default. There the file counts as free.
+    """
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise ConfigError(f"out={str(out)!r} is in use by another run") from None
+        return False
+    except OSError as error:
+        if kind == fcntl.LOCK_EX:
+            logger.warning(
+                f"cannot lock {file.name} ({error.strerror}), so nothing keeps a second run out of "
+                "this folder"
+            )
+    return True
 
 
 class RunFolder:

@@ -62,8 +62,8 @@ class FlatIndex:
         return FlatIndex(entries, size)
 
     def split(self, max_size: int, shards: dict[str, ShardedTensor]) -> list["FlatIndex"]:
-        """Split the index into buckets of at most `max_size` words. A larger row goes alone."""
-        buckets = []
+        """Split the index into chunks of at most `max_size` words. A larger row goes alone."""
+        chunks = []
         entries: dict[str, Entry] = {}
         size = 0
         for name, (rows, _) in self.entries.items():
@@ -71,7 +71,7 @@ class FlatIndex:
             row_words = _num_words(row_bytes)
             while rows:
                 if name in entries or (entries and size + row_words > max_size):
-                    buckets.append(FlatIndex(entries, size))
+                    chunks.append(FlatIndex(entries, size))
                     entries = {}
                     size = 0
                 taken = rows[: max((max_size - size) // row_words, 1)]
@@ -79,8 +79,8 @@ class FlatIndex:
                 size += _num_words(len(taken) * row_bytes)
                 rows = rows[len(taken) :]
         if entries:
-            buckets.append(FlatIndex(entries, size))
-        return buckets
+            chunks.append(FlatIndex(entries, size))
+        return chunks
 
     def plan_pack(self, buffer: Tensor, shards: dict[str, ShardedTensor]) -> CopyPlan:
         """Plan the copy of the indexed rows of `shards` into `buffer`."""

@@ -6,6 +6,7 @@ torch's own sharing would put named files in /dev/shm, which outlive a killed pr
 import os
 import uuid
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -41,3 +42,9 @@ def allocate(num_bytes: int, on_gpu: bool) -> tuple[Tensor, SharedRegion]:
     os.ftruncate(descriptor, num_bytes)
     region = SharedRegion(num_bytes, f"/proc/{os.getpid()}/fd/{descriptor}")
     return region.map(), region
+
+
+def free(region: SharedRegion) -> None:
+    """Give up host memory that this process has allocated. It lasts until its last mapping ends."""
+    assert isinstance(region.address, str)
+    os.close(int(Path(region.address).name))

@@ -38,20 +38,21 @@ class Store:
         return Store(name)
 
     async def put(self, key: str, value: Any) -> None:
-        with _errors_as_faults():
+        with errors_as_faults():
             await import_torchstore().put(key, value, store_name=self.name)
 
     async def get(self, key: str) -> Any:
-        with _errors_as_faults():
+        with errors_as_faults():
             return await import_torchstore().get(key, store_name=self.name)
 
     async def delete(self, key: str) -> None:
-        with _errors_as_faults():
+        with errors_as_faults():
             await import_torchstore().delete(key, store_name=self.name)
 
 
 @contextmanager
-def _errors_as_faults() -> Iterator[None]:
+def errors_as_faults() -> Iterator[None]:
+    """Blame the store, and not the role that is using it, for any error in the block."""
     try:
         yield
     except Exception as error:

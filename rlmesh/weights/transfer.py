@@ -1,11 +1,12 @@
 """Publish a version of the weights from every trainer rank, and fetch it on every generator rank.
 
 On one host, a trainer rank publishes a handle to shared memory, from which each generator rank
-copies its own rows. Between hosts, it puts buckets in the store for each generator rank, with the
-delta of the rows that this rank holds.
+copies its own rows. Between hosts, it packs buckets for each generator rank, with the delta of the
+rows that this rank holds. Each host's relay reads those once, and its replicas copy from there.
 """
 
 import asyncio
+import uuid
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,12 +18,11 @@ from rlmesh.models.fp8 import inference_state_dict
 from rlmesh.models.state_dict import deduplicated, sharded_state_dict, trainable_only
 from rlmesh.parallel.sharded_tensor import ShardedTensor
 from rlmesh.parallel.sharding import Ranks, Sharding
-from rlmesh.weights import deltas
+from rlmesh.weights import buckets
 from rlmesh.weights.flat_buffer import CopyPlan, FlatIndex
+from rlmesh.weights.relay import RemoteBucket
 from rlmesh.weights.shared_memory import SharedRegion, allocate
-from rlmesh.weights.store import Store
-
-_BUCKET_WORDS = 1 << 25  # so that a tensor in the store is at most 64 MiB
+from rlmesh.weights.store import Store, errors_as_faults
 
 
 class SharedBuffer(NamedTuple):
@@ -35,9 +35,10 @@ class SharedBuffer(NamedTuple):
 class PublishedShard(NamedTuple):
     """Where to find one trainer rank's part of a version."""
 
+    version: int
     key: str
-    handle: SharedBuffer | None = None  # None if the handle, or the data, is in the store
-    num_bytes: int = 0  # of the tensors that were put in the store
+    handle: SharedBuffer | None = None  # None if the handle, or the manifests, are in the store
+    num_bytes: int = 0  # of the buckets for other hosts
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class TransferConfig:
 
     store: Store | None  # without one, the driver passes the handles on
     generator_sharding: Sharding
-    between_hosts: bool
+    relays: tuple[Any, ...] = ()  # each host's `RelayActor`, if there are several hosts
+
+    @property
+    def between_hosts(self) -> bool:
+        return bool(self.relays)
 
     @property
     def required_store(self) -> Store:
@@ -70,8 +75,8 @@ class Publisher:
         on_gpu = on_gpu and not config.between_hosts
         self._ring = [allocate(num_bytes, on_gpu) for _ in range(num_versions)]
         self._regions_in_store: set[SharedRegion] = set()  # those whose handles have been put
-        self._store_keys: dict[int, list[str]] = {}  # by version
-        self._buckets_by_reader = self._plan_buckets() if config.between_hosts else []
+        self._manifests: dict[int, dict[str, list[RemoteBucket]]] = {}  # by version and key
+        self._chunks_by_reader = self._plan_chunks() if config.between_hosts else []
 
     def refresh(self) -> None:
         """Find the master weights again, as FSDP may have moved them. The trainer must be idle."""
@@ -89,10 +94,10 @@ class Publisher:
         """
         self.refresh()
         delta = None
-        if self._config.between_hosts and version - 1 in self._store_keys:
+        if self._config.between_hosts and version - 1 in self._manifests:
             # First, as the new copy may overwrite the one before.
             delta = await self._send(version, self._served, base=self.copy_of(version - 1))
-        await self._delete_versions_up_to(version - len(self._ring))
+        await self._drop_versions_far_from(version)
         slot = self._slot(version)
         if slot not in self._pack_plans:
             self._pack_plans[slot] = self._index.plan_pack(self._buffer(version), self._served)
@@ -106,12 +111,12 @@ class Publisher:
         _, region = self._ring[self._slot(version)]
         handle = SharedBuffer(region, self._index)
         if self._config.store is None:
-            return PublishedShard(region.id, handle)
+            return PublishedShard(version, region.id, handle)
         # One handle serves all versions in a slot, as asking the store is slower than a GPU's copy.
         if region not in self._regions_in_store:
             await self._config.store.put(region.id, handle)
             self._regions_in_store.add(region)
-        return PublishedShard(region.id)
+        return PublishedShard(version, region.id)
 
     def _find_weights(self) -> None:
         """Take views of the weights that this rank publishes, and of their master weights.
@@ -127,16 +132,16 @@ class Publisher:
         )
         self._pack_plans: dict[int, CopyPlan] = {}  # by slot
 
-    def _plan_buckets(self) -> list[list[FlatIndex]]:
-        """Return, for each generator rank, the buckets of the rows that it needs from this rank."""
+    def _plan_chunks(self) -> list[list[FlatIndex]]:
+        """Return, for each generator rank, the chunks of the rows that it needs from this rank."""
         spec = self._decoder.spec
         sharding = self._config.generator_sharding
-        buckets = []
+        chunks = []
         for reader in range(sharding.size):
             shard = Decoder(spec, self._decoder.kernels, Ranks.of(sharding, reader, spec))
             index = FlatIndex.of(self._served, wanted=inference_state_dict(shard))
-            buckets.append(index.split(_BUCKET_WORDS, self._served))
-        return buckets
+            chunks.append(index.split(buckets.BUCKET_BYTES // 2, self._served))
+        return chunks
 
     def _slot(self, version: int) -> int:
         return version % len(self._ring)
@@ -148,45 +153,38 @@ class Publisher:
     async def _send(
         self, version: int, weights: dict[str, ShardedTensor], base: dict[str, ShardedTensor] | None
     ) -> PublishedShard:
-        """Put every reader's buckets in the store, as deltas from `base` if there is one.
+        """Pack every reader's buckets, as deltas from `base` if there is one.
 
-        A reader's manifest, with each bucket's index and checksum, is at KEY/READER, and the
-        buckets are at KEY/READER/NUMBER.
+        They stay in this process. A reader's manifest of them goes in the store, at KEY/READER.
         """
-        device = self._decoder.device
-        key = f"{version}/{'full' if base is None else 'delta'}/{self._rank}"
+        from monarch.rdma import RDMABuffer  # a run on one host never needs it
+
+        key = uuid.uuid4().hex  # a version's number comes again when an earlier state is loaded
+        manifests = self._manifests.setdefault(version, {})
         num_bytes = 0
-        for reader, buckets in enumerate(self._buckets_by_reader):
+        for reader, indexes in enumerate(self._chunks_by_reader):
             manifest = []
-            for number, index in enumerate(buckets):
-                packed = _pack(index, weights, device)
-                payload = packed
-                if base is not None:
-                    payload = deltas.encode(packed, _pack(index, base, device))
-                await self._put(version, f"{key}/{reader}/{number}", payload.cpu())
-                manifest.append((index, deltas.checksum(packed)))
-                num_bytes += payload.nbytes
-            await self._put(version, f"{key}/{reader}", manifest)
-        return PublishedShard(key, num_bytes=num_bytes)
+            for bucket, chunks in buckets.pack(indexes, weights, base, self._decoder.device):
+                manifest.append(RemoteBucket(RDMABuffer(bucket), chunks))
+                num_bytes += bucket.nbytes
+            await self._config.required_store.put(f"{key}/{reader}", manifest)
+            manifests[f"{key}/{reader}"] = manifest
+        return PublishedShard(version, key, num_bytes=num_bytes)
 
-    async def _put(self, version: int, key: str, value: Any) -> None:
-        """Put a value in the store, to be deleted along with its version."""
-        await self._config.required_store.put(key, value)
-        keys = self._store_keys.setdefault(version, [])
-        if key not in keys:
-            keys.append(key)
-
-    async def _delete_versions_up_to(self, last: int) -> None:
-        for version in [version for version in self._store_keys if version <= last]:
-            for key in self._store_keys.pop(version):
+    async def _drop_versions_far_from(self, version: int) -> None:
+        """Free the buckets of the versions that the ring cannot hold beside this one."""
+        for old in [old for old in self._manifests if abs(old - version) >= len(self._ring)]:
+            for key, manifest in self._manifests.pop(old).items():
                 await self._config.required_store.delete(key)
+                await asyncio.gather(*(bucket.buffer.drop().as_asyncio() for bucket in manifest))
 
 
 class Fetcher:
     """A generator rank's end. It overwrites the decoder's weights in place."""
 
-    def __init__(self, decoder: Decoder, config: TransferConfig) -> None:
+    def __init__(self, decoder: Decoder, config: TransferConfig, host: int = 0) -> None:
         self._config = config
+        self._host = host
         self._rank = decoder.ranks.world.rank
         self._device = decoder.device
         self.weights = trainable_only(inference_state_dict(decoder), decoder.spec)
@@ -198,8 +196,10 @@ class Fetcher:
 
         If not, it has to be published in full and fetched again.
         """
-        load = self._load_from_store if self._config.between_hosts else self._load_from_memory
-        num_written = sum(await asyncio.gather(*map(load, shards)))
+        if self._config.between_hosts:
+            num_written = await self._load_from_relay(shards)
+        else:
+            num_written = sum(await asyncio.gather(*map(self._load_from_memory, shards)))
         if self._vision is not None:
             self._vision.invalidate_cache()
         return num_written == sum(weight.tensor.numel() for weight in self.weights.values())
@@ -212,24 +212,17 @@ class Fetcher:
             self._unpack_plans[shard.key] = handle.contents.plan_unpack(buffer, self.weights)
         return self._unpack_plans[shard.key].run()
 
-    async def _load_from_store(self, shard: PublishedShard) -> int:
-        """Load this rank's buckets whose checksums match. Return the number of elements written."""
-        store = self._config.required_store
-        manifest = await store.get(f"{shard.key}/{self._rank}")
+    async def _load_from_relay(self, shards: list[PublishedShard]) -> int:
+        """Load each bucket as it reaches this host. Return the number of elements written."""
+        relay = self._config.relays[self._host]
+        version = shards[0].version
+        keys = tuple(f"{shard.key}/{self._rank}" for shard in shards)
+        with errors_as_faults():
+            region, expected = await relay.start.call_one(version, keys).as_asyncio()
+            memory = region.map()
         num_written = 0
-        for number, (index, checksum) in enumerate(manifest):
-            buffer = (await store.get(f"{shard.key}/{self._rank}/{number}")).to(self._device)
-            if buffer.dtype == torch.uint8:
-                delta = buffer
-                buffer = _pack(index, self.weights, self._device)
-                deltas.apply_(buffer, delta)
-            if deltas.checksum(buffer) == checksum:
-                num_written += index.plan_unpack(buffer, self.weights).run()
+        for number, (span, chunks) in enumerate(expected):
+            with errors_as_faults():
+                await relay.wait.call_one(version, keys, number).as_asyncio()
+            num_written += buckets.unpack(memory[span], chunks, self.weights, self._device)
         return num_written
-
-
-def _pack(index: FlatIndex, weights: dict[str, ShardedTensor], device: torch.device) -> Tensor:
-    """Copy the indexed rows of `weights` into a new flat buffer."""
-    buffer = torch.zeros(index.size, dtype=torch.bfloat16, device=device)
-    index.plan_pack(buffer, weights).run()
-    return buffer

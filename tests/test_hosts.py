@@ -1,0 +1,65 @@
+"""Reaching hosts, and what their processes get. tests/clusters has the tests on several hosts."""
+
+import asyncio
+import errno
+import fcntl
+import socket
+
+import pytest
+
+import rlmesh
+from rlmesh.config.schema import ClusterConfig
+from rlmesh.mesh import hosts, network
+from rlmesh.mesh.attach import attach
+from rlmesh.mesh.rendezvous import Rendezvous
+from rlmesh.store.eval_folder import EvalFolder
+from rlmesh.store.folder import check_out
+
+
+def test_ranks_get_the_drivers_nccl_variables_under_the_clusters_own_settings(monkeypatch):
+    for name in ("NCCL_ALGO", "NCCL_DEBUG", "NCCL_SOCKET_IFNAME", "SOMETHING_ELSE"):
+        monkeypatch.setenv(name, "driver")
+    cluster = ClusterConfig(launcher="slurm", interface="ib0", env={"NCCL_DEBUG": "INFO", "N": 1})
+    variables = hosts._process_environment(rlmesh.Config(model="", cluster=cluster))
+    assert variables.items() >= {
+        ("NCCL_ALGO", "driver"),
+        ("NCCL_DEBUG", "INFO"),
+        ("N", "1"),
+        ("NCCL_SOCKET_IFNAME", "=ib0"),
+        ("GLOO_SOCKET_IFNAME", "ib0"),
+    }
+    assert "SOMETHING_ELSE" not in variables
+
+
+def test_only_the_worker_that_never_listens_is_named():
+    with network.listen(network.LOOPBACK) as listening, socket.socket() as silent:
+        silent.bind((network.LOOPBACK, 0))
+        up, down = (network.tcp_address(*one.getsockname()) for one in (listening, silent))
+        with pytest.raises(rlmesh.RunError, match=f"cannot reach a worker at {down}, after"):
+            asyncio.run(attach([up, down], timeout_s=0))
+
+
+def test_a_worker_at_a_port_that_is_taken_says_so():
+    with network.listen(network.LOOPBACK) as taken:
+        address = f"tcp://0.0.0.0:{taken.getsockname()[1]}"
+        with pytest.raises(rlmesh.ConfigError, match=f"cannot listen at {address}: .*in use"):
+            network.reachable_address(address)
+
+
+def test_a_rank_on_a_host_without_the_interface_names_those_that_it_has(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
+    with pytest.raises(
+        rlmesh.RunError, match=r"no interface 'nowhere0'; set cluster.interface.*lo"
+    ):
+        Rendezvous(network.LOOPBACK, port=0, descriptor=-1).join(rank=0, world_size=2)
+
+
+def test_a_folder_on_a_file_system_without_locks_can_be_used(tmp_path, monkeypatch, capsys):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    EvalFolder(tmp_path / "eval").close()
+    assert "nothing keeps a second run out" in capsys.readouterr().err
+    (tmp_path / "episodes.jsonl").touch()
+    check_out(tmp_path)

@@ -15,19 +15,23 @@ logger = logging.getLogger("rlmesh")
 def main() -> None:
     """Serve runs at the address on the command line, until the process is interrupted."""
     parser = argparse.ArgumentParser("python -m rlmesh.worker", description=__doc__)
-    parser.add_argument("address", help="tcp://HOST:PORT or ipc:///PATH. Port 0 takes a free one.")
+    parser.add_argument(
+        "address",
+        help="tcp://HOST:PORT or ipc:///PATH. tcp://:0 is this host's name and a free port.",
+    )
     parser.add_argument(
         "--driver", help="as given by a launcher: exit when this driver does, and pass SIGTERM on"
     )
+    parser.add_argument("--bind-to", metavar="IP", help="where to listen, if not at HOST")
     options = parser.parse_args()
-    address = _with_free_port(options.address)
+    address = _filled_in(options.address)
     try:
         if not is_local(address):
             logger.warning("whoever can reach this address can run any code as this user")
         if options.driver is not None:
             follow_driver(options.driver, address)
         logger.info(f"Listening at {address}")
-        serve(address)
+        serve(address, options.bind_to)
     except ConfigError as error:
         parser.error(str(error))
     except RunError as error:
@@ -36,8 +40,10 @@ def main() -> None:
         parser.exit(130)
 
 
-def _with_free_port(address: str) -> str:
-    """Replace a port of 0 with one that is free."""
+def _filled_in(address: str) -> str:
+    """Replace an empty host with this host's name, and a port of 0 with one that is free."""
+    if address.startswith("tcp://:"):
+        address = f"tcp://{socket.gethostname()}{address.removeprefix('tcp://')}"
     if not (address.startswith("tcp://") and address.endswith(":0")):
         return address
     with socket.create_server(("", 0)) as probe:

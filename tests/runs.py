@@ -166,3 +166,20 @@ def only_evaluated():
 
 def files_of(folder):
     return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+def held_in_a_batch_job(completion, episode):
+    """A job that runs its driver gets two steps further each time that it is started."""
+    turn = int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+    if "SLURM_JOB_ID" in os.environ and episode.version >= 2 * (turn + 1):
+        time.sleep(1000)
+    return share_of_letters(completion)
+
+
+def requeued():
+    config = letters()
+    config.task.reward, config.task.eval_data = held_in_a_batch_job, None
+    config.steps, config.algorithm.kl, config.trainer.lr = 6, 0, 1e-3
+    config.trainer.dp = 2
+    config.rollout.reward_timeout_s = 1000
+    return config

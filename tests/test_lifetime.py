@@ -1,5 +1,7 @@
 """What a program or a notebook has let go of is closed, and what it still holds is not."""
 
+import contextlib
+import signal
 import subprocess
 import sys
 
@@ -64,3 +66,21 @@ def test_a_folder_is_not_taken_from_a_run_that_is_training_or_could_not_resume(t
     release_folder(tmp_path / "other" / "..")
     del owner
     assert closed == [1]
+
+
+def test_a_second_sigterm_does_not_interrupt_the_closing():
+    saved = []
+
+    def close():
+        signal.raise_signal(signal.SIGTERM)
+        saved.append(True)
+
+    owner = Owner()
+    usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            Lifetime(owner, close).close()
+    finally:
+        handler = signal.signal(signal.SIGTERM, usual_handler)
+    assert saved
+    assert handler is signal.default_int_handler

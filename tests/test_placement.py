@@ -1,6 +1,3 @@
-import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -233,18 +230,3 @@ def test_a_cluster_that_cannot_work_is_refused(config, monkeypatch, cluster, mes
     monkeypatch.setattr(store, "is_installed", lambda: False)
     with pytest.raises(rlmesh.ConfigError, match=message):
         make_plan(replace(config, cluster=cluster))
-
-
-def test_a_slurm_job_is_described_from_the_config_and_a_wrong_option_is_named():
-    script = """
-from rlmesh.config.schema import ClusterConfig
-from rlmesh.mesh.hosts import make_job
-cluster = ClusterConfig(launcher="slurm", hosts=3, gpu="H100", options={"partition": "big"})
-job = make_job(cluster, ".")
-print(job._meshes, job._gpus_per_node, job._partition)
-cluster.options = {"partion": "big"}
-make_job(cluster, ".")
-"""  # in a process of its own, as describing a job changes Monarch's transport
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout == "{'rlmesh': 3} 8 big\n"
-    assert re.search("ConfigError: cluster.launcher='slurm'.*'partion'", result.stderr)

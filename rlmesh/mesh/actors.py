@@ -4,8 +4,6 @@ An actor builds its model in `start`, and not in its constructor: an endpoint's 
 driver as that error, whereas a constructor's would reach it as a supervision fault.
 """
 
-import ctypes
-import signal
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -117,7 +115,6 @@ class TrainerActor(_RankActor):
         self.publisher = Publisher(decoder, assignment.transfer, on_gpu, placement.num_versions)
         self.checkpointer = RankCheckpointer(self.trainer, self.publisher)
         _process_checkpointer.set_result(self.checkpointer)
-        _ignore_termination_signals()
 
     @endpoint
     async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
@@ -225,13 +222,3 @@ class ReferenceActor(_RankActor):
         trajectories = self.world.broadcast_object(trajectories or [])
         logprobs = self.reference.score(trajectories, temperature)
         return logprobs if self.world.rank == 0 else []
-
-
-def _ignore_termination_signals() -> None:
-    """Ignore SIGTERM and SIGHUP, so that the driver can still save a checkpoint after one.
-
-    A job scheduler or a closing terminal signals every process of the run. This goes through libc,
-    because Python's `signal.signal` works only on the main thread, and an actor is on another.
-    """
-    for signal_number in (signal.SIGTERM, signal.SIGHUP):
-        ctypes.CDLL(None).signal(signal_number, ctypes.c_void_p(signal.SIG_IGN))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import monarch.actor
 from monarch.actor import HostMesh, attach_to_workers, enable_transport
 
 from rlmesh.errors import RunError
@@ -42,6 +43,20 @@ async def attach(addresses: Sequence[str], timeout_s: float) -> Hosts:
                 f"Monarch has already started in this process, and not at {driver_ip}, where the "
                 "workers would reach it; start this run from a new process"
             ) from error
+    return await _handshake(addresses, dialed, driver_ip)
+
+
+async def attach_through(gateway: str, addresses: Sequence[str], timeout_s: float) -> Hosts:
+    """Attach to workers that cannot reach the driver. The worker at `gateway` stands in for it."""
+    _, [dialed] = await _wait_for_workers([gateway], timeout_s)
+    try:
+        await asyncio.to_thread(monarch.actor.attach, dialed)
+    except RuntimeError as error:
+        raise RunError(f"cannot attach through {gateway}: {error}") from None
+    return await _handshake(addresses, addresses, network.resolve(addresses[0])[0])
+
+
+async def _handshake(addresses: Sequence[str], dialed: Sequence[str], driver_ip: str) -> Hosts:
     try:
         mesh = attach_to_workers(ca="trust_all_connections", workers=dialed)
         await asyncio.wait_for(mesh.initialized.as_asyncio(), _HANDSHAKE_TIMEOUT_S)

@@ -1,8 +1,10 @@
 """The setup and the heartbeat of every process of a run. Importing this does not load torch."""
 
+import ctypes
 import gc
 import logging
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -26,6 +28,7 @@ def prepare_process(
     driver_ip: str,
 ) -> None:
     """Redirect a new process's output and set its environment, before any of its actors starts."""
+    _ignore_termination_signals()
     gc.disable()  # until `freeze_heap`: collections would take a fifth of the imports' time
     with log_file.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
@@ -41,6 +44,16 @@ def prepare_process(
     sys.path += [folder for folder in driver_path if folder not in sys.path]
     if uses_store:
         import_torchstore()
+
+
+def _ignore_termination_signals() -> None:
+    """Ignore SIGTERM and SIGHUP, so that the driver can still save a checkpoint after one.
+
+    A job scheduler or a closing terminal signals every process of the run. This goes through libc,
+    because Python's `signal.signal` works only on the main thread, and this runs on another.
+    """
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        ctypes.CDLL(None).signal(signal_number, ctypes.c_void_p(signal.SIG_IGN))
 
 
 def _own_triton_cache() -> str:

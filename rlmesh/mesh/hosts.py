@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import socket
-import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -19,10 +18,11 @@ from monarch.actor import run_worker_loop_forever, this_host
 from rlmesh.config.schema import ClusterConfig, Config
 from rlmesh.console import chatter_to
 from rlmesh.errors import ConfigError
-from rlmesh.mesh.attach import Hosts, attach
+from rlmesh.mesh.attach import Hosts, attach, attach_through
 from rlmesh.mesh.forking.handle import ForkServer, get_fork_server
-from rlmesh.mesh.network import is_local, reachable_address
+from rlmesh.mesh.network import is_local, reachable_address, resolve, tcp_address
 from rlmesh.mesh.processes import Cluster
+from rlmesh.mesh.slurm.launcher import check_slurm, slurm_hosts
 from rlmesh.weights import store
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,9 @@ def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:
     if num_hosts > 1 and not store.is_installed():
         command = "pip install --no-deps torchstore==0.1.2 pygtrie"
         raise ConfigError(f"several hosts need TorchStore: {command}")
-    if cluster.launcher in ("slurm", "kubernetes"):
+    if cluster.launcher == "slurm":
+        check_slurm(cluster)
+    if cluster.launcher == "kubernetes":
         make_job(cluster, Path())
 
 
@@ -124,6 +126,9 @@ async def _open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[Hosts
         yield Hosts(mesh)
     elif cluster.launcher == "workers":
         yield await _attach(cluster.workers)
+    elif cluster.launcher == "slurm":
+        async with slurm_hosts(cluster, logs, _attach) as hosts:
+            yield hosts
     else:
         job = make_job(cluster, logs)
         try:
@@ -135,27 +140,18 @@ async def _open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[Hosts
             job.kill()
 
 
-async def _attach(addresses: Sequence[str]) -> Hosts:
+async def _attach(addresses: Sequence[str], gateway: str | None = None) -> Hosts:
     """Attach to the workers of any launcher, and wait for those that do not listen yet."""
     with _short_socket_folder():
+        if gateway is not None:
+            return await attach_through(gateway, addresses, _ATTACH_TIMEOUT_S)
         return await attach(addresses, _ATTACH_TIMEOUT_S)
 
 
 def make_job(cluster: ClusterConfig, logs: Path) -> Any:
-    """Build Monarch's Slurm or Kubernetes job, without submitting it."""
+    """Build Monarch's Kubernetes job, without submitting it."""
     options = dict(cluster.options)
     try:
-        if cluster.launcher == "slurm":
-            from monarch.job import SlurmJob
-
-            gpus = cluster.gpus_per_host if cluster.gpu else None
-            defaults = {
-                "job_name": _MESH_NAME,
-                "python_exe": sys.executable,
-                "gpus_per_node": gpus,
-                "log_dir": str(logs),
-            }
-            return SlurmJob({_MESH_NAME: cluster.hosts}, **(defaults | options))
         from monarch.job.kubernetes import KubernetesJob
 
         job = KubernetesJob(options.pop("namespace", "default"), options.pop("timeout", None))
@@ -165,10 +161,16 @@ def make_job(cluster: ClusterConfig, logs: Path) -> Any:
         raise ConfigError(f"cluster.launcher={cluster.launcher!r}: {error}") from None
 
 
-def serve(address: str) -> None:
-    """Run a worker host that listens at `address`. It never returns."""
+def serve(address: str, bind_to: str | None = None) -> None:
+    """Run a worker host that is known by `address`, and listens there or at the IP `bind_to`.
+
+    It never returns.
+    """
+    address = reachable_address(address)
+    if bind_to is not None:
+        address += f"@{tcp_address(bind_to, resolve(address)[1])}"
     with _short_socket_folder():
-        run_worker_loop_forever(ca="trust_all_connections", address=reachable_address(address))
+        run_worker_loop_forever(ca="trust_all_connections", address=address)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ A notebook's set-up cell is often run again, and nothing closes what it made the
 
 import atexit
 import logging
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -54,7 +55,7 @@ class Lifetime:
 
     def close(self) -> None:
         """Close the owner. If another thread is doing that, wait for it."""
-        with self._closing:
+        with _despite_sigterm(), self._closing:
             if self.is_closed:
                 return
             self.is_closed = True
@@ -86,6 +87,23 @@ class Lifetime:
         thread.start()
         if threading.current_thread() is threading.main_thread():
             thread.join(_COLLECTOR_WAIT_S)
+
+
+@contextmanager
+def _despite_sigterm() -> Iterator[None]:
+    """Keep a second SIGTERM from interrupting the save, in a script that takes it for Ctrl-C.
+
+    A scheduler may signal both the driver and its workers, which pass theirs on.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def release_folder(out: str | Path | None) -> None:

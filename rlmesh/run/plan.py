@@ -47,6 +47,7 @@ from rlmesh.run.policy_spec import (
 )
 from rlmesh.run.teacher import check_images, fetch_teacher, open_teacher
 from rlmesh.store.folder import check_out, recorded_config
+from rlmesh.store.requeue import folder_in_job
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +95,8 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     A dry run needs no weights, and plans for the GPU that `cluster.gpu` names.
     """
     config = validated(config)
+    if config.out is None and not dry_run:
+        config.out = folder_in_job(config)
     check_out(config.out)
     check_sinks(config.report.sinks)
     config.chat.date = config.chat.date or _start_date(config.out)

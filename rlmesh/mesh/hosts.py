@@ -1,12 +1,12 @@
-"""Acquire a run's hosts: this machine, workers that are listening, or a job of Monarch's."""
+"""Acquire a run's hosts: this machine, workers that are listening, Slurm's nodes, or pods."""
 
 import asyncio
 import atexit
 import contextlib
 import logging
 import os
-import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from rlmesh.console import chatter_to
 from rlmesh.errors import ConfigError
 from rlmesh.mesh.attach import Hosts, attach, attach_through
 from rlmesh.mesh.forking.handle import ForkServer, get_fork_server
+from rlmesh.mesh.kubernetes.options import parse_options
 from rlmesh.mesh.network import is_local, reachable_address, resolve, tcp_address
 from rlmesh.mesh.processes import Cluster
 from rlmesh.mesh.slurm.launcher import check_slurm, slurm_hosts
@@ -27,7 +28,6 @@ from rlmesh.weights import store
 
 logger = logging.getLogger(__name__)
 
-_MESH_NAME = "rlmesh"
 _ATTACH_TIMEOUT_S = 600  # a worker's imports can take minutes from a shared disk
 _MAX_SOCKET_FOLDER_BYTES = 80  # a socket's path has up to 107, and Monarch adds up to 25
 _FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_")  # of the driver's variables
@@ -69,7 +69,7 @@ def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:
     if cluster.launcher == "slurm":
         check_slurm(cluster)
     if cluster.launcher == "kubernetes":
-        make_job(cluster, Path())
+        parse_options(cluster.options)
 
 
 def _log_fault(failure: Any) -> None:
@@ -101,8 +101,14 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     monarch.config.configure(enable_log_forwarding=False)
     fork_server = start_fork_server(config)
     async with contextlib.AsyncExitStack() as stack:
+        cluster = config.cluster
+        if cluster.launcher == "kubernetes":  # before `chatter_to`, which would hide its warnings
+            from rlmesh.mesh.kubernetes.launcher import kubernetes_workers  # it needs the extra
+
+            pods = await stack.enter_async_context(kubernetes_workers(cluster, logs))
+            cluster = replace(cluster, launcher="workers", workers=tuple(pods))
         with chatter_to(logs / "driver.log"):
-            hosts = await stack.enter_async_context(_open_hosts(config.cluster, logs))
+            hosts = await stack.enter_async_context(_open_hosts(cluster, logs))
         _shut_down_patiently_at_exit()
         if fork_server is not None:  # Monarch gives a new process only 30 s to answer
             await fork_server.wait_for_imports()
@@ -126,18 +132,9 @@ async def _open_hosts(cluster: ClusterConfig, logs: Path) -> AsyncIterator[Hosts
         yield Hosts(mesh)
     elif cluster.launcher == "workers":
         yield await _attach(cluster.workers)
-    elif cluster.launcher == "slurm":
+    else:
         async with slurm_hosts(cluster, logs, _attach) as hosts:
             yield hosts
-    else:
-        job = make_job(cluster, logs)
-        try:
-            with _short_socket_folder():
-                state = await asyncio.to_thread(job.state, cached_path=None)
-            # Monarch makes each mesh an attribute of the state.
-            yield Hosts(getattr(state, _MESH_NAME), socket.gethostbyname(socket.gethostname()))
-        finally:
-            job.kill()
 
 
 async def _attach(addresses: Sequence[str], gateway: str | None = None) -> Hosts:
@@ -146,19 +143,6 @@ async def _attach(addresses: Sequence[str], gateway: str | None = None) -> Hosts
         if gateway is not None:
             return await attach_through(gateway, addresses, _ATTACH_TIMEOUT_S)
         return await attach(addresses, _ATTACH_TIMEOUT_S)
-
-
-def make_job(cluster: ClusterConfig, logs: Path) -> Any:
-    """Build Monarch's Kubernetes job, without submitting it."""
-    options = dict(cluster.options)
-    try:
-        from monarch.job.kubernetes import KubernetesJob
-
-        job = KubernetesJob(options.pop("namespace", "default"), options.pop("timeout", None))
-        job.add_mesh(_MESH_NAME, cluster.hosts, **options)
-        return job
-    except (ImportError, RuntimeError, TypeError, ValueError) as error:
-        raise ConfigError(f"cluster.launcher={cluster.launcher!r}: {error}") from None
 
 
 def serve(address: str, bind_to: str | None = None) -> None:

@@ -90,6 +90,14 @@ def find_hardware(config: Config, prefer_named_gpu: bool) -> Hardware:
     return hardware
 
 
+def kubernetes_resource(gpu: str) -> str:
+    """Return the name under which Kubernetes offers a model of GPU that `cluster.gpu` may name."""
+    model = _GPU_MODELS[gpu]
+    if model.device_type == "npu":
+        return "huawei.com/Ascend910"
+    return "nvidia.com/gpu" if model.is_nvidia else "amd.com/gpu"
+
+
 def _check_cluster_config(cluster: ClusterConfig) -> None:
     if (cluster.launcher == "workers") != bool(cluster.workers):
         raise ConfigError("cluster.launcher='workers' and cluster.workers go together")

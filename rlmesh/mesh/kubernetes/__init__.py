@@ -1,0 +1,1 @@
+"""Get a run's hosts from Kubernetes, as the pods of a MonarchMesh."""

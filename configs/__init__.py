@@ -1,5 +1,6 @@
 """The configs that ship with rlmesh. Importing this registers them."""
 
+from .competition_math import dapo_qwen3_8b, dapo_qwen3_30b_a3b
 from .errands import shopping
 from .families import rl_grpo_gpt_oss_20b, rl_grpo_qwen3_5_9b, rl_grpo_qwen3_5_35b_a3b
 from .fields import distill_smollm2, quickstart
@@ -23,6 +24,8 @@ __all__ = [
     "alphabet_sort",
     "calculator",
     "dapo_math",
+    "dapo_qwen3_8b",
+    "dapo_qwen3_30b_a3b",
     "distill_smollm2",
     "gsm8k",
     "gsm8k_small",

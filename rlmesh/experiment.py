@@ -75,10 +75,6 @@ class Experiment:
         self._recorder = Recorder(self._plan.config, identity(self._plan))
         self._config = self._plan.config
         self._folder = self._recorder.folder
-        if self._folder.changed_lr is not None:
-            self._config.trainer.lr = self._folder.changed_lr
-        for dataset in self._plan.train:
-            dataset.order.start = self._folder.start_of_rows(dataset.task_index)
         self._is_out_of_rows = False  # a call of `train` has ended as every row was retired
         logger.info(f"Run folder: {self.out}\n{self._plan.placement.describe()}")
         if not store.is_installed():
@@ -100,6 +96,11 @@ class Experiment:
         except BaseException:
             self.close()
             raise
+        # Only now is it certain from which checkpoint the run goes on.
+        if self._folder.changed_lr is not None:
+            self._config.trainer.lr = self._folder.changed_lr
+        for dataset in self._plan.train:
+            dataset.order.start = self._folder.start_of_rows(dataset.task_index)
         steps = self._config.steps
         if config.profile_step and not self.step < config.profile_step <= steps:
             logger.warning(

@@ -302,7 +302,7 @@ class Session:
         path = Path(folder).expanduser().resolve()
 
         async def load() -> None:
-            checkpoint = await read_state(path, model_identity(self._plan))
+            checkpoint = await read_state(self._meshes.trainer, path, model_identity(self._plan))
             self._drop_gradient()
             await self._meshes.trainer.restore(checkpoint, [])
             self._num_draws = checkpoint.progress.position[0]

@@ -1,6 +1,7 @@
 """Measure how long each phase of a step takes."""
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -19,14 +20,24 @@ class Stopwatch:
         self.run_start_s = run_start_s
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.starts: dict[str, float] = {}  # in seconds since the run began
+        self._num_open = Counter[str]()  # the blocks that are in each phase now
+        self._uncounted_since: dict[str, float] = {}
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Add the time that the block takes to a phase, unless the block raises."""
+        """Add the block's time to a phase, unless it raises. Overlapping blocks count once."""
         started = time.perf_counter()
         self.starts.setdefault(name, started - self.run_start_s)
-        yield
-        self.seconds[name] += time.perf_counter() - started
+        if not self._num_open[name]:
+            self._uncounted_since[name] = started
+        self._num_open[name] += 1
+        try:
+            yield
+        finally:
+            self._num_open[name] -= 1
+        ended = time.perf_counter()
+        self.seconds[name] += ended - self._uncounted_since[name]
+        self._uncounted_since[name] = ended
 
     async def measure(self, name: str, work: Awaitable[_Result]) -> _Result:
         """Await `work`, add the time that takes to a phase, and return the result."""

@@ -60,7 +60,9 @@ CASES = {
     ),
     "two_hosts": Case("--trainer.dp 2 --generator.tp 2", "dense_one_rank", hosts=2),
     "async": Case(
-        "--trainer.dp 2 --trainer.tp 2 --generator.replicas 2", "dense_one_rank", staleness=1
+        "--trainer.dp 2 --trainer.tp 2 --generator.replicas 2 --reference.replicas 2",
+        "dense_one_rank",
+        staleness=1,
     ),
     "dp2_resumes_at_tp2": Case(
         "--trainer.dp 2", "dense_one_rank", then="--trainer.dp 1 --trainer.tp 2", staleness=1
@@ -80,7 +82,7 @@ CASES = {
     ),
     "moe_unlike": Case(
         "--trainer.dp 2 --trainer.tp 2 --trainer.ep 2 --trainer.offload-optimizer "
-        "--trainer.recompute True "
+        "--trainer.shard-activations True "
         "--generator.tp 2 --generator.ep 1 --reference.tp 2 --reference.ep 2",
         "moe_one_rank",
         experts=True,

@@ -7,12 +7,14 @@ is a small random Qwen3.
 """
 
 import os
+import weakref
 import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlmesh.kernels.registry import get_kernels
 from rlmesh.models.fp8 import inference_dtype, inference_state_dict
@@ -25,6 +27,7 @@ from rlmesh.models.state_dict import (
 )
 from rlmesh.parallel.sharding import Sharding
 from rlmesh.trainer import state
+from rlmesh.trainer.packing import pack
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import Sampling
 from tests import tiny
@@ -52,6 +55,19 @@ def requests_for(sampling):
             tiny.group(tiny.random_tokens(length, draw), 2, 0, sampling, draw)
         )
     ]
+
+
+class Collectives(TorchDispatchMode):
+    """Lists the collectives of a block, each with the shapes of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            self.calls.append((func, [arg.shape for arg in args if torch.is_tensor(arg)]))
+        return func(*args, **kwargs or {})
 
 
 class Parity:
@@ -194,6 +210,64 @@ class TestBitwiseParityVarlen(Parity):
         found = generate(generator, requests, hints=expected)
         assert_same_samples(found, expected)
         assert 0 < sum(s.num_accepted for s in found) < sum(s.num_drafted for s in found)
+
+    @pytest.mark.parametrize(("name", "in_dense_mlp"), [("qwen3-moe", 0), ("gemma4-moe", 2)])
+    def test_at_ep_equal_to_tp_an_expert_layer_has_four_collectives_and_one_ranks_bits(
+        self, model_folder, name, in_dense_mlp
+    ):
+        folder = model_folder(name)
+        sharding = Sharding(1, WORLD.size, WORLD.size)
+        if sharding not in shardings(tiny.spec_of(folder)):
+            pytest.skip(f"this model cannot take {sharding}")
+        alone, sharded = self.frozen(folder), self.frozen(folder, sharding)
+        starts = []
+        for layer in sharded.layers[:2]:
+            layer.register_forward_pre_hook(lambda *_: starts.append(len(collectives.calls)))
+
+        def first_layers_collectives(num_tokens, seed, static_shapes, with_gradients=False):
+            tokens = tiny.random_tokens(num_tokens + 1, seed)
+            batch = [tiny.trajectory(tokens, range(1, num_tokens + 1))]
+            expected = alone(pack(batch, alone)[0])
+            with torch.set_grad_enabled(with_gradients), collectives:
+                found = sharded(replace(pack(batch, sharded)[0], static_shapes=static_shapes))
+            assert torch.equal(found, expected)
+            return collectives.calls[slice(*starts[-2:])]
+
+        collectives = Collectives()
+        for num_tokens in (1, 13):
+            static = first_layers_collectives(num_tokens, 0, static_shapes=True)
+            assert first_layers_collectives(num_tokens, 1, static_shapes=True) == static
+            varying = first_layers_collectives(num_tokens, 0, static_shapes=False)
+            assert len(static) == len(varying) == 4 + in_dense_mlp
+        assert len(first_layers_collectives(13, 0, True, with_gradients=True)) == 6 + in_dense_mlp
+
+    @pytest.mark.parametrize("name", ["qwen3-moe-mixed", "gemma4-moe"])
+    def test_sharded_activations_are_let_go_and_change_no_bit_of_the_gradient(
+        self, model_folder, name
+    ):
+        folder = model_folder(name)
+        batch = [tiny.trajectory(tiny.random_tokens(32, 0), range(5, 32), advantages=1.0)]
+
+        def gradients_and_kept(sharding, is_sharded):
+            trainer = self.trainer(folder, sharding, recompute=True, shard_activations=is_sharded)
+            inputs = []
+            kept = []
+            trainer.decoder.layers[1].mixer_norm.register_forward_pre_hook(
+                lambda _, pair: inputs.extend(weakref.ref(x.untyped_storage()) for x in pair[:2])
+            )
+            trainer.decoder.register_forward_hook(
+                lambda *_: kept.extend(storage() is not None for storage in inputs)
+            )
+            tiny.backward(trainer, batch, None, Sampling())
+            return tiny.named_tensors(trainer.decoder, gradients=True), kept
+
+        for sharding in shardings(tiny.spec_of(folder)):
+            if sharding.tp > 1 and sharding.ep in (1, sharding.size):
+                expected, kept_whole = gradients_and_kept(sharding, False)
+                found, kept_sharded = gradients_and_kept(sharding, True)
+                assert (kept_whole, kept_sharded) == ([True, True], [False, False])
+                assert found.keys() == expected.keys()
+                assert all(torch.equal(found[key], expected[key]) for key in expected), sharding
 
     def test_the_entropy_bonus_is_that_of_one_rank(self, folder):
         batch = [

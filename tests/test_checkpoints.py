@@ -12,12 +12,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import rlmesh
+from rlmesh.models.state_dict import sharded_state_dict
 from rlmesh.report.recorder import Recorder
 from rlmesh.run.identity import identity
 from rlmesh.run.plan import make_plan
+from rlmesh.store import checkpoints
 from rlmesh.store.checkpoints import Checkpoints
+from rlmesh.trainer import state
 from scripts.driver import lines, ranks
-from tests import runs
+from tests import runs, tiny
 
 TENSORS = "shard-00001-model-00001-of-00001.safetensors"
 LOSSES = [0.0003313959459774196, 0.003209295216947794]
@@ -112,6 +115,59 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, damage, capsys):
     assert (run / "checkpoints/step-2.damaged").exists()
     assert [line["step"] for line in lines(run / "metrics.jsonl")] == [0, 1]
     assert {line["step"] for line in lines(run / "episodes.jsonl")} == {1}
+
+
+@pytest.fixture
+def large(run, monkeypatch):
+    """Its checkpoints count as large, and the driver may read none of their tensors."""
+    monkeypatch.setattr(checkpoints, "_OPENING_BYTES", 0)
+    monkeypatch.setattr(checkpoints, "checksum", lambda file: pytest.fail(f"it reads {file}"))
+    return run
+
+
+def test_a_large_checkpoint_that_is_cut_short_gives_way_unread(large):
+    file = large / "checkpoints/step-2" / TENSORS
+    file.write_bytes(file.read_bytes()[:-1])
+    assert reopen() == 1
+    assert list(Checkpoints(large).newest().unchecked) == [TENSORS]
+
+
+@pytest.mark.processes
+def test_the_ranks_find_a_large_checkpoints_damage_on_a_resume_and_on_a_restart(large, capsys):
+    config = replace(runs.format_1(), steps=4, checkpoint_every=1)
+    shutil.copytree(large, "plain", ignore=shutil.ignore_patterns("step-2"))
+    with rlmesh.Experiment(replace(config, out="plain")) as plain:
+        losses = [m["loss"] for m in plain.train().metrics]
+    flip_a_bit(large / "checkpoints/step-2" / TENSORS)
+    with rlmesh.Experiment(config) as resumed:
+        assert resumed.step == 1
+        assert f"step-2 is damaged ({TENSORS} has changed)" in capsys.readouterr().err
+        resumed.train(steps=2)
+        flip_a_bit(large / "checkpoints/step-3" / TENSORS)
+        ranks(large, "trainer")[0].kill()
+        resumed.train()
+        assert [m["loss"] for m in resumed.metrics[2:]] == losses
+    assert sorted(path.name for path in large.glob("checkpoints/*.damaged")) == [
+        "step-2.damaged",
+        "step-3.damaged",
+    ]
+    record = json.loads((large / "config.json").read_text())
+    assert [resume["step"] for resume in record["resumes"]] == [1]
+
+    Checkpoints(large).prune(1)
+    damage_all(config)
+    with pytest.raises(rlmesh.ConfigError, match=r"every checkpoint in .* is damaged"):
+        rlmesh.Experiment(config)
+    assert json.loads((large / "config.json").read_text()) == record
+    assert Checkpoints(large).steps() == [4]
+
+
+def test_a_files_checksum_is_taken_as_it_is_written(tmp_path, model_folder, monkeypatch):
+    monkeypatch.setattr(state, "_MAX_FILE_BYTES", 100_000)
+    masters = sharded_state_dict(tiny.decoder(model_folder()))
+    files = state.save({"master": masters}, tmp_path, 0)
+    assert len(files) > 1
+    assert files == {file.name: checkpoints.checksum(file) for file in tmp_path.iterdir()}
 
 
 def test_what_a_kill_leaves_half_written_is_dropped(run):

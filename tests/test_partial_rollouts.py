@@ -15,6 +15,7 @@ from rlmesh.config.validation import validated
 from rlmesh.models.hf.tokenizer import load_tokenizer
 from rlmesh.recipes.minibatches import episodes_to_check
 from rlmesh.report.metrics import step_metrics
+from rlmesh.rollout.batches import BatchQueue
 from rlmesh.rollout.cuts import CutGroup, LatestVersion
 from rlmesh.rollout.manager import RolloutManager
 from rlmesh.rollout.mix import AllRowsRetired
@@ -92,7 +93,8 @@ class ScriptedRun:
         )
         judges = SimpleNamespace(ask=lambda: None)
         manager = RolloutManager(self.config, self.chat, judges, meshes, self.pool)
-        queue = PartialBatchQueue(manager, [self.dataset], self._reference, 0)
+        kind = PartialBatchQueue if self.config.rollout.tokens_per_version else BatchQueue
+        queue = kind(manager, [self.dataset], self._reference, 0)
         serving = asyncio.create_task(self.router.serve(Replica(), self))
         try:
             yield queue
@@ -247,6 +249,33 @@ def test_a_group_reward_the_reference_and_a_set_reward_wait_for_the_whole_group(
         for episode in batch.episodes:
             reference = batch.reference_logprobs[episode.group, episode.episode, 0]
             assert reference.tolist() == episode.tokens
+
+
+@pytest.mark.parametrize("tokens_per_version", [None, 4])
+def test_the_reference_scores_a_group_while_another_is_sampled(scripted_run, tokens_per_version):
+    run = scripted_run([3, 2], steps=1, tokens_per_version=tokens_per_version)
+    run.config.algorithm.kl = 0.1
+    running = {}
+    scored = []
+
+    async def hold_the_first_group(endpoint, requests, aborted):
+        await asyncio.sleep(0.01)
+        running.update(requests)
+        ended = [name for name, request in running.items() if scored or request.noise_key[2]]
+        return {name: run._sample(running.pop(name)) for name in ended}, 0
+
+    async def reference(samples):
+        scored.append([int(sample.mask.sum()) for sample in samples])
+        return [sample.tokens for sample in samples]
+
+    run.call_first = hold_the_first_group
+    run._reference = reference
+    [batch] = run.train(1)
+    assert scored == [[2, 2], [3, 2]]
+    for episode in batch.episodes:
+        assert (
+            batch.reference_logprobs[episode.group, episode.episode, 0].tolist() == episode.tokens
+        )
 
 
 def test_a_reward_that_always_raises_stops_the_run(scripted_run):

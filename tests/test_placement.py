@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -5,14 +6,16 @@ import transformers
 
 import rlmesh
 from rlmesh.config.registry import registered
-from rlmesh.config.schema import ClusterConfig
+from rlmesh.config.schema import ClusterConfig, TrainerConfig
+from rlmesh.configs.qwen3 import on_one_node
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.parallel_sizes import make_sharding
 from rlmesh.models.state_dict import sharded_state_dict
 from rlmesh.parallel.sharding import Ranks, Sharding
-from rlmesh.placement import hardware
+from rlmesh.placement import hardware, memory
 from rlmesh.placement.hardware import GIB, Hardware
+from rlmesh.placement.memory import MemoryEstimator
 from rlmesh.placement.roles import assign_devices
 from rlmesh.placement.sizing import check_fits
 from rlmesh.run.plan import make_plan
@@ -22,11 +25,10 @@ from scripts.random_models import SHAPES, save_processor, save_tokenizer
 from tests import tiny
 
 
-def assigned(gpus, replicas=1, hosts=1, **sizes):
+def assigned(gpus, replicas=1, hosts=1, references=1, **sizes):
     devices = Hardware("cuda" if gpus else "cpu", "card", hosts, (GIB,) * (gpus or 1))
-    return assign_devices(
-        {kind: Sharding(tp=size) for kind, size in sizes.items()}, replicas, devices
-    )
+    shardings = {kind: Sharding(tp=size) for kind, size in sizes.items()}
+    return assign_devices(shardings, {"generator": replicas, "reference": references}, devices)
 
 
 def gpus_of(roles):
@@ -36,6 +38,7 @@ def gpus_of(roles):
 def test_roles_get_gpus_of_their_own_and_the_reference_is_the_first_to_share():
     sizes = {"trainer": 2, "generator": 2, "reference": 1}
     assert gpus_of(assigned(8, 2, **sizes)) == [[0, 1], [2, 3], [4, 5], [6]]
+    assert gpus_of(assigned(8, 2, references=3, **sizes))[3:] == [[5], [6], [7]]
     assert gpus_of(assigned(8, trainer=3, generator=2)) == [[0, 1, 2], [4, 5]]
     assert gpus_of(assigned(4, **sizes)) == [[0, 1], [2, 3], [3]]
     assert gpus_of(assigned(3, **sizes)) == [[0, 1], [1, 2], [2]]
@@ -96,22 +99,85 @@ def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model
     )
 
 
+@pytest.mark.parametrize(
+    ("device", "sharding", "truncates", "trainer_mib", "reference_mib"),
+    [
+        ("cuda", Sharding(), True, 0, 0),
+        ("cpu", Sharding(1, 2, 2), True, 0, 0),
+        ("cuda", Sharding(1, 2, 2), True, 352 + 384, 352 + 384),  # one group does everything
+        ("cuda", Sharding(1, 2, 1), False, 352, 352),
+        ("cuda", Sharding(1, 2, 1), True, 352 + 384, 352 + 384),
+        ("cuda", Sharding(4, 2, 8), False, 352 + (2 * 288 + 4 * 32) + 7 * 384, 352 + 7 * 384),
+    ],
+)
+def test_the_plan_counts_nccls_buffers_for_each_group_that_a_role_uses(
+    model_folder, monkeypatch, device, sharding, truncates, trainer_mib, reference_mib
+):
+    spec = tiny.spec_of(model_folder("qwen3-moe"))
+    decoder = Decoder(spec, KERNELS["triton"], Ranks.of(sharding, 0, spec))
+    estimator = MemoryEstimator(decoder, device, truncates)
+
+    def estimates():
+        return estimator.trainer_bytes(64, TrainerConfig(), 1), estimator.reference_bytes(64)
+
+    trainer, reference = estimates()
+    monkeypatch.setattr(memory, "nccl_bytes", lambda *_: 0)
+    assert estimates() == (trainer - (trainer_mib << 20), reference - (reference_mib << 20))
+
+
 def is_for_cards(name):
     return "qwen3" in name or "gpt_oss" in name
 
 
-@pytest.mark.parametrize("name", [name for name in registered() if is_for_cards(name)])
-def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
-    config = registered()[name]()
-    shape = transformers.AutoConfig.for_model(**SHAPES[config.model])
-    shape.save_pretrained(tmp_path)
-    if "vision_config" in SHAPES[config.model]:
-        save_processor(tmp_path, shape)
+def without_weights(config, folder, **changes):
+    """The config, with a folder that has its model's shape."""
+    sizes = SHAPES[config.model.removesuffix("-Base")] | changes
+    shape = transformers.AutoConfig.for_model(**sizes)
+    shape.save_pretrained(folder)
+    if "vision_config" in sizes:
+        save_processor(folder, shape)
     else:
-        save_tokenizer(tmp_path)
-    config.model = tmp_path
+        save_tokenizer(folder)
+    config.model = folder
     config.chat.template_args = {}
+    return config
+
+
+@pytest.fixture
+def math_folder(tmp_path_factory, monkeypatch):
+    """A row with the columns of DAPO-Math, and one with AIME's."""
+    folder = tmp_path_factory.mktemp("math")
+    rows = {
+        "train": {"prompt": "What is 6 * 7?", "solution": "42", "data_source": "math_dapo"},
+        "test": {"id": 1, "problem": "Find 5 * 5.", "solution": "Count to 5.", "answer": "025"},
+    }
+    for split, row in rows.items():
+        (folder / f"{split}.jsonl").write_text(json.dumps(row))
+    monkeypatch.setenv("DAPO_MATH_FOLDER", str(folder))
+
+
+def test_dapos_recipe_asks_and_grades_each_set_by_its_own_columns(math_folder, tmp_path):
+    config = without_weights(registered()["dapo_qwen3_8b"](), tmp_path)
+    plan = make_plan(config, dry_run=True)
+    firsts = [next(prompts[0].in_order()) for prompts in (plan.train, plan.held_out)]
+    asked = [prompt.messages[0]["content"].partition("\n")[0] for prompt in firsts]
+    assert asked == ["What is 6 * 7?", "Find 5 * 5."]
+    assert [config.task.reward[0](f"\\boxed{{{n}}}", solution="42") for n in (42, 41)] == [1, 0]
+    assert [config.task.eval_reward(f"\\boxed{{{n}}}", answer="025") for n in (25, 5)] == [1, 0]
+
+
+@pytest.mark.parametrize("name", [name for name in registered() if is_for_cards(name)])
+def test_every_shipped_config_fits_the_card_it_names(name, tmp_path, math_folder):
+    config = without_weights(registered()[name](), tmp_path)
     placement = make_plan(config, dry_run=True).placement
+    print(
+        name,
+        placement.describe(),
+        placement.limits.cache_tokens,
+        placement.smaller_replicas,
+        placement.trainer.recompute,
+        placement.trainer.shard_activations,
+    )
     check_fits(placement)
     num_gpus = 4 if "async" in name else 2 if "_vl_" in name else 8
     assert len(placement.planned_bytes()) == num_gpus
@@ -122,11 +188,60 @@ def test_every_shipped_config_fits_the_card_it_names(name, tmp_path):
         assert "over nccl" in placement.describe()
     assert "gloo" not in placement.describe()
     step_tokens = 32 * 8 * (128 if "_vl_" in name else 1024)
-    assert placement.limits.cache_tokens > step_tokens // config.generator.replicas
+    if name == "rl_grpo_qwen3_5_35b_a3b":  # both roles, and their NCCL buffers, share each GPU
+        step_tokens = step_tokens * 3 // 4
+    for role in placement.roles_of("generator"):
+        cache_tokens = placement.for_role(role).limits.cache_tokens
+        assert cache_tokens > step_tokens // config.generator.replicas
     if config.trainer.offload_optimizer:
         config.trainer.offload_optimizer = False
         with pytest.raises(rlmesh.ConfigError, match="does not fit"):
             check_fits(make_plan(config, dry_run=True).placement)
+
+
+def test_a_reference_beside_one_generator_shrinks_no_others_cache(tmp_path):
+    config = without_weights(registered()["rl_grpo_qwen3_4b"](), tmp_path)
+    config.rollout.prompts = 1024  # more than any cache has room for
+
+    def cache_tokens():
+        placement = make_plan(config, dry_run=True).placement
+        assert min(placement.spare_bytes().values()) >= 0
+        roles = placement.roles_of("generator")
+        return [placement.for_role(role).limits.cache_tokens for role in roles]
+
+    alone, beside = cache_tokens()
+    assert beside < alone
+    config.reference.replicas = 2
+    assert cache_tokens() == [beside, beside]
+    config.algorithm.kl = 0
+    assert cache_tokens() == [alone, alone]
+
+
+def test_an_episode_of_131072_tokens_of_qwen3_8b_fits_on_a_node_with_sharded_activations(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
+    config = without_weights(on_one_node("Qwen/Qwen3-8B"), tmp_path, rope_scaling=yarn)
+    config.trainer.tp = config.generator.tp = 8
+    config.trainer.offload_optimizer = True
+    config.algorithm.kl = 0
+
+    def placed():
+        return make_plan(config, dry_run=True).placement
+
+    assert not placed().trainer.shard_activations
+    config.rollout.max_context = 131_072
+    config.rollout.max_tokens = 130_000
+    placement = placed()
+    assert placement.trainer.shard_activations
+    assert min(placement.spare_bytes().values()) >= 0
+    assert placement.limits.cache_tokens > 4 * 131_072
+    print(placement.describe(), placement.limits)
+    config.trainer.shard_activations = False
+    with pytest.raises(rlmesh.ConfigError, match="does not fit"):
+        check_fits(placed())
+    config.trainer.shard_activations = True
+    config.trainer.recompute = False
+    with pytest.raises(rlmesh.ConfigError, match=r"shard_activations needs trainer\.recompute"):
+        placed()
 
 
 def test_every_shipped_config_of_several_ranks_names_its_card():

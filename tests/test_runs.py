@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 import rlmesh
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.serving.policy import Policy
-from rlmesh.serving.reference import ReferenceMesh
+from rlmesh.serving.reference import ReferencePool
 from rlmesh.serving.router import RequestGroup
 from rlmesh.store.folder import check_out
 from rlmesh.weights import store
@@ -189,7 +189,7 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
     silent = tmp_path / "silent"
     config.task.reward = lambda completion: None if silent.exists() else len(completion)
     with rlmesh.Experiment(config) as run:
-        sample, score = RequestGroup.sample, ReferenceMesh.score
+        sample, score = RequestGroup.sample, ReferencePool.score
 
         async def one_logprob_off(request_group, request):
             answer = await sample(request_group, request)
@@ -206,11 +206,10 @@ def test_what_goes_wrong_in_a_step_changes_no_weight(tmp_path, model_folder, mon
                 run.train(steps=1)
 
         async def not_a_number(*arguments):
-            async for part, scores in score(*arguments):
-                yield part, [logprobs * float("nan") for logprobs in scores]
+            return [logprobs * float("nan") for logprobs in await score(*arguments)]
 
         with monkeypatch.context() as patch:
-            patch.setattr(ReferenceMesh, "score", not_a_number)
+            patch.setattr(ReferencePool, "score", not_a_number)
             with pytest.raises(
                 rlmesh.RunError, match=r"3 steps in a row .* gradient is not finite"
             ):

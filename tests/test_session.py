@@ -15,7 +15,9 @@ from transformers import AutoModelForCausalLM
 
 import rlmesh
 from rlmesh import ConfigError, RunError, Sample
-from scripts.driver import workers
+from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.store import checkpoints
+from scripts.driver import ranks, workers
 from tests import drift, tiny
 from tests.runs import assert_gone, without_fork_servers
 
@@ -338,8 +340,9 @@ def test_a_gradient_that_is_not_finite_changes_no_weight(session):
 
 @pytest.mark.processes
 def test_a_state_opens_on_another_layout_which_has_the_same_samples(
-    session, model_folder, tmp_path
+    session, model_folder, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(checkpoints, "_OPENING_BYTES", 0)  # so that only the ranks read tensors
     train_step(session)
     session.save_state(tmp_path / "state")
     samples = draw(session)
@@ -348,6 +351,13 @@ def test_a_state_opens_on_another_layout_which_has_the_same_samples(
     config.trainer.dp = 2
     with rlmesh.Session(config) as other:
         other.load_state(tmp_path / "state")
+        other.save_state(tmp_path / "damaged")
+        for file in (tmp_path / "damaged").glob("shard-*"):  # each is another rank's to read
+            whole = file.read_bytes()
+            file.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+            with pytest.raises(ConfigError, match=f"a damaged one: {file.name} has changed"):
+                other.load_state(tmp_path / "damaged")
+            file.write_bytes(whole)
         assert bits(draw(other)) == bits(samples)
         fail_on_the_last_sample(other)  # which only the second rank has
         with pytest.raises(RunError, match="cannot write"):
@@ -358,6 +368,35 @@ def test_a_state_opens_on_another_layout_which_has_the_same_samples(
         assert other.forward_backward(draw(other)[:1], advantages=[1]).logprob_gap == 0.0
         with pytest.raises(ConfigError, match="no reference model"):
             other.logprobs(samples, reference=True)
+
+
+@pytest.mark.processes
+def test_references_share_the_waiting_groups_and_those_of_one_that_dies(
+    model_folder, tmp_path, monkeypatch
+):
+    config = replace(config_for(model_folder("llama")), out=tmp_path)
+    config.reference.replicas = 2
+    call_first = RoleMesh.call_first
+    calls = []
+
+    async def die_in_the_first_call(mesh, endpoint, trajectories, temperature):
+        calls.append((mesh.role.name, len(trajectories)))
+        if len(calls) == 1:
+            ranks(tmp_path, mesh.role.name)[-1].kill()
+        return await call_first(mesh, endpoint, trajectories, temperature)
+
+    async def score_each():
+        score = session._policy.reference_logprobs
+        return [found for [found] in await asyncio.gather(*(score([one]) for one in samples))]
+
+    with rlmesh.Session(config, reference=True) as session:
+        samples = draw(session) + draw(session, temperature=0.5)[:2]
+        monkeypatch.setattr(RoleMesh, "call_first", die_in_the_first_call)
+        found = session._events.run(score_each())
+    assert tiny.same_bits(found, [sample.logprobs for sample in samples])
+    names, sizes = zip(*calls, strict=True)
+    assert sorted(names[:2]) == ["reference0", "reference1"]
+    assert (sizes[:2], sum(sizes)) == ((4, 2), 4 + len(samples))
 
 
 @pytest.mark.processes

@@ -190,6 +190,9 @@ class TrainerConfig:
     microbatch_tokens: PositiveInt | None = None
     # Recompute activations in the backward pass. None does so if memory is short.
     recompute: bool | None = None
+    # Divide the layers' inputs, which recomputation keeps, among the tp ranks. None does so if
+    # memory is still short.
+    shard_activations: bool | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -217,6 +220,8 @@ class ReferenceConfig:
     model: OptionalPath = None
     # The precision of that model's layers' matmuls. None is the run's.
     precision: Literal["bf16", "fp8"] | None = None
+    # The number of replicas. Each has tp ranks, and scores whichever groups have ended.
+    replicas: PositiveInt = 1
     # The tensor-parallel size.
     tp: PositiveInt = 1
     # The expert-parallel size, out of the tp ranks. None is the largest possible.

@@ -47,6 +47,8 @@ def validated(config: Config, with_task: bool = True, trains: bool = True) -> Co
     if config.rollout.rescore and not config.rollout.staleness:
         raise ConfigError("rollout.rescore needs rollout.staleness: without it all are checked")
     _check_min_lr(config.trainer)
+    if config.trainer.shard_activations and config.trainer.recompute is False:
+        raise ConfigError("trainer.shard_activations needs trainer.recompute, which is False")
     if config.trainer.lora_alpha and not config.trainer.lora_rank:
         raise ConfigError("trainer.lora_alpha needs trainer.lora_rank")
     if config.trainer.lora_targets and not config.trainer.lora_rank:

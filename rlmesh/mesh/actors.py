@@ -20,7 +20,7 @@ from rlmesh.mesh.checkpointer import RankCheckpointer
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.state_dict import sharded_state_dict, trainable_only
-from rlmesh.store.checkpoints import Checkpoint, Files
+from rlmesh.store.checkpoints import Checkpoint, Files, changed_files
 from rlmesh.trainer.reference import Reference
 from rlmesh.trainer.trainer import Microbatch, Trainer
 from rlmesh.types import (
@@ -115,6 +115,10 @@ class TrainerActor(_RankActor):
         self.publisher = Publisher(decoder, assignment.transfer, on_gpu, placement.num_versions)
         self.checkpointer = RankCheckpointer(self.trainer, self.publisher)
         _process_checkpointer.set_result(self.checkpointer)
+
+    @endpoint
+    async def changed_files(self, folder: Path, files: Files) -> list[str]:
+        return changed_files(folder, files)
 
     @endpoint
     async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:

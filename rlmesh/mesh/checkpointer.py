@@ -5,7 +5,7 @@ from pathlib import Path
 from rlmesh.models.fp8 import requantize
 from rlmesh.models.state_dict import deduplicated, sharded_state_dict, trainable_only
 from rlmesh.parallel.sharded_tensor import ShardedTensor
-from rlmesh.store.checkpoints import Checkpoint, Files, checksum
+from rlmesh.store.checkpoints import Checkpoint, Files
 from rlmesh.trainer.trainer import Trainer
 from rlmesh.weights.transfer import Publisher
 
@@ -30,8 +30,7 @@ class RankCheckpointer:
 
         moments = {name: deduplicated(shards) for name, shards in self._moments.items()}
         tensors = {"master": self._publisher.masters, **moments, **self._version_copies(versions)}
-        files = state.save(tensors, folder, self._rank)
-        return self._optimizer.num_steps, {file.name: checksum(file) for file in files}
+        return self._optimizer.num_steps, state.save(tensors, folder, self._rank)
 
     def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
         """Load the checkpoint in place. All ranks must call this together."""

@@ -1,6 +1,5 @@
 """Acquire a run's hosts: this machine, workers that are listening, Slurm's nodes, or pods."""
 
-import asyncio
 import atexit
 import contextlib
 import logging

@@ -1,7 +1,7 @@
 """The decoder that the generator, the trainer and the reference all run, on any sharding."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import cast
 
@@ -34,6 +34,7 @@ from rlmesh.models.lora import AdapterSite, by_module, default_ranks, find_sites
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.encoder import VisionEncoder
 from rlmesh.models.vision.inputs import ImageSlice
+from rlmesh.parallel.activations import saved_in_shards
 from rlmesh.parallel.sharding import Ranks
 
 
@@ -71,6 +72,7 @@ class Decoder(nn.Module):
         self.kernels = kernels
         self.ranks = ranks
         self.recompute = False  # activation checkpointing, layer by layer
+        self.shard_activations = False  # over TP, those that `recompute` keeps
         self.vocab_shard = table_shard(spec.vocab_size, tp)
         vocab_rows = self.vocab_shard.size
         with torch.device("meta"):
@@ -201,6 +203,8 @@ class Decoder(nn.Module):
             for kind, metadata in batch.attn_metadata.items()
         }
         recompute = self.recompute and torch.is_grad_enabled()
+        # A recomputed layer saves only its `hidden` and `residual`, which all TP ranks have whole.
+        saving = saved_in_shards(self.ranks.tp) if recompute and self.shard_activations else None
 
         embeddings = embed(
             batch.input_ids, self.embed_tokens, self.vocab_shard, self.ranks.tp, self.kernels.dtype
@@ -223,7 +227,8 @@ class Decoder(nn.Module):
                 slot_mapping=_slot_mapping(layer.mixer, batch),
             )
             inputs = {name: layer_inputs[name] for name in layer.spec.inputs}
-            hidden, residual, outputs = layer(hidden, residual, inputs, context, recompute)
+            with saving or nullcontext():
+                hidden, residual, outputs = layer(hidden, residual, inputs, context, recompute)
             layer_inputs |= outputs
             if index < len(deepstack_features):
                 residual = residual.index_add(0, image_rows, deepstack_features[index])

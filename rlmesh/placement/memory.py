@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from torch import nn
 
+from rlmesh.config.schema import TrainerConfig
 from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.types import Limits
 from rlmesh.kernels.truncation import PORTABLE_LOGITS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.vision.encoder import CACHE_BYTES_PER_WEIGHT
 from rlmesh.placement.hardware import GIB
+from rlmesh.placement.nccl_buffers import nccl_bytes
 from rlmesh.trainer.scoring import chunk_logits, has_no_wide_logits
 
 _TRUNCATION_BYTES = 48  # for each logit that the portable top-k and top-p process at a time
@@ -57,9 +59,7 @@ class MemoryEstimator:
     def reference_bytes(self, num_tokens: int) -> int:
         return self._inference_bytes(num_tokens, self._chunk_logits)
 
-    def trainer_bytes(
-        self, num_tokens: int, recompute: bool, offload: bool, num_versions: int
-    ) -> int:
+    def trainer_bytes(self, num_tokens: int, config: TrainerConfig, num_versions: int) -> int:
         """Estimate a trainer rank with micro-batches of `num_tokens`."""
         spec = self._spec
         # The head and one layer also exist unsharded: in bf16, and as fp32 gradients in flight.
@@ -69,8 +69,11 @@ class MemoryEstimator:
         head //= 4 if spec.lora_rank else 1
         unsharded = 14 * head + 8 * self._num_parameters.total // len(spec.layers)
 
-        if recompute:
-            saved_for_backward = num_tokens * len(spec.layers) * 6 * spec.hidden_size
+        if config.recompute:
+            layer_inputs = num_tokens * 6 * spec.hidden_size
+            saved_for_backward = len(spec.layers) * layer_inputs
+            if config.shard_activations:  # one layer's are gathered at a time
+                saved_for_backward = saved_for_backward // self._ranks.tp.size + layer_inputs
         else:
             saved_for_backward = num_tokens * len(spec.layers) * self._activation_bytes_per_token
             if not spec.lora_rank and not spec.fp8:  # the master weights, rounded to bf16
@@ -79,8 +82,9 @@ class MemoryEstimator:
         activations = num_tokens * self._temporary_bytes_per_token
         logits = self._logits_bytes(self._chunk_logits)
         temporaries = 2 * (activations + logits)
-        state = self._training_state_bytes(offload, num_versions)
-        return self._process_bytes + state + unsharded + saved_for_backward + temporaries
+        state = self._training_state_bytes(config.offload_optimizer, num_versions)
+        overhead = self._process_bytes + self._nccl_bytes(trains=True)
+        return overhead + state + unsharded + saved_for_backward + temporaries
 
     def _training_state_bytes(self, offload: bool, num_versions: int) -> int:
         """Estimate the weights, the gradients, Adam's moments and the published versions."""
@@ -109,7 +113,23 @@ class MemoryEstimator:
         temporaries += 2 * self._fp8.conversion_bytes
         if self._kernels.fused:  # the operands and results of the check of cuBLAS's bits
             temporaries += 3 * self._decoder.lm_head.numel() + 3 * num_logits
-        return self._process_bytes + weights + temporaries
+        return self._process_bytes + self._nccl_bytes(trains=False) + weights + temporaries
+
+    def _nccl_bytes(self, trains: bool) -> int:
+        """Estimate NCCL's buffers. Any accelerator's own library is taken to need as much."""
+        if self._device_type == "cpu":
+            return 0
+        ranks = self._ranks
+        # Groups of the same ranks are one group, and within each of these sets a size fixes them.
+        consecutive = {ranks.tp.size}
+        strided = set()
+        if trains:
+            consecutive |= {group.size for group in ranks.kv_copies}
+            strided = {ranks.dp.size, ranks.expert_copies.size}
+        if ranks.tp.size == ranks.world.size:
+            strided -= {ranks.world.size}
+        all_to_all = {ranks.ep.size, ranks.tp.size if self._truncates else 1}
+        return nccl_bytes([*consecutive, *strided], all_to_all)
 
     def _logits_bytes(self, num_logits: int) -> int:
         """Estimate the logits, with the temporaries of the softmax and of top-k and top-p."""

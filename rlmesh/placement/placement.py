@@ -1,7 +1,8 @@
 """The placement of a run: the devices of each role, and the memory that is planned on them."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.errors import RunError
@@ -27,6 +28,13 @@ class JudgeModel:
     replicas: int  # at the start of the run
 
 
+class ReplicaSize(NamedTuple):
+    """The sizes of one replica of the generator."""
+
+    limits: Limits
+    rank_bytes: int
+
+
 @dataclass(frozen=True)
 class Placement:
     """Everything that is needed to build the ranks of every role."""
@@ -43,6 +51,8 @@ class Placement:
     rank_bytes: dict[str, int]  # the memory planned for one rank, by `Role.pool`
     judges: dict[str, JudgeModel]
     teacher: ModelSpec | None = None  # `reference.model`, which the reference runs if it is set
+    # By name, the generators whose devices have no room for caches as large as those of `limits`.
+    smaller_replicas: dict[str, ReplicaSize] = field(default_factory=dict)
 
     @property
     def trainer_peak_flops(self) -> float | None:
@@ -57,12 +67,20 @@ class Placement:
         """Return the placement to build `role` from. A judge or a teacher has its own model."""
         if role.kind == "reference" and self.teacher is not None:
             return replace(self, spec=self.teacher)
+        if role.name in self.smaller_replicas:
+            return replace(self, limits=self.smaller_replicas[role.name].limits)
         if role.judge is None:
             return self
         judge = self.judges[role.judge]
         return replace(
             self, spec=judge.spec, kernels=judge.kernels, limits=judge.limits, attention="varlen"
         )
+
+    def rank_bytes_of(self, role: Role) -> int:
+        """Return the memory that is planned for one rank of `role`."""
+        if role.name in self.smaller_replicas:
+            return self.smaller_replicas[role.name].rank_bytes
+        return self.rank_bytes[role.pool]
 
     def attention_of(self, role: Role) -> str:
         """Return the role's attention backend. xformers has no KV cache, so it cannot generate."""
@@ -92,7 +110,7 @@ class Placement:
         planned = Counter[DeviceSlot]()
         for role in self.roles:
             for slot in role.device_slots:
-                planned[slot] += self.rank_bytes[role.pool]
+                planned[slot] += self.rank_bytes_of(role)
         if self.hardware.hosts == 1 and not self.trainer.offload_optimizer:
             # A generator rank needs a CUDA context on each other GPU that it copies weights from.
             readers = [slot for role in self.roles_of("generator") for slot in role.device_slots]
@@ -117,7 +135,7 @@ class Placement:
         lines = [f"On {hardware.num_devices} x {hardware.name}, with the {self.kernels} kernels:"]
         for role in self.roles:
             devices = self.devices_of(role) + self._describe_backends(role)
-            rank_gib = self.rank_bytes[role.pool] / GIB
+            rank_gib = self.rank_bytes_of(role) / GIB
             lines.append(f"  {role.name}: {role.sharding} on {devices}; {rank_gib:.1f} GiB a rank")
         for slot, planned in sorted(self.planned_bytes().items()):
             memory = f"{planned / GIB:.1f} GiB planned, {self.free_bytes(slot) / GIB:.1f} free"

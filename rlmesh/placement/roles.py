@@ -1,7 +1,7 @@
 """The roles of a run, and the device that each of their ranks gets."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import ceil
 from typing import Literal, NamedTuple
@@ -22,7 +22,7 @@ class DeviceSlot(NamedTuple):
 
 @dataclass(frozen=True)
 class Role:
-    """One mesh: the trainer, the reference, or one replica of the generator or of a judge."""
+    """One mesh: the trainer, or one replica of the generator, of the reference or of a judge."""
 
     kind: RoleKind
     name: str
@@ -57,7 +57,7 @@ class Role:
 
 
 def assign_devices(
-    shardings: dict[RoleKind, Sharding], num_generators: int, hardware: Hardware
+    shardings: dict[RoleKind, Sharding], replicas: Mapping[RoleKind, int], hardware: Hardware
 ) -> list[Role]:
     """Give the first GPUs to the trainer, the next to the generators, and then the reference.
 
@@ -68,7 +68,7 @@ def assign_devices(
     roles: list[Role] = []
     next_free = 0
     for kind, sharding in shardings.items():
-        num_replicas = num_generators if kind == "generator" else 1
+        num_replicas = replicas.get(kind, 1)
         num_ranks = num_replicas * sharding.size
         aligned = ceil(next_free / sharding.tp) * sharding.tp  # keeps a TP group on one host
         first = max(min(aligned, len(slots) - num_ranks), 0)

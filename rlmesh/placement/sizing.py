@@ -8,7 +8,7 @@ from math import ceil
 import torch.distributed as dist
 
 from rlmesh.config.judge import Judge
-from rlmesh.config.schema import Config
+from rlmesh.config.schema import Config, TrainerConfig
 from rlmesh.config.validation import tasks_of
 from rlmesh.errors import ConfigError
 from rlmesh.generator.cache_layout import CacheLayout
@@ -22,7 +22,7 @@ from rlmesh.placement.cache_sizing import CacheSizer, Workload
 from rlmesh.placement.hardware import Hardware
 from rlmesh.placement.kernel_choice import kernels_for_models
 from rlmesh.placement.memory import MemoryEstimator
-from rlmesh.placement.placement import JudgeModel, Placement
+from rlmesh.placement.placement import JudgeModel, Placement, ReplicaSize
 from rlmesh.placement.roles import Role, RoleKind, assign_devices, candidate_slots, replica_name
 from rlmesh.types import Sampling
 
@@ -40,9 +40,9 @@ def plan_placement(
 ) -> Placement:
     """Assign devices to roles of these kinds, and fit the trainer and the KV cache into memory.
 
-    Free memory decides only what changes no result: activation recomputation, and the size of the
-    KV cache. The placement may still be too large, which `check_fits` tells. The reference runs
-    `teacher`, or without one the policy's own model.
+    Free memory decides only what changes no result: the recomputation and the sharding of
+    activations, and the size of the KV cache. The placement may still be too large, which
+    `check_fits` tells. The reference runs `teacher`, or without one the policy's own model.
     """
     rollout = config.rollout
     assert rollout.max_context is not None
@@ -52,7 +52,7 @@ def plan_placement(
     ranks = {kind: Ranks.of(sharding, 0, specs[kind]) for kind, sharding in shardings.items()}
     # A trainer that does not start still counts in the choice of kernels, as it did in its run.
     placed = {kind: shardings[kind] for kind in shardings if kind in kinds}
-    roles = _assign_roles(placed, config.generator.replicas, judges, hardware)
+    roles = _assign_roles(placed, config, judges, hardware)
     if config.cluster.nccl_on_shared_gpus and hardware.is_nvidia:
         roles = [replace(role, nccl_on_shared_gpus=True) for role in roles]
     kernels = kernels_for_models(config, [(specs[kind], ranks[kind]) for kind in ranks], hardware)
@@ -68,11 +68,10 @@ def plan_placement(
     max_pass_tokens = max(microbatch_tokens, rollout.max_context)
     num_versions = rollout.staleness + 1 if with_generator else 0
 
-    def placement_with(limits: Limits, recompute: bool) -> Placement:
-        trainer = replace(config.trainer, microbatch_tokens=microbatch_tokens, recompute=recompute)
+    def placement_with(limits: Limits, trainer: TrainerConfig) -> Placement:
         rank_bytes = {name: judge.rank_bytes for name, judge in judges.items()}
         rank_bytes["trainer"] = memory["trainer"].trainer_bytes(
-            max_pass_tokens, recompute, trainer.offload_optimizer, num_versions
+            max_pass_tokens, trainer, num_versions
         )
         if with_generator:
             rank_bytes["generator"] = memory["generator"].generator_bytes(limits)
@@ -93,19 +92,27 @@ def plan_placement(
             teacher=teacher,
         )
 
-    def recomputes_beside(limits: Limits) -> bool:
-        if config.trainer.recompute is not None:
-            return config.trainer.recompute
-        spare = placement_with(limits, recompute=False).spare_bytes()
-        return any(spare[slot] < 0 for slot in roles[0].device_slots)
+    def trainer_beside(limits: Limits) -> TrainerConfig:
+        for trainer in _ways_to_train(replace(config.trainer, microbatch_tokens=microbatch_tokens)):
+            spare = placement_with(limits, trainer).spare_bytes()
+            if all(spare[slot] >= 0 for slot in roles[0].device_slots):
+                break
+        return trainer
 
     if not with_generator:
-        return placement_with(smallest, recomputes_beside(smallest))
+        return placement_with(smallest, trainer_beside(smallest))
     sizer = CacheSizer(decoders["generator"], smallest, _workload(config, typical_prompt_tokens))
-    recompute = recomputes_beside(sizer.wanted())
+    trainer = trainer_beside(sizer.wanted())
     smallest_bytes = CacheLayout(decoders["generator"], smallest).num_bytes
-    spare_bytes = _spare_bytes_per_generator_rank(placement_with(smallest, recompute))
-    return placement_with(sizer.within(smallest_bytes + spare_bytes), recompute)
+    spare_bytes = _spare_bytes_per_generator_rank(placement_with(smallest, trainer))
+    within = {spare: sizer.within(smallest_bytes + spare) for spare in set(spare_bytes.values())}
+    largest = within[max(within)]
+    smaller_replicas = {
+        name: ReplicaSize(within[spare], memory["generator"].generator_bytes(within[spare]))
+        for name, spare in spare_bytes.items()
+        if within[spare] != largest
+    }
+    return replace(placement_with(largest, trainer), smaller_replicas=smaller_replicas)
 
 
 def size_judge(
@@ -168,6 +175,18 @@ def check_fits(placement: Placement) -> None:
         )
 
 
+def _ways_to_train(given: TrainerConfig) -> list[TrainerConfig]:
+    """Return the ways to keep activations that the settings allow, the fastest first."""
+    ways = [(False, False), (True, False)]
+    if given.tp > 1 or given.shard_activations:
+        ways.append((True, True))
+    return [
+        replace(given, recompute=recompute, shard_activations=shard)
+        for recompute, shard in ways
+        if given.recompute in (None, recompute) and given.shard_activations in (None, shard)
+    ]
+
+
 def _shardings(
     config: Config, spec: ModelSpec, reference_spec: ModelSpec, kinds: Collection[RoleKind]
 ) -> dict[RoleKind, Sharding]:
@@ -188,12 +207,16 @@ def _shardings(
 
 def _assign_roles(
     shardings: dict[RoleKind, Sharding],
-    num_generators: int,
+    config: Config,
     judges: dict[str, JudgeModel],
     hardware: Hardware,
 ) -> list[Role]:
     """Assign devices to the policy's roles, and then the emptiest ones to each judge's replicas."""
-    roles = assign_devices(shardings, num_generators, hardware)
+    replicas: dict[RoleKind, int] = {
+        "generator": config.generator.replicas,
+        "reference": config.reference.replicas,
+    }
+    roles = assign_devices(shardings, replicas, hardware)
     for name, judge in judges.items():
         for number in range(judge.replicas):
             slots = candidate_slots(judge.sharding.size, roles, hardware)[0]
@@ -228,9 +251,12 @@ def _workload(config: Config, typical_prompt_tokens: int) -> Workload:
     )
 
 
-def _spare_bytes_per_generator_rank(placement: Placement) -> int:
-    """Return how much more memory every generator rank could take. It may be negative."""
+def _spare_bytes_per_generator_rank(placement: Placement) -> dict[str, int]:
+    """Return by name how much more each generator's ranks could take. It may be negative."""
     spare = placement.spare_bytes()
     generators = placement.roles_of("generator")
     ranks_on = Counter(slot for role in generators for slot in role.device_slots)
-    return min(spare[slot] // num_ranks for slot, num_ranks in ranks_on.items())
+    return {
+        role.name: min(spare[slot] // ranks_on[slot] for slot in role.device_slots)
+        for role in generators
+    }

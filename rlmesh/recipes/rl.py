@@ -15,7 +15,7 @@ async def rl_step(session: Session, batches: BatchQueue, config: Config, log: St
     log.lr = learning_rate(config.trainer, log.step, config.steps)
 
     # Sample a group of episodes for each prompt, and score them. With staleness, that began
-    # some steps ago. The reference scores them while the last rewards come in.
+    # some steps ago. The reference scores each group as it ends.
     batch = await batches.next(log)
     log.batch = batch
 

@@ -151,7 +151,7 @@ class BatchQueue:
     async def _add_groups(self, batch: Batch, prompts: list[Prompt], rng_stream: RngStream) -> None:
         """Sample and score a group for each prompt, and append the groups to the batch.
 
-        Rewards are computed during generation, and the reference runs beside the last of them.
+        Rewards score each episode as it ends, and the reference each group.
         """
         size = self._config.rollout.group_size
         assert batch.version is not None
@@ -168,14 +168,21 @@ class BatchQueue:
         batch.groups += [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
     async def _add_reference_logprobs(self, batch: Batch, episodes: list[ArrayEpisode]) -> None:
-        """Store the reference's log-probs of the episodes in the batch, if they are needed."""
-        if not uses_reference(self._config.algorithm) or not episodes:
-            return
+        """Store the reference's log-probs of one group in the batch."""
+        for key, logprobs in (await self._score_with_reference(batch, episodes)).items():
+            batch.reference_logprobs[episodes[0].group, *key] = logprobs
+
+    async def _score_with_reference(
+        self, batch: Batch, episodes: list[ArrayEpisode]
+    ) -> dict[tuple[int, int], np.ndarray]:
+        """Return a group's reference log-probs by episode and sequence, if they are needed."""
+        if not uses_reference(self._config.algorithm):
+            return {}
         sequences = Batch.sequences(episodes)
         samples = [episode.samples[index] for episode, index in sequences]
         logprobs = await batch.stopwatch.measure("reference", self._reference_logprobs(samples))
-        keys = [(episode.group, episode.episode, index) for episode, index in sequences]
-        batch.reference_logprobs.update(zip(keys, logprobs, strict=True))
+        keys = [(episode.episode, index) for episode, index in sequences]
+        return dict(zip(keys, logprobs, strict=True))
 
 
 def has_reward_variance(group: Sequence[ArrayEpisode]) -> bool:

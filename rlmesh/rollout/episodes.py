@@ -96,7 +96,7 @@ class Rollout:
         Each episode is a task of its own, which waits for the generator, for its tools and then
         for its rewards. Only a reward of the whole group waits for other episodes. The first error
         cancels all the others. Groups are numbered from `first_group`. `on_generated` is called
-        with all the episodes as soon as the last one has ended, while rewards may still be running.
+        with each group's episodes as soon as they have ended, while others may still be running.
         With `max_open_groups`, a group starts only once fewer than that are still to be scored.
         """
         failures = Failures(self.config.reward_on_failure)
@@ -108,8 +108,12 @@ class Rollout:
         unscored: set[asyncio.Task[list[ArrayEpisode]]] = set()
 
         async def wait_for_generation() -> None:
-            episodes = await stopwatch.measure("generate", asyncio.gather(*generating))
+            await stopwatch.measure("generate", asyncio.gather(*generating))
+
+        async def hand_over(group: StartedGroup) -> None:
             if on_generated is not None:
+                episodes = await asyncio.gather(*group.generating)
+                await self.pacer.wait()
                 await on_generated(episodes)
 
         async def wait_for_rewards() -> None:
@@ -128,6 +132,7 @@ class Rollout:
                     generating += groups[-1].generating
                     scoring.append(groups[-1].scoring)
                     unscored.add(groups[-1].scoring)
+                    phases.append(asyncio.create_task(hand_over(groups[-1])))
             phases.append(asyncio.create_task(wait_for_generation()))
             phases.append(asyncio.create_task(wait_for_rewards()))
             await asyncio.gather(*phases)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.rewards.failures import Failures
 from rlmesh.rollout.batches import BatchQueue, ReferenceLogprobs, has_reward_variance
@@ -117,8 +119,16 @@ class PartialBatchQueue(BatchQueue):
     async def _add_whole_groups(self, batch: Batch, groups: list[_RunningGroup]) -> None:
         """Add each group to the batch's scored groups, or else to its unfinished ones."""
         version = batch.step - 1
-        with batch.stopwatch.phase("generate"):
-            await asyncio.gather(*(group.wait_until_whole_or_past(version) for group in groups))
+        references: dict[DrawnGroup, dict[tuple[int, int], np.ndarray]] = {}
+
+        async def score_if_whole(group: _RunningGroup) -> None:
+            await batch.stopwatch.measure("generate", group.wait_until_whole_or_past(version))
+            if group.needed.version <= version:
+                await self._pacer.wait()
+                episodes = group.generating.result()
+                references[group.drawn] = await self._score_with_reference(batch, episodes)
+
+        await asyncio.gather(*map(score_if_whole, groups))
         whole = [group for group in groups if group.needed.version <= version]
         assert batch.version is not None
         assert batch.unfinished is not None
@@ -126,8 +136,6 @@ class PartialBatchQueue(BatchQueue):
         batch.unfinished += tuple(g.drawn for g in groups if g.needed.version > version)
 
         numbered = list(enumerate(whole, len(batch.groups)))
-        unscored = [replace(e, group=n) for n, g in numbered for e in g.generating.result()]
-        await self._add_reference_logprobs(batch, unscored)
         await batch.stopwatch.measure("reward", asyncio.gather(*(g.work.scoring for g in whole)))
 
         failures = Failures(self._config.rollout.reward_on_failure)
@@ -138,6 +146,8 @@ class PartialBatchQueue(BatchQueue):
             rewards = self._tasks[group.drawn.task].split.rewards
             scored = (failures.with_set_reward(e, rewards) for e in group.work.scoring.result())
             batch.groups.append([in_group(episode, number) for episode in scored])
+            for key, logprobs in references[group.drawn].items():
+                batch.reference_logprobs[number, *key] = logprobs
             del self._running[group.drawn]
         failures.review()
 

@@ -42,14 +42,15 @@ async def export_model(folder: Path, write: Callable[[Path], Awaitable[None]]) -
         await write(draft)
 
 
-async def read_state(folder: Path, identity: dict[str, Any]) -> Checkpoint:
+async def read_state(trainer: TrainerMesh, folder: Path, identity: dict[str, Any]) -> Checkpoint:
     """Open a saved state or a run's checkpoint, if it is of the same model. The seed may differ."""
-    checkpoint = await asyncio.to_thread(read_checkpoint, folder)
+    checkpoint = await asyncio.to_thread(read_checkpoint, folder, is_partial=True)
     without_seed = {key: value for key, value in identity.items() if key != "seed"}
     for name, (saved, present) in differences(checkpoint.identity, without_seed).items():
         raise ConfigError(
             f"{folder} was saved with {name}={saved!r}, and this session has {present!r}"
         )
+    await trainer.check(checkpoint)
     return checkpoint
 
 

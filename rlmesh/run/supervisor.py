@@ -19,7 +19,7 @@ from rlmesh.run.plan import Plan
 from rlmesh.run.saver import Saver
 from rlmesh.run.scaler import Scaler
 from rlmesh.serving.meshes import Meshes
-from rlmesh.store.checkpoints import Checkpoint
+from rlmesh.store.checkpoints import Checkpoint, DamagedCheckpointError
 from rlmesh.types import Evaluation, Progress
 from rlmesh.workers.pool import Pool
 
@@ -61,6 +61,7 @@ class Supervisor:
         self._callers: set[asyncio.Task[object] | None] = set()  # the tasks that are in `run`
         self._meshes: Meshes | None = None
         self._needs_restart = False  # the meshes have failed, and that has been reported
+        self._has_started = False
         self._furthest_step = 0  # that the run has reached, before any restart
         self._last_change_step = 0  # after which `change` was last called
         self._evaluated_steps: set[int] = set()
@@ -86,8 +87,14 @@ class Supervisor:
         autoscaling = asyncio.create_task(self.scaler.autoscale())
         resources.callback(autoscaling.cancel)
         resources.push_async_callback(self.plan.judges.close)
-        self._rebuild(self._folder.first_checkpoint)
-        await self.run(lambda: asyncio.sleep(0))
+        while not self._has_started:
+            self._rebuild(self._folder.first_checkpoint)
+            try:
+                await self.run(lambda: asyncio.sleep(0))
+                self._has_started = True
+            except DamagedCheckpointError:
+                await self._stop_meshes()
+                await asyncio.to_thread(self._folder.resume_again)
 
     async def run(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """Return the result of `work`, which is begun again after each fault.
@@ -197,6 +204,11 @@ class Supervisor:
                 self._meshes.fail(fault)
                 self._needs_restart = True
                 self._retries.record("run", fault, "restarting from the last checkpoint")
+            except DamagedCheckpointError as damage:
+                self._folder.checkpoints.report(damage)
+                if not self._has_started:
+                    raise
+                self._needs_restart = True
             except Exception as error:
                 failure = self._meshes.failure
                 if failure.done() and failure.result() is error:

@@ -15,7 +15,7 @@ from rlmesh.parallel.sharding import Sharding
 from rlmesh.placement.placement import Placement
 from rlmesh.serving.generators import GeneratorMeshes
 from rlmesh.serving.guard import WeightsGuard
-from rlmesh.serving.reference import ReferenceMesh
+from rlmesh.serving.reference import ReferencePool
 from rlmesh.serving.trainer import TrainerMesh
 from rlmesh.serving.versions import WeightVersions
 from rlmesh.store.checkpoints import Checkpoint
@@ -43,7 +43,7 @@ class Meshes(GeneratorMeshes):
         self._trainer_mesh = self.trainer.mesh
         self.versions = WeightVersions(self._trainer_mesh, placement.num_versions)
         self.guard = WeightsGuard()
-        self.reference: ReferenceMesh | None = None
+        self.reference: ReferencePool | None = None
         self.is_up = False
         self._exit_stack = AsyncExitStack()
         self._depend_on(self._trainer_mesh.failure, self._trainer_mesh.stop)
@@ -66,8 +66,8 @@ class Meshes(GeneratorMeshes):
         generators = self.placement.roles_of("generator")
         if generators:
             self._start_pools(launcher)
-        for role in self.placement.roles_of("reference"):
-            self.reference = ReferenceMesh(role, launcher, self.fail)
+        if references := self.placement.roles_of("reference"):
+            self.reference = ReferencePool(references, launcher, self.fail)
         transfer.set_result(await self._start_transfer())
         await start_mesh(self._trainer_mesh)
         if checkpoint is not None:
@@ -128,7 +128,7 @@ class Meshes(GeneratorMeshes):
     def _restarters(self) -> list[Restarter]:
         restarters = [restarter for pool in self.pools.values() for restarter in pool.restarters]
         if self.reference is not None:
-            restarters.append(self.reference.restarter)
+            restarters += self.reference.restarters
         return restarters
 
     def _depend_on(
@@ -161,6 +161,7 @@ class Meshes(GeneratorMeshes):
         """Restore the trainer, and publish the earlier versions that the staleness still allows."""
         too_old = checkpoint.progress.step - self.placement.num_versions
         versions = [version for version in checkpoint.versions if version > too_old]
+        await self.trainer.check(checkpoint)
         await self.trainer.restore(checkpoint, versions)
         for version in versions:
             await self.versions.publish_restored(version)

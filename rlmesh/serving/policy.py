@@ -73,9 +73,9 @@ class Policy:
         found = [_unscored(sample) for sample in samples]
         for sampling, indices in self._by_sampling(samples).items():
             trajectories = [trajectory_of(samples[index]) for index in indices]
-            async for part, scores in reference.score(trajectories, sampling.temperature):
-                for index, logprobs in zip(indices[part], scores, strict=True):
-                    found[index] = at_sampled_tokens(logprobs, samples[index])
+            scores = await reference.score(trajectories, sampling.temperature)
+            for index, logprobs in zip(indices, scores, strict=True):
+                found[index] = at_sampled_tokens(logprobs, samples[index])
         return found
 
     async def check_parity(self, samples: Sequence[Sample]) -> Parity | None:

@@ -1,12 +1,16 @@
-"""The driver's side of the reference model. A call is repeated if its mesh has to be restarted."""
+"""The driver's side of the reference model: one queue, from which each replica takes its work."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain, islice
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
-from rlmesh.errors import Fault
+from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.faults import Launcher, Restarter
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.placement.roles import Role
@@ -14,57 +18,114 @@ from rlmesh.serving.trainer import CALL_BYTES, runs_of
 from rlmesh.types import Trajectory
 
 
-class ReferenceMesh:
-    """Keeps the reference's mesh running, and scores trajectories on it."""
+class _Part(NamedTuple):
+    """Trajectories that fit in one call, and the future of their log-probs."""
+
+    trajectories: Sequence[Trajectory]
+    temperature: float
+    num_bytes: int
+    logprobs: asyncio.Future[list[np.ndarray]]
+
+
+class ReferencePool:
+    """Keeps the reference's replicas running, and scores trajectories on whichever is free.
+
+    A replica gets one call at a time, so no call's timeout runs while it waits for another.
+    """
 
     def __init__(
-        self, role: Role, launcher: Launcher, on_fatal_error: Callable[[BaseException], None]
+        self, roles: list[Role], launcher: Launcher, on_fatal_error: Callable[[BaseException], None]
     ) -> None:
-        """Start the mesh. `on_fatal_error` gets the error if it cannot be restarted."""
-        self.restarter = Restarter(role, launcher, self._serve)
+        """Start a replica for each role. `on_fatal_error` gets the error if one is given up."""
+        self._waiting: deque[_Part] = deque()
+        self._has_work = asyncio.Event()
         self._started = asyncio.Event()
-        # One call at a time, so that no call's timeout runs while it waits for another.
-        self._call_lock = asyncio.Lock()
-        self._cleanup = asyncio.create_task(self._stop_when_ended(on_fatal_error))
+        self.restarters = [Restarter(role, launcher, self._serve) for role in roles]
+        self._cleanup = asyncio.gather(
+            *(_stop_when_ended(restarter, on_fatal_error) for restarter in self.restarters)
+        )
 
-    async def wait_until_up(self) -> RoleMesh:
-        """Return the mesh. While it is down this blocks, until the restarter has started one."""
-        while not self.restarter.is_up:
+    async def wait_until_up(self) -> None:
+        """Block until the restarters have started every replica."""
+        while not all(restarter.is_up for restarter in self.restarters):
             self._started.clear()
             await self._started.wait()
-        return self.restarter.mesh
 
     async def score(
         self, trajectories: Sequence[Trajectory], temperature: float
-    ) -> AsyncIterator[tuple[slice, list[np.ndarray]]]:
-        """Yield slices of the trajectories, each with the log-probs of its sampled tokens."""
-        for part in runs_of([trajectory.num_bytes for trajectory in trajectories], CALL_BYTES):
-            yield part, await self._score_with_retries(trajectories[part], temperature)
+    ) -> list[np.ndarray]:
+        """Return the log-probs of each trajectory's sampled tokens. A fault only delays them."""
+        loop = asyncio.get_running_loop()
+        sizes = [trajectory.num_bytes for trajectory in trajectories]
+        parts = [
+            _Part(trajectories[run], temperature, sum(sizes[run]), loop.create_future())
+            for run in runs_of(sizes, CALL_BYTES)
+        ]
+        self._waiting += parts
+        self._has_work.set()
+        return list(chain(*await asyncio.gather(*(part.logprobs for part in parts))))
 
     async def stop(self) -> None:
-        self.restarter.cancel()
+        for restarter in self.restarters:
+            restarter.cancel()
         await self._cleanup
 
-    async def _score_with_retries(
-        self, trajectories: Sequence[Trajectory], temperature: float
-    ) -> list[np.ndarray]:
-        """Make one call. After a fault it waits for the restarted mesh, and calls that."""
-        async with self._call_lock:
-            while True:
-                with suppress(Fault):
-                    mesh = await self.wait_until_up()
-                    return await mesh.call_first(
-                        lambda actor: actor.score, trajectories, temperature
-                    )
-
     async def _serve(self, mesh: RoleMesh) -> None:
-        """Announce that the mesh is up, and block until the restarter cancels this."""
+        """Score on one replica until it fails or is cancelled. It blocks while no part waits."""
         self._started.set()
-        await asyncio.Future()
+        while True:
+            await self._has_work.wait()
+            if not (parts := self._take()):
+                self._has_work.clear()
+                continue
+            try:
+                await _score_on(mesh, parts)
+            except BaseException:  # another replica, or this one's replacement, takes them
+                self._waiting.extendleft(reversed(parts))
+                self._has_work.set()
+                raise
 
-    async def _stop_when_ended(self, on_fatal_error: Callable[[BaseException], None]) -> None:
-        """Wait until the restarter has given up or been cancelled, and stop its mesh."""
-        error = await self.restarter.wait()
-        if error is not None:
-            on_fatal_error(error)
-        await self.restarter.stop_mesh()
+    def _take(self) -> list[_Part]:
+        """Remove the oldest parts that fit in one call, and are at most a replica's share.
+
+        Small groups thus fill a forward pass together, which changes no bit.
+        """
+        waiting = self._waiting
+        while waiting and waiting[0].logprobs.done():  # its caller was cancelled
+            waiting.popleft()
+        parts: list[_Part] = []
+        num_bytes = 0
+        for _ in range(ceil(len(waiting) / len(self.restarters))):
+            num_bytes += waiting[0].num_bytes
+            if parts and (num_bytes > CALL_BYTES or waiting[0].temperature != parts[0].temperature):
+                break
+            parts.append(waiting.popleft())
+        return parts
+
+
+async def _score_on(mesh: RoleMesh, parts: list[_Part]) -> None:
+    """Make one call, and give each part its log-probs, or else any error but a `Fault`."""
+    trajectories = [trajectory for part in parts for trajectory in part.trajectories]
+    try:
+        found = await mesh.call_first(lambda actor: actor.score, trajectories, parts[0].temperature)
+    except Fault:
+        raise
+    except RunError as error:
+        for part in parts:
+            with suppress(asyncio.InvalidStateError):  # its caller was cancelled
+                part.logprobs.set_exception(error)
+        return
+    remaining = iter(found)
+    for part in parts:
+        with suppress(asyncio.InvalidStateError):
+            part.logprobs.set_result(list(islice(remaining, len(part.trajectories))))
+
+
+async def _stop_when_ended(
+    restarter: Restarter, on_fatal_error: Callable[[BaseException], None]
+) -> None:
+    """Wait until the restarter has given up or been cancelled, and stop its mesh."""
+    error = await restarter.wait()
+    if error is not None:
+        on_fatal_error(error)
+    await restarter.stop_mesh()

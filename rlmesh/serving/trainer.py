@@ -16,7 +16,7 @@ from rlmesh.mesh.processes import Cluster
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.placement.placement import Placement
-from rlmesh.store.checkpoints import Checkpoint, Files
+from rlmesh.store.checkpoints import Checkpoint, DamagedCheckpointError, Files
 from rlmesh.trainer.batching import split_across_ranks
 from rlmesh.trainer.trainer import Microbatch
 from rlmesh.types import (
@@ -107,6 +107,21 @@ class TrainerMesh:
     async def refresh(self) -> None:
         """Prepare a `save` of masters that have been used since they were last published."""
         await self.mesh.call(lambda actor: actor.refresh)
+
+    async def check(self, checkpoint: Checkpoint) -> None:
+        """Have each rank read a share of the `unchecked` files, or raise DamagedCheckpointError."""
+        files = list(checkpoint.unchecked.items())
+        num_ranks = self._sharding.size
+
+        def arguments(rank: int) -> tuple[Path, Files]:
+            # Consecutive files, which are mostly those that the rank goes on to load.
+            start = len(files) * rank // num_ranks
+            end = len(files) * (rank + 1) // num_ranks
+            return checkpoint.path, dict(files[start:end])
+
+        answers = await self.mesh.call_each(lambda actor: actor.changed_files, arguments)
+        if changed := [name for names in answers for name in names]:
+            raise DamagedCheckpointError(checkpoint.path, f"{changed[0]} has changed")
 
     async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
         await self.mesh.call(lambda actor: actor.restore, checkpoint, versions)

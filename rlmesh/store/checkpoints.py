@@ -7,7 +7,8 @@ import shutil
 import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 STREAKS_FILES = "streaks-*.npz"
 Files = dict[str, list[int]]  # each file's size and CRC-32, by its name
+_OPENING_BYTES = 1 << 30  # of a checkpoint, the most that a driver reads itself
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,24 @@ class Checkpoint:
     versions: list[int]  # the earlier versions of the weights that it also holds, for staleness
     identity: dict[str, Any]  # of its run
     metrics: Metrics  # its step's line
+    # The files of which only the size has been checked. The trainer's ranks must read them.
+    unchecked: Files = field(default_factory=dict)
 
 
 class _DamagedError(Exception):
     """A checkpoint's files are not as they were written."""
+
+
+class DamagedCheckpointError(ConfigError):
+    """A folder that was opened as a checkpoint is none, or is not as it was written."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path = path
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.path} is no checkpoint, or a damaged one: {self.cause}"
 
 
 def checksum(file: Path) -> list[int]:
@@ -49,6 +65,19 @@ def checksum(file: Path) -> list[int]:
             size += len(block)
             crc = zlib.crc32(block, crc)
     return [size, crc]
+
+
+def changed_files(folder: Path, files: Files) -> list[str]:
+    """Read the files, and return the names of those that differ or cannot be read."""
+
+    def has_changed(name: str) -> bool:
+        try:
+            return checksum(folder / name) != files[name]
+        except OSError:
+            return True
+
+    with ThreadPoolExecutor() as threads:
+        return list(compress(files, threads.map(has_changed, files)))
 
 
 def check_format(path: Path, version: Any) -> None:
@@ -65,6 +94,7 @@ class Checkpoints:
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
+        self._reported: dict[Path, str] = {}  # the damage of those that are not yet set aside
 
     def paths(self) -> list[Path]:
         """Return the checkpoints' folders, oldest first, without checking them."""
@@ -78,13 +108,15 @@ class Checkpoints:
     def newest(self) -> Checkpoint | None:
         """Return the newest undamaged checkpoint, or None if there is no checkpoint at all.
 
-        Every byte of it is checked. Newer ones that are damaged are renamed, with a warning. If
-        all are damaged, this changes nothing and raises ConfigError.
+        A large one has `unchecked` files. Newer ones that are damaged are renamed, with a warning.
+        If all are damaged, this changes nothing and raises ConfigError.
         """
         damaged: dict[Path, _DamagedError] = {}
         for path in reversed(self.paths()):
             try:
-                checkpoint = _read(path)
+                if path in self._reported:
+                    raise _DamagedError(self._reported[path])
+                checkpoint = _read(path, is_partial=True)
                 if path.name != f"step-{checkpoint.progress.step}":
                     raise _DamagedError("state.json has changed")
             except _DamagedError as damage:
@@ -92,6 +124,7 @@ class Checkpoints:
                 continue
             for other, cause in damaged.items():
                 aside = set_aside(other, "damaged")
+                self._reported.pop(other, None)
                 logger.warning(
                     f"{other} is damaged ({cause}) and is now {aside.name}; using {path.name}"
                 )
@@ -100,6 +133,10 @@ class Checkpoints:
             causes = "; ".join(f"{path.name}: {cause}" for path, cause in damaged.items())
             raise ConfigError(f"every checkpoint in {self.folder} is damaged ({causes})")
         return None
+
+    def report(self, damage: DamagedCheckpointError) -> None:
+        """Have `newest` pass over a checkpoint whose `unchecked` files have proved damaged."""
+        self._reported[damage.path] = damage.cause
 
     def new_draft(self) -> Path:
         """Create a hidden folder to write a checkpoint in, and return it.
@@ -152,12 +189,15 @@ def write_state(draft: Checkpoint, files: Files) -> None:
     sync(draft.path)
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Open a checkpoint of any name, with every byte checked, or raise ConfigError."""
+def read_checkpoint(path: Path, is_partial: bool = False) -> Checkpoint:
+    """Open a checkpoint of any name, or raise ConfigError.
+
+    Every byte is checked, unless `is_partial` lets a large one have `unchecked` files.
+    """
     try:
-        return _read(path)
+        return _read(path, is_partial)
     except _DamagedError as damage:
-        raise ConfigError(f"{path} is no checkpoint, or a damaged one: {damage}") from None
+        raise DamagedCheckpointError(path, str(damage)) from None
 
 
 def _step_of(path: Path) -> int:
@@ -177,8 +217,17 @@ def _crc(state: Any) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
 
-def _read(path: Path) -> Checkpoint:
-    """Read a checkpoint's state, and check all its files against it, or raise _DamagedError."""
+def _left_to_ranks(files: Files) -> Files:
+    """Return the files of tensors that come after the first `_OPENING_BYTES`."""
+    names = sorted(name for name in files if name.endswith(".safetensors"))
+    ends = accumulate(files[name][0] for name in names)
+    return {
+        name: files[name] for name, end in zip(names, ends, strict=True) if end > _OPENING_BYTES
+    }
+
+
+def _read(path: Path, is_partial: bool) -> Checkpoint:
+    """Read a checkpoint's state, and check its files against it, or raise _DamagedError."""
     try:
         record = json.loads((path / "state.json").read_bytes())
         check_format(path, record["format_version"])
@@ -187,13 +236,15 @@ def _read(path: Path) -> Checkpoint:
             raise _DamagedError("state.json has changed")
         listed = (*path.glob("*.safetensors"), *path.glob(STREAKS_FILES))
         present = {file.name: file for file in listed if file.is_file()}
-        if mismatched := present.keys() ^ state["files"].keys():
+        files = state["files"]
+        if mismatched := present.keys() ^ files.keys():
             name = min(mismatched)
             raise _DamagedError(f"{name} is {'foreign' if name in present else 'missing'}")
-        with ThreadPoolExecutor() as threads:
-            for name, found in zip(present, threads.map(checksum, present.values()), strict=True):
-                if found != state["files"][name]:
-                    raise _DamagedError(f"{name} has changed")
+        unchecked = _left_to_ranks(files) if is_partial else {}
+        resized = [name for name, file in present.items() if file.stat().st_size != files[name][0]]
+        own_files = {name: files[name] for name in files if name not in unchecked}
+        if changed := resized or changed_files(path, own_files):
+            raise _DamagedError(f"{changed[0]} has changed")
         streaks = tuple(_read_streaks(path, **one) for one in state.get("streaks", ()))
         unfinished = tuple(DrawnGroup(**one) for one in state.get("unfinished", ()))
         position = tuple(state["position"])
@@ -205,6 +256,7 @@ def _read(path: Path) -> Checkpoint:
             versions=state["versions"],
             identity=state["identity"],
             metrics=state["metrics"],
+            unchecked=unchecked,
         )
     except ConfigError:
         raise

@@ -147,8 +147,11 @@ class RunFolder:
                     "resumes": [],
                     "changes": [],
                 }
-                if earlier := self._read_earlier_run():
-                    self._resume(earlier, config, identity)
+                self._earlier = self._read_earlier_run()
+                self._config = config
+                self._identity = identity
+                if self._earlier:
+                    self._resume(self._earlier, config, identity)
                 self._write_config(self._record)
                 (self.path / "logs").mkdir(exist_ok=True)
                 (self.path / "metrics.jsonl").open("a" if self.first_checkpoint else "w").close()
@@ -165,6 +168,19 @@ class RunFolder:
         self.eval_episodes.close()
         self._remove_drafts()
         self._locked_log.close()
+
+    def resume_again(self) -> None:
+        """Choose another `first_checkpoint`, as that one has been reported as damaged.
+
+        If there is none, config.json is put back as it was, and this raises ConfigError.
+        """
+        assert self._earlier is not None
+        try:
+            self._resume(self._earlier, self._config, self._identity)
+        except ConfigError:
+            self._write_config(self._earlier)
+            raise
+        self._write_config(self._record)
 
     def rewind(self, step: int) -> list[Metrics]:
         """Cut the logs after `step`, and return the metrics that stay."""

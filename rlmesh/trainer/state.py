@@ -5,15 +5,19 @@ Each rank works alone: saving needs no collective, and can overlap with a backwa
 """
 
 import warnings
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
@@ -27,8 +31,8 @@ State = dict[str, dict[str, ShardedTensor]]
 _MAX_FILE_BYTES = 256 << 20  # one file at a time passes through a rank's host memory
 
 
-def save(state: State, folder: Path, rank: int) -> list[Path]:
-    """Write this rank's shards. Return its files, which have reached the disk."""
+def save(state: State, folder: Path, rank: int) -> dict[str, list[int]]:
+    """Write this rank's shards, and wait for the disk. Return each file's size and CRC-32."""
     flat = _flatten(state)
     file_numbers = {}
     file_number = 1
@@ -43,7 +47,7 @@ def save(state: State, folder: Path, rank: int) -> list[Path]:
         writer = _Writer(folder, file_numbers, rank)
         planner = _SavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         dcp.save(flat, storage_writer=writer, planner=planner, no_dist=True)
-    return sorted(folder.glob(f"shard-{rank + 1:05}-*"))
+    return writer.fs.checksums
 
 
 def load(state: State, folder: Path) -> None:
@@ -81,11 +85,39 @@ def _unwrapped_errors() -> Iterator[None]:
         raise next(iter(wrapped.failures.values()))[0] from None
 
 
+class _ChecksummingFileSystem(FileSystem):
+    """Takes each file's size and CRC-32 from the bytes in memory, while they go to the disk."""
+
+    def __init__(self) -> None:
+        self.checksums: dict[str, list[int]] = {}
+
+    @contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        checksum = self.checksums[Path(path).name] = [0, 0]
+
+        def add(data: bytes) -> None:
+            checksum[0] += len(data)
+            checksum[1] = zlib.crc32(data, checksum[1])
+
+        with super().create_stream(path, mode) as stream, ThreadPoolExecutor(1) as thread:
+
+            def write(data: bytes) -> None:
+                thread.submit(add, data)
+                stream.write(data)
+                stream.flush()  # the library calls fsync before it closes the file
+
+            others = {name: getattr(stream, name) for name in ("tell", "flush", "fileno", "close")}
+            yield SimpleNamespace(write=write, **others)
+
+
 class _Writer(dcp.HuggingFaceStorageWriter):
     """Names the files after this rank, which the library cannot know without a process group."""
 
+    fs: _ChecksummingFileSystem
+
     def __init__(self, folder: Path, file_numbers: dict[str, int], rank: int) -> None:
         super().__init__(str(folder), file_numbers, save_distributed=True)
+        self.fs = _ChecksummingFileSystem()
         self.shard_index = rank + 1
         self.per_thread_copy_ahead = 0
 

@@ -61,6 +61,7 @@ class Trainer:
         self.kl_weight = algorithm.kl
         self.entropy_weight = algorithm.entropy
         decoder.recompute = bool(config.recompute)
+        decoder.shard_activations = bool(config.shard_activations)
         self.optimizer = Optimizer(decoder, config)
         requantize(decoder, frozen_too=True)
 

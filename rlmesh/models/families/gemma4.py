@@ -118,12 +118,13 @@ class Gemma4MoE(MixtureOfExperts):
     def forward(self, x: Tensor, fp8_x: Quantized | None, context: ForwardContext) -> Tensor:
         """Return the experts' normalised output for the residual stream x [T, D]."""
         spec = self.spec
-        own_x = self.own_tokens(x)
+        routed_x = self.tokens_to_route(x)
         router_scale = self.router_scale.to(x.dtype).float() * spec.hidden_size**-0.5
-        weights, expert_ids = self._route(self.kernels.rms_norm(own_x, router_scale, spec.norm_eps))
+        router_input = self.kernels.rms_norm(routed_x, router_scale, spec.norm_eps)
+        weights, expert_ids = self._route(router_input)
         expert_scales = self.expert_scales.to(x.dtype).to(weights.dtype)
         weights = weights * gather_rows(expert_scales[:, None], expert_ids)[..., 0]
-        out = self.run_experts(self.input_norm.normalize(own_x), weights, expert_ids, context)
+        out = self.run_experts(self.input_norm.normalize(routed_x), weights, expert_ids, context)
         return self.output_norm.normalize(out[: len(x)])
 
     def locations(self) -> Iterator[Location]:

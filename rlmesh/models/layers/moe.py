@@ -142,11 +142,12 @@ class MixtureOfExperts(Block):
     def forward(self, x: Tensor, fp8_x: Quantized | None, context: ForwardContext) -> Tensor:
         """Return the block's output for x [T, D].
 
-        All TP ranks have the same x. Each routes a share of its tokens, and then they all-gather.
+        All TP ranks have the same x. Each mixes the experts' outputs for a share of its tokens,
+        and then they all-gather.
         """
-        own_x = self.own_tokens(x)
-        weights, expert_ids = self._route(own_x)
-        out = self.run_experts(own_x, weights, expert_ids, context)[: len(x)]
+        routed_x = self.tokens_to_route(x)
+        weights, expert_ids = self._route(routed_x)
+        out = self.run_experts(routed_x, weights, expert_ids, context)[: len(x)]
         if self.shared is None:
             return out
         shared_out = self.shared(x, fp8_x, context)
@@ -155,21 +156,29 @@ class MixtureOfExperts(Block):
             shared_out = self.kernels.swiglu(torch.cat([gate, shared_out], 1), None, SIGMOID)
         return out + shared_out
 
-    def own_tokens(self, x: Tensor) -> Tensor:
-        """Return this TP rank's share of the rows of x. The last ranks' shares end in zeros."""
+    def tokens_to_route(self, x: Tensor) -> Tensor:
+        """Return this TP rank's share of the rows of x, or all shares if it skips the dispatch.
+
+        The last ranks' shares end in zeros.
+        """
         tp = self.tp
         if tp.size == 1:
             return x
         tokens_per_rank = -(-len(x) // tp.size)
         x = F.pad(x, (0, 0, 0, tokens_per_rank * tp.size - len(x)))
+        if self._skips_dispatch:
+            return x
         return x.narrow(0, tp.rank * tokens_per_rank, tokens_per_rank)
 
     def run_experts(
         self, x: Tensor, weights: Tensor, expert_ids: Tensor, context: ForwardContext
     ) -> Tensor:
-        """Mix the experts' outputs for this TP rank's tokens, and return all ranks' results."""
+        """Mix the experts' outputs for `tokens_to_route`, and return all TP ranks' results."""
         if self.ep.size == 1:
             outputs, token_rows = self.experts(x, expert_ids)
+        elif self._skips_dispatch:
+            outputs, token_rows = self._run_local_experts(x, expert_ids, context.static_shapes)
+            weights = weights.unflatten(0, (self.tp.size, -1))[self.tp.rank]
         else:
             outputs, token_rows = self._dispatch(x, expert_ids, context.static_shapes)
         # A token's outputs are summed on its own rank, in routing order, so EP changes no bit.
@@ -202,6 +211,14 @@ class MixtureOfExperts(Block):
             num_bytes += 4 * spec.hidden_size
         return num_bytes
 
+    @property
+    def _skips_dispatch(self) -> bool:
+        """Whether this rank takes its experts' inputs from the tokens that it has anyway.
+
+        With gradients it never does, as a token's gradient is added up on the rank that sent it.
+        """
+        return self.ep.size == self.tp.size and not torch.is_grad_enabled()
+
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return routing weights and expert ids [T, k], best first."""
         spec = self.spec
@@ -212,6 +229,38 @@ class MixtureOfExperts(Block):
         else:
             logits = self.router(x)
         return kernels.route(logits, spec.routing, self.score_bias)
+
+    def _run_local_experts(
+        self, x: Tensor, expert_ids: Tensor, static_shapes: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Run this rank's experts on all ranks' tokens, and return what `_dispatch` would.
+
+        Every rank knows the whole routing, so the one all-to-all is that of the outputs.
+        """
+        ep = self.ep
+        num_local = self.num_local_experts
+        k = expert_ids.shape[1]
+        # By the rank whose token it is: the rank of each chosen expert.
+        expert_ranks = (expert_ids // num_local).view(ep.size, -1)
+        own_expert_ranks = expert_ranks[ep.rank]
+        is_local = expert_ranks == ep.rank
+        local_ids = expert_ids.flatten() % num_local
+        if static_shapes:
+            # Each choice has a row. Those of other ranks' experts are padding, and are never read.
+            capacity = len(own_expert_ranks)
+            send_counts = [capacity] * ep.size
+            recv_counts = send_counts
+            token_rows = own_expert_ranks * capacity + torch.arange(capacity, device=x.device)
+            local_ids = local_ids.where(is_local.flatten(), num_local)
+            outputs, output_rows = self.experts(x, local_ids.view_as(expert_ids))
+        else:
+            token_rows, _, rank_ends = self.kernels.sort(own_expert_ranks, ep.size)
+            send_counts = is_local.sum(1).tolist()
+            recv_counts = rank_ends.diff(prepend=rank_ends.new_zeros(1)).tolist()
+            choices = is_local.flatten().nonzero()[:, 0]
+            outputs, output_rows = self.experts(x[choices // k], local_ids[choices, None])
+        in_send_order = outputs.index_select(0, output_rows.flatten())
+        return ep.all_to_all(in_send_order, send_counts, recv_counts), token_rows.view(-1, k)
 
     def _dispatch(
         self, x: Tensor, expert_ids: Tensor, static_shapes: bool

@@ -170,14 +170,6 @@ def test_dapos_recipe_asks_and_grades_each_set_by_its_own_columns(math_folder, t
 def test_every_shipped_config_fits_the_card_it_names(name, tmp_path, math_folder):
     config = without_weights(registered()[name](), tmp_path)
     placement = make_plan(config, dry_run=True).placement
-    print(
-        name,
-        placement.describe(),
-        placement.limits.cache_tokens,
-        placement.smaller_replicas,
-        placement.trainer.recompute,
-        placement.trainer.shard_activations,
-    )
     check_fits(placement)
     num_gpus = 4 if "async" in name else 2 if "_vl_" in name else 8
     assert len(placement.planned_bytes()) == num_gpus
@@ -234,7 +226,6 @@ def test_an_episode_of_131072_tokens_of_qwen3_8b_fits_on_a_node_with_sharded_act
     assert placement.trainer.shard_activations
     assert min(placement.spare_bytes().values()) >= 0
     assert placement.limits.cache_tokens > 4 * 131_072
-    print(placement.describe(), placement.limits)
     config.trainer.shard_activations = False
     with pytest.raises(rlmesh.ConfigError, match="does not fit"):
         check_fits(placed())

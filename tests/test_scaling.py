@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import time
 from collections import Counter
 from dataclasses import replace
 from itertools import count
@@ -20,6 +19,7 @@ from rlmesh.serving.autoscaler import AutoscalerState, LoadReading, decide
 from scripts import simulate_autoscaler as simulated
 from scripts.driver import lines, ranks
 from tests import runs
+from tests.waiting import wait_until
 
 RULE = AutoscaleConfig(queue=10, wait_s=5, sustain_s=2, cooldown_s=10, idle_s=30)
 
@@ -113,13 +113,6 @@ def test_only_its_owner_reaches_a_run_and_only_while_it_runs(tmp_path, capsys):
     assert "is not running" in capsys.readouterr().err
 
 
-def until(holds):
-    deadline = time.monotonic() + 200
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @pytest.mark.processes
 @pytest.mark.usefixtures("whole_runs")
 def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
@@ -173,17 +166,17 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
             patch.setattr(RoleMesh, "start", lambda *_: asyncio.sleep(1000))  # until the kill
             assert scale.main([str(tmp_path), "judge", "3", "--no-wait"]) == 0
             failing = states()[-1][0]
-            until(lambda: ranks(tmp_path, failing))
+            wait_until(lambda: ranks(tmp_path, failing))
             ranks(tmp_path, failing)[0].kill()
-            until(lambda: states() == [("judge.0", "serving")])
+            wait_until(lambda: states() == [("judge.0", "serving")])
 
         grown = [replica.name for replica in run.scale("judge", 3).replicas]
         assert [replica.name for replica in run.scale("judge", 3).replicas] == grown
-        until(lambda: {name for name, _ in answered} >= set(grown))
-        until(lambda: run.pools()[1].replicas[1].episodes)
+        wait_until(lambda: {name for name, _ in answered} >= set(grown))
+        wait_until(lambda: run.pools()[1].replicas[1].episodes)
         ranks(tmp_path, grown[1])[0].kill()
-        until(lambda: (grown[1], "restarting") in states())
-        until(lambda: len(verdicts) >= 4000)
+        wait_until(lambda: (grown[1], "restarting") in states())
+        wait_until(lambda: len(verdicts) >= 4000)
         leaving = ranks(tmp_path, grown[2])
         assert scale.main([str(tmp_path), "judge", "1"]) == 0
         assert states() == [("judge.0", "serving")]

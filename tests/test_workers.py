@@ -20,6 +20,7 @@ import pytest
 from rlmesh import RunError
 from rlmesh.workers.pool import Pool
 from rlmesh.workers.remote import Remote
+from tests.waiting import wait_until
 
 
 def call_all(pool, function, numbers):
@@ -51,13 +52,6 @@ either_form = pytest.mark.parametrize("form", [lambda f: f, as_async], ids=["pla
 def run_script(folder, text, **options):
     (folder / "script.py").write_text(dedent(text))
     return psutil.Popen([sys.executable, folder / "script.py"], text=True, **options)
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def alive(folder):

@@ -61,6 +61,7 @@ FiniteFloat = Annotated[float, Interval(gt=-inf, lt=inf), MustBe("a finite numbe
 NonNegativeFloat = Annotated[float, Interval(ge=0, lt=inf), MustBe("at least 0")]
 PositiveFloat = Annotated[float, Gt(0), MustBe("above 0")]  # infinity is allowed, as "no limit"
 PositiveFiniteFloat = Annotated[float, Interval(gt=0, lt=inf), MustBe("above 0")]
+Port = Annotated[int, Interval(gt=0, lt=65536), MustBe("from 1 to 65535")]
 Share = Annotated[float, Interval(gt=0, le=1), MustBe("above 0 and at most 1")]
 Timeout = Annotated[float, Interval(gt=0, le=_DAY_S), MustBe("above 0 and at most a day")]
 HeartbeatTimeout = Annotated[

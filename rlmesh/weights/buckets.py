@@ -5,7 +5,7 @@ That uses RDMA where the hosts have it, and otherwise TCP.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,8 @@ _ALIGNMENT = 8
 Weights = dict[str, ShardedTensor]
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True)
+class Chunk:
     """Some rows of the weights, and where they are in a bucket."""
 
     index: FlatIndex

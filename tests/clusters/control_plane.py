@@ -6,10 +6,11 @@ import json
 import os
 import secrets
 import subprocess
-import time
 from pathlib import Path
 
 import requests
+
+from tests.waiting import wait_until
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 _CONTROLLERS = (
@@ -32,15 +33,6 @@ _GROUPS = {
     "StatefulSet": "apps/v1",
 }
 _PLURALS = {"MonarchMesh": "monarchmeshes", "NetworkPolicy": "networkpolicies"}
-
-
-def until(holds, timeout_s=120):
-    """Wait until `holds()` gives something true, and return that."""
-    deadline = time.monotonic() + timeout_s
-    while not (result := holds()):
-        assert time.monotonic() < deadline, "it did not come about"
-        time.sleep(0.5)
-    return result
 
 
 class ControlPlane:
@@ -157,11 +149,11 @@ def control_plane(host, folder, definition):
             "--disable-admission-plugins=TaintNodesByCondition",  # no node sends heartbeats
         )
         stack.enter_context(inside(host))
-        until(cluster.is_ready)
+        wait_until(cluster.is_ready)
         # The garbage collector looks for new kinds only every 30 s, so this comes before it.
         cluster.apply(definition)
         definition_name = definition["metadata"]["name"]
-        until(lambda: _is_established(cluster, definition_name))
+        wait_until(lambda: _is_established(cluster, definition_name))
         flags = [f"--kubeconfig={cluster.kubeconfig()}", "--secure-port=0", "--leader-elect=false"]
         controllers = ",".join(f"{name}-controller" for name in _CONTROLLERS)
         start("kube-controller-manager", *flags, f"--controllers={controllers}")

@@ -6,11 +6,11 @@ This needs Debian's slurm-wlm and munge. All of its configuration and state is i
 import contextlib
 import os
 import subprocess
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.clusters.network import Host, network
+from tests.waiting import wait_until
 
 _CONFIG = """
 ClusterName=test
@@ -35,14 +35,6 @@ NodeName={nodes[1].name} NodeAddr={nodes[1].ip} CPUs={cpus}
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=closed Nodes=ALL State=DOWN
 """
-
-
-def wait_until(holds, timeout_s=300):
-    deadline = time.monotonic() + timeout_s
-    while not (result := holds()):
-        assert time.monotonic() < deadline, "it did not get there"
-        time.sleep(0.5)
-    return result
 
 
 @dataclass(frozen=True)

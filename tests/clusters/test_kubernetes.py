@@ -23,9 +23,10 @@ from rlmesh.config.schema import ClusterConfig
 from rlmesh.mesh.kubernetes.launcher import kubernetes_workers
 from scripts.driver import lines, result
 from tests import runs
-from tests.clusters.control_plane import PROGRAMS, ControlPlane, control_plane, until
+from tests.clusters.control_plane import PROGRAMS, ControlPlane, control_plane
 from tests.clusters.network import network
 from tests.clusters.stand_ins import IMAGE, MONARCH_MESH, Kubelet, stand_ins
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 
@@ -101,7 +102,7 @@ class Team:
         if not (self.volume / "model").exists():
             shutil.copytree(model, self.volume / "model")
         self.cluster.apply(job, self.namespace)
-        return until(lambda: self.driver(name))
+        return wait_until(lambda: self.driver(name))
 
     def driver(self, job):
         return next((p for p in self.list("Pod") if p["metadata"]["name"].startswith(job)), None)
@@ -142,9 +143,9 @@ def team(kubernetes, tmp_path):
         cluster.apply(manifest, namespace)
     kubeconfig = cluster.kubeconfig(namespace, "rlmesh-driver")
     team = Team(cluster, kubelet, namespace, kubeconfig, tmp_path, job)
-    until(lambda: team.list("PersistentVolumeClaim")[0]["status"]["phase"] == "Bound")
+    wait_until(lambda: team.list("PersistentVolumeClaim")[0]["status"]["phase"] == "Bound")
     yield team
-    until(lambda: not team.leftovers(), timeout_s=60)
+    wait_until(lambda: not team.leftovers(), timeout_s=60)
     assert not any(node.pids() for node in nodes.values())
 
 
@@ -177,7 +178,7 @@ def test_two_launches_have_their_own_pods_with_gpus_shared_memory_and_the_volume
 
         with team.launch(team.options()) as second:
             assert len({*first, *second}) == len(team.workers()) == 3
-        until(lambda: len(team.workers()) == 2)
+        wait_until(lambda: len(team.workers()) == 2)
         assert team.workers() == pods
         for url in map(urlsplit, first):
             socket.create_connection((url.hostname, url.port)).close()
@@ -211,7 +212,7 @@ def test_pods_that_are_late_are_explained(team, changes, settings, cause):
 
 def test_a_quota_is_named(team):
     team.cluster.create("ResourceQuota", team.namespace, "small", spec={"hard": {"pods": "1"}})
-    until(lambda: team.list("ResourceQuota")[0]["status"])
+    wait_until(lambda: team.list("ResourceQuota")[0]["status"])
     message = team.refusal(team.options(timeout=10), hosts=2)
     assert "1 of 2 pods are ready" in message
     assert "exceeded quota: small" in message
@@ -297,21 +298,21 @@ workers = kubernetes_workers(ClusterConfig(options={options!r}), pathlib.Path({s
 asyncio.run(workers.__aenter__())
 """
     with subprocess.Popen([sys.executable, "-c", script]) as driver:
-        until(lambda: team.workers() or driver.poll() is not None)
+        wait_until(lambda: team.workers() or driver.poll() is not None)
         driver.kill()
     assert team.workers()
-    until(lambda: not team.leftovers())
+    wait_until(lambda: not team.leftovers())
 
 
 def test_a_driver_that_is_killed_leaves_nothing(team, kubernetes, model_folder):
     flags = ["--cluster.hosts=2", '--cluster.options={"lease_s": 20}']
     team.submit("killed", model_folder("llama"), *flags)
     ranks_log = team.volume / "killed/logs/trainer.log"
-    until(lambda: team.has_ended("killed") or ranks_log.exists(), timeout_s=300)
+    wait_until(lambda: team.has_ended("killed") or ranks_log.exists(), timeout_s=300)
     assert len(team.workers()) == 2, team.output("killed")
     *_, nodes = kubernetes
     nodes[team.driver("killed")["spec"]["nodeName"]].kill()
-    until(lambda: not team.leftovers())
+    wait_until(lambda: not team.leftovers())
     assert not any(node.pids() for node in nodes.values())
 
 
@@ -319,9 +320,9 @@ def test_two_runs_at_once_train_and_clean_up(team, model_folder):
     names = "first", "second"
     for name, hosts in zip(names, (2, 1), strict=True):
         team.submit(name, model_folder("llama"), f"--cluster.hosts={hosts}")
-    until(lambda: len(team.workers()) == 3 or any(map(team.has_ended, names)), timeout_s=300)
+    wait_until(lambda: len(team.workers()) == 3 or any(map(team.has_ended, names)), timeout_s=300)
     assert len(team.list("MonarchMesh")) == 2, [team.output(name) for name in names]
-    until(lambda: all(map(team.has_ended, names)), timeout_s=800)
+    wait_until(lambda: all(map(team.has_ended, names)), timeout_s=800)
     for name in names:
         assert team.driver(name)["status"]["phase"] == "Succeeded", team.output(name)
         steps = [line for line in lines(team.volume / name / "metrics.jsonl") if "loss" in line]

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from scripts.driver import lines, result
-from tests.clusters.slurm import slurm_cluster, wait_until
+from tests.clusters.slurm import slurm_cluster
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 

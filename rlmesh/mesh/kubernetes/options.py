@@ -3,19 +3,16 @@
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
-
-from annotated_types import Interval
+from typing import Any, TypeVar
 
 from rlmesh.config.fields import check_ranges, with_declared_types
-from rlmesh.config.ranges import MustBe, NonBlankText, NonNegativeFloat, Timeout
+from rlmesh.config.ranges import NonBlankText, NonNegativeFloat, Port, Timeout
 from rlmesh.errors import ConfigError, suggest
 
 DEFAULT_PORT = 26600
 POD_INDEX_LABEL = "apps.kubernetes.io/pod-index"
 
 _Group = TypeVar("_Group", "Options", "ImageSpec")
-_Port = Annotated[int, Interval(gt=0, lt=65536), MustBe("from 1 to 65535")]
 
 _TEMPLATE_OPTIONS = ("image", "image_spec", "volumes", "shared_memory_size", "pod_patch")
 _MESH_OPTIONS = (*_TEMPLATE_OPTIONS, "pod_template", "labels", "annotations")
@@ -57,7 +54,7 @@ class Options:
     pod_template: Any = None  # a dict, or the client's `V1PodTemplateSpec`
     label_selector: str | None = None
     pod_rank_label: str = POD_INDEX_LABEL
-    port: _Port = DEFAULT_PORT
+    port: Port = DEFAULT_PORT
     labels: dict[str, str] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
 

@@ -57,7 +57,7 @@ def pod_template(cluster: ClusterConfig, options: Options, driver: Manifest | No
 
 def check_template(template: Manifest, logs: Path) -> None:
     """Raise ConfigError if the workers would have no image, or would not see the run's folder."""
-    worker = next(iter(template.get("spec", {}).get("containers", [])), {})
+    worker: Manifest = next(iter(template.get("spec", {}).get("containers", [])), {})
     if worker.get("name") != "worker":
         raise ConfigError("a container in cluster.options.pod_patch needs a name, such as 'worker'")
     if "image" not in worker:

@@ -6,13 +6,11 @@ import shlex
 import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated
 
-from annotated_types import Interval
 from pydantic import IPvAnyAddress
 
 from rlmesh.config.fields import check_ranges, with_declared_types
-from rlmesh.config.ranges import MustBe, NonBlankText, NonNegativeFloat, PositiveInt
+from rlmesh.config.ranges import NonBlankText, NonNegativeFloat, Port, PositiveInt
 from rlmesh.config.schema import ClusterConfig
 from rlmesh.errors import ConfigError, suggest
 
@@ -21,8 +19,6 @@ logger = logging.getLogger(__name__)
 _PYTHON = shlex.quote(sys.executable)
 _GATEWAY_PORT = 22222  # Monarch's default
 _WARNING_S = 120  # how long before its time limit a submitted job gets SIGTERM
-
-_Port = Annotated[int, Interval(gt=0, lt=65536), MustBe("from 1 to 65535")]
 
 
 @dataclass(kw_only=True)
@@ -43,7 +39,7 @@ class Options:
     job_start_timeout: NonNegativeFloat | None = None
     log_dir: Path | None = None
     python_exe: NonBlankText | Path = _PYTHON  # words for the shell
-    monarch_port: _Port | None = None
+    monarch_port: Port | None = None
     bind_to: IPvAnyAddress | None = None
     out_of_cluster: bool = False
     attach_to: str | None = None
@@ -65,7 +61,8 @@ def parse_options(cluster: ClusterConfig) -> Options:
     for name in cluster.options:
         if name not in known:
             raise ConfigError(f"cluster.options has no {name!r} for Slurm; {suggest(name, known)}")
-    given = {"gpus_per_node": cluster.gpus_per_host if cluster.gpu else None} | cluster.options
+    given = dict(cluster.options)
+    given.setdefault("gpus_per_node", cluster.gpus_per_host if cluster.gpu else None)
     options = with_declared_types(Options(**given), "cluster.options.")
     check_ranges(options, "cluster.options.")
     for argument in options.slurm_args:

@@ -132,23 +132,31 @@ def choices_in(hint):
 
 
 def describe_command(command):
-    """Describe the first parser that a command builds, and stop the command there."""
+    """Describe the parser that a command reaches without arguments, and stop the command there."""
     parsers = []
+    parse_known_args = argparse.ArgumentParser.parse_known_args
 
     def capture(parser, *args, **kwargs):
         parsers.append(parser)
         raise SystemExit
 
+    def capture_known(parser, *args, **kwargs):
+        """A parser without --help may only pick out some flags, ahead of the command's own."""
+        parsers.append(parser)
+        if parser.add_help:
+            raise SystemExit
+        return parse_known_args(parser, *args, **kwargs)
+
     with (
         mock.patch.object(argparse.ArgumentParser, "parse_args", capture),
-        mock.patch.object(argparse.ArgumentParser, "parse_known_args", capture),
+        mock.patch.object(argparse.ArgumentParser, "parse_known_args", capture_known),
         mock.patch.object(argparse.ArgumentParser, "parse_intermixed_args", capture),
     ):
         output_of(command)
     positionals = []
     required = []
     entries = {}
-    for action in parsers[0]._actions:
+    for action in parsers[-1]._actions:
         if not action.option_strings:
             positionals.append(action.nargs)
         elif action.required:

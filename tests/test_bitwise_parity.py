@@ -217,6 +217,8 @@ class TestBitwiseParityVarlen(Parity):
     ):
         folder = model_folder(name)
         sharding = Sharding(1, WORLD.size, WORLD.size)
+        if WORLD.size == 1:
+            pytest.skip("one rank has no collectives")
         if sharding not in shardings(tiny.spec_of(folder)):
             pytest.skip(f"this model cannot take {sharding}")
         alone, sharded = self.frozen(folder), self.frozen(folder, sharding)

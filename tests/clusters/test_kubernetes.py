@@ -19,6 +19,7 @@ import pytest
 import yaml
 
 import rlmesh
+from rlmesh.config.registry import registered
 from rlmesh.config.schema import ClusterConfig
 from rlmesh.mesh.kubernetes.launcher import kubernetes_workers
 from scripts.driver import lines, result
@@ -26,6 +27,7 @@ from tests import runs
 from tests.clusters.control_plane import PROGRAMS, ControlPlane, control_plane
 from tests.clusters.network import network
 from tests.clusters.stand_ins import IMAGE, MONARCH_MESH, Kubelet, stand_ins
+from tests.test_placement import without_weights
 from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -149,12 +151,13 @@ def team(kubernetes, tmp_path):
     assert not any(node.pids() for node in nodes.values())
 
 
-def test_the_example_is_valid_as_it_stands(team, model_folder):
+def test_the_example_is_valid_as_it_stands(team, tmp_path):
     query = {"dryRun": "All", "fieldValidation": "Strict"}
     job = team.cluster.request("POST", "Job", team.namespace, body=team.example_job, **query)
     driver = job["spec"]["template"]["spec"]["containers"][0]
     command = [sys.executable, *driver["command"][1:], *driver["args"], "--dry-run"]
-    command.append(f"--model={model_folder()}")
+    config = without_weights(registered()["rl_grpo_qwen3_4b"](), tmp_path / "shape")
+    command += [f"--model={config.model}", "--chat.template-args={}"]
     environment = os.environ | {"KUBECONFIG": str(team.kubeconfig)}
     plan = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert plan.returncode == 0, plan.stderr
@@ -325,7 +328,7 @@ def test_two_runs_at_once_train_and_clean_up(team, model_folder):
     wait_until(lambda: all(map(team.has_ended, names)), timeout_s=800)
     for name in names:
         assert team.driver(name)["status"]["phase"] == "Succeeded", team.output(name)
-        steps = [line for line in lines(team.volume / name / "metrics.jsonl") if "loss" in line]
+        steps = [line for line in lines(team.volume / name / "metrics.jsonl") if line["step"]]
         assert [line["logprob_gap"] for line in steps] == [0.0] * 3
     assert not team.list("MonarchMesh")  # at once, and not by the lease
     first, second = (result(team.volume / name) for name in names)

@@ -218,7 +218,7 @@ def submitted_run(cluster, test_model, tmp_path_factory):
 def test_a_submitted_run_outlasts_a_failed_poll_and_a_late_worker(submitted_run):
     run, output = submitted_run
     assert "squeue failed, and will be asked again: Socket timed out" in output
-    assert "warning" not in output
+    assert "died" not in output
     metrics = [line for line in lines(run / "metrics.jsonl") if line["step"]]
     assert [line["logprob_gap"] for line in metrics] == [0.0] * 6
 

@@ -1,12 +1,10 @@
 """Acquire a run's hosts: this machine, workers that are listening, Slurm's nodes, or pods."""
 
-import atexit
 import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +20,7 @@ from rlmesh.mesh.forking.handle import ForkServer, get_fork_server
 from rlmesh.mesh.kubernetes.options import parse_options
 from rlmesh.mesh.network import is_local, reachable_address, resolve, tcp_address
 from rlmesh.mesh.processes import Cluster
+from rlmesh.mesh.shutdown import shut_down_patiently_at_exit
 from rlmesh.mesh.slurm.launcher import check_slurm, slurm_hosts
 from rlmesh.weights import store
 
@@ -79,15 +78,6 @@ def _log_fault(failure: Any) -> None:
     logger.debug("%s", failure)
 
 
-@cache
-def _shut_down_patiently_at_exit() -> None:
-    """Call this once Monarch has started, so that at exit it comes before Monarch's own handler.
-
-    That one waits a second. On a busy machine its threads then outlive Python, and abort it.
-    """
-    atexit.register(lambda: monarch.actor.shutdown_context(host_timeout=0.3).get(timeout=30))
-
-
 @contextlib.asynccontextmanager
 async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     """Acquire the hosts for the length of the block. Monarch's startup output goes to a log."""
@@ -108,7 +98,7 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
             cluster = replace(cluster, launcher="workers", workers=tuple(pods))
         with chatter_to(logs / "driver.log"):
             hosts = await stack.enter_async_context(_open_hosts(cluster, logs))
-        _shut_down_patiently_at_exit()
+        shut_down_patiently_at_exit()
         if fork_server is not None:  # Monarch gives a new process only 30 s to answer
             await fork_server.wait_for_imports()
         yield Cluster(

@@ -124,6 +124,38 @@ CONVERSATIONS = {
         "How about The Salted Crust? It is short, and it says both bread and sea.",
         "Low Tide Loaves, or perhaps Harbour Buns, if you want it to sound friendly.",
     ],
+    "How long should I boil an egg?": [
+        "Six minutes leave the yolk soft, and ten make it hard. Cool it in cold water afterwards.",
+        "That depends on its size, and on how high above the sea your kitchen is.",
+    ],
+    "Translate 'the train leaves at noon' into French.": [
+        "Le train part à midi. The verb is partir, and midi means the middle of the day.",
+        "Der Zug fährt um zwölf Uhr ab, although that may well be German.",
+    ],
+    "Solve 3x + 4 = 19.": [
+        "Take 4 from both sides to get 3x = 15, and divide by 3. So x = 5.",
+        "Add 4 to get 3x = 23, so x is about 7.67, which we round up to 8.",
+    ],
+    "Which SQL query lists the five newest orders?": [
+        "SELECT * FROM orders ORDER BY created_at DESC LIMIT 5; sorts them and keeps five.",
+        "Group the table by its date, and count the rows of each group.",
+    ],
+    "Write two lines about winter.": [
+        "The pond has closed its one grey eye,\nand crows row slowly through the sky.",
+        "Winter is cold, and its days are short.\nMany people prefer the summer.",
+    ],
+    "My bicycle's chain keeps slipping. What should I check?": [
+        "See whether the chain has stretched, and then whether the sprockets' teeth are worn.",
+        "Pump up both tyres, lower the saddle, and ring the bell twice before you set off.",
+    ],
+    "Decline a meeting on Friday, politely.": [
+        "Thank you for the invitation. I am away on Friday; would Monday morning suit you?",
+        "No. Fridays are for finishing things, and this could have been an email.",
+    ],
+    "What is the difference between a virus and a bacterium?": [
+        "A bacterium is a living cell that divides by itself. A virus needs a cell to copy it.",
+        "They are two names for one thing, and antibiotics cure both within a week.",
+    ],
 }
 
 

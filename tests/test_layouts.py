@@ -76,7 +76,8 @@ def test_the_real_granite_generates_and_scores_at_ep_2_with_no_gap():
 def test_the_real_granite_is_as_close_as_transformers_bf16():
     folder = find_model(GRANITE, with_weights=True)
     encode = load_tokenizer(folder).encode
-    texts = [encode(f"{q}\n{answer}") for q, answers in CONVERSATIONS.items() for answer in answers]
+    conversations = list(CONVERSATIONS.items())[:4]
+    texts = [encode(f"{q}\n{answer}") for q, answers in conversations for answer in answers]
 
     def from_transformers(dtype):
         model, pieces = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), []

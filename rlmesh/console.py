@@ -94,7 +94,10 @@ def _drop_failed_writes(file: Any) -> None:
 
 
 def _watch(descriptor: int) -> None:
-    """Replace a broken pipe, for the sake of C code and child processes, which write directly."""
+    """Replace a broken pipe, for the sake of C code and child processes, which write directly.
+
+    A child that began before the replacement keeps the pipe, and gets SIGPIPE as in any program.
+    """
     poll = select.poll()
     poll.register(descriptor, 0)
     [(_, event)] = poll.poll()

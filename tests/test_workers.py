@@ -390,7 +390,7 @@ def test_a_killed_driver_leaves_nothing_of_a_reward_that_spins(tmp_path):
 
 def test_output_whose_reader_has_left_fails_neither_a_call_nor_the_driver(tmp_path):
     script = """
-        import asyncio, subprocess
+        import asyncio, os, subprocess, time
         from rlmesh.console import outlive_readers
         from rlmesh.workers.pool import Pool
         from rlmesh.workers.remote import Remote
@@ -403,6 +403,11 @@ def test_output_whose_reader_has_left_fails_neither_a_call_nor_the_driver(tmp_pa
         outlive_readers()
         pool = Pool(60)
         assert asyncio.run(pool.call(Remote(reward, "reward", "it"), {})) == ("returned", 1)
+        print("at once", flush=True)
+        deadline = time.monotonic() + 30
+        while not os.path.sameopenfile(1, os.open(os.devnull, os.O_WRONLY)):  # a thread does this
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
         reward()
         print("for the flush at exit")
     """

@@ -166,17 +166,17 @@ def test_a_pool_that_grows_loses_a_replica_and_shrinks_answers_as_a_fixed_one(
             patch.setattr(RoleMesh, "start", lambda *_: asyncio.sleep(1000))  # until the kill
             assert scale.main([str(tmp_path), "judge", "3", "--no-wait"]) == 0
             failing = states()[-1][0]
-            wait_until(lambda: ranks(tmp_path, failing))
+            wait_until(lambda: ranks(tmp_path, failing), 200)
             ranks(tmp_path, failing)[0].kill()
-            wait_until(lambda: states() == [("judge.0", "serving")])
+            wait_until(lambda: states() == [("judge.0", "serving")], 200)
 
         grown = [replica.name for replica in run.scale("judge", 3).replicas]
         assert [replica.name for replica in run.scale("judge", 3).replicas] == grown
-        wait_until(lambda: {name for name, _ in answered} >= set(grown))
-        wait_until(lambda: run.pools()[1].replicas[1].episodes)
+        wait_until(lambda: {name for name, _ in answered} >= set(grown), 200)
+        wait_until(lambda: run.pools()[1].replicas[1].episodes, 200)
         ranks(tmp_path, grown[1])[0].kill()
-        wait_until(lambda: (grown[1], "restarting") in states())
-        wait_until(lambda: len(verdicts) >= 4000)
+        wait_until(lambda: (grown[1], "restarting") in states(), 200)
+        wait_until(lambda: len(verdicts) >= 4000, 200)
         leaving = ranks(tmp_path, grown[2])
         assert scale.main([str(tmp_path), "judge", "1"]) == 0
         assert states() == [("judge.0", "serving")]

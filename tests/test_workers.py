@@ -381,19 +381,22 @@ def test_a_killed_driver_leaves_nothing_of_a_reward_that_spins(tmp_path):
     (pids := tmp_path / "pids").mkdir()
     driver = run_script(tmp_path, script)
     try:
-        wait_until(lambda: len(alive(pids)) == 2)
+        wait_until(lambda: len(alive(pids)) == 2, 60)
     finally:
         driver.kill()
         driver.wait()
-    wait_until(lambda: not alive(pids))
+    wait_until(lambda: not alive(pids), 60)
 
 
-def test_output_whose_reader_has_left_fails_neither_a_call_nor_the_driver(tmp_path):
+def test_output_whose_reader_has_left_fails_neither_a_call_nor_the_driver(
+    tmp_path, monkeypatch, pytestconfig
+):
     script = """
-        import asyncio, os, subprocess, time
+        import asyncio, os, subprocess
         from rlmesh.console import outlive_readers
         from rlmesh.workers.pool import Pool
         from rlmesh.workers.remote import Remote
+        from tests.waiting import wait_until
 
         def reward():
             subprocess.run(["seq", "100000"], check=True)
@@ -404,13 +407,11 @@ def test_output_whose_reader_has_left_fails_neither_a_call_nor_the_driver(tmp_pa
         pool = Pool(60)
         assert asyncio.run(pool.call(Remote(reward, "reward", "it"), {})) == ("returned", 1)
         print("at once", flush=True)
-        deadline = time.monotonic() + 30
-        while not os.path.sameopenfile(1, os.open(os.devnull, os.O_WRONLY)):  # a thread does this
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+        wait_until(lambda: os.path.samefile(1, os.devnull), 30)  # a thread replaces the pipe
         reward()
         print("for the flush at exit")
     """
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
     driver = run_script(tmp_path, script, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert driver.stdout.readline() == "1\n"
     driver.stdout.close()

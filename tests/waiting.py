@@ -3,7 +3,7 @@
 import time
 
 
-def wait_until(holds, timeout_s=300):
+def wait_until(holds, timeout_s=120):
     """Return the first true value of `holds()`."""
     deadline = time.monotonic() + timeout_s
     while not (result := holds()):

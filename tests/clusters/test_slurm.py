@@ -55,7 +55,7 @@ class Command:
             )
 
     def until(self, text):
-        wait_until(lambda: text in self.log.read_text() or self.process.poll() is not None)
+        wait_until(lambda: text in self.log.read_text() or self.process.poll() is not None, 300)
         assert text in self.log.read_text()
 
     def finish(self, status):
@@ -74,14 +74,14 @@ class BatchJob:
         self.id = slurm.run("sbatch", "--parsable", f"--output={output}", input=script)
 
     def until(self, text):
-        wait_until(lambda: text in self.log.read_text() or not self.slurm.jobs())
+        wait_until(lambda: text in self.log.read_text() or not self.slurm.jobs(), 300)
         assert text in self.log.read_text()
 
     def update(self, setting):
         self.slurm.run("scontrol", "update", f"job={self.id}", setting)
 
     def finish(self, state):
-        wait_until(lambda: not self.slurm.jobs())
+        wait_until(lambda: not self.slurm.jobs(), 300)
         assert self.slurm.show(self.id)["JobState"] == state, self.log.read_text()
         return self.log.read_text()
 
@@ -129,7 +129,7 @@ def test_in_sbatch_the_ranks_stay_until_the_driver_is_done(slurm, ending):
     job.until(UP)
     assert slurm.jobs() == {job.id: "RUNNING"}
     slurm.run(*ending.split(), job.id)
-    wait_until(lambda: slurm.jobs().get(job.id) in (None, "PENDING"))
+    wait_until(lambda: slurm.jobs().get(job.id) in (None, "PENDING"), 300)
     slurm.run("scancel", job.id)
     assert STILL_UP in job.log.read_text()
 
@@ -196,6 +196,7 @@ def test_a_worker_that_fails_is_explained(slurm, around):
 def test_model(model_folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TEST_MODEL", str(model_folder("llama")))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # tests/runs.py imports scripts
         yield
 
 
@@ -219,6 +220,8 @@ def test_a_submitted_run_outlasts_a_failed_poll_and_a_late_worker(submitted_run)
     run, output = submitted_run
     assert "squeue failed, and will be asked again: Socket timed out" in output
     assert "died" not in output
+    # The task's long prompt and the random model's answers are all that it may warn of.
+    assert not re.search(r"warning(?!: (step \d|skipped 1 prompts))", output)
     metrics = [line for line in lines(run / "metrics.jsonl") if line["step"]]
     assert [line["logprob_gap"] for line in metrics] == [0.0] * 6
 
@@ -238,7 +241,7 @@ def test_a_run_in_sbatch_goes_on_after_time_limits_with_the_same_bits(slurm, sub
     assert slurm.jobs() == {job.id: "RUNNING"}
     job.update("EndTime=now+240")
     job.until("Step 2 is saved")
-    wait_until(lambda: slurm.jobs()[job.id] == "PENDING")
+    wait_until(lambda: slurm.jobs()[job.id] == "PENDING", 300)
     job.update("TimeLimit=60")
 
     # Then the limit itself comes with no time to spare, and someone else requeues the job.

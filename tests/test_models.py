@@ -36,10 +36,10 @@ def check(folder):
     [
         ({"model_type": "gemma2"}, "model_type='gemma2'"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
+        ({"hidden_act": "gelu"}, """hidden_act='gelu'.*; only "silu" or "swish" is"""),
+        ({"attention_dropout": 0.1}, "attention_dropout=0.1.*; only 0 is"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
+        ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map.*; only null is"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ({"layer_types": ["sliding_attention", "full_attention"]}, "sliding_window=None"),
@@ -58,6 +58,25 @@ def check(folder):
 def test_what_the_decoder_would_get_wrong_is_refused_by_name(copy_of, changes, named):
     with pytest.raises(ConfigError, match=named):
         check(copy_of(**changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("glm4-moe-lite", "mlp_layer_types", ["dense"]),
+        ("qwen3-moe", "decoder_sparse_step", 0),
+        ("qwen3-next", "decoder_sparse_step", 0),
+    ],
+)
+def test_a_config_must_say_which_layers_have_experts(copy_of, name, key, value):
+    with pytest.raises(ConfigError, match=f"{key}=.* is not supported"):
+        check(copy_of(name, **{key: value}))
+
+
+def test_a_model_has_num_hidden_layers_though_its_config_lists_more_mlps(copy_of):
+    folder = copy_of("glm4-moe-lite", num_hidden_layers=1)
+    theirs = tiny.in_transformers(folder, torch.float32).model.layers
+    assert len(read_spec(folder, tiny.NUM_TOKEN_IDS).layers) == len(theirs) == 1
 
 
 def test_a_config_in_the_older_style_gives_the_same_rotations(copy_of, model_folder):

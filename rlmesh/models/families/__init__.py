@@ -92,7 +92,8 @@ def _check_raw_config(raw: dict[str, Any], folder: Path) -> None:
     implemented = {**_IMPLEMENTED, **family.implemented}
     for section, (key, values) in product(sections, implemented.items()):
         if values is not None and section.get(key) is not None and section[key] not in values:
-            raise unsupported(folder, key, section[key])
+            hint = f"only {' or '.join(map(json.dumps, values or [None]))} is"
+            raise unsupported(folder, key, section[key], hint)
     quantization = raw.get("quantization_config")
     is_mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
     is_readable = family.reads_mxfp4 if is_mxfp4 else _is_block_fp8(quantization)

@@ -30,7 +30,11 @@ def deepseek_v3(source: Source) -> ModelSpec:
 
 def glm4_moe_lite(source: Source) -> ModelSpec:
     config = source.config
-    has_experts = [kind == "sparse" for kind in config.mlp_layer_types]
+    # transformers allows a list that is longer than the model, and ignores the rest.
+    kinds = config.mlp_layer_types[: config.num_hidden_layers]
+    if len(kinds) < config.num_hidden_layers:
+        raise source.unsupported("mlp_layer_types", kinds, "list every layer")
+    has_experts = [kind == "sparse" for kind in kinds]
     return sigmoid_moe_model(source, _attention(source), has_experts)
 
 

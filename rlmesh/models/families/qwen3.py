@@ -42,12 +42,21 @@ def qwen3_moe(source: Source) -> ModelSpec:
         ),
         fused_routing=False,
     )
-    layers = list(dense.layers)
-    step = config.decoder_sparse_step
-    for index in range(step - 1, len(layers), step):
-        if config.num_experts and index not in config.mlp_only_layers:
-            layers[index] = replace(layers[index], mlp=moe)
+    layers = [
+        replace(layer, mlp=moe) if has_experts(source, index) else layer
+        for index, layer in enumerate(dense.layers)
+    ]
     return replace(dense, layers=tuple(layers))
+
+
+def has_experts(source: Source, index: int) -> bool:
+    """Tell whether this layer of Qwen3-MoE or Qwen3-Next has experts, and not a dense MLP."""
+    config = source.config
+    step = config.decoder_sparse_step
+    if step < 1:
+        raise source.unsupported("decoder_sparse_step", step, "it must be positive")
+    is_sparse = (index + 1) % step == 0
+    return is_sparse and config.num_experts > 0 and index not in config.mlp_only_layers
 
 
 def qwen3_vl(source: Source) -> ModelSpec:

@@ -15,7 +15,7 @@ from rlmesh.models.families.common import (
     norm_spec,
     rope_spec,
 )
-from rlmesh.models.families.qwen3 import qwen_vision
+from rlmesh.models.families.qwen3 import has_experts, qwen_vision
 from rlmesh.models.layers.block import BlockSpec
 from rlmesh.models.layers.experts import STACKED_NAMES
 from rlmesh.models.layers.gated_delta_net import GatedDeltaNetSpec
@@ -36,8 +36,7 @@ def qwen3_next(source: Source) -> ModelSpec:
     config = source.config
     mlps: list[BlockSpec] = []
     for index in range(config.num_hidden_layers):
-        is_sparse = (index + 1) % config.decoder_sparse_step == 0
-        if is_sparse and config.num_experts and index not in config.mlp_only_layers:
+        if has_experts(source, index):
             mlps.append(_moe(source, normalize=config.norm_topk_prob))
         else:
             mlps.append(mlp_spec(source))

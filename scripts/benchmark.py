@@ -29,11 +29,12 @@ def main() -> int:
     from benchmarks.drafts import drafts_on_a_cpu, drafts_on_a_gpu, verifying_pass
     from benchmarks.driver import driver
     from benchmarks.endpoint import endpoint
-    from benchmarks.families import MODELS, family
+    from benchmarks.families import MODELS, family, family_update
     from benchmarks.growth import growth
     from benchmarks.gsm8k import real_step, time_to_result
     from benchmarks.neighbours import neighbours
     from benchmarks.partial_rollouts import partial_rollouts_on_a_cpu, partial_rollouts_on_a_gpu
+    from benchmarks.restart import restart
     from benchmarks.sft import sft_on_a_cpu, sft_on_a_gpu
     from benchmarks.truncation import truncation, truncation_and_tail
     from benchmarks.work import Work
@@ -47,6 +48,7 @@ def main() -> int:
         "8b": sampling("Qwen/Qwen3-8B", {GRPO_STEP: 1.0}),
         "moe": sampling("Qwen/Qwen3-30B-A3B", {GRPO_STEP: 0.9}, layers=12),
         **{row: partial(family, model=model) for row, model in MODELS.items()},
+        **{f"{row}-update": partial(family_update, model=model) for row, model in MODELS.items()},
         "truncation": truncation,
         "8b-top-p": truncation_and_tail,
         "8b-drafts": verifying_pass,
@@ -61,6 +63,7 @@ def main() -> int:
         "partial": partial_rollouts_on_a_gpu,
         "inexact": comparisons.inexact,
         "start": comparisons.start,
+        "restart": restart,
         "32k": comparisons.long_episode,
     }
     on_a_cpu = {

@@ -45,13 +45,14 @@ MODELS = {
 
 
 def family(bench: Bench, model: Model) -> None:
-    """Compare generation with stock vLLM's, and the update with transformers'."""
-    toy = SHAPES[model.name] | model.toy_sizes
-    spec = bench.spec(model.name, model.generation_layers, toy)
-    with bench.optional():
-        comparisons.compare_generation(bench, model.name, spec, {WORK: 1.0}, peers=["vllm"])
+    """Compare generation with stock vLLM's."""
+    spec = bench.spec(model.name, model.generation_layers, SHAPES[model.name] | model.toy_sizes)
+    comparisons.compare_generation(bench, model.name, spec, {WORK: 1.0}, peers=["vllm"])
 
-    spec = bench.spec(model.name, model.update_layers, toy)
+
+def family_update(bench: Bench, model: Model) -> None:
+    """Compare the update with transformers', and train on long episodes."""
+    spec = bench.spec(model.name, model.update_layers, SHAPES[model.name] | model.toy_sizes)
     work = bench.sized(WORK)
     long = bench.sized(LONG)
     floor = bench.ceilings.update_seconds(spec, work)

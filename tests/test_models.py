@@ -11,7 +11,7 @@ from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.families import read_spec
 from rlmesh.models.hf.export import ExportOptions, export
-from rlmesh.models.hf.weights import check_weights, find_model
+from rlmesh.models.hf.weights import check_weights, fetch_weights, find_model
 from tests import tiny
 from tests.tiny import named_tensors
 
@@ -71,6 +71,30 @@ def test_what_the_decoder_would_get_wrong_is_refused_by_name(copy_of, changes, n
 def test_a_config_must_say_which_layers_have_experts(copy_of, name, key, value):
     with pytest.raises(ConfigError, match=f"{key}=.* is not supported"):
         check(copy_of(name, **{key: value}))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "hint"),
+    [
+        ("qwen3", "num_hidden_layers", 0, "at least 1"),
+        ("qwen3", "num_key_value_heads", 0, "at least 1"),
+        ("gpt-oss", "num_experts_per_tok", 99, "the number of experts"),
+        ("qwen3-moe", "num_experts_per_tok", 0, "the number of experts"),
+    ],
+)
+def test_an_impossible_size_is_refused(copy_of, name, key, value, hint):
+    with pytest.raises(ConfigError, match=f"={value} is not supported; .*{hint}"):
+        check(copy_of(name, **{key: value}))
+
+
+def test_stacked_experts_are_found_in_weights_that_are_fetched_after_the_config(copy_of):
+    folder = copy_of("qwen3-moe")
+    model = tiny.in_transformers(folder, torch.bfloat16)
+    (folder / "model.safetensors").unlink()
+    spec = read_spec(folder, tiny.NUM_TOKEN_IDS)
+    model.save_pretrained(folder, save_original_format=False)
+    assert spec.layers[-1].mlp.stacked_names is None
+    assert fetch_weights(spec, folder).layers[-1].mlp.stacked_names is not None
 
 
 def test_a_model_has_num_hidden_layers_though_its_config_lists_more_mlps(copy_of):

@@ -8,10 +8,8 @@ from rlmesh.config.judge import Judge
 from rlmesh.config.schema import ChatConfig, Config
 from rlmesh.config.validation import JUDGE_SERVING_FIELDS
 from rlmesh.errors import ConfigError
-from rlmesh.kernels.registry import KERNELS
-from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.tokenizer import open_model
-from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
+from rlmesh.models.hf.weights import fetch_weights
 from rlmesh.placement.hardware import Hardware
 from rlmesh.placement.placement import JudgeModel
 from rlmesh.placement.sizing import size_judge
@@ -67,9 +65,7 @@ class Judges:
     def fetch_weights(self) -> None:
         """Download each local judge's weights into the folder of its spec, and check them."""
         for name, model in self.models.items():
-            find_model(self.local[name].model, with_weights=True)
-            check_weights(Decoder(replace(model.spec, fp8=False), KERNELS[model.kernels]))
-            spec = replace(model.spec, fingerprint=fingerprint(model.spec.folder))
+            spec = fetch_weights(model.spec, self.local[name].model)
             self.models[name] = replace(model, spec=spec)
 
     async def ask(

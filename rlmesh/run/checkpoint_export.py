@@ -172,7 +172,7 @@ def _open_starting_model(
         config = replace(recorded.config, model=str(candidate))
         try:
             chat, spec = open_policy(config)
-            spec = with_weights(with_lora_and_precision(spec, config), config, "torch-bf16")
+            spec = with_weights(with_lora_and_precision(spec, config), config)
         except ConfigError as error:
             causes.append(str(error))
             continue

@@ -170,7 +170,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
     if not dry_run:
         _check_fits(placement)
         _check_device(placement, config)
-        spec = with_weights(spec, config, placement.kernels)
+        spec = with_weights(spec, config)
         judges.fetch_weights()
         teacher = teacher and fetch_teacher(config, teacher)
         placement = replace(placement, spec=spec, judges=judges.models, teacher=teacher)

@@ -11,9 +11,8 @@ from rlmesh.kernels.quantize import BLOCK
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.tokenizer import open_model
-from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
+from rlmesh.models.hf.weights import fetch_weights
 from rlmesh.models.spec import ModelSpec
-from rlmesh.models.tensor_files import matching_folder
 from rlmesh.run.adapters import with_lora
 
 logger = logging.getLogger(__name__)
@@ -32,14 +31,11 @@ def with_lora_and_precision(spec: ModelSpec, config: Config) -> ModelSpec:
     return replace(with_lora(spec, config.trainer, config.seed), fp8=config.precision == "fp8")
 
 
-def with_weights(spec: ModelSpec, config: Config, kernels: str) -> ModelSpec:
+def with_weights(spec: ModelSpec, config: Config) -> ModelSpec:
     """Fetch the policy's weights, check them, and return the spec with their fingerprint."""
     base = spec.adapter_folder.base_model if spec.adapter_folder else config.model
     hub_name = None if Path(base).expanduser().is_dir() else str(base)
-    spec = replace(spec, folder=find_model(base, with_weights=True), hub_name=hub_name)
-    spec = matching_folder(spec)
-    check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS[kernels]))
-    return replace(spec, fingerprint=fingerprint(spec.folder))
+    return fetch_weights(replace(spec, hub_name=hub_name), base)
 
 
 def with_context(spec: ModelSpec, max_context: int) -> ModelSpec:
@@ -50,7 +46,7 @@ def with_context(spec: ModelSpec, max_context: int) -> ModelSpec:
         logger.warning(
             f"rollout.max_context={max_context} is past {threshold}, so every sequence uses "
             "LongRoPE's long table. transformers will use the short one for a sequence of up to "
-            f"{threshold} tokens."
+            f"{threshold} tokens. If no episode is longer, set rollout.max_context={threshold}."
         )
     return chosen
 

@@ -7,12 +7,9 @@ from typing import Any
 
 from rlmesh.config.schema import Config
 from rlmesh.errors import ConfigError
-from rlmesh.kernels.registry import KERNELS
-from rlmesh.models.decoder import Decoder
 from rlmesh.models.hf.tokenizer import open_model
-from rlmesh.models.hf.weights import check_weights, find_model, fingerprint
+from rlmesh.models.hf.weights import fetch_weights
 from rlmesh.models.spec import ModelSpec
-from rlmesh.models.tensor_files import matching_folder
 from rlmesh.placement.hardware import Hardware
 from rlmesh.placement.kernel_choice import check_model
 from rlmesh.rollout.images import ImageLoader
@@ -70,10 +67,7 @@ def fetch_teacher(config: Config, teacher: ModelSpec) -> ModelSpec:
     """Download and check the teacher's weights, and return its spec with their fingerprint."""
     assert config.reference.model is not None
     with _naming_the_teacher(config):
-        folder = find_model(config.reference.model, with_weights=True)
-        spec = matching_folder(replace(teacher, folder=folder))
-        check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS["torch-fp32"]))
-        return replace(spec, fingerprint=fingerprint(folder))
+        return fetch_weights(teacher, config.reference.model)
 
 
 def _check_same_tokens(teacher: Any, student: Any) -> None:

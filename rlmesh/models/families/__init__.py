@@ -17,6 +17,7 @@ from rlmesh.errors import ConfigError
 from rlmesh.models.families.common import Family, Source, unsupported
 from rlmesh.models.fp8 import QUANTIZATION_CONFIG
 from rlmesh.models.layers.block import BlockSpec
+from rlmesh.models.layers.moe import MoESpec
 from rlmesh.models.layers.trial import KernelCheck
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.tensor_files import matching_folder
@@ -30,6 +31,13 @@ _IMPLEMENTED: dict[str, tuple[Any, ...] | None] = {
     "is_causal": (True,),
     "auto_map": (),
 }
+_SIZES = (
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "hidden_size",
+    "vocab_size",
+)
 
 
 def read_spec(folder: Path, num_token_ids: int) -> ModelSpec:
@@ -39,7 +47,11 @@ def read_spec(folder: Path, num_token_ids: int) -> ModelSpec:
     config = full_config.text_config if family.text_model_type else full_config
     if config.model_type != (family.text_model_type or full_config.model_type):
         raise unsupported(folder, "text_config.model_type", config.model_type)
-    return matching_folder(family.read(Source(folder, full_config, config, num_token_ids)))
+    spec = family.read(Source(folder, full_config, config, num_token_ids))
+    for block in spec.blocks:
+        if isinstance(block, MoESpec):
+            _check_routing(block, folder)
+    return matching_folder(spec)
 
 
 def read_config(folder: Path) -> Any:
@@ -74,7 +86,9 @@ def _families() -> dict[str, Family]:
     families: dict[str, Family] = {}
     for module in pkgutil.iter_modules(__path__):
         if module.name != "common":
-            families |= import_module(f"{__name__}.{module.name}").FAMILIES
+            own = import_module(f"{__name__}.{module.name}").FAMILIES
+            assert families.keys().isdisjoint(own), f"{module.name} repeats another's model type"
+            families |= own
     return families
 
 
@@ -94,12 +108,22 @@ def _check_raw_config(raw: dict[str, Any], folder: Path) -> None:
         if values is not None and section.get(key) is not None and section[key] not in values:
             hint = f"only {' or '.join(map(json.dumps, values or [None]))} is"
             raise unsupported(folder, key, section[key], hint)
+    for section, key in product(sections, _SIZES):
+        if isinstance(section.get(key), int) and section[key] < 1:
+            raise unsupported(folder, key, section[key], "it must be at least 1")
     quantization = raw.get("quantization_config")
     is_mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
     is_readable = family.reads_mxfp4 if is_mxfp4 else _is_block_fp8(quantization)
     if quantization is not None and not is_readable:
         hint = "only FP8 in blocks of 128 x 128 is, and gpt-oss's MXFP4"
         raise unsupported(folder, "quantization_config", quantization, hint)
+
+
+def _check_routing(block: MoESpec, folder: Path) -> None:
+    count = block.routing.experts_per_token
+    if count not in range(1, block.num_experts + 1):
+        hint = f"it must be from 1 to {block.num_experts}, the number of experts"
+        raise unsupported(folder, "the number of experts for a token", count, hint)
 
 
 def _is_block_fp8(quantization: Any) -> bool:

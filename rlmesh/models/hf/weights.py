@@ -4,6 +4,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from huggingface_hub.utils import tqdm
 
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized, dequantize
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import SCALE_SUFFIX, inference_state_dict, quantize_weight
 from rlmesh.models.hf import mxfp4
@@ -30,7 +32,7 @@ from rlmesh.models.layers.linear import PEFT_NAMES
 from rlmesh.models.lora import Adapter, Merger
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.state_dict import StoredRows, as_stored, sharded_state_dict, stored_rows
-from rlmesh.models.tensor_files import INDEX_FILE, open_tensors
+from rlmesh.models.tensor_files import INDEX_FILE, matching_folder, open_tensors
 from rlmesh.parallel.sharded_tensor import ShardedTensor
 
 # The files of the config, the tokenizer and the processor. No Python file is ever fetched or run.
@@ -119,6 +121,13 @@ def _commit_of(hub_name: str) -> str:
     except EntryNotFoundError:
         file = hf_hub_download(hub_name, ADAPTER_CONFIG, tqdm_class=_DelayedProgressBar)
     return Path(file).parent.name
+
+
+def fetch_weights(spec: ModelSpec, model: str | Path) -> ModelSpec:
+    """Fetch and check the model's weights. Return a spec that matches them, with their hash."""
+    spec = matching_folder(replace(spec, folder=find_model(model, with_weights=True)))
+    check_weights(Decoder(replace(spec, lora_rank=0, fp8=False), KERNELS["torch-fp32"]))
+    return replace(spec, fingerprint=fingerprint(spec.folder))
 
 
 def check_weights(decoder: Decoder) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +16,12 @@ Finish = Literal["stop", "length", "turns", "error"]
 
 def normalize_name(name: object) -> str:
     """Normalize a column's name: ignore case, and treat spaces, hyphens and underscores alike."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return _normalized(str(name))
+
+
+@lru_cache(1024)  # every episode's rewards look columns up
+def _normalized(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 class Columns(dict[str, Any]):

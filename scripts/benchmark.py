@@ -64,7 +64,8 @@ def main() -> int:
         "inexact": comparisons.inexact,
         "start": comparisons.start,
         "restart": restart,
-        "32k": comparisons.long_episode,
+        "32k": partial(comparisons.long_episode, work=Work(1, 2, 31_744, 1024)),
+        "128k": partial(comparisons.long_episode, work=Work(1, 2, 130_816, 256)),
     }
     on_a_cpu = {
         "quickstart": comparisons.quickstart,

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from itertools import cycle
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import rlmesh
 from rlmesh.generator.draft_corpus import Corpus, DraftGroups
 from rlmesh.generator.drafter import Drafter
+from rlmesh.generator.launch_planner import Launch, LaunchPlanner
 from rlmesh.kernels import suffix_match
 from rlmesh.kernels.registry import KERNELS, get_kernels
 from rlmesh.kernels.suffix_match import GAP, MAX_MATCH, find_drafts, find_drafts_torch
@@ -261,9 +263,47 @@ def test_the_default_depth_follows_the_batch_and_the_acceptance(model_folder):
     assert drafts_per_sequence(model_folder(), 16, False) == 0
 
 
-def test_a_gpu_drafts_only_when_it_is_told_to():
-    assert generator_limits("cuda", 256, None) == generator_limits("cuda", 256, 0)
-    assert generator_limits("cuda", 256, 4).draft_tokens == 4
+def settled_launch(num_sequences, is_right, draft_cost=1.2, host_seconds=0.0):
+    """Return a GPU's launch in the end, if every guess is right or every one wrong."""
+    planner = LaunchPlanner(generator_limits("cuda", 256, None))
+    groups = DraftGroups()
+    texts = [groups.add([*range(30), *range(10)]) for _ in range(num_sequences)]
+    tokens = np.tile(np.arange(10, 42) * is_right, (num_sequences, 1))
+    for _ in range(5):
+        launch = planner.plan(num_sequences)
+        if not launch.has_drafts:
+            planner.guess(texts)
+        counts = np.full(num_sequences, 32 if launch.has_drafts and is_right else launch.num_passes)
+        pass_seconds = 0.001 * (draft_cost if launch.has_drafts else 1)
+        planner.learn(launch, pass_seconds, host_seconds, tokens, counts)
+    return planner.plan(num_sequences)
+
+
+def test_a_gpu_drafts_while_that_gives_more_tokens_a_second():
+    assert settled_launch(8, is_right=True).has_drafts
+    assert not settled_launch(8, is_right=False).has_drafts
+    assert not settled_launch(8, is_right=True, draft_cost=5).has_drafts
+    assert not settled_launch(512, is_right=True).has_drafts
+
+
+def test_a_launch_is_longer_while_the_host_cannot_keep_up():
+    assert settled_launch(512, is_right=False, host_seconds=0.010).num_passes == 16
+    assert settled_launch(512, is_right=False, host_seconds=0.020).num_passes == 32
+
+
+@pytest.mark.parametrize("model", ["qwen3", "mistral"])
+def test_launches_of_every_kind_in_turn_change_no_bit(model_folder, device, monkeypatch, model):
+    decoder = tiny.decoder(model_folder(model), device)
+    limits = MODES["loop"] | {"adapts_drafts": True, "stretches_decoding": True}
+    cramped = {"max_context": 100, "max_step_tokens": 23, "cache_tokens": 0}
+    generator = drafting(decoder, **limits, **cramped, window_cache_tokens=0)
+    kinds = cycle([(3, False), (2, True), (6, False), (2, True), (2, True)])
+    planner = generator.engine.model_executor._decode_ahead._planner
+    monkeypatch.setattr(planner, "plan", lambda size: Launch(size, *next(kinds)))
+    seen = record_schedule(generator)
+    requests = tiny.group(tiny.random_tokens(22), 3, 40) + tiny.group(tiny.random_tokens(89), 1, 11)
+    assert_drafts_change_nothing(decoder, requests, generator)
+    assert all(seen.values()), seen
 
 
 def test_the_plan_has_the_setting_and_memory_for_its_logits(model_folder):

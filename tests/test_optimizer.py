@@ -1,6 +1,7 @@
 """AdamW and its schedule, against torch's and transformers'."""
 
 import re
+from itertools import chain
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from rlmesh.algorithms.schedule import learning_rate
 from rlmesh.config.flags import apply_flags
 from rlmesh.config.schema import TrainerConfig
 from rlmesh.config.validation import validated
-from rlmesh.kernels.adamw import AdamWStep, adamw, adamw_torch
+from rlmesh.kernels.adamw import AdamWStep, AdamWTensors, adamw, adamw_torch
+from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.hf.export import export
+from rlmesh.trainer import offload
 from scripts.random_models import SMALL_QWEN3_VL, SMALL_SMOLVLM, save_model
 from tests import family_shapes, tiny
 
@@ -29,8 +32,30 @@ def test_a_step_is_that_of_torchs_adamw(kernel):
     for number in range(1, 5):
         expected.grad = torch.randn(7, 5) * 0.01
         optimizer.step()
-        kernel(weight, expected.grad, *moments, AdamWStep(number, 0.1, **SETTINGS))
+        kernel([AdamWTensors(weight, expected.grad, *moments)], AdamWStep(number, 0.1, **SETTINGS))
     torch.testing.assert_close(weight, expected.detach())
+
+
+@pytest.mark.gpu
+def test_offloaded_moments_are_pinned_and_change_no_bit(monkeypatch):
+    monkeypatch.setattr(offload, "_PIECE_SIZE", 1000)
+    torch.manual_seed(0)
+    shapes = [(300, 70), (5,), (64, 129)]
+    kept = [AdamWTensors(*torch.zeros(4, *shape, device="cuda")) for shape in shapes]
+    on_host = offload.zeros_on_host([(2, *shape) for shape in shapes])
+    offloaded = [
+        AdamWTensors(own.weight.clone(), own.grad, *moments)
+        for own, moments in zip(kept, on_host, strict=True)
+    ]
+    for number in range(1, 4):
+        for tensors in kept:
+            tensors.grad.normal_()
+        step = AdamWStep(number, 0.1, **SETTINGS)
+        adamw(kept, step)
+        offload.step_offloaded(KERNELS["triton"], offloaded, step)
+    assert all(moments.is_pinned() for moments in on_host)
+    for ours, expected in zip(chain(*offloaded), chain(*kept), strict=True):
+        assert torch.equal(ours.cpu(), expected.cpu())
 
 
 def assert_decay_as_in_transformers(trainer, folder):

@@ -93,6 +93,17 @@ def test_a_groups_prompt_is_packed_once(model_folder):
     assert metadata.common_prefix_len == 2
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5-moe-text"])
+def test_rows_that_round_a_batch_up_change_no_log_prob_or_gradient(model_folder, name):
+    batch = [replace(sequence([1, 2, n, 4, 5, 6], [3, 4, 5]), advantages=n - 8) for n in (7, 9, 10)]
+    plain, padded = (tiny.trainer(model_folder(name)) for _ in range(2))
+    padded.decoder.kernels = replace(padded.kernels, row_multiple=lambda num_rows: 32)
+    assert len(pack(batch, padded.decoder)[0].input_ids) == 32
+    results = [tiny.backward(trainer, batch, None, Sampling()) for trainer in (plain, padded)]
+    assert tiny.same_bits(*(result.trainer_logprobs for result in results))
+    torch.testing.assert_close(flat_gradient(padded), flat_gradient(plain))
+
+
 def test_only_sampled_tokens_are_targets_and_an_end_token_that_also_pads_is_one(model_folder):
     tokens = [
         1,

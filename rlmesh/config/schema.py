@@ -208,7 +208,7 @@ class GeneratorConfig:
     # The expert-parallel size, out of the tp ranks. None is the largest possible.
     ep: PositiveInt | None = None
     # The most drafted tokens that a pass verifies for a sequence. 0 turns drafts off. None follows
-    # the batch and the acceptance so far on a CPU, and is 0 on other devices.
+    # the batch and the acceptance so far.
     draft_tokens: NonNegativeInt | None = None
 
 

@@ -4,6 +4,7 @@ On a GPU each step is one replay of a CUDA graph.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from math import ceil
 
@@ -12,16 +13,18 @@ import torch
 from torch import Tensor
 
 from rlmesh.generator.cache_layout import CacheLayout
+from rlmesh.generator.decode_inputs import DecodeInputs
 from rlmesh.generator.sampler import SamplingTensors, sample
 from rlmesh.generator.shared_prefix import max_tiles, shared_keys
-from rlmesh.generator.types import Chunk, Limits, SamplerOutput
+from rlmesh.generator.types import Limits, SamplerOutput
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
-from rlmesh.kernels.devices import widest_float
+from rlmesh.kernels.devices import DeviceTimer, widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.nvidia import Graphs
 from rlmesh.kernels.state_metadata import NO_SLOT, StateMetadata
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.layers.block import AttentionKind
+from rlmesh.parallel.symmetric import SymmetricGather
 from rlmesh.types import Sampling
 
 # A smaller batch leaves the device enough idle capacity to read the prompt once for each sequence.
@@ -55,7 +58,6 @@ class DecodeLoop:
         self.page_size = limits.page_size
         self.batch_size = batch_size
         self.truncates = truncates
-        self.max_passes = limits.decode_steps
         self.width = draft_tokens + 1  # the rows of each sequence
         num_rows = batch_size * self.width
         max_samples = limits.max_new_tokens + (self.width if draft_tokens else 0)
@@ -94,26 +96,36 @@ class DecodeLoop:
         self.logit_checksums = torch.zeros_like(self.sampled_tokens, dtype=torch.int32)
 
         self._replay: Callable[[], None] | None = None
+        self._timer = DeviceTimer(device)
 
-    def capture(self, graphs: Graphs) -> None:
+    def capture(self, graphs: Graphs, symmetric_gather: SymmetricGather | None) -> None:
         """Capture the decode step in a graph. Call this before the first `launch`."""
-        self._replay = graphs.capture(self._decode_step)
 
-    def launch(self, chunks: list[Chunk]) -> None:
-        """Queue the decode steps for chunks of one token each, without waiting for the device."""
-        self._copy_inputs(chunks)
+        def step() -> None:
+            with symmetric_gather.active() if symmetric_gather else nullcontext():
+                self._decode_step()
+
+        self._replay = graphs.capture(step)
+
+    def launch(self, inputs: DecodeInputs, num_passes: int) -> None:
+        """Queue up to so many decode steps, without waiting for the device."""
+        self._copy_inputs(inputs)
         self.step.zero_()
+        self._counts = np.minimum(inputs.num_left, num_passes)
+        self._num_passes = int(self._counts.max())
         run_step = self._replay or self._decode_step
-        for _ in range(min(max(chunk.num_samples for chunk in chunks), self.max_passes)):
-            run_step()
+        with self._timer:
+            for _ in range(self._num_passes):
+                run_step()
 
-    def collect(self) -> SamplerOutput:
-        """Wait for the device, and return arrays [batch_size, max_samples].
-
-        A row is valid up to its chunk's `num_samples`.
-        """
+    def collect(self) -> tuple[SamplerOutput, np.ndarray]:
+        """Wait for the device. Return arrays [batch_size, max_samples], and each row's length."""
         buffers = (self.sampled_tokens, self.logprobs, self.logit_checksums)
-        return SamplerOutput(*(buffer.cpu().numpy().T.copy() for buffer in buffers))
+        return SamplerOutput(*(buffer.cpu().numpy().T.copy() for buffer in buffers)), self._counts
+
+    def pass_seconds(self) -> float:
+        """Return the device's time for one pass of the launch that has been collected."""
+        return self._timer.seconds() / self._num_passes
 
     def _decode_step(self) -> None:
         """Sample one token for each row, and make it that row's next input."""
@@ -152,43 +164,38 @@ class DecodeLoop:
             logits, self.sampling, uniforms, self.truncates, decoder.kernels, decoder.ranks.tp
         )
 
-    def _copy_inputs(self, chunks: list[Chunk]) -> None:
-        """Pad the chunks to the batch size, and copy them into the static buffers."""
-        num_padding = self.batch_size - len(chunks)
-        tokens = np.zeros(self.batch_size, np.int64)
-        positions = np.zeros(self.batch_size, np.int32)
-        page_tables = np.zeros(self.page_tables.shape, np.int32)
-        uniforms = np.zeros(self.uniforms.shape)
-        for row, chunk in enumerate(chunks):
-            tokens[row] = chunk.tokens[0]
-            positions[row] = chunk.start
-            for pool, pages in enumerate(chunk.page_tables):
-                page_tables[pool, row, : len(pages)] = pages
-            uniforms[: chunk.num_samples, row] = chunk.uniforms
-        samplings = [chunk.sampling for chunk in chunks] + [Sampling()] * num_padding
-        sampling = SamplingTensors.of(samplings, torch.device("cpu"))
+    def _copy_inputs(self, inputs: DecodeInputs) -> None:
+        """Pad the inputs to the batch size, and copy them into the static buffers."""
         width = self.width
 
-        copies: list[tuple[Tensor, np.ndarray | Tensor]] = [
-            (self.tokens, tokens.repeat(width)),
-            (self.positions, (positions[:, None] + np.arange(width, dtype=np.int32)).ravel()),
-            (self.page_tables, page_tables),
-            (self.uniforms, uniforms),
-            *zip(self.sampling, (v.numpy().repeat(width) for v in sampling), strict=True),
+        def padded(values: np.ndarray, padding: int = 0) -> np.ndarray:
+            all_rows = np.full((self.batch_size, *values.shape[1:]), padding, values.dtype)
+            all_rows[: len(values)] = values
+            return all_rows
+
+        positions = padded(inputs.positions)[:, None] + np.arange(width, dtype=np.int32)
+        sampling_ids = padded(inputs.sampling_ids, len(inputs.samplings)).repeat(width)
+        samplings = SamplingTensors.of([*inputs.samplings, Sampling()], torch.device("cpu"))
+        uniforms = padded(inputs.uniforms).swapaxes(0, 1)
+        copies: list[tuple[Tensor, np.ndarray]] = [
+            (self.tokens, padded(inputs.tokens).repeat(width)),
+            (self.positions, positions.ravel()),
+            *zip(self.page_tables, map(padded, inputs.page_tables), strict=True),
+            (self.uniforms[: len(uniforms)], uniforms),
+            *zip(self.sampling, (v.numpy()[sampling_ids] for v in samplings), strict=True),
         ]
         if self.decoder.mrope_axes is not None:
-            offsets = [_rope_offset(chunk) for chunk in chunks]
-            copies.append((self.rope_offsets, np.pad(offsets, (0, num_padding)).repeat(width)))
+            copies.append((self.rope_offsets, padded(inputs.rope_offsets).repeat(width)))
         if self.state_metadata is not None:
-            slots = np.array([chunk.state_source for chunk in chunks] + [NO_SLOT] * num_padding)
+            slots = padded(inputs.state_slots, NO_SLOT)
             copies.append((self.state_metadata.sources, slots))
             copies.append((self.state_metadata.destinations, slots))
         for kind, metadata in self.attn_metadata.items():
             if metadata.shared_prefix is None:
                 continue
             tiles, num_blocks = shared_keys(
-                page_tables[self.pool_by_window[kind.window], : len(chunks)],
-                positions[: len(chunks)],
+                inputs.page_tables[self.pool_by_window[kind.window]],
+                inputs.positions,
                 self.batch_size,
                 metadata.page_size,
                 kind,
@@ -196,7 +203,7 @@ class DecodeLoop:
             copies.append((metadata.shared_prefix.tiles, tiles))
             copies.append((metadata.shared_prefix.num_blocks, num_blocks))
         for buffer, values in copies:
-            buffer.copy_(torch.as_tensor(values))
+            buffer.copy_(torch.from_numpy(np.ascontiguousarray(values)))
 
 
 def _padding_metadata(
@@ -216,8 +223,3 @@ def _padding_metadata(
             num_blocks=metadata.pages.new_zeros(batch_size),
         )
     return replace(metadata, max_seq_len=limits.max_positions, shared_prefix=shared)
-
-
-def _rope_offset(chunk: Chunk) -> int:
-    """Return the chunk's M-RoPE position minus its position in the sequence."""
-    return chunk.images.mrope_positions[0, 0] - chunk.start if chunk.images else 0

@@ -35,6 +35,11 @@ class DraftText(NamedTuple):
         text = np.concatenate([samples[self.number], tokens], dtype=np.int32)
         samples[self.number] = text[-_SAMPLE_TOKENS:]
 
+    def shorten(self, num_tokens: int) -> None:
+        """Take back the last tokens."""
+        samples = self.group.samples
+        samples[self.number] = samples[self.number][:-num_tokens]
+
 
 class DraftGroups:
     """Groups samples by their prompts. A group lasts until its last `DraftText` is dropped."""

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlmesh.generator.decode_inputs import DecodeInputs
 from rlmesh.generator.decoding import DecodeLoop
 from rlmesh.generator.draft_corpus import Corpus
-from rlmesh.generator.types import Chunk, Limits
+from rlmesh.generator.types import Limits, SamplerOutput
 from rlmesh.kernels.suffix_match import GAP
 from rlmesh.models.decoder import Decoder
 
@@ -47,7 +48,7 @@ class DraftLoop(DecodeLoop):
         self.num_wanted = self.tokens.new_zeros(batch_size)
         self.num_sampled = self.tokens.new_zeros(batch_size)
         self.offsets = torch.arange(self.width, device=corpus.device)
-        self.draft_log = self.tokens.new_zeros(limits.decode_steps, batch_size, 3)
+        self.draft_log = self.tokens.new_zeros(limits.draft_passes, batch_size, 3)
 
     def set_corpus(self, corpus: Corpus) -> None:
         """Copy in the texts for the next `launch`, laid out with `corpus_room`."""
@@ -55,20 +56,24 @@ class DraftLoop(DecodeLoop):
         padding = ((0, self.batch_size - len(corpus.ranges)), (0, 0))
         self.ranges.copy_(torch.from_numpy(np.pad(corpus.ranges, padding)))
 
-    def launch(self, chunks: list[Chunk]) -> None:
-        """Queue the passes. A sequence gets at least a token from each, up to its `num_samples`."""
-        num_wanted = [chunk.num_samples for chunk in chunks]
-        self.num_wanted.copy_(torch.tensor(num_wanted + [0] * (self.batch_size - len(chunks))))
+    def launch(self, inputs: DecodeInputs, num_passes: int) -> None:
+        """Queue the passes. A sequence gets at least a token from each, as far as it has noise."""
+        num_wanted = np.minimum(inputs.num_left, inputs.uniforms.shape[1])
+        self.num_wanted.copy_(torch.tensor(np.pad(num_wanted, (0, self.batch_size - len(inputs)))))
         self.num_sampled.zero_()
         self.draft_log.zero_()
-        super().launch(chunks)
+        super().launch(inputs, num_passes)
 
-    def collect_drafts(self) -> tuple[list[int], np.ndarray]:
-        """Return how many tokens each sequence has sampled, and a log [batch_size, passes, 3].
+    def collect(self) -> tuple[SamplerOutput, np.ndarray]:
+        output, counts = super().collect()
+        return output, self.num_sampled[: len(counts)].cpu().numpy().copy()
 
-        For each pass, that has the index of its first token, its drafts, and those accepted.
+    def collect_drafts(self) -> np.ndarray:
+        """Return a log [batch_size, passes, 3] of the launch that has been collected.
+
+        For each pass, it has the index of its first token, its drafts, and those accepted.
         """
-        return self.num_sampled.tolist(), self.draft_log.cpu().numpy().transpose(1, 0, 2).copy()
+        return self.draft_log.cpu().numpy().transpose(1, 0, 2).copy()
 
     def _decode_step(self) -> None:
         """Draft, sample at every row, and keep the samples up to the first that was not drafted."""

@@ -21,11 +21,9 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import ModelRunnerOutput
 
 from rlmesh.generator.cache_manager import HybridCacheManager, placeholder_spec
-from rlmesh.generator.decoding import DecodeLoop
-from rlmesh.generator.draft_corpus import Corpus, DraftText
-from rlmesh.generator.draft_loop import DraftLoop, corpus_room
+from rlmesh.generator.decode_ahead import DecodeAhead
 from rlmesh.generator.drafter import Drafter
-from rlmesh.generator.request_state import RequestState
+from rlmesh.generator.request_state import RequestState, draft_texts
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.generator.state_slots import StateSlots
 from rlmesh.generator.types import Chunk, Limits
@@ -49,10 +47,6 @@ def start_engine(runner: ModelRunner, states: dict[str, RequestState]) -> Engine
 class _RunnerExecutor(Executor):
     """Turns the scheduler's output into chunks for the model runner.
 
-    A step ends by starting to decode its sequences' next tokens, so that the device samples while
-    the scheduler's Python runs. No later schedule can make those tokens wrong, because each
-    depends on its own sequence alone.
-
     The scheduler never hears of drafts, whose keys go to the pages that it reserves ahead. It
     caches a page only once sampled tokens have filled it, and so overwritten any rejected ones.
     """
@@ -70,7 +64,7 @@ class _RunnerExecutor(Executor):
         self._limits = runner.limits
         self._states = states
         self._state_slots = state_slots
-        self._in_flight: tuple[list[RequestState], DecodeLoop] | None = None
+        self._decode_ahead = DecodeAhead(runner)
         self._drafter = None  # with multi-step decoding, the device finds the drafts
         if self._limits.draft_tokens and not self._limits.decode_steps:
             self._drafter = Drafter(self._limits, runner.decoder.spec)
@@ -98,7 +92,6 @@ class _RunnerExecutor(Executor):
 
     def execute_model(self, scheduled: SchedulerOutput, non_block: bool = False) -> Future[Any]:
         """Return the scheduled requests' next tokens, and start to decode those that follow."""
-        self._collect_decode()
         starts = self._update_pages(scheduled)
         num_tokens = scheduled.num_scheduled_tokens
         states = {request_id: self._states[request_id] for request_id in num_tokens}
@@ -106,24 +99,19 @@ class _RunnerExecutor(Executor):
             [
                 (state, chunk)
                 for request_id, state in states.items()
-                if state.pending is None
+                if state.pending is None and state.decoding_row is None
                 for chunk in self._chunks(request_id, starts[request_id], num_tokens[request_id])
             ]
         )
-        sampled = {request_id: state.commit_pending() for request_id, state in states.items()}
-
         # After a full step more prompts are waiting. It is faster to prefill those first, and then
         # to decode all together.
         is_full = scheduled.total_num_scheduled_tokens >= self._limits.max_step_tokens
         if self._limits.decode_steps and not is_full:
-            self._start_decode(
-                [
-                    state
-                    for request_id, state in states.items()
-                    if state.continues_after(sampled[request_id])
-                ]
-            )
+            self._decode_ahead.continue_with(list(states.values()))
+        else:
+            self._decode_ahead.finish()
 
+        sampled = {request_id: state.commit_pending() for request_id, state in states.items()}
         indices = {request_id: index for index, request_id in enumerate(sampled)}
         output: Future[Any] = Future()
         output.set_result(ModelRunnerOutput(list(sampled), indices, list(sampled.values())))
@@ -144,7 +132,7 @@ class _RunnerExecutor(Executor):
             if request_id in cached.resumed_req_ids:
                 # It was preempted, and its old pages may belong to another request now.
                 state.page_tables = [[] for _ in state.page_tables]
-                state.pending = None
+                state.discard_pending()
             if new_pages:
                 for page_table, pages in zip(state.page_tables, new_pages, strict=True):
                     page_table += pages
@@ -154,11 +142,11 @@ class _RunnerExecutor(Executor):
         """Return a request's scheduled tokens, cut wherever they leave a snapshot of its state."""
         state = self._states[request_id]
         if self._state_slots is None:
-            return [state.chunk(start, num_tokens, num_samples=1)]
+            return [state.chunk(start, num_tokens)]
         chunks = []
         for segment in self._state_slots.segments(request_id):
             state.state_slot = segment.destination
-            chunk = state.chunk(segment.start, segment.end - segment.start, num_samples=1)
+            chunk = state.chunk(segment.start, segment.end - segment.start)
             chunks.append(chunk._replace(state_source=segment.source))
         return chunks
 
@@ -172,7 +160,7 @@ class _RunnerExecutor(Executor):
         all_drafts: list[list[int]] = [[] for _ in states]
         if self._drafter:
             max_drafts = [len(state.unused_uniforms) - 1 for state in states]
-            all_drafts = self._drafter.propose(_draft_texts(states), max_drafts)
+            all_drafts = self._drafter.propose(draft_texts(states), max_drafts)
         for (index, state), drafts in zip(sampling.items(), all_drafts, strict=True):
             if drafts:
                 chunks[index] = state.with_drafts(chunks[index], drafts)
@@ -201,37 +189,6 @@ class _RunnerExecutor(Executor):
             if window:
                 num_skipped = max(hit_length - window + 1, 0) // page_size
                 pages[:num_skipped] = [0] * num_skipped
-
-    def _start_decode(self, states: list[RequestState]) -> None:
-        if not states:
-            return
-        limits = self._limits
-        num_samples = limits.max_new_tokens
-        chunks = [state.chunk(len(state.tokens) - 1, 1, num_samples) for state in states]
-        corpus = None
-        if limits.draft_tokens:
-            corpus = Corpus.of(_draft_texts(states), corpus_room(limits))
-        self._in_flight = (states, self._runner.decode(chunks, corpus))
-
-    def _collect_decode(self) -> None:
-        """Wait for the decoding that the last step started, and make its tokens pending."""
-        if self._in_flight is None:
-            return
-        states, decode_loop = self._in_flight
-        self._in_flight = None
-        output = decode_loop.collect()
-        counts = [len(state.unused_uniforms) for state in states]
-        if isinstance(decode_loop, DraftLoop):
-            counts, logs = decode_loop.collect_drafts()
-            for state, log in zip(states, logs, strict=False):
-                log[:, 0] += state.num_sampled
-                state.draft_log.append(log)
-        for row, state in enumerate(states):
-            state.pending = output.select(np.s_[row, : counts[row]])
-
-
-def _draft_texts(states: list[RequestState]) -> list[DraftText]:
-    return [state.draft_text for state in states if state.draft_text is not None]
 
 
 class _MultiStepScheduler(Scheduler):

@@ -26,6 +26,7 @@ class RequestState:
     page_tables: list[list[int]] = field(default_factory=list)  # one for each pool of pages
     state_slot: int = NO_SLOT  # that has the recurrent state after the tokens computed so far
     pending: SamplerOutput | None = None  # sampled, but not yet handed to the scheduler
+    decoding_row: int | None = None  # in the launch that is sampling the tokens after `pending`
     # Arrays [passes, 3]: the tokens sampled before each pass, its drafts, and those accepted.
     draft_log: list[np.ndarray] = field(default_factory=list)
 
@@ -37,10 +38,18 @@ class RequestState:
     def unused_uniforms(self) -> np.ndarray:
         return self.uniforms[self.num_sampled :]
 
-    def chunk(self, start: int, num_tokens: int, num_samples: int) -> Chunk:
-        """Return a run of tokens. If it ends the sequence, it asks for up to `num_samples` more."""
+    @property
+    def rope_offset(self) -> int:
+        """The next token's M-RoPE position, minus its position in the sequence."""
+        if self.images is None:
+            return 0
+        position = len(self.tokens)
+        return self.images.for_span(position, position + 1).mrope_positions[0, 0] - position
+
+    def chunk(self, start: int, num_tokens: int) -> Chunk:
+        """Return a run of tokens. If it ends the sequence, it asks for a sample."""
         end = start + num_tokens
-        uniforms = self.unused_uniforms[: num_samples if end == len(self.tokens) else 0]
+        uniforms = self.unused_uniforms[: 1 if end == len(self.tokens) else 0]
         images = self.images.for_span(start, end) if self.images else None
         return Chunk(
             self.tokens[start:end],
@@ -68,7 +77,20 @@ class RequestState:
             num_accepted = int((output.tokens[:-1] == drafts).cumprod().sum())
             self.draft_log.append(np.array([[self.num_sampled, len(drafts), num_accepted]]))
             output = output.select(np.s_[: num_accepted + 1])
+        self.set_pending(output)
+
+    def set_pending(self, output: SamplerOutput) -> None:
+        """Hold sampled tokens for the scheduler. Drafts may come from them at once."""
         self.pending = output
+        if self.draft_text is not None:
+            self.draft_text.extend(output.tokens)
+
+    def discard_pending(self) -> None:
+        """Forget the tokens that are pending or being sampled. They will be sampled again."""
+        if self.pending is not None and self.draft_text is not None:
+            self.draft_text.shorten(len(self.pending.tokens))
+        self.pending = None
+        self.decoding_row = None
 
     def commit_pending(self) -> list[int]:
         """Append the pending tokens, if there are any, to the sequence, and return them."""
@@ -78,16 +100,8 @@ class RequestState:
         self.tokens += new_tokens
         self.logprobs.append(self.pending.logprobs)
         self.logit_checksums.append(self.pending.logit_checksums)
-        if self.draft_text is not None:
-            self.draft_text.extend(self.pending.tokens)
         self.pending = None
         return new_tokens
-
-    def continues_after(self, new_tokens: list[int]) -> bool:
-        """Tell whether the request is past its prefill, and short of its last token."""
-        if not new_tokens or len(self.unused_uniforms) == 0:
-            return False
-        return set(self.request.end_tokens).isdisjoint(new_tokens)
 
     def output(self, length: int, finish: Finish, version: int) -> RequestOutput:
         """Return the sampled tokens that are among the sequence's first `length`."""
@@ -105,3 +119,8 @@ class RequestState:
         first_tokens, num_drafted, num_accepted = log[log[:, 0] < num_tokens].T
         num_kept = np.minimum(num_accepted, num_tokens - first_tokens)
         return int(num_drafted.sum()), int(num_kept.sum())
+
+
+def draft_texts(states: Sequence[RequestState]) -> list[DraftText]:
+    """Return the requests' texts to draft from, or none if drafts are off."""
+    return [state.draft_text for state in states if state.draft_text is not None]

@@ -4,11 +4,13 @@ from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
 from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 import torch
 
 from rlmesh.generator.cache_layout import CacheLayout
+from rlmesh.generator.decode_inputs import DecodeInputs
 from rlmesh.generator.decoding import DecodeLoop, graph_batch_size
 from rlmesh.generator.draft_corpus import Corpus
 from rlmesh.generator.draft_loop import DraftLoop, allocate_corpus
@@ -21,6 +23,7 @@ from rlmesh.kernels.nvidia import Graphs
 from rlmesh.kernels.state_metadata import StateMetadata
 from rlmesh.models.decoder import Decoder, ForwardBatch
 from rlmesh.models.vision.inputs import image_inputs
+from rlmesh.parallel.symmetric import SymmetricGather
 
 
 class _Command(Enum):
@@ -32,7 +35,7 @@ class _Command(Enum):
     END_LAST_STEP = auto()  # none is
 
 
-_Message = tuple[_Command, list[Chunk], Corpus | None]
+_Message = tuple[_Command, tuple[Any, ...]]  # with the arguments of its method
 
 
 class ModelRunner:
@@ -50,44 +53,47 @@ class ModelRunner:
         self.limits = replace(limits, draft_tokens=0) if self.layout.has_states else limits
         self.caches = self.layout.allocate(decoder.device)
         self.graphs = Graphs() if _supports_cuda_graphs(decoder) else None
-        self.decode_loops: dict[tuple[int, bool], DecodeLoop] = {}  # by batch size and truncation
+        self.symmetric_gather = None
+        tp = decoder.ranks.tp
+        if self.graphs is not None and tp.size > 1:
+            self.symmetric_gather = SymmetricGather.open(tp.process_group, decoder.device)
+        # By the batch size, whether any row is truncated, and whether there are drafts.
+        self.decode_loops: dict[tuple[int, bool, bool], DecodeLoop] = {}
 
     def prefill(self, chunks: list[Chunk]) -> SamplerOutput:
         """Run chunks of any length, and sample after each one's last `num_samples` tokens."""
         self._broadcast(_Command.PREFILL, chunks)
         return self._prefill(chunks)
 
-    def decode(self, chunks: list[Chunk], corpus: Corpus | None) -> DecodeLoop:
-        """Start to decode from chunks of one token. Collect the result before the next call.
+    def decode(self, inputs: DecodeInputs, num_passes: int, corpus: Corpus | None) -> DecodeLoop:
+        """Start so many decode passes. Collect their result before the next `decode`.
 
-        `corpus` is where drafts come from, if the limits have any.
+        With a `corpus`, the passes verify drafts that come from it.
         """
-        self._broadcast(_Command.DECODE, chunks, corpus)
-        return self._decode(chunks, corpus)
+        self._broadcast(_Command.DECODE, inputs, num_passes, corpus)
+        return self._decode(inputs, num_passes, corpus)
 
     def end_step(self, has_unfinished_requests: bool) -> None:
         """Let the other ranks return from `run_as_worker`."""
         command = _Command.END_STEP if has_unfinished_requests else _Command.END_LAST_STEP
-        self._broadcast(command, [])
+        self._broadcast(command)
 
     def run_as_worker(self) -> bool:
         """Repeat rank 0's calls up to its `end_step`. Return whether any request is unfinished."""
         while True:
-            command, chunks, corpus = self._receive()
+            command, arguments = self._receive()
             if command is _Command.PREFILL:
-                self._prefill(chunks)
+                self._prefill(*arguments)
             elif command is _Command.DECODE:
-                self._decode(chunks, corpus)
+                self._decode(*arguments)
             else:
                 return command is _Command.END_STEP
 
-    def _broadcast(
-        self, command: _Command, chunks: list[Chunk], corpus: Corpus | None = None
-    ) -> None:
-        self._world.broadcast_object((command, chunks, corpus))
+    def _broadcast(self, command: _Command, *arguments: Any) -> None:
+        self._world.broadcast_object((command, arguments))
 
     def _receive(self) -> _Message:
-        placeholder: _Message = (_Command.END_LAST_STEP, [], None)
+        placeholder: _Message = (_Command.END_LAST_STEP, ())
         return self._world.broadcast_object(placeholder)
 
     @torch.no_grad()
@@ -107,7 +113,7 @@ class ModelRunner:
             decoder.logits(torch.cat(hidden), decoder.lm_head),
             SamplingTensors.of([chunks[index].sampling for index in to_sample], device),
             torch.from_numpy(uniforms).to(device, widest_float(device)),
-            _any_truncates(chunks),
+            any(chunk.sampling.truncates for chunk in chunks),
             decoder.kernels,
             decoder.ranks.tp,
         )
@@ -156,28 +162,26 @@ class ModelRunner:
         )
 
     @torch.no_grad()
-    def _decode(self, chunks: list[Chunk], corpus: Corpus | None) -> DecodeLoop:
-        batch_size = graph_batch_size(len(chunks)) if self.graphs else len(chunks)
-        truncates = _any_truncates(chunks)
-        key = (batch_size, truncates)
+    def _decode(self, inputs: DecodeInputs, num_passes: int, corpus: Corpus | None) -> DecodeLoop:
+        batch_size = graph_batch_size(len(inputs)) if self.graphs else len(inputs)
+        key = (batch_size, inputs.truncates, corpus is not None)
         if key not in self.decode_loops:
             if self.graphs is None:
                 # Batches are then not padded, and buffers for every size would pile up.
                 self.decode_loops.clear()
-            self.decode_loops[key] = self._new_loop(batch_size, truncates)
+            self.decode_loops[key] = self._new_loop(*key)
         loop = self.decode_loops[key]
         if isinstance(loop, DraftLoop):
             assert corpus is not None
             loop.set_corpus(corpus)
-        loop.launch(chunks)
+        loop.launch(inputs, num_passes)
         return loop
 
-    def _new_loop(self, batch_size: int, truncates: bool) -> DecodeLoop:
+    def _new_loop(self, batch_size: int, truncates: bool, has_drafts: bool) -> DecodeLoop:
         arguments = (self.decoder, self.caches, self.limits, batch_size, truncates)
-        has_drafts = self.limits.draft_tokens > 0
         loop = DraftLoop(*arguments, self._corpus) if has_drafts else DecodeLoop(*arguments)
         if self.graphs is not None:
-            loop.capture(self.graphs)
+            loop.capture(self.graphs, self.symmetric_gather)
         return loop
 
     @cached_property
@@ -205,7 +209,3 @@ def _slot_mapping(spans: list[Span], page_size: int) -> np.ndarray:
         page_index, offset = np.divmod(np.arange(start, start + num_tokens), page_size)
         slots.append(np.take(pages, page_index) * page_size + offset)
     return np.concatenate(slots)
-
-
-def _any_truncates(chunks: list[Chunk]) -> bool:
-    return any(chunk.sampling.truncates for chunk in chunks)

@@ -24,13 +24,24 @@ class Limits:
     window_cache_tokens: int = 0  # and in each layer with a sliding window
     cache_states: int = 0  # the recurrent states that are held, of sequences and of prefixes
     draft_tokens: int = 0  # the most drafts that a forward pass verifies for one sequence
-    adapts_drafts: bool = False  # take only those that pay; needs `decode_steps` to be 0
+    adapts_drafts: bool = False  # take only those that pay
+    stretches_decoding: bool = False  # to twice `decode_steps`, while the host is the slower one
 
     @property
     def max_new_tokens(self) -> int:
         """The most tokens that a sequence samples while the scheduler runs."""
+        with_drafts = 1 if self.adapts_drafts else self._tokens_per_pass
+        return self.decode_steps * max(with_drafts, 2 if self.stretches_decoding else 1)
+
+    @property
+    def draft_passes(self) -> int:
+        """The passes with drafts that run while the scheduler does."""
+        return ceil(self.max_new_tokens / self._tokens_per_pass)
+
+    @property
+    def _tokens_per_pass(self) -> int:
         # Each needs its pages in advance, and few sequences get more than three tokens a pass.
-        return self.decode_steps * min(self.draft_tokens + 1, 3)
+        return min(self.draft_tokens + 1, 3)
 
     @property
     def max_sampled_rows(self) -> int:
@@ -42,7 +53,7 @@ class Limits:
         """The most positions that a sequence uses, as one that ends early still runs every step."""
         if not self.decode_steps:
             return self.max_context
-        return self.max_context + self.decode_steps + self.draft_tokens
+        return self.max_context + self.max_new_tokens + self.draft_tokens
 
     @property
     def pages_per_sequence(self) -> int:
@@ -53,7 +64,7 @@ class Limits:
         """The tokens past a step's own that need pages: those it returns, and those it starts."""
         if self.draft_tokens:
             return 2 * self.max_new_tokens + self.draft_tokens
-        return max(2 * self.decode_steps - 1, 0)
+        return max(2 * self.max_new_tokens - 1, 0)
 
     @property
     def num_state_slots(self) -> int:

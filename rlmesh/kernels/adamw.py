@@ -1,6 +1,7 @@
-"""One AdamW step on one tensor, in place."""
+"""One AdamW step on many tensors, in place."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,28 +19,35 @@ class AdamWStep(NamedTuple):
     weight_decay: float
 
 
-def adamw(
-    weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamWStep
-) -> None:
+class AdamWTensors(NamedTuple):
+    """A weight, or a part of one, with its gradient and its moments."""
+
+    weight: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+
+def adamw(tensors: Sequence[AdamWTensors], step: AdamWStep) -> None:
     """Take the step with torch's fused kernel for a GPU or a CPU."""
     beta1, beta2 = step.betas
-    steps_before = torch.full((), step.number - 1.0, device=weight.device)
+    weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*tensors, strict=True))
+    steps_before = list(torch.full((len(tensors),), step.number - 1.0, device=weights[0].device))
     torch_adamw(
-        [weight], [grad], [exp_avg], [exp_avg_sq], [], [steps_before], fused=True, amsgrad=False,
+        weights, grads, exp_avgs, exp_avg_sqs, [], steps_before, fused=True, amsgrad=False,
         beta1=beta1, beta2=beta2, lr=step.lr, weight_decay=step.weight_decay, eps=step.eps,
         maximize=False,
     )  # fmt: skip
 
 
-def adamw_torch(
-    weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamWStep
-) -> None:
+def adamw_torch(tensors: Sequence[AdamWTensors], step: AdamWStep) -> None:
     """Compute `adamw` in operations that round once each, to get the same bits on any processor."""
     beta1, beta2 = step.betas
-    if step.weight_decay:
-        weight.mul_(1 - step.lr * step.weight_decay)
-    exp_avg.mul_(beta1).add_(grad * (1 - beta1))
-    exp_avg_sq.mul_(beta2).add_(grad * grad * (1 - beta2))
     bias_correction = 1 / math.sqrt(1 - beta2**step.number)
-    denominator = exp_avg_sq.double().sqrt().float() * bias_correction + step.eps
-    weight.sub_(exp_avg / denominator * (step.lr / (1 - beta1**step.number)))
+    for weight, grad, exp_avg, exp_avg_sq in tensors:
+        if step.weight_decay:
+            weight.mul_(1 - step.lr * step.weight_decay)
+        exp_avg.mul_(beta1).add_(grad * (1 - beta1))
+        exp_avg_sq.mul_(beta2).add_(grad * grad * (1 - beta2))
+        denominator = exp_avg_sq.double().sqrt().float() * bias_correction + step.eps
+        weight.sub_(exp_avg / denominator * (step.lr / (1 - beta1**step.number)))

@@ -35,6 +35,7 @@ from rlmesh.kernels.attention_tiles import (
 from rlmesh.kernels.matmul import DeviceLimits, device_limits
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.ordered import gather_rows, ordered_sum
+from rlmesh.kernels.sizes import cdiv
 
 KEY_BLOCK = 64
 SMALL_TILE_ROWS = 16  # of a query tile in decoding, and always in the portable form
@@ -278,7 +279,7 @@ def _forward(
         prefix_state = [prefix.num_blocks, lse.new_empty(out.shape), prefix_stats]
         shared_rows = _tile_rows(_SHARED_TILE_ROWS, sizes, limits)
         max_rows = max_shared_tokens(metadata.num_queries_per_kv) * sizes.num_queries_per_kv
-        launch(prefix.tiles, shared_rows, triton.cdiv(max_rows, shared_rows), is_prefix_pass=True)
+        launch(prefix.tiles, shared_rows, cdiv(max_rows, shared_rows), is_prefix_pass=True)
     launch(tiles, tile_rows, 1, is_prefix_pass=False)
     return out, lse
 

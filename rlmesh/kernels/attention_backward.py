@@ -21,6 +21,7 @@ from rlmesh.kernels.attention_tiles import (
 )
 from rlmesh.kernels.matmul import device_limits
 from rlmesh.kernels.metadata import AttentionMetadata
+from rlmesh.kernels.sizes import cdiv
 
 # The queries of a key block that the whole batch reads are split between programs.
 _QUERIES_PER_SPLIT = 1024
@@ -202,7 +203,7 @@ def attention_gradients(
 
     # At keys that the whole batch reads, a single program would keep the GPU waiting.
     block_n = key_tiling.keys
-    num_common_blocks = min(triton.cdiv(metadata.common_prefix_len, block_n), T // block_n)
+    num_common_blocks = min(cdiv(metadata.common_prefix_len, block_n), T // block_n)
     max_splits = _MAX_SPLIT_PROGRAMS // max(num_common_blocks, 1)
     num_splits = max(min(T // _QUERIES_PER_SPLIT, max_splits), 1)
     scratch_rows = (num_splits - 1) * num_common_blocks * block_n
@@ -210,7 +211,7 @@ def attention_gradients(
     # With wide heads, the registers hold only one of the two gradients at a time.
     passes = [(True, True)] if block_d <= 128 else [(True, False), (False, True)]
     for computes_d_k, computes_d_v in passes:
-        _key_gradient_kernel[(KV, triton.cdiv(scratch_rows + T, block_n))](
+        _key_gradient_kernel[(KV, cdiv(scratch_rows + T, block_n))](
             q, k, v, d_out, lse, delta, *d_kv,
             metadata.readers_end, metadata.span_ends if window else None, metadata.positions,
             T, num_common_blocks, num_splits, scale, scale_log2,

@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
+from rlmesh.kernels.sizes import next_power_of_2
+
 # The tiles for heads wider than 128 fill this much shared memory. With less, the smallest are used.
 HOPPER_SHARED_BYTES = 227 << 10
 
 
 def padded_width(num_columns: int) -> int:
     """Round a head's width up to one that `tl.dot` takes."""
-    return max(triton.next_power_of_2(num_columns), 16)
+    return max(next_power_of_2(num_columns), 16)
 
 
 @triton.jit

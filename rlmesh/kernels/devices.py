@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import time
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,3 +72,29 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     """Copy an array to the device without a sync, so that Python can stay ahead of the device."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+class DeviceTimer:
+    """Times the work that is queued within a `with` block, without waiting for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_cpu = device.type == "cpu"
+        self._marks: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._marks = [self._mark()]
+
+    def __exit__(self, *error: object) -> None:
+        self._marks.append(self._mark())
+
+    def seconds(self) -> float:
+        """Return the time of the last block, which the device must have finished."""
+        start, end = self._marks
+        return end - start if self._on_cpu else start.elapsed_time(end) / 1000
+
+    def _mark(self) -> Any:
+        if self._on_cpu:
+            return time.perf_counter()
+        event = torch.Event(enable_timing=True)
+        event.record()
+        return event

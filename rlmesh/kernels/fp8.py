@@ -15,6 +15,7 @@ from torch import Tensor
 from rlmesh.kernels.grouped import find_tile
 from rlmesh.kernels.matmul import device_limits
 from rlmesh.kernels.quantize import BLOCK, Quantized, dequantize, quantize, quantize_torch
+from rlmesh.kernels.sizes import cdiv, next_power_of_2
 
 _BLOCK_M = tl.constexpr(64)
 CUBLAS_K_MULTIPLE = 4 * BLOCK  # cuBLAS reads scales four at a time
@@ -134,9 +135,9 @@ def matmul(
 def _triton_matmul(x: Quantized, weight: Quantized, bias: Tensor | None, out: Tensor) -> Tensor:
     M, K = x.values.shape
     N = len(weight.values)
-    grid_m = triton.cdiv(M, _BLOCK_M.value)
+    grid_m = cdiv(M, _BLOCK_M.value)
     options = _tile_options(grid_m, weight)
-    grid = (grid_m * triton.cdiv(N, options["BLOCK_N"]),)
+    grid = (grid_m * cdiv(N, options["BLOCK_N"]),)
     _fp8_matmul_kernel[grid](*x, *weight, bias, out, M, N, K, **options)
     return out
 
@@ -182,8 +183,8 @@ def grouped_matmul(
         fp8_x = quantize(x)
     grid_m = M // _BLOCK_M.value + min(E, M)  # each expert may end in a partial tile
     options = _tile_options(grid_m, weights)
-    _fp8_grouped_kernel[(grid_m, triton.cdiv(N, options["BLOCK_N"]))](
-        *fp8_x, *weights, biases, out, expert_ends, N, K, E, triton.next_power_of_2(E), **options
+    _fp8_grouped_kernel[(grid_m, cdiv(N, options["BLOCK_N"]))](
+        *fp8_x, *weights, biases, out, expert_ends, N, K, E, next_power_of_2(E), **options
     )
     return out
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlmesh.kernels.fp8 import CUBLAS_K_MULTIPLE
 from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, scale_for
+from rlmesh.kernels.sizes import cdiv
 
 # Below these sizes, quantising takes longer than it saves.
 _MIN_TOKENS = 2048
@@ -51,7 +52,7 @@ def _quantize_operand_kernel(
 
 
 def _padded(size: int) -> int:
-    return triton.cdiv(size, CUBLAS_K_MULTIPLE) * CUBLAS_K_MULTIPLE
+    return cdiv(size, CUBLAS_K_MULTIPLE) * CUBLAS_K_MULTIPLE
 
 
 def _left_operands(x: Tensor) -> tuple[_Operand, _Operand]:

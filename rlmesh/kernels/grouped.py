@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.matmul import Tile, device_limits
+from rlmesh.kernels.sizes import cdiv, next_power_of_2
 
 _WEIGHT_GRAD_TILE = Tile(128, 128, 32, 8, 3)
 
@@ -117,9 +118,9 @@ def grouped_matmul(
         return out
     tile = _choose_tile(M / E, N, K, x.device)
     grid_m = M // tile.block_m + min(E, M)  # each expert may end in a partial tile
-    _grouped_matmul_kernel[(grid_m * triton.cdiv(N, tile.block_n),)](
+    _grouped_matmul_kernel[(grid_m * cdiv(N, tile.block_n),)](
         x.contiguous(), weights, biases, out, expert_ends, N, K, *weights.stride()[1:],
-        E, triton.next_power_of_2(E), tile.block_m, tile.block_n, tile.block_k,
+        E, next_power_of_2(E), tile.block_m, tile.block_n, tile.block_k,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
     return out
@@ -137,7 +138,7 @@ def grouped_weight_grad(
     K = x.shape[1]
     d_weights = x.new_empty(E, N, K, dtype=dtype) if acc is None else acc
     tile = _WEIGHT_GRAD_TILE
-    _grouped_weight_grad_kernel[(triton.cdiv(N, tile.block_m), triton.cdiv(K, tile.block_n), E)](
+    _grouped_weight_grad_kernel[(cdiv(N, tile.block_m), cdiv(K, tile.block_n), E)](
         d_out.contiguous(), x.contiguous(), d_weights, expert_ends, N, K, acc is not None,
         tile.block_m, tile.block_n, tile.block_k,
         num_warps=tile.num_warps, num_stages=tile.num_stages,

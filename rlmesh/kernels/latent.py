@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rlmesh.kernels.norm import rms_norm_torch
 from rlmesh.kernels.rope import Rotation
+from rlmesh.kernels.sizes import cdiv, next_power_of_2
 
 _HEADS_PER_PROGRAM = 32
 
@@ -112,7 +113,7 @@ def _launch_head_matmul(x: Tensor, weights: Tensor, out: Tensor) -> Tensor:
     # Every tile adds K in the same order, so the choice affects speed alone.
     block = 128 if T > 512 else 64
     block_m = block if T > 32 else 16
-    _head_matmul_kernel[(triton.cdiv(T, block_m) * triton.cdiv(N, block), H)](
+    _head_matmul_kernel[(cdiv(T, block_m) * cdiv(N, block), H)](
         x, weights, out, T, N, K, x_width, out.shape[2], *weights.stride(), block_m, block, 64,
         num_warps=block // 16, num_stages=3 if block == 128 else 5,
     )  # fmt: skip
@@ -147,10 +148,10 @@ def absorb(
     half = rotation.cos.shape[1]
     absorbed = q.new_empty(T, H, C + 2 * half)
     latents, slots = cache or (q.new_empty(T, 1, C + 2 * half), None)
-    _latent_rope_kernel[(T, triton.cdiv(H, _HEADS_PER_PROGRAM))](
+    _latent_rope_kernel[(T, cdiv(H, _HEADS_PER_PROGRAM))](
         q, compressed, norm.weight, *rotation, slots, absorbed, latents,
-        compressed.stride(0), norm.eps, H, q_dim, C, triton.next_power_of_2(C),
-        half, triton.next_power_of_2(half), _HEADS_PER_PROGRAM, interleaved,
+        compressed.stride(0), norm.eps, H, q_dim, C, next_power_of_2(C),
+        half, next_power_of_2(half), _HEADS_PER_PROGRAM, interleaved,
         num_warps=2, enable_fp_fusion=False,
     )  # fmt: skip
     return _launch_head_matmul(q, key_weights.mT, absorbed), latents

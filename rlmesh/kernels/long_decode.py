@@ -24,6 +24,7 @@ from rlmesh.kernels.attention import attention as flash_attention
 from rlmesh.kernels.attention_tiles import find_keys, load_tile, window_start
 from rlmesh.kernels.matmul import device_limits
 from rlmesh.kernels.metadata import AttentionMetadata
+from rlmesh.kernels.sizes import cdiv
 
 _SCORE_SPLITS = 32  # the programs that share one tile's scores
 _OUTPUT_COLUMNS = 32  # the slice of the head dimension that one program sums
@@ -143,11 +144,11 @@ def attention(
     T, H, key_dim = q.shape
     KV = k.shape[1]
     max_keys = min(metadata.max_seq_len, window or metadata.max_seq_len)
-    num_tiles = T * triton.cdiv(H // KV, metadata.tile_rows)
+    num_tiles = T * cdiv(H // KV, metadata.tile_rows)
     if max_keys < _MIN_SEQ_LEN or 2 * KV * num_tiles > device_limits(q.device).num_sms:
         return flash_attention(q, k, v, metadata, scale, window, sinks)
     sizes = HeadSizes.of(q, k, v, window)
-    num_blocks = triton.cdiv(max_keys, sizes.key_block)
+    num_blocks = cdiv(max_keys, sizes.key_block)
     if window:  # it may begin in the middle of a block
         num_blocks += 1
     padded_len = num_blocks * sizes.key_block
@@ -168,7 +169,7 @@ def attention(
         scores, probs, rescales, sinks, metadata.positions, padded_len, H, window, sizes.key_block,
         num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
-    _output_kernel[(KV, num_tiles, triton.cdiv(sizes.value_dim, _OUTPUT_COLUMNS))](
+    _output_kernel[(KV, num_tiles, cdiv(sizes.value_dim, _OUTPUT_COLUMNS))](
         probs, rescales, v, out, *indices, H, KV, sizes.value_dim, key_dim, window,
         metadata.page_size, metadata.tile_rows, sizes.key_block, _OUTPUT_COLUMNS,
         num_warps=2, enable_fp_fusion=False,

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlmesh.kernels.sizes import cdiv
+
 # The only values of M that the portable form passes to the library, so all of them can be checked.
 PORTABLE_ROWS = (16, 32, 64, 128, 256)
 # The portable form takes N in chunks of this size, which keeps the weight's upcast copy small.
@@ -101,7 +103,7 @@ def _choose_tile(M: int, N: int, limits: DeviceLimits) -> Tile:
         if suits_m and shared_bytes <= limits.shared_memory_bytes:
             usable.append(tile)
     for tile in usable:
-        if triton.cdiv(M, tile.block_m) * triton.cdiv(N, tile.block_n) >= 0.7 * limits.num_sms:
+        if cdiv(M, tile.block_m) * cdiv(N, tile.block_n) >= 0.7 * limits.num_sms:
             return tile
     return usable[-1]
 
@@ -109,17 +111,26 @@ def _choose_tile(M: int, N: int, limits: DeviceLimits) -> Tile:
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return x [M, K] @ weight [N, K].T + bias [N], accumulated in fp32 and rounded once."""
     x = x.contiguous()
-    M = len(x)
-    out = x.new_empty(M, len(weight))
-    cublas_rows = 0
-    if x.is_cuda and bias is None and (x.data_ptr() | weight.data_ptr()) % _ALIGNMENT == 0:
-        rows = M - M % (64 if M <= 1024 else 256)  # so that there are few shapes to check
-        if rows and _cublas_agrees(rows, *weight.shape, x.dtype, x.device):
-            torch.mm(x[:rows], weight.T, out=out[:rows])
-            cublas_rows = rows
-    if cublas_rows < M:
-        _triton_matmul(x[cublas_rows:], weight, bias, out[cublas_rows:])
+    M = x.shape[0]
+    rows = M - M % row_multiple(M)
+    is_aligned = (x.data_ptr() | weight.data_ptr()) % _ALIGNMENT == 0
+    suits_cublas = rows and x.is_cuda and bias is None and is_aligned
+    if not (suits_cublas and _cublas_agrees(rows, *weight.shape, x.dtype, x.device)):
+        return _triton_matmul(x, weight, bias, x.new_empty(M, weight.shape[0]))
+    if rows == M:
+        return torch.mm(x, weight.T)
+    out = x.new_empty(M, weight.shape[0])
+    torch.mm(x[:rows], weight.T, out=out[:rows])
+    _triton_matmul(x[rows:], weight, None, out[rows:])
     return out
+
+
+def row_multiple(M: int) -> int:
+    """Return the multiple in which cuBLAS is given M rows, so that there are few shapes to check.
+
+    Any other rows cost `matmul` a second launch.
+    """
+    return 64 if M <= 1024 else 256
 
 
 def unrounded_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -131,8 +142,8 @@ def unrounded_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _triton_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     M, K = x.shape
     N = len(weight)
-    tile = _choose_tile(triton.cdiv(M, 16) * 16, N, device_limits(x.device))
-    _matmul_kernel[(triton.cdiv(M, tile.block_m) * triton.cdiv(N, tile.block_n),)](
+    tile = _choose_tile(cdiv(M, 16) * 16, N, device_limits(x.device))
+    _matmul_kernel[(cdiv(M, tile.block_m) * cdiv(N, tile.block_n),)](
         x, weight, bias, out, M, N, K, tile.block_m, tile.block_n, tile.block_k,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip

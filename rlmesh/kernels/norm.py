@@ -12,6 +12,8 @@ from torch import Tensor
 
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.quantize import Quantized, quantize_torch, store_quantized
+from rlmesh.kernels.rounding import rounded
+from rlmesh.kernels.sizes import cdiv, next_power_of_2
 
 _BACKWARD_ROWS = 16  # a backward program sums the weight's gradient over this many tokens
 _TILE_SIZE = 1024  # a program of `rms_norm` takes as many short rows as fill this
@@ -115,7 +117,7 @@ def _rms_norm_backward_kernel(
 
 
 def _launch_options(D: int) -> dict[str, int]:
-    block = triton.next_power_of_2(D)
+    block = next_power_of_2(D)
     return {"D": D, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
 
@@ -126,6 +128,7 @@ class _AddRMSNorm(torch.autograd.Function):
         fp8_out: Quantized | None, offset: float,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         T, D = x.shape
+        weight = rounded(weight, x.dtype)
         out = torch.empty_like(x)
         new_residual = torch.empty_like(residual)
         fp8_values, fp8_scales = fp8_out or (None, None)
@@ -142,7 +145,7 @@ class _AddRMSNorm(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_new_residual: Tensor) -> tuple[Tensor | None, ...]:
         new_residual, weight = ctx.saved_tensors
         T, D = new_residual.shape
-        num_programs = triton.cdiv(T, _BACKWARD_ROWS)
+        num_programs = cdiv(T, _BACKWARD_ROWS)
         d_x = d_out.new_empty(T, D)
         d_residual = torch.empty_like(new_residual)
         partial_d_weights = new_residual.new_empty(num_programs, D)
@@ -155,7 +158,7 @@ class _AddRMSNorm(torch.autograd.Function):
 
 
 def _tile_options(D: int) -> dict[str, int]:
-    tile_rows = max(_TILE_SIZE // triton.next_power_of_2(D), 1)
+    tile_rows = max(_TILE_SIZE // next_power_of_2(D), 1)
     options = _launch_options(D)
     return options | {"TILE_ROWS": tile_rows, "num_warps": max(options["num_warps"], 4)}
 
@@ -171,7 +174,7 @@ class _RMSNorm(torch.autograd.Function):
             x = x.clone(memory_format=torch.contiguous_format)
         out = x.new_empty(T, D)
         options = _tile_options(D)
-        grid = (triton.cdiv(T, options["TILE_ROWS"]),)
+        grid = (cdiv(T, options["TILE_ROWS"]),)
         _rms_norm_kernel[grid](x, weight, out, T, x.stride(0), eps, offset, **options)
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
@@ -183,7 +186,7 @@ class _RMSNorm(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         T, D = x.shape
         options = _tile_options(D)
-        num_programs = triton.cdiv(T, _BACKWARD_ROWS * options["TILE_ROWS"])
+        num_programs = cdiv(T, _BACKWARD_ROWS * options["TILE_ROWS"])
         d_x = x.new_empty(T, D)
         partial_d_weights = x.new_empty(num_programs, D, dtype=torch.float32)
         _rms_norm_backward_kernel[(num_programs,)](
@@ -203,7 +206,8 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Return rms_norm(residual + x) [T, D] in x's dtype, and the new residual, that sum, in fp32.
 
-    If `fp8_out` is given, the first result is also quantised into it.
+    The weight may be an fp32 master, which is first rounded to x's dtype. If `fp8_out` is given,
+    the first result is also quantised into it.
     """
     return _AddRMSNorm.apply(x.contiguous(), residual.contiguous(), weight, eps, fp8_out, offset)
 
@@ -221,7 +225,7 @@ def add_rms_norm_torch(
     """Compute `add_rms_norm` in torch."""
     residual = residual + x
     out = rms_norm_torch(
-        residual.to(compute_dtype), weight, eps, offset, compute_dtype=compute_dtype
+        residual.to(compute_dtype), weight.to(x.dtype), eps, offset, compute_dtype=compute_dtype
     ).to(x.dtype)
     if fp8_out is not None:
         fp8_out.copy_(quantize_torch(out.detach()))

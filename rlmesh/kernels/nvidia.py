@@ -1,8 +1,8 @@
-"""The features besides the Triton kernels that need an NVIDIA GPU: CUDA graphs and CUDA IPC."""
+"""The features besides the Triton kernels that need an NVIDIA GPU: CUDA graphs, IPC and pinning."""
 
 import ctypes
+import weakref
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -52,15 +52,31 @@ def allocate_shared(num_bytes: int) -> tuple[Tensor, bytes]:
     return _as_tensor(pointer, num_bytes), handle_bytes
 
 
-def map_shared(handle_bytes: bytes, num_bytes: int, index: int) -> Tensor:
-    """Map the memory that another process has allocated on GPU `index`, as a uint8 tensor."""
+def map_shared(handle_bytes: bytes, num_bytes: int, owner: int) -> Tensor:
+    """Map the memory that another process has allocated on GPU `owner`, as a uint8 tensor.
+
+    The tensor is on the current GPU, whose kernels then read it over the link between the two.
+    Only if they have no peer access is it on the owner, through which copies then go.
+    """
     from cuda.bindings import runtime
 
+    reader = torch.cuda.current_device()
+    is_reachable = reader == owner or torch.cuda.can_device_access_peer(reader, owner)
     handle = runtime.cudaIpcMemHandle_t()
     ctypes.memmove(handle.getPtr(), handle_bytes, len(handle_bytes))
     flags = runtime.cudaIpcMemLazyEnablePeerAccess
-    with torch.cuda.device(index):  # the owner's GPU, so that no peer access is needed
+    with torch.cuda.device(reader if is_reachable else owner):
         return _as_tensor(_checked(runtime.cudaIpcOpenMemHandle(handle, flags)), num_bytes)
+
+
+def pin(memory: Tensor) -> None:
+    """Page-lock a host tensor for as long as that object lives, so that its copies can overlap.
+
+    torch's own `pin_memory` rounds a size up to a power of two.
+    """
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+    weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
 
 
 def _checked(result: tuple[Any, Any]) -> Any:
@@ -71,5 +87,7 @@ def _checked(result: tuple[Any, Any]) -> Any:
 
 
 def _as_tensor(pointer: int, num_bytes: int) -> Tensor:
-    array = {"shape": (num_bytes,), "typestr": "|u1", "data": (pointer, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array))
+    """Wrap the memory as a tensor on the current GPU. `torch.as_tensor` would look up its own."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    storage = torch._C._construct_storage_from_data_pointer(pointer, device, num_bytes)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlmesh.kernels.sizes import cdiv
+
 BLOCK = 128
 FP8_DTYPE = torch.float8_e4m3fn
 _FP8_MAX = tl.constexpr(448.0)
@@ -37,7 +39,7 @@ class Quantized:
     @staticmethod
     def empty(shape: tuple[int, ...], device: torch.device, rows_per_scale: int = 1) -> "Quantized":
         """Allocate the values and scales for a tensor of this shape, uninitialised."""
-        scales_shape = (*shape[:-1], triton.cdiv(shape[-1], BLOCK))
+        scales_shape = (*shape[:-1], cdiv(shape[-1], BLOCK))
         return Quantized(
             torch.empty(shape, dtype=FP8_DTYPE, device=device),
             torch.empty(scales_shape, dtype=torch.float32, device=device),
@@ -114,7 +116,7 @@ def dequantize_fused(x: Quantized, dtype: torch.dtype) -> Tensor:
     """Compute `dequantize` of a matrix in one launch, on a card that has FP8."""
     num_rows, K = x.values.shape
     out = torch.empty_like(x.values, dtype=dtype)
-    grid = (triton.cdiv(num_rows, 32), triton.cdiv(K, BLOCK))
+    grid = (cdiv(num_rows, 32), cdiv(K, BLOCK))
     _dequantize_kernel[grid](*x, out, num_rows, K, ROWS=32)
     return out
 
@@ -122,7 +124,7 @@ def dequantize_fused(x: Quantized, dtype: torch.dtype) -> Tensor:
 def quantize_blocks(weight: Tensor, out: Quantized) -> None:
     """Quantise a weight into `out` in blocks of 128 x 128. Its rows must be a multiple of 128."""
     K = weight.shape[-1]
-    grid = (weight.numel() // K // BLOCK, triton.cdiv(K, BLOCK))
+    grid = (weight.numel() // K // BLOCK, cdiv(K, BLOCK))
     _quantize_blocks_kernel[grid](weight.contiguous(), *out, K, num_warps=8)
 
 
@@ -130,7 +132,7 @@ def quantize(x: Tensor) -> Quantized:
     """Quantise activations [T, K], with a scale for each 128 elements of a token."""
     T, K = x.shape
     out = Quantized.empty(x.shape, x.device)
-    grid = (T, triton.cdiv(K, _COLUMNS_PER_PROGRAM))
+    grid = (T, cdiv(K, _COLUMNS_PER_PROGRAM))
     _quantize_kernel[grid](x.contiguous(), *out, K, _COLUMNS_PER_PROGRAM)
     return out
 

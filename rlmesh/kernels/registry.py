@@ -27,7 +27,7 @@ from rlmesh.kernels import (
     truncation,
     xformers,
 )
-from rlmesh.kernels.adamw import AdamWStep
+from rlmesh.kernels.adamw import AdamWStep, AdamWTensors
 from rlmesh.kernels.cpu import attention as cpu_attention
 from rlmesh.kernels.cpu import matmul as cpu_matmul
 from rlmesh.kernels.cpu import norm as cpu_norm
@@ -79,7 +79,7 @@ class Kernels:
     entropy: Callable[[Tensor, float, Tensor], Tensor]
     find_cutoff: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cutoff]
     find_drafts: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
-    adamw: Callable[[Tensor, Tensor, Tensor, Tensor, AdamWStep], None]
+    adamw: Callable[[Sequence[AdamWTensors], AdamWStep], None]
     tile_rows: int  # of an attention tile in prefill and training
     capturable: bool  # nothing syncs with the host, so a CUDA graph can hold a forward pass
     fused: bool  # an operation keeps nothing but its inputs and outputs for the backward pass
@@ -88,6 +88,7 @@ class Kernels:
     compute_dtype: torch.dtype = torch.float32  # of the arithmetic between two roundings to `dtype`
     dtype: torch.dtype = torch.bfloat16  # of weights and activations
     dequantize: Callable[[Quantized, torch.dtype], Tensor] = dequantize
+    row_multiple: Callable[[int], int] = lambda num_rows: 1
     # Converts the metadata to the form that `attention` takes, once for each forward pass.
     prepare_attention: Callable[[AttentionMetadata], Any] = _unchanged
 
@@ -203,6 +204,7 @@ KERNELS = {
         find_cutoff=truncation.find_cutoff,
         find_drafts=suffix_match.find_drafts,
         adamw=adamw.adamw,
+        row_multiple=matmul.row_multiple,
         tile_rows=128,
         capturable=True,
         fused=True,

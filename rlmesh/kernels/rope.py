@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.norm import add_offset, rms_norm_torch
+from rlmesh.kernels.rounding import rounded
+from rlmesh.kernels.sizes import cdiv, next_power_of_2
 
 # A program always takes this many heads, so a head's sum has one order under any TP size.
 _HEADS_PER_PROGRAM = 8
@@ -29,7 +31,7 @@ class Rotation(NamedTuple):
 class QKNorm(NamedTuple):
     """The RMS norm of each query and key head, as in Qwen3."""
 
-    weight: Tensor  # [2, head_dim]: for queries, for keys
+    weight: Tensor  # [2, head_dim]: for queries, for keys. It is rounded to their dtype
     eps: float
     offset: float = 0.0  # is added to the weight
     values: bool = False  # value heads are normalised too, without a weight, as in Gemma 4
@@ -178,7 +180,7 @@ def _launch_options(
     qkv: Tensor, H: int, rotation: Rotation | None, norm: QKNorm | None
 ) -> dict[str, Any]:
     _, total_heads, head_dim = qkv.shape
-    block = triton.next_power_of_2(head_dim // 2)
+    block = next_power_of_2(head_dim // 2)
     return {
         "eps": norm.eps if norm else 0.0,
         "OFFSET": norm.offset if norm else 0.0,
@@ -208,9 +210,10 @@ class _Rope(torch.autograd.Function):
             slots = None
         else:
             k, v, slots = cache
+        norm_weight = None if norm_weight is None else rounded(norm_weight, qkv.dtype)
         ctx.cos_sin = rotation or (None, None)
         ctx.options = options
-        _rope_kernel[(T, triton.cdiv(total_heads, _HEADS_PER_PROGRAM))](
+        _rope_kernel[(T, cdiv(total_heads, _HEADS_PER_PROGRAM))](
             qkv, *ctx.cos_sin, norm_weight, slots, q, k, v, **options
         )
         ctx.save_for_backward(None if norm_weight is None else qkv, norm_weight)
@@ -222,12 +225,12 @@ class _Rope(torch.autograd.Function):
         T, H, head_dim = d_q.shape
         KV = d_k.shape[1]
         d_qkv = torch.cat([d_q, d_k, d_v], dim=1)
-        num_programs = triton.cdiv(T, _BACKWARD_ROWS)
+        num_programs = cdiv(T, _BACKWARD_ROWS)
         num_heads = H + 2 * KV if ctx.options["NORM_VALUES"] else H + KV
         d_norm = None
         if norm_weight is not None:
             d_norm = d_qkv.new_empty(num_programs, H + KV, head_dim, dtype=torch.float32)
-        _rope_backward_kernel[(num_programs, triton.cdiv(num_heads, _HEADS_PER_PROGRAM))](
+        _rope_backward_kernel[(num_programs, cdiv(num_heads, _HEADS_PER_PROGRAM))](
             qkv, *ctx.cos_sin, norm_weight, d_qkv, d_norm, T, ROWS=_BACKWARD_ROWS, **ctx.options
         )
         if d_norm is not None:
@@ -265,7 +268,7 @@ def rope_torch(
     qk, v = qkv.split([num_heads + KV, KV], dim=1)
     qk = qk.to(compute_dtype)
     if norm is not None:
-        q_weight, k_weight = norm.weight.to(compute_dtype)
+        q_weight, k_weight = norm.weight.to(qkv.dtype).to(compute_dtype)
         weight = torch.cat([q_weight.expand(num_heads, -1), k_weight.expand(KV, -1)])
         qk = rms_norm_torch(qk, weight, norm.eps, norm.offset, compute_dtype=compute_dtype)
         if norm.values:

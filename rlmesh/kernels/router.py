@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.kernels.sizes import next_power_of_2
 
 _TINY = tl.constexpr(1e-20)  # keeps a sum of sigmoids from being 0
 _PORTABLE_PRODUCTS = 1 << 20  # so many at a time stay in a CPU's cache
@@ -111,7 +112,7 @@ class _Route(torch.autograd.Function):
             logits, bias, weights, expert_ids,
             k, routing.scoring == "sigmoid", routing.normalize, float(routing.scale),
             routing.num_groups, group_size, routing.groups_per_token,
-            *map(triton.next_power_of_2, (routing.num_groups, group_size, k)), num_warps=1,
+            *map(next_power_of_2, (routing.num_groups, group_size, k)), num_warps=1,
         )  # fmt: skip
         ctx.routing = routing
         ctx.save_for_backward(logits, expert_ids)

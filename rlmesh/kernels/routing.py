@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlmesh.kernels.sizes import cdiv
+
 _BLOCK = 1024
 
 
@@ -94,7 +96,7 @@ def combine(x: Tensor, token_rows: Tensor, weights: Tensor) -> Tensor:
     D = x.shape[1]
     out = x.new_empty(T, D)
     if T:
-        _combine_kernel[(T, triton.cdiv(D, _BLOCK))](
+        _combine_kernel[(T, cdiv(D, _BLOCK))](
             x.contiguous(), token_rows.contiguous(), weights.contiguous(), out, D, top_k, _BLOCK
         )
     return out

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlmesh.kernels.sizes import cdiv
+
 _BLOCK = 2048
 
 
@@ -28,7 +30,7 @@ def _softcap_backward_kernel(d_logits_ptr, capped_ptr, V, cap, BLOCK: tl.constex
 def softcap_(logits: Tensor, cap: float) -> None:
     """Cap contiguous logits [rows, V], computing in fp32 and rounding once."""
     num_rows, V = logits.shape
-    grid = (num_rows, triton.cdiv(V, _BLOCK))
+    grid = (num_rows, cdiv(V, _BLOCK))
     _softcap_kernel[grid](logits, V, float(cap), _BLOCK, enable_fp_fusion=False)
 
 
@@ -44,7 +46,7 @@ def softcap_backward_(d_logits: Tensor, capped: Tensor, cap: float) -> None:
     A logit that has since been masked with -inf gets no gradient.
     """
     num_rows, V = capped.shape
-    grid = (num_rows, triton.cdiv(V, _BLOCK))
+    grid = (num_rows, cdiv(V, _BLOCK))
     _softcap_backward_kernel[grid](d_logits, capped, V, float(cap), _BLOCK)
 
 

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rlmesh.kernels.sizes import next_power_of_2
+
 GAP = -1  # stands for no token, and matches nothing
 MAX_MATCH = 8  # a longer match counts as this long
 _MAX_RANGE = tl.constexpr(1 << 24)
@@ -56,7 +58,7 @@ def find_drafts(corpus: Tensor, ranges: Tensor, depth: int) -> tuple[Tensor, Ten
     drafts = corpus.new_empty(len(ranges), depth)
     lengths = corpus.new_empty(len(ranges))
     _find_drafts_kernel[(len(ranges),)](
-        corpus, ranges, drafts, lengths, depth, triton.next_power_of_2(depth), MAX_MATCH, _BLOCK
+        corpus, ranges, drafts, lengths, depth, next_power_of_2(depth), MAX_MATCH, _BLOCK
     )
     return drafts, lengths
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.quantize import Quantized, quantize_torch, store_quantized
+from rlmesh.kernels.sizes import cdiv
 
 _BLOCK = 1024
 # GELU's tanh form equals x * sigmoid(a x + b x^3), as tanh(y) = 2 sigmoid(2 y) - 1.
@@ -134,7 +135,7 @@ class _SwiGLU(torch.autograd.Function):
         out = gate_up.new_empty(T, F)
         fp8_values, fp8_scales = fp8_out or (None, None)
         ctx.options = _launch_options(activation)
-        grid = (T, triton.cdiv(F, _BLOCK))
+        grid = (T, cdiv(F, _BLOCK))
         # The compiler might fuse other products with sums for a shard of another width.
         _swiglu_kernel[grid](
             gate_up, out, fp8_values, fp8_scales, F, **ctx.options, enable_fp_fusion=False
@@ -147,7 +148,7 @@ class _SwiGLU(torch.autograd.Function):
         (gate_up,) = ctx.saved_tensors
         T, F = d_out.shape
         d_gate_up = torch.empty_like(gate_up)
-        grid = (T, triton.cdiv(F, _BLOCK))
+        grid = (T, cdiv(F, _BLOCK))
         _swiglu_backward_kernel[grid](gate_up, d_out.contiguous(), d_gate_up, F, **ctx.options)
         return d_gate_up, None, None
 

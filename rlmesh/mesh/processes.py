@@ -188,8 +188,14 @@ class Processes:
     ) -> asyncio.Future[list[Any]]:
         """Start a call on every rank. Its outcome is checked whether or not anyone awaits it."""
 
-        async def call_rank(rank: int) -> Any:
-            return await endpoint(actors[rank]).call_one(*arguments(rank)).as_asyncio()
+        def call_rank(rank: int) -> asyncio.Future[Any]:
+            """Send at once. A task would first wait for all others that are ready to run."""
+            try:
+                return endpoint(actors[rank]).call_one(*arguments(rank)).as_asyncio()
+            except Exception as error:
+                failed = asyncio.get_running_loop().create_future()
+                failed.set_exception(error)
+                return failed
 
         results = asyncio.gather(*map(call_rank, range(len(actors))))
         results.add_done_callback(partial(self._check_call, num_ranks=len(actors)))

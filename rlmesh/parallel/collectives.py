@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlmesh.kernels.nvidia import CAPTURABLE_BACKEND
+from rlmesh.parallel.symmetric import exchange_if_active
 
 _Value = TypeVar("_Value")
 
@@ -82,11 +83,19 @@ class RankGroup:
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Stack every rank's x along a new first dimension."""
-        return x[None] if self.size == 1 else _AllGather.apply(x, self)
+        if self.size == 1:
+            return x[None]
+        parts = exchange_if_active(x, self.process_group)
+        return _AllGather.apply(x, self) if parts is None else torch.stack(parts)
 
     def all_gather_columns(self, x: Tensor) -> Tensor:
         """Concatenate every rank's x [T, n] into [T, size * n]."""
-        return x if self.size == 1 else self.all_gather(x).transpose(0, 1).flatten(1)
+        if self.size == 1:
+            return x
+        parts = exchange_if_active(x, self.process_group)
+        if parts is None:
+            return _AllGather.apply(x, self).transpose(0, 1).flatten(1)
+        return torch.cat(parts, dim=1)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum x over the ranks, differentiably.

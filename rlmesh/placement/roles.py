@@ -53,7 +53,11 @@ class Role:
         """
         if not self.nccl_on_shared_gpus:
             return {}
-        return {"NCCL_HOSTID": f"{self.name}-rank{rank}", "NCCL_IB_DISABLE": "1"}
+        return {
+            "NCCL_HOSTID": f"{self.name}-rank{rank}",
+            "NCCL_IB_DISABLE": "1",
+            "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+        }
 
 
 def assign_devices(

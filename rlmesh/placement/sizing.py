@@ -26,8 +26,6 @@ from rlmesh.placement.placement import JudgeModel, Placement, ReplicaSize
 from rlmesh.placement.roles import Role, RoleKind, assign_devices, candidate_slots, replica_name
 from rlmesh.types import Sampling
 
-_MAX_ADAPTIVE_DRAFTS = 8
-
 
 def plan_placement(
     config: Config,
@@ -148,7 +146,11 @@ def size_judge(
 def generator_limits(device_type: str, max_context: int, draft_tokens: int | None = 0) -> Limits:
     """Return the engine's sizes for this type of device, with the smallest caches."""
     on_cpu = device_type == "cpu"
-    adapts_drafts = on_cpu and draft_tokens is None
+    adapts_drafts = draft_tokens is None
+    if (
+        draft_tokens is None
+    ):  # a GPU's pass has rows for all of them, and a CPU's for those it takes
+        draft_tokens = 8 if on_cpu else 4
     return Limits(
         max_context=max_context,
         max_sequences=128 if on_cpu else 1024,
@@ -157,8 +159,9 @@ def generator_limits(device_type: str, max_context: int, draft_tokens: int | Non
         decode_steps=0 if on_cpu else 16,
         # Only whole pages are shared, so each sample of a group recomputes its prompt's last page.
         page_size=4 if on_cpu else 16,
-        draft_tokens=min(_MAX_ADAPTIVE_DRAFTS if adapts_drafts else draft_tokens or 0, max_context),
+        draft_tokens=min(draft_tokens, max_context),
         adapts_drafts=adapts_drafts,
+        stretches_decoding=not on_cpu,
     )
 
 

@@ -1,23 +1,25 @@
 """Gradient clipping and AdamW on one rank's shard of the master weights."""
 
 import re
+from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
 
 from rlmesh.config.schema import TrainerConfig
-from rlmesh.kernels.adamw import AdamWStep
+from rlmesh.kernels.adamw import AdamWStep, AdamWTensors
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.state_dict import deduplicated, sharded_gradients, sharded_state_dict
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardedTensor, local_rows
+from rlmesh.trainer.offload import step_offloaded, zeros_on_host
 
 # The names by which transformers' Trainer knows biases and norms.
 _BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
 
 
 class Optimizer:
-    """AdamW. Offloaded moments stay on the host, and go to the device one at a time."""
+    """AdamW. Offloaded moments stay on the host, and visit the device for each step."""
 
     def __init__(self, decoder: Decoder, config: TrainerConfig) -> None:
         self.decoder = decoder
@@ -25,11 +27,13 @@ class Optimizer:
         self.kernels = decoder.kernels
         self.ranks = decoder.ranks
         self.num_steps = 0
-        device = torch.device("cpu") if config.offload_optimizer else decoder.device
-        self.moments = []  # exp_avg and exp_avg_sq, stacked, for each trainable parameter
-        for parameter in self._trainable_parameters():
-            weight, _ = local_rows(parameter)
-            self.moments.append(torch.zeros(2, *weight.shape, device=device))
+        self.is_offloaded = config.offload_optimizer and decoder.device.type != "cpu"
+        # exp_avg and exp_avg_sq, stacked, for each trainable parameter
+        shapes = [(2, *local_rows(p)[0].shape) for p in self._trainable_parameters()]
+        if self.is_offloaded:
+            self.moments = zeros_on_host(shapes)
+        else:
+            self.moments = [torch.zeros(shape, device=decoder.device) for shape in shapes]
         spared = _biases_and_norms(decoder)
         self.decays = [parameter not in spared for parameter in self._trainable_parameters()]
 
@@ -43,23 +47,28 @@ class Optimizer:
             _all_reduce_replicated(gradients, copies)
         norm = self._global_norm(gradients)
         if norm > max_norm:
-            for _, gradient in self._weights_and_gradients():
-                gradient *= max_norm / norm
+            torch._foreach_mul_(
+                [grad for _, grad in self._weights_and_gradients()], max_norm / norm
+            )
         return norm
 
     def step(self, lr: float) -> None:
         """Take one AdamW step along the stored gradients."""
         self.num_steps += 1
         config = self.config
-        for (weight, gradient), stored_moments, decays in zip(
+        by_weight_decay = defaultdict(list)
+        for (weight, gradient), moments, decays in zip(
             self._weights_and_gradients(), self.moments, self.decays, strict=True
         ):
             if weight.numel():  # FSDP may leave a rank no rows of a small weight
-                weight_decay = config.weight_decay if decays else 0.0
-                step = AdamWStep(self.num_steps, lr, config.betas, config.eps, weight_decay)
-                moments = stored_moments.to(weight.device)
-                self.kernels.adamw(weight, gradient, moments[0], moments[1], step)
-                stored_moments.copy_(moments)
+                tensors = AdamWTensors(weight, gradient, *moments)
+                by_weight_decay[config.weight_decay if decays else 0.0].append(tensors)
+        for weight_decay, group in by_weight_decay.items():
+            step = AdamWStep(self.num_steps, lr, config.betas, config.eps, weight_decay)
+            if self.is_offloaded:
+                step_offloaded(self.kernels, group, step)
+            else:
+                self.kernels.adamw(group, step)
 
     def sharded_moments(self, order: int) -> dict[str, ShardedTensor]:
         """Return views of Adam's first or second moments, under their weights' names."""

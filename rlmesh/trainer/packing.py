@@ -1,4 +1,4 @@
-"""Pack a micro-batch without padding, and with shared prefixes computed only once."""
+"""Pack a micro-batch's sequences end to end, with shared prefixes computed only once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,13 +20,16 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardB
     """Return a batch whose outputs predict the sampled tokens, and those tokens, the targets.
 
     Each trajectory reuses the rows of the prefix that it has in common with the one before it.
+    Rows that nothing reads round the batch up to a size that the kernels multiply in one launch.
     """
     device = decoder.device
+    row_multiple = decoder.kernels.row_multiple
     spans: list[Span] = []
     span_images: list[SpanImages | None] = []
     input_ids = []
     logits_indices = []
-    readers_end = np.empty(sum(t.last_sampled for t in trajectories), np.int32)
+    max_rows = sum(trajectory.last_sampled for trajectory in trajectories)
+    readers_end = np.empty(max_rows + row_multiple(max_rows), np.int32)
     rows = np.arange(0)  # the batch's row for each position of the current trajectory
     num_rows = 0
     for index, trajectory in enumerate(trajectories):
@@ -43,12 +46,22 @@ def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardB
         readers_end[rows] = num_rows
         logits_indices.append(rows[trajectory.sampled - 1])  # a row predicts the token after it
 
+    # The rows at the batch's start that even the last trajectory reads.
+    common_prefix_len = int((rows == np.arange(len(rows))).sum())
+
+    longest = max(trajectory.last_sampled for trajectory in trajectories)
+    num_padding = -num_rows % row_multiple(num_rows)
+    for length in np.diff([*range(0, num_padding, longest), num_padding]).tolist():
+        spans.append(Span(0, length, np.arange(num_rows, num_rows + length)))
+        input_ids.append(np.zeros(length, np.int32))
+        span_images.append(None)
+        readers_end[num_rows : num_rows + length] = num_rows + length
+        num_rows += length
+
     def concatenate(arrays: list[np.ndarray]) -> Tensor:
         return to_device(np.concatenate(arrays), device)
 
     readers_end_on_device = to_device(readers_end[:num_rows], device)
-    # The rows at the batch's start that even the last trajectory reads.
-    common_prefix_len = int((rows == np.arange(len(rows))).sum())
     attn_metadata = {
         kind: replace(
             AttentionMetadata.of(spans, 1, kind.queries_per_kv, decoder.kernels.tile_rows, device),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlmesh.kernels.devices import widest_float
+from rlmesh.kernels.rounding import rounded
 from rlmesh.kernels.softmax import SoftmaxTerm, add_entropy_gradient_
 from rlmesh.kernels.truncation import Cutoff
 from rlmesh.models.decoder import Decoder
@@ -121,7 +122,7 @@ class _Logprobs(torch.autograd.Function):
         sampling: Sampling,
     ) -> tuple[Tensor, ...]:
         kernels = decoder.kernels
-        lm_head = lm_head.to(hidden.dtype)
+        lm_head = rounded(lm_head, hidden.dtype)
         tp = decoder.ranks.tp
         entropy_sum = hidden.new_zeros((), dtype=torch.float32)
         entropy_parts = [entropy_sum.new_empty(0)]  # each for this rank's vocabulary

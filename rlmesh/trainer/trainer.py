@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from rlmesh.algorithms.algorithm import Algorithm
 from rlmesh.algorithms.losses import SampledTokens, kl_divergence
 from rlmesh.config.schema import AlgorithmConfig, TrainerConfig
 from rlmesh.kernels.devices import to_device
+from rlmesh.kernels.rounding import keeping_rounded_weights
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.fp8 import as_bf16, requantize
 from rlmesh.models.state_dict import sharded_state_dict, trainable_only
@@ -79,7 +80,12 @@ class Trainer:
         """
         algorithm = self.algorithm if loss is None else replace(self.algorithm, loss=loss)
         pending = []
-        with self.decoder.fused_grad_accumulation():
+        with (
+            self.decoder.fused_grad_accumulation(),
+            # Without recomputation, a forward pass ends with all the rounded weights anyway.
+            nullcontext() if self.decoder.recompute else keeping_rounded_weights(),
+            torch.autograd.set_multithreading_enabled(False),  # a hand-over costs the host time
+        ):
             for microbatch in microbatches:
                 if microbatch:
                     pending.append(self._accumulate(microbatch, sampling, size, algorithm))

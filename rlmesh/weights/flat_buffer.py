@@ -4,6 +4,8 @@ Sizes and offsets count 16-bit words. The buffer's dtype is bf16, even where it 
 fp32 scales.
 """
 
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
@@ -30,14 +32,17 @@ class CopyPlan(NamedTuple):
 
     def run(self) -> int:
         """Copy, and wait until other processes can see the result. Return the elements written."""
-        num_written = 0
+        by_kind = defaultdict[Hashable, CopyPlan](lambda: CopyPlan([], []))
         for target, source in zip(self.targets, self.sources, strict=True):
-            target.copy_(source)
-            num_written += target.numel()
+            kind = (target.dtype, source.dtype, target.is_contiguous() and source.is_contiguous())
+            by_kind[kind].targets.append(target)
+            by_kind[kind].sources.append(source)
+        for plan in by_kind.values():  # on a GPU, a few launches copy all tensors of a kind
+            torch._foreach_copy_(plan.targets, plan.sources)
         devices = {tensor.device for tensor in (*self.targets[:1], *self.sources[:1])}
         for device in devices - {torch.device("cpu")}:
             torch.accelerator.synchronize(device)
-        return num_written
+        return sum(target.numel() for target in self.targets)
 
 
 @dataclass(frozen=True)

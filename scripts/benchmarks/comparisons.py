@@ -20,6 +20,7 @@ from rlmesh.models.spec import ModelSpec
 
 GB = 1e9
 GRPO_STEP = Work(32, 8, 256, 512)
+_NATIVE_CONTEXT = 32_768
 VLLM_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 VLLM_ENVIRONMENT |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # a fork could not use CUDA
 
@@ -145,15 +146,21 @@ def fp8_update(bench: Bench) -> None:
 
 def _spread_lengths(bench: Bench, work: Work) -> rlmesh.Config:
     """One id in 256 ends a turn."""
-    spec = bench.spec(SMALLEST)
     config = bench.config(work)
-    config.model = Path(bench.folder())
-    for file in spec.folder.iterdir():
-        if file.name != "generation_config.json":
-            (config.model / file.name).symlink_to(file)
-    ends = {"eos_token_id": list(range(257, spec.vocab_size, 256))}
-    (config.model / "generation_config.json").write_text(json.dumps(ends))
+    ends = list(range(257, bench.spec(SMALLEST).vocab_size, 256))
+    config.model = _with_changed_file(bench, "generation_config.json", eos_token_id=ends)
     return config
+
+
+def _with_changed_file(bench: Bench, name: str, **changes: Any) -> Path:
+    """Return a folder like the smallest model's, with these changes to one of its JSON files."""
+    folder = Path(bench.folder())
+    for file in bench.spec(SMALLEST).folder.iterdir():
+        if file.name == name:
+            (folder / name).write_text(json.dumps(json.loads(file.read_text()) | changes))
+        else:
+            (folder / file.name).symlink_to(file)
+    return folder
 
 
 def step(bench: Bench) -> None:
@@ -269,11 +276,20 @@ def start(bench: Bench) -> None:
     bench.race("Start and first step, Qwen3-0.6B, cold caches", "vllm's start", ours, theirs, 1.0)
 
 
-def long_episode(bench: Bench) -> None:
-    work = bench.sized(Work(1, 2, 31_744, 1024))
-    with bench.start("rlmesh", "ours.Run", bench.config(work, 4)) as run:
-        norm, in_use = run.call("mean", "grad_norm"), run.call("memory")[1] / GB
+def long_episode(bench: Bench, work: Work) -> None:
+    """Past its native context, the model gets more positions, and trains without a KL term."""
+    config = bench.config(work := bench.sized(work), 4)
+    if work.context > _NATIVE_CONTEXT:
+        config.model = _with_changed_file(
+            bench, "config.json", max_position_embeddings=work.context
+        )
+        config.algorithm.kl = 0
+    with bench.start("rlmesh", "ours.Run", config) as run:
+        norm, seconds = run.call("mean", "grad_norm"), run.call("mean", "seconds")
+        in_use, planned = run.call("memory")[1] / GB, run.call("planned_bytes") / GB
     if not norm > 0:
         raise ContenderError(f"rlmesh failed: the gradient's norm is {norm}")
-    result = f"gradient norm {norm:.2f}"
-    bench.report(f"Training on {work}", "", f"{in_use:.1f} GB | ", result, "It trains")
+    figures, share = f"{in_use:.1f} GB | {planned:.1f} GB", in_use / planned
+    result = f"gap 0.0, {seconds:.0f} s, {share:.0%} of the memory"
+    verdict = ("Within 10%", abs(share - 1) <= 0.1) if work.context > _NATIVE_CONTEXT else ()
+    bench.report(f"A step on {work}", "the plan", figures, result, *verdict)

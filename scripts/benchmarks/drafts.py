@@ -9,15 +9,16 @@ _MOST_PASS_COST = 1.15
 
 
 def drafts_on_a_gpu(bench: Bench) -> None:
-    """The other depth and the largest batch have no target. They show where drafts stop paying."""
+    """The default, and a fixed depth. The largest batch shows where drafts stop paying."""
     batches = [(1, 4)] if bench.tiny else [(1, 8), (2, 16), (8, 16)]
-    with bench.start("rlmesh", "ours.Drafts", gsm8k_config(bench), [0, 2, _DEPTH]) as side:
+    with bench.start("rlmesh", "ours.Drafts", gsm8k_config(bench), [0, None, _DEPTH]) as side:
         for prompts, samples in batches:
             side.call("run", prompts, samples, 4)  # which captures the graphs
             results = side.call("run", prompts, samples, 4)
-            for depth in (2, _DEPTH):
-                target = 1.4 if depth == _DEPTH and prompts * samples <= 32 else 0
-                _race(bench, f"{prompts} x {samples}, {depth} drafts", results, depth, target)
+            work = f"{prompts} x {samples}"
+            target = 1.4 if prompts * samples <= 32 else 0.97
+            _race(bench, f"{work}, the default drafts", results, None, target)
+            _race(bench, f"{work}, {_DEPTH} drafts", results, _DEPTH, 0)
 
 
 def drafts_on_a_cpu(bench: Bench) -> None:
@@ -48,7 +49,7 @@ def verifying_pass(bench: Bench) -> None:
     pass_ms = []
     with (
         bench.start("rlmesh drafts", "ours.Generation", spec, [work], _DEPTH) as drafting,
-        bench.start("rlmesh", "ours.Generation", spec, [work]) as plain,
+        bench.start("rlmesh", "ours.Generation", spec, [work], 0) as plain,
     ):
         for side in (drafting, plain):
             side.call("run", work.warm_up, 0)

@@ -51,7 +51,7 @@ def _check_gap(scored: list[TokenScores], batch: list[Trajectory]) -> None:
 
 
 class Generation:
-    def __init__(self, spec: ModelSpec, works: list[Work], draft_tokens: int = 0) -> None:
+    def __init__(self, spec: ModelSpec, works: list[Work], draft_tokens: int | None = None) -> None:
         from rlmesh.generator.generator import Generator
 
         context, cache_tokens = max(w.context for w in works), max(w.cache_tokens for w in works)
@@ -250,6 +250,9 @@ class Run:
 
     def largest(self, key: str) -> float:
         return max(value for line in self.metrics if (value := line[key]) is not None)
+
+    def planned_bytes(self) -> int:
+        return sum(self.experiment._plan.placement.planned_bytes().values())
 
     def memory(self) -> tuple[int, int]:
         """The driver's bytes, and those in use on the GPU or else by all of the run's processes."""

@@ -46,7 +46,7 @@ def add_rms_norm(
     offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Compute `norm.add_rms_norm` on a CPU."""
-    out, new_residual = _AddRMSNorm.apply(x, residual, weight, eps, offset)
+    out, new_residual = _AddRMSNorm.apply(x, residual, weight.to(x.dtype), eps, offset)
     if fp8_out is not None:
         fp8_out.copy_(quantize_torch(out.detach()))
     return out, new_residual

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlmesh.kernels.delta_net.types import DeltaNetHeads
 from rlmesh.kernels.ordered import gather_rows, ordered_sum, sigmoid
+from rlmesh.kernels.sizes import cdiv, next_power_of_2
 from rlmesh.kernels.state_metadata import NO_SLOT, StateSpans
 from rlmesh.kernels.state_tree import CHUNK_TOKENS, NO_ROW, StateTree
 
@@ -151,7 +152,7 @@ def _conv_backward_kernel(
 
 def _launch_options(weight: Tensor, heads: DeltaNetHeads) -> dict[str, int]:
     W = weight.shape[1]
-    sizes = {"W": W, "TAPS": triton.next_power_of_2(W), "CHANNELS": _CHANNELS}
+    sizes = {"W": W, "TAPS": next_power_of_2(W), "CHANNELS": _CHANNELS}
     return {**heads.kernel_sizes(), **sizes, "num_warps": 2}
 
 
@@ -181,7 +182,7 @@ def short_conv(
     """
     C = heads.conv_size
     out = qkvz.new_empty(len(qkvz), C, dtype=dtype)
-    grid = (len(spans.starts), triton.cdiv(C, _CHANNELS), triton.cdiv(max_span_tokens, _ROWS))
+    grid = (len(spans.starts), cdiv(C, _CHANNELS), cdiv(max_span_tokens, _ROWS))
     options = _launch_options(weight, heads)
     _conv_kernel[grid](qkvz, weight, windows, out, *spans, ROWS=_ROWS, **options)
     return out
@@ -206,11 +207,11 @@ def short_conv_backward(
     d_conv = qkvz.new_empty(len(qkvz), C)
     partial_d_weights = qkvz.new_empty(num_chunks, W, C, dtype=torch.float32)
     chunks = (tree.segments.ends, tree.chunk_segments, tree.chunk_starts)
-    _activation_backward_kernel[(num_chunks, triton.cdiv(C, _CHANNELS))](
+    _activation_backward_kernel[(num_chunks, cdiv(C, _CHANNELS))](
         qkvz, weight, windows, d_qk, d_v, d_conv, partial_d_weights, tree.segments.starts, *chunks,
         CHUNK=CHUNK_TOKENS, **_launch_options(weight, heads),
     )  # fmt: skip
-    _conv_backward_kernel[(num_chunks, triton.cdiv(C, 128))](
+    _conv_backward_kernel[(num_chunks, cdiv(C, 128))](
         d_conv, weight, d_qkvz, *chunks, C, d_qkvz.stride(0), W, 128, CHUNK_TOKENS
     )
     reads = tree.window_reads(W - 1)

@@ -8,6 +8,7 @@ from torch import Tensor
 from rlmesh.kernels.delta_net.types import DeltaNetHeads
 from rlmesh.kernels.ordered import ordered_sum, sigmoid
 from rlmesh.kernels.quantize import Quantized, store_quantized
+from rlmesh.kernels.sizes import cdiv
 
 _COLUMNS = 1024  # of one program, which has whole heads
 _BACKWARD_ROWS = 16  # a backward program sums the weight's gradient over this many tokens
@@ -82,7 +83,7 @@ def gated_norm(
     """Return the layer's output [T, HV V]. `readouts` is a view of what `delta_rule` has stored."""
     out = qkvz.new_empty(len(qkvz), heads.value_size)
     fp8_values, fp8_scales = fp8_out or (None, None)
-    _gated_norm_kernel[(len(out), triton.cdiv(heads.value_size, _COLUMNS))](
+    _gated_norm_kernel[(len(out), cdiv(heads.value_size, _COLUMNS))](
         readouts, qkvz, weight, out, fp8_values, fp8_scales, eps,
         **heads.kernel_sizes(), COLUMNS=_COLUMNS,
     )  # fmt: skip
@@ -100,7 +101,7 @@ def gated_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     """Fill z's columns of `d_qkvz`, and return the gradients of the readouts and of the weight."""
     T = len(d_out)
-    grid = (triton.cdiv(T, _BACKWARD_ROWS), triton.cdiv(heads.value_size, _COLUMNS))
+    grid = (cdiv(T, _BACKWARD_ROWS), cdiv(heads.value_size, _COLUMNS))
     d_readouts = torch.empty_like(d_out)
     partial_d_weights = d_out.new_empty(*grid, heads.value_dim, dtype=torch.float32)
     _gated_norm_backward_kernel[grid](

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState
 from rlmesh.kernels.ordered import ordered_sum, sigmoid
+from rlmesh.kernels.sizes import cdiv
 from rlmesh.kernels.state_metadata import NO_SLOT, StateSpans
 
 _LINEAR_SOFTPLUS = tl.constexpr(20.0)  # from here on, softplus(x) is x
@@ -154,7 +155,7 @@ def gates(ba: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
     """Return each value head's decay and beta, fp32 [T, HV, 2], from the projections b and a."""
     out = ba.new_empty(len(ba), len(a_log), 2, dtype=torch.float32)
     num_gates = len(ba) * len(a_log)
-    grid = (triton.cdiv(num_gates, _GATES_PER_PROGRAM),)
+    grid = (cdiv(num_gates, _GATES_PER_PROGRAM),)
     _gates_kernel[grid](ba, a_log, dt_bias, out, num_gates, len(a_log), _GATES_PER_PROGRAM)
     return out
 

@@ -83,8 +83,8 @@ class Gemma4Attention(Attention):
             return torch.cat([heads, heads[:, self.num_heads :]], dim=1)
         return heads
 
-    def _head_norm(self, dtype: torch.dtype) -> QKNorm:
-        norm = super()._head_norm(dtype)
+    def _head_norm(self) -> QKNorm:
+        norm = super()._head_norm()
         assert norm is not None
         return norm._replace(weight=norm.weight.expand(2, -1).contiguous(), values=True)
 

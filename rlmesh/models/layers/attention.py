@@ -134,11 +134,11 @@ class Attention(Block):
         """Return this rank's query, key and value heads [T, heads, head_dim]."""
         return self.qkv_proj(x, fp8_x).unflatten(1, (-1, self.spec.head_dim))
 
-    def _head_norm(self, dtype: torch.dtype) -> QKNorm | None:
+    def _head_norm(self) -> QKNorm | None:
         spec = self.spec
         if self.qk_norm is None or spec.qk_norm_eps is None:
             return None
-        return QKNorm(self.qk_norm.to(dtype), spec.qk_norm_eps, spec.qk_norm_offset)
+        return QKNorm(self.qk_norm, spec.qk_norm_eps, spec.qk_norm_offset)
 
     def _rotate(self, qkv: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
         """Normalise and rotate the heads. On the generator, k and v are then the whole cache."""
@@ -147,7 +147,7 @@ class Attention(Block):
             keys, values = context.cache
             cache = CacheWrite(keys, values, context.slot_mapping)
         rotation = None if self.rope is None else context.rotations[self.rope]
-        return self.kernels.rope(qkv, self.num_heads, rotation, self._head_norm(qkv.dtype), cache)
+        return self.kernels.rope(qkv, self.num_heads, rotation, self._head_norm(), cache)
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, context: ForwardContext, gate: Tensor | None = None

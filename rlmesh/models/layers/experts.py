@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.rounding import rounded
 from rlmesh.kernels.swiglu import SILU, Activation
 from rlmesh.models.layers.linear import PEFT_NAMES, QuantizableModule, has_fp32_grad
 from rlmesh.models.layers.locations import Location
@@ -58,11 +59,11 @@ class _GroupedMatmul(torch.autograd.Function):
         ctx.master_weights = weights
         ctx.fuse_grad_accumulation = experts.fuse_grad_accumulation
         if biases is not None:
-            biases = biases.to(x.dtype)
+            biases = rounded(biases, x.dtype)
         if fp8_weights is not None:
             ctx.save_for_backward(x, weights, expert_ends)
             return kernels.fp8_grouped_matmul(x, fp8_weights, expert_ends, fp8_x, biases)
-        weights = weights.to(x.dtype)
+        weights = rounded(weights, x.dtype)
         ctx.save_for_backward(x, weights, expert_ends)
         return kernels.grouped_matmul(x, weights, expert_ends, biases)
 

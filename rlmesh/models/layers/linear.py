@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from rlmesh.kernels import fp8_backward
 from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.rounding import rounded
 from rlmesh.models.layers.locations import Location, part_of
 from rlmesh.parallel.collectives import RankGroup
 from rlmesh.parallel.sharded_tensor import ShardSpec
@@ -97,11 +98,11 @@ class _Matmul(torch.autograd.Function):
             and fp8_backward.is_faster(len(x), weight)
         )
         if bias is not None:
-            bias = bias.to(x.dtype)
+            bias = rounded(bias, x.dtype)
         if fp8_weight is not None:
             ctx.save_for_backward(x, weight)
             return kernels.fp8_matmul(x, fp8_weight, bias, fp8_x)
-        weight = weight.to(x.dtype)
+        weight = rounded(weight, x.dtype)
         ctx.save_for_backward(x, weight)
         return kernels.matmul(x, weight, bias)
 

@@ -37,9 +37,10 @@ class RMSNorm(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Return the normalised sum and the new residual. `fp8_out` gets the former in FP8."""
         spec = self.spec
-        weight = self.weight.to(hidden.dtype)
         hidden = scaled(hidden, spec.residual_scale)
-        return self.kernels.add_rms_norm(hidden, residual, weight, spec.eps, fp8_out, spec.offset)
+        return self.kernels.add_rms_norm(
+            hidden, residual, self.weight, spec.eps, fp8_out, spec.offset
+        )
 
     def normalize(self, x: Tensor) -> Tensor:
         """Return x [..., size] normalised, without adding anything to it."""

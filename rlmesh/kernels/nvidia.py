@@ -52,6 +52,11 @@ def allocate_shared(num_bytes: int) -> tuple[Tensor, bytes]:
     return _as_tensor(pointer, num_bytes), handle_bytes
 
 
+def can_read(reader: int, owner: int) -> bool:
+    """Tell whether the kernels of one GPU can read the memory of another, or of the same."""
+    return reader == owner or torch.cuda.can_device_access_peer(reader, owner)
+
+
 def map_shared(handle_bytes: bytes, num_bytes: int, owner: int) -> Tensor:
     """Map the memory that another process has allocated on GPU `owner`, as a uint8 tensor.
 
@@ -61,11 +66,10 @@ def map_shared(handle_bytes: bytes, num_bytes: int, owner: int) -> Tensor:
     from cuda.bindings import runtime
 
     reader = torch.cuda.current_device()
-    is_reachable = reader == owner or torch.cuda.can_device_access_peer(reader, owner)
     handle = runtime.cudaIpcMemHandle_t()
     ctypes.memmove(handle.getPtr(), handle_bytes, len(handle_bytes))
     flags = runtime.cudaIpcMemLazyEnablePeerAccess
-    with torch.cuda.device(reader if is_reachable else owner):
+    with torch.cuda.device(reader if can_read(reader, owner) else owner):
         return _as_tensor(_checked(runtime.cudaIpcOpenMemHandle(handle, flags)), num_bytes)
 
 

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlmesh.kernels.nvidia import can_read
+
 logger = logging.getLogger(__name__)
 
 _SWITCH = "RLMESH_SYMMETRIC_MEMORY"
@@ -55,9 +57,7 @@ class SymmetricGather:
 
         places = on_all_ranks((os.uname().nodename, device.index))
         is_reachable = all(
-            host == os.uname().nodename
-            and (index == device.index or torch.cuda.can_device_access_peer(device.index, index))
-            for host, index in places
+            host == os.uname().nodename and can_read(device.index, index) for host, index in places
         )
         if not all(on_all_ranks(is_reachable and os.environ.get(_SWITCH) != "0")):
             return None

@@ -51,6 +51,11 @@ def soak() -> rlmesh.Config:
     return config
 
 
+def finish(run: Driver) -> None:
+    if run.finish():
+        sys.exit(run.output[-3000:])
+
+
 def main() -> int:
     """Print each fault's time to recover, and return 1 if the two runs' results differ."""
     parser = argparse.ArgumentParser(
@@ -58,7 +63,10 @@ def main() -> int:
     )
     for name, default in {"steps": 200, "kills": 20, "seed": 0, "hosts": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--side-by-side", action="store_true", help="train both runs at once")
     options, flags = parser.parse_known_args()
+    if options.side_by_side and options.hosts > 1:
+        parser.error("--side-by-side needs --hosts 1")
     slack = options.steps - _MIN_STEPS_APART * (options.kills + 1)
     if slack < 1 or options.kills < 1:
         parser.error(
@@ -81,9 +89,9 @@ def main() -> int:
             run = Driver(f"{__file__}:soak", scratch / name, "--steps", options.steps, *flags)
             return stack.enter_context(run)
 
-        run = start("unbroken")
-        if run.finish():
-            sys.exit(run.output)
+        unbroken_run = start("unbroken")
+        if not options.side_by_side:
+            finish(unbroken_run)
         run = start("broken")
         for number, (kind, offset) in enumerate(zip(faults, offsets, strict=True)):
             run.reach(1 + number * _MIN_STEPS_APART + offset)
@@ -101,8 +109,8 @@ def main() -> int:
             run.reach(step + _STALENESS + 2)
             seconds[kind].append(time.monotonic() - fault_time)
             print(f"after step {step}: {kind}, recovered in {seconds[kind][-1]:.1f} s", flush=True)
-        if run.finish():
-            sys.exit(run.output[-3000:])
+        finish(run)
+        finish(unbroken_run)
         broken = result(scratch / "broken")
         unbroken = result(scratch / "unbroken")
 

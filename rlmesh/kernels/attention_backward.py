@@ -100,7 +100,7 @@ def _add_key_gradients(
 @triton.jit(do_not_specialize=["T", "num_common_blocks", "num_splits"])
 def _key_gradient_kernel(
     q_ptr, k_ptr, v_ptr, d_out_ptr, lse_ptr, delta_ptr, d_k_ptr, d_v_ptr,
-    readers_end_ptr, span_ends_ptr, positions_ptr,
+    readers_end_ptr, span_ends_ptr, positions_ptr, block_order_ptr,
     T, num_common_blocks, num_splits, scale, scale_log2,
     H: tl.constexpr, KV: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -113,13 +113,17 @@ def _key_gradient_kernel(
     """
     G: tl.constexpr = H // KV
     program = tl.program_id(1)
-    block = program - num_common_blocks * (num_splits - 1)
+    scratch_blocks = num_common_blocks * (num_splits - 1)
     split = 0
     stride = BLOCK_M
     if program < num_common_blocks * num_splits:
         block = program % num_common_blocks
         split = program // num_common_blocks
         stride = BLOCK_M * num_splits
+        output_block = program
+    else:
+        block = tl.load(block_order_ptr + program - scratch_blocks)
+        output_block = scratch_blocks + block
     token = block * BLOCK_N
     keys = token + tl.arange(0, BLOCK_N)
     offsets = keys.to(tl.int64) * KV + tl.program_id(0)
@@ -149,7 +153,7 @@ def _key_gradient_kernel(
             keys * G, readers_end * G, token * G + split * BLOCK_M, stride, scale_log2,
             H, KV, HEAD_DIM, BLOCK_D, BLOCK_M, KEYS, VALUES,
         )  # fmt: skip
-    offsets += (program - block) * BLOCK_N * KV
+    offsets += (output_block - block) * BLOCK_N * KV
     if KEYS:
         store_heads(d_k_ptr, offsets, d_k * scale, keys < T, HEAD_DIM, BLOCK_D)
     if VALUES:
@@ -203,7 +207,7 @@ def attention_gradients(
 
     # At keys that the whole batch reads, a single program would keep the GPU waiting.
     block_n = key_tiling.keys
-    num_common_blocks = min(cdiv(metadata.common_prefix_len, block_n), T // block_n)
+    num_common_blocks = metadata.num_common_blocks(block_n)
     max_splits = _MAX_SPLIT_PROGRAMS // max(num_common_blocks, 1)
     num_splits = max(min(T // _QUERIES_PER_SPLIT, max_splits), 1)
     scratch_rows = (num_splits - 1) * num_common_blocks * block_n
@@ -214,7 +218,7 @@ def attention_gradients(
         _key_gradient_kernel[(KV, cdiv(scratch_rows + T, block_n))](
             q, k, v, d_out, lse, delta, *d_kv,
             metadata.readers_end, metadata.span_ends if window else None, metadata.positions,
-            T, num_common_blocks, num_splits, scale, scale_log2,
+            metadata.key_block_order(block_n), T, num_common_blocks, num_splits, scale, scale_log2,
             *sizes, key_tiling.query_rows, block_n, computes_d_k, computes_d_v,
             num_warps=key_tiling.num_warps, num_stages=key_tiling.num_stages,
         )  # fmt: skip

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlmesh.kernels.devices import to_device
+from rlmesh.kernels.sizes import cdiv
 
 
 class Span(NamedTuple):
@@ -64,6 +66,7 @@ class AttentionMetadata:
     common_prefix_len: int = 0  # this many keys at the batch's start are read up to its end
 
     _other_tiles: dict[tuple[int, int], Tensor] = field(default_factory=dict, compare=False)
+    _key_block_orders: dict[int, Tensor] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def of(
@@ -110,6 +113,25 @@ class AttentionMetadata:
         if kind not in self._other_tiles:
             self._other_tiles[kind] = _cut_tiles(self.spans, *kind, self.tiles.device)
         return self._other_tiles[kind]
+
+    def num_common_blocks(self, block_size: int) -> int:
+        """Count the whole blocks of keys that hold a part of the common prefix."""
+        return min(cdiv(self.common_prefix_len, block_size), len(self.positions) // block_size)
+
+    def key_block_order(self, block_size: int) -> Tensor:
+        """Return the blocks of keys as int32: the common ones, and then those read the longest.
+
+        A prompt's block has many times the readers of a sample's, and must not be begun last.
+        """
+        if block_size not in self._key_block_orders:
+            assert self.readers_end is not None
+            padded = F.pad(self.readers_end, (0, -len(self.readers_end) % block_size))
+            starts = torch.arange(0, len(padded), block_size, device=padded.device)
+            num_readers = padded.view(-1, block_size).amax(1) - starts
+            num_readers[: self.num_common_blocks(block_size)] = len(padded) + 1
+            order = num_readers.argsort(descending=True, stable=True)
+            self._key_block_orders[block_size] = order.int()
+        return self._key_block_orders[block_size]
 
 
 def _cut_tiles(

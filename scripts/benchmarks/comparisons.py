@@ -15,7 +15,7 @@ import rlmesh
 from benchmarks.bench import PEER_ON_A_CPU, SMALLEST, Bench
 from benchmarks.contender import Contender, ContenderError
 from benchmarks.device import ON_GPU, vllm_cache_bytes, weight_bytes
-from benchmarks.work import Timing, Work, slowed
+from benchmarks.work import Timing, Work, slowed, text_checksum
 from rlmesh.models.spec import ModelSpec
 
 GB = 1e9
@@ -284,6 +284,7 @@ def long_episode(bench: Bench, work: Work) -> None:
             bench, "config.json", max_position_embeddings=work.context
         )
         config.algorithm.kl = 0
+    config.task.reward = text_checksum
     with bench.start("rlmesh", "ours.Run", config) as run:
         norm, seconds = run.call("mean", "grad_norm"), run.call("mean", "seconds")
         in_use, planned = run.call("memory")[1] / GB, run.call("planned_bytes") / GB

@@ -15,8 +15,9 @@ from rlmesh.generator.types import Limits
 from rlmesh.kernels.suffix_match import find_drafts_torch
 
 _MAX_DRAFTING_SEQUENCES = 128
-_ASSUMED_DRAFT_COST = 1.15  # of a verifying pass, in plain ones, until both have been timed
-_MIN_GAIN = 1.1
+_MIN_GAIN = 1.1  # as the slowest sequence, which ends the batch, gains less than the mean
+_ASSUMED_DRAFT_COST = 1.15  # a verifying pass's time in plain passes, until it has been timed
+_OPTIMISM = 0.98  # shrinks that time with each plain launch, or one slow pass would end all drafts
 _MEMORY = 128  # the guesses after which the acceptance has mostly forgotten earlier ones
 _TRIAL_SEQUENCES = 32  # for which a launch without drafts guesses all the same
 
@@ -74,7 +75,10 @@ class LaunchPlanner:
         counts: np.ndarray,
     ) -> None:  # fmt: skip
         """Take note of a launch's times, and of the first `counts` [B] of its `tokens` [B, n]."""
-        self._pass_seconds[graph_batch_size(launch.num_sequences), launch.has_drafts] = pass_seconds
+        size = graph_batch_size(launch.num_sequences)
+        self._pass_seconds[size, launch.has_drafts] = pass_seconds
+        if not launch.has_drafts and (stale := self._pass_seconds.get((size, True))):
+            self._pass_seconds[size, True] = max(_OPTIMISM * stale, pass_seconds)
         self._host_seconds = host_seconds
         if launch.has_drafts:
             self._add_acceptance(counts / launch.num_passes)

@@ -228,6 +228,9 @@ def _warps_and_stages(
     if tile_rows > _SHARED_TILE_ROWS:
         num_warps = 8
         num_stages = 5
+    elif sizes.block_d <= 64 and limits.num_sms < num_programs <= 3 * limits.num_sms:
+        num_warps = 4
+        num_stages = 5
     elif num_programs > limits.num_sms:  # several programs on one SM hide each other's latency
         num_warps = 4
         num_stages = 2

@@ -166,6 +166,8 @@ def _tilings(block_d: int, device: torch.device) -> tuple[_Tiling, _Tiling]:
     if block_d <= 128:
         can_pipeline = shared_bytes >= 1536 * block_d
         query_tiling = _Tiling(128, 64, 8, 5 if can_pipeline else 1)
+        if block_d == 64 and shared_bytes >= HOPPER_SHARED_BYTES:
+            return query_tiling, _Tiling(128, 64, 4, 2)
         return query_tiling, _Tiling(32, 64, 4, 3 if can_pipeline else 1)
     if shared_bytes < HOPPER_SHARED_BYTES:
         return _Tiling(16, 16, 4, 1), _Tiling(16, 16, 4, 1)

@@ -49,6 +49,7 @@ _TILES = (
     Tile(64, 64, 128, 4, 6),
     Tile(64, 64, 128, 4, 3),  # for GPUs with less shared memory
     Tile(64, 32, 128, 4, 4),
+    Tile(32, 32, 256, 4, 4),
     Tile(16, 64, 128, 4, 4),
     Tile(16, 32, 128, 4, 8),
     Tile(16, 16, 512, 2, 4),
@@ -96,14 +97,20 @@ def device_limits(device: torch.device) -> DeviceLimits:
 @cache
 def _choose_tile(M: int, N: int, limits: DeviceLimits) -> Tile:
     """Return the largest tile that fits in shared memory and still gives most SMs a program."""
+    heights = {64, 128} if M >= 128 else {64}
+    if M <= 16 or (M <= 64 and N <= 1024):
+        heights = {16}
+    elif M <= 32:
+        heights = {16, 32} if N >= 4096 else {16}
+    # With one row of tall tiles, each further program reads all of x again.
+    min_programs = (0.45 if 32 < M <= 64 and heights == {64} else 0.7) * limits.num_sms
     usable = []
     for tile in _TILES:
         shared_bytes = (tile.block_m + tile.block_n) * tile.block_k * 2 * tile.num_stages
-        suits_m = tile.block_m == 16 if M <= 32 else 16 < tile.block_m <= max(M, 64)
-        if suits_m and shared_bytes <= limits.shared_memory_bytes:
+        if tile.block_m in heights and shared_bytes <= limits.shared_memory_bytes:
             usable.append(tile)
     for tile in usable:
-        if cdiv(M, tile.block_m) * cdiv(N, tile.block_n) >= 0.7 * limits.num_sms:
+        if cdiv(M, tile.block_m) * cdiv(N, tile.block_n) >= min_programs:
             return tile
     return usable[-1]
 
@@ -112,7 +119,9 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return x [M, K] @ weight [N, K].T + bias [N], accumulated in fp32 and rounded once."""
     x = x.contiguous()
     M = x.shape[0]
-    rows = M - M % row_multiple(M)
+    # Decoding's batches go whole. The Triton kernel is faster for few rows of a narrow weight.
+    goes_whole = M <= 256 and M % 8 == 0 and (M > 32 or weight.shape[0] > 4096)
+    rows = M if goes_whole else M - M % row_multiple(M)
     is_aligned = (x.data_ptr() | weight.data_ptr()) % _ALIGNMENT == 0
     suits_cublas = rows and x.is_cuda and bias is None and is_aligned
     if not (suits_cublas and _cublas_agrees(rows, *weight.shape, x.dtype, x.device)):

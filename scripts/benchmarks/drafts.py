@@ -13,8 +13,9 @@ def drafts_on_a_gpu(bench: Bench) -> None:
     batches = [(1, 4)] if bench.tiny else [(1, 8), (2, 16), (8, 16)]
     with bench.start("rlmesh", "ours.Drafts", gsm8k_config(bench), [0, None, _DEPTH]) as side:
         for prompts, samples in batches:
-            side.call("run", prompts, samples, 4)  # which captures the graphs
-            results = side.call("run", prompts, samples, 4)
+            # The first run captures the graphs.
+            runs = [side.call("run", prompts, samples, 4) for _ in range(1 + bench.repeats)][1:]
+            results = {depth: min(run[depth] for run in runs) for depth in runs[0]}
             work = f"{prompts} x {samples}"
             target = 1.4 if prompts * samples <= 32 else 0.97
             _race(bench, f"{work}, the default drafts", results, None, target)

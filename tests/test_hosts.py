@@ -4,6 +4,8 @@ import asyncio
 import errno
 import fcntl
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -11,7 +13,10 @@ import rlmesh
 from rlmesh.config.schema import ClusterConfig
 from rlmesh.mesh import hosts, network
 from rlmesh.mesh.attach import attach
+from rlmesh.mesh.probes import Device
 from rlmesh.mesh.rendezvous import Rendezvous
+from rlmesh.placement.hardware import GIB
+from rlmesh.run import host_checks
 from rlmesh.store.eval_folder import EvalFolder
 from rlmesh.store.folder import check_out
 
@@ -44,6 +49,48 @@ def test_a_worker_at_a_port_that_is_taken_says_so():
         address = f"tcp://0.0.0.0:{taken.getsockname()[1]}"
         with pytest.raises(rlmesh.ConfigError, match=f"cannot listen at {address}: .*in use"):
             network.reachable_address(address)
+
+
+def test_the_workers_command_names_a_port_that_is_taken_without_a_traceback():
+    with network.listen(network.LOOPBACK) as taken:
+        address = network.tcp_address(*taken.getsockname())
+        command = [sys.executable, "-m", "rlmesh.worker", address]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert result.returncode == 2
+    assert f"cannot listen at {address}" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_only_a_socket_at_which_nothing_listens_is_removed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    with socket.socket(socket.AF_UNIX) as dead, socket.socket(socket.AF_UNIX) as live:
+        dead.bind("dead")
+        live.bind("live")
+        live.listen()
+        for name in ("dead", "live", "file", "absent"):
+            network.remove_dead_socket(f"ipc:///proc/self/cwd/{name}")  # a socket's path is short
+    assert {"dead", "live", "file"} & {path.name for path in tmp_path.iterdir()} == {"live", "file"}
+
+
+@pytest.mark.parametrize(
+    ("workers", "message"),
+    [
+        (("tcp://[::1:26600",), "a worker's address is tcp://HOST:PORT"),
+        (("ipc:///a", "ipc:///b", "ipc:///a"), "repeats ipc:///a"),
+    ],
+)
+def test_a_bad_list_of_workers_is_refused(workers, message):
+    cluster = ClusterConfig(launcher="workers", workers=workers, gpu="H100")
+    with pytest.raises(rlmesh.ConfigError, match=message):
+        hosts.check_cluster(cluster, len(workers))
+
+
+def test_the_doctor_names_a_gpu_that_has_too_little_memory_for_the_plan():
+    devices = [Device("H100", 79 * GIB), Device("H100", 30 * GIB), Device("CPU", None)]
+    with pytest.raises(rlmesh.RunError, match=r"run:\n  b: 70.0 GiB are planned, but .*30.0.*$"):
+        host_checks._check_memory(["a", "b", "c"], devices, [70 * GIB] * 3)
+    host_checks._check_memory(["a", "b", "c"], devices, [79 * GIB, 0, GIB])
 
 
 def test_a_rank_on_a_host_without_the_interface_names_those_that_it_has(monkeypatch):

@@ -30,6 +30,13 @@ def test_a_job_asks_for_the_gpus_of_the_config_unless_an_option_differs(options,
     assert [argument for argument in arguments if "gpus" in argument] == expected
 
 
+def test_a_flag_s_value_may_be_the_next_item_of_slurm_args():
+    given = ["--constraint", "h100", "-x", "node[1-2]", "--comment", "a b", "--nice=1", "stray"]
+    options = parse_options(ClusterConfig(launcher="slurm", options={"slurm_args": given}))
+    expected = ["--constraint=h100", "-xnode[1-2]", "--comment=a b", "--nice=1"]
+    assert sbatch_arguments(options, 1, Path())[-4:] == expected
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -37,6 +44,9 @@ def test_a_job_asks_for_the_gpus_of_the_config_unless_an_option_differs(options,
         ({"monarch_port": 70000}, "monarch_port=70000 must be from 1 to 65535"),
         ({"bind_to": "node1"}, "bind_to='node1'"),
         ({"slurm_args": ["--comment=it's"]}, "No closing quotation"),
+        ({"python_exe": "/it's/python"}, "python_exe has .*No closing quotation"),
+        ({"job_name": "team/run"}, "cannot have a '/'"),
+        ({"attach_to": "node1"}, "attach_to: a worker's address is tcp://HOST:PORT"),
         ({}, "Slurm job 7, which has only 1; ask for --nodes=2"),
     ],
 )

@@ -18,7 +18,13 @@ from rlmesh.errors import ConfigError
 from rlmesh.mesh.attach import Hosts, attach, attach_through
 from rlmesh.mesh.forking.handle import ForkServer, get_fork_server
 from rlmesh.mesh.kubernetes.options import parse_options
-from rlmesh.mesh.network import is_local, reachable_address, resolve, tcp_address
+from rlmesh.mesh.network import (
+    is_local,
+    reachable_address,
+    remove_dead_socket,
+    resolve,
+    tcp_address,
+)
 from rlmesh.mesh.processes import Cluster
 from rlmesh.mesh.shutdown import shut_down_patiently_at_exit
 from rlmesh.mesh.slurm.launcher import check_slurm, slurm_hosts
@@ -58,9 +64,14 @@ def start_fork_server(config: Config) -> ForkServer | None:
 
 
 def check_cluster(cluster: ClusterConfig, num_hosts: int) -> None:
-    """Raise ConfigError for a malformed address, a missing TorchStore or a bad option of a job."""
+    """Raise ConfigError for a bad address, a missing TorchStore or a bad option of a job."""
     for address in cluster.workers:
         is_local(address)
+        if cluster.gpu is not None and cluster.workers.count(address) > 1:
+            raise ConfigError(
+                f"cluster.workers repeats {address}, whose GPUs would count as those of several "
+                "hosts; list each worker once"
+            )
     if num_hosts > 1 and not store.is_installed():
         command = "pip install --no-deps torchstore==0.1.2 pygtrie"
         raise ConfigError(f"several hosts need TorchStore: {command}")
@@ -140,10 +151,14 @@ def serve(address: str, bind_to: str | None = None) -> None:
     It never returns.
     """
     address = reachable_address(address)
+    remove_dead_socket(address)
     if bind_to is not None:
         address += f"@{tcp_address(bind_to, resolve(address)[1])}"
     with _short_socket_folder():
-        run_worker_loop_forever(ca="trust_all_connections", address=address)
+        try:
+            run_worker_loop_forever(ca="trust_all_connections", address=address)
+        except ValueError as error:  # Monarch's type for an address that is taken, too
+            raise ConfigError(f"cannot listen at {address}: {error}") from None
 
 
 @contextlib.contextmanager

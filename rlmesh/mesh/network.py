@@ -5,8 +5,10 @@ can reach them. So each process uses the address from which its host reaches the
 """
 
 import contextlib
+import errno
 import ipaddress
 import socket
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -18,10 +20,10 @@ LOOPBACK = "127.0.0.1"
 
 def is_local(address: str) -> bool:
     """Tell whether only this machine can reach a worker's address. Refuse a malformed one."""
-    url = urlsplit(address)
-    if url.scheme == "ipc" and (url.path or url.netloc):
-        return True
     with contextlib.suppress(ValueError):
+        url = urlsplit(address)
+        if url.scheme == "ipc" and (url.path or url.netloc):
+            return True
         if url.scheme == "tcp" and url.hostname and url.port:
             return is_loopback(url.hostname)
     raise ConfigError(f"a worker's address is tcp://HOST:PORT or ipc:///PATH, not {address!r}")
@@ -81,6 +83,15 @@ def reachable_address(address: str) -> str:
         raise ConfigError(f"cannot listen at {address}: {error.strerror}") from None
     with connection:
         return tcp_address(connection.getsockname()[0], port)
+
+
+def remove_dead_socket(address: str) -> None:
+    """Remove the file that an earlier worker has left at ipc:///PATH, if nothing listens there."""
+    path = Path(address.removeprefix("ipc://"))
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        is_socket = address.startswith("ipc:///") and path.is_socket()
+        if is_socket and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            path.unlink()
 
 
 def _family(ip: str) -> socket.AddressFamily:

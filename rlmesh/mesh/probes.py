@@ -28,6 +28,13 @@ class Survey(NamedTuple):
     problems: list[str]
 
 
+class Device(NamedTuple):
+    """One device of a host."""
+
+    name: str
+    free_bytes: int | None  # None for a CPU
+
+
 def versions() -> dict[str, str | None]:
     """Return what must be the same on every host. Two checkouts may have one version number."""
     digest = hashlib.sha256()
@@ -70,23 +77,26 @@ class LinkActor(Actor):
     """
 
     @endpoint
-    async def claim(self, gpu: int | None) -> str | Exception:
-        """Take the device, and return its name."""
+    async def claim(self, gpu: int | None) -> Device | Exception:
+        """Take the device, and describe it as it was before."""
         import torch
 
-        from rlmesh.kernels import devices
+        from rlmesh.kernels import devices, nvidia
 
         self._device = torch.device("cpu")
         if gpu is None:
-            return "CPU"
+            return Device("CPU", None)
         if gpu >= torch.accelerator.device_count():
             return LookupError(f"torch finds {torch.accelerator.device_count()} devices")
+        module = torch.get_device_module(devices.accelerator())
         try:
+            is_nvidia = nvidia.is_present()
+            free_bytes = nvidia.free_bytes(gpu) if is_nvidia else module.mem_get_info(gpu)[0]
             self._device = devices.claim(gpu)
             torch.zeros(1, device=self._device)
         except RuntimeError as error:
             return error
-        return str(torch.get_device_module(self._device).get_device_name(gpu))
+        return Device(module.get_device_name(gpu), free_bytes)
 
     @endpoint
     async def all_reduce(

@@ -15,7 +15,8 @@ from rlmesh.kernels.devices import backend as device_backend
 from rlmesh.mesh import probes
 from rlmesh.mesh.hosts import open_cluster
 from rlmesh.mesh.processes import Cluster, Endpoint, Processes
-from rlmesh.placement.hardware import Hardware
+from rlmesh.placement.hardware import GIB
+from rlmesh.placement.placement import Placement
 from rlmesh.placement.roles import all_device_slots
 from rlmesh.run.plan import Plan
 
@@ -34,7 +35,7 @@ async def check_hosts(plan: Plan) -> None:
     try:
         async with open_cluster(plan.config, scratch) as cluster:
             names = await _survey(cluster, _model_files(plan))
-            await _try_links(cluster, plan.placement.hardware, names)
+            await _try_links(cluster, plan.placement, names)
     except RunError as error:
         raise RunError(f"{error}\nThe logs are in {scratch}") from None
     shutil.rmtree(scratch, ignore_errors=True)
@@ -105,8 +106,9 @@ async def _survey_host(cluster: Cluster, host: int, files: list[Path]) -> probes
         await process.stop()
 
 
-async def _try_links(cluster: Cluster, hardware: Hardware, names: list[str]) -> None:
+async def _try_links(cluster: Cluster, placement: Placement, names: list[str]) -> None:
     """Start a rank on every device, add up over them all, and read weights between the hosts."""
+    hardware = placement.hardware
     slots = all_device_slots(hardware)
     labels = [names[host] + ("" if gpu is None else f", device {gpu}") for host, gpu in slots]
     async with AsyncExitStack() as stack:
@@ -119,8 +121,11 @@ async def _try_links(cluster: Cluster, hardware: Hardware, names: list[str]) -> 
         )
         _raise_errors(labels, found, "it cannot be used")
         for host, name in enumerate(names):
-            kinds = Counter(k for slot, k in zip(slots, found, strict=True) if slot.host == host)
+            pairs = zip(slots, found, strict=True)
+            kinds = Counter(device.name for slot, device in pairs if slot.host == host)
             logger.info(f"{name}: {', '.join(f'{n} x {kind}' for kind, n in kinds.items())}")
+        planned = placement.planned_bytes()
+        _check_memory(labels, found, [planned[slot] for slot in slots])
 
         if len(slots) > 1:
             backend = device_backend(hardware.device)
@@ -136,6 +141,18 @@ async def _try_links(cluster: Cluster, hardware: Hardware, names: list[str]) -> 
 
         if len(names) > 1:
             await _read_in_a_ring(ranks, actors[:: len(slots) // len(names)], names)
+
+
+def _check_memory(labels: list[str], devices: list[probes.Device], planned: list[int]) -> None:
+    """Raise RunError for each GPU that is too full. The plan knows only `cluster.gpu`."""
+    _raise_any(
+        [
+            f"{label}: {size / GIB:.1f} GiB are planned, but this {name} has "
+            f"{free_bytes / GIB:.1f} free; correct cluster.gpu, or {_MEMORY_ADVICE}"
+            for label, (name, free_bytes), size in zip(labels, devices, planned, strict=True)
+            if free_bytes is not None and size > free_bytes
+        ]
+    )
 
 
 async def _read_in_a_ring(ranks: Processes, actors: list[Any], names: list[str]) -> None:

@@ -83,12 +83,30 @@ def parse_options(given: dict[str, Any]) -> Options:
                 f"cluster.options.volumes has {path!r} for a key, which must be an absolute "
                 'path, as in {"/shared": "my-claim"}'
             )
+    template = options.pod_template
+    if not (template is None or isinstance(template, dict) or hasattr(template, "to_dict")):
+        raise ConfigError(
+            f'cluster.options.pod_template={template!r} must be {{"spec": ...}}, or a '
+            "V1PodTemplateSpec"
+        )
+    _check_patch(options.pod_patch)
     if (spec := options.image_spec) is not None:
         values = asdict(spec) if is_dataclass(spec) and not isinstance(spec, type) else spec
         if not isinstance(values, dict) or values.get("image") is None:
             raise ConfigError(f'cluster.options.image_spec={spec!r} must be {{"image": ...}}')
         options.image_spec = _parse(ImageSpec, values, "cluster.options.image_spec")
     return options
+
+
+def _check_patch(patch: dict[str, Any]) -> None:
+    """Check the form of the part that the launcher reads. The API server checks the rest."""
+    spec = patch.get("spec", {})
+    containers = spec.get("containers", []) if isinstance(spec, dict) else None
+    if not (isinstance(containers, list) and all(isinstance(one, dict) for one in containers)):
+        raise ConfigError(
+            f"cluster.options.pod_patch has the spec {spec!r}; write it as in "
+            '{"spec": {"containers": [{"name": "worker", ...}]}}'
+        )
 
 
 def _parse(group: type[_Group], values: dict[str, Any], name: str) -> _Group:

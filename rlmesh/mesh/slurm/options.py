@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 import shlex
 import sys
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from pathlib import Path
 
 from pydantic import IPvAnyAddress
@@ -13,10 +15,12 @@ from rlmesh.config.fields import check_ranges, with_declared_types
 from rlmesh.config.ranges import NonBlankText, NonNegativeFloat, Port, PositiveInt
 from rlmesh.config.schema import ClusterConfig
 from rlmesh.errors import ConfigError, suggest
+from rlmesh.mesh.network import is_local
 
 logger = logging.getLogger(__name__)
 
 _PYTHON = shlex.quote(sys.executable)
+_BARE_FLAG = re.compile(r"--[\w-]+|-\w")  # one that has no value yet
 _GATEWAY_PORT = 22222  # Monarch's default
 _WARNING_S = 120  # how long before its time limit a submitted job gets SIGTERM
 
@@ -66,11 +70,26 @@ def parse_options(cluster: ClusterConfig) -> Options:
     options = with_declared_types(Options(**given), "cluster.options.")
     check_ranges(options, "cluster.options.")
     for argument in options.slurm_args:
+        _check_quotes("slurm_args", argument)
+    _check_quotes("python_exe", str(options.python_exe))
+    if "/" in options.job_name:
+        raise ConfigError(
+            f"cluster.options.job_name={options.job_name!r} cannot have a '/', as it is part of "
+            "the log's file name"
+        )
+    if options.attach_to is not None:
         try:
-            shlex.split(argument, comments=True)
-        except ValueError as error:
-            raise ConfigError(f"cluster.options.slurm_args has {argument!r}: {error}") from None
+            is_local(options.attach_to)
+        except ConfigError as error:
+            raise ConfigError(f"cluster.options.attach_to: {error}") from None
     return options
+
+
+def _check_quotes(option: str, words: str) -> None:
+    try:
+        shlex.split(words, comments=True)
+    except ValueError as error:
+        raise ConfigError(f"cluster.options.{option} has {words!r}: {error}") from None
 
 
 def sbatch_arguments(options: Options, num_nodes: int, log_folder: Path) -> list[str]:
@@ -95,9 +114,12 @@ def sbatch_arguments(options: Options, num_nodes: int, log_folder: Path) -> list
     arguments.append("--no-requeue")  # a driver does not take new hosts in place of lost ones
     if options.exclusive:
         arguments.append("--exclusive")
-    for argument in options.slurm_args:
+    for before, argument in pairwise(("", *options.slurm_args)):
         if argument.startswith("-"):
             arguments += shlex.split(argument, comments=True)
+        elif _BARE_FLAG.fullmatch(before):
+            # Joined to its flag, as sbatch would take a word that no flag needs for the script.
+            arguments[-1] += f"={argument}" if before.startswith("--") else argument
         else:
             logger.info(f"{argument!r} in cluster.options.slurm_args is no flag, and is left out.")
     return arguments

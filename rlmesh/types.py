@@ -13,6 +13,8 @@ Message = dict[str, Any]
 Metrics = dict[str, float | int | None]
 Finish = Literal["stop", "length", "turns", "error"]
 
+WEIGHTS_DIGEST = "weights_digest"  # the one metric that is a checksum, and so is never drawn
+
 
 def normalize_name(name: object) -> str:
     """Normalize a column's name: ignore case, and treat spaces, hyphens and underscores alike."""

@@ -101,6 +101,8 @@ def test_each_sinks_own_files_hold_the_rewards(run):
     assert [make_ndarray(e.tensor_proto).item() for e in events] == pytest.approx(rewards)
     [record] = run[0].glob("wandb/offline-run-*/*.wandb")
     assert all(json.dumps(reward).encode()[:12] in record.read_bytes() for reward in rewards)
+    assert all(line["weights_digest"] for line in lines(run[0] / "metrics.jsonl")[1:])
+    assert b"weights_digest" not in record.read_bytes()
     [archive] = run[0].parent.glob(".clearml/cache/offline/*.zip")
     batches = map(json.loads, zipfile.ZipFile(archive).read("metrics.jsonl").splitlines())
     assert [e["value"] for batch in batches for e in batch if e["variant"] == "reward"] == rewards

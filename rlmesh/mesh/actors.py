@@ -21,6 +21,7 @@ from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.state_dict import sharded_state_dict, trainable_only
 from rlmesh.store.checkpoints import Checkpoint, Files, changed_files
+from rlmesh.trainer.digest import WeightsDigest
 from rlmesh.trainer.reference import Reference
 from rlmesh.trainer.trainer import Microbatch, Trainer
 from rlmesh.types import (
@@ -113,6 +114,7 @@ class TrainerActor(_RankActor):
         self.trainer = Trainer(decoder, placement.trainer, placement.algorithm)
         on_gpu = decoder.kernels.fused and not placement.trainer.offload_optimizer
         self.publisher = Publisher(decoder, assignment.transfer, on_gpu, placement.num_versions)
+        self.digest = WeightsDigest(decoder)
         self.checkpointer = RankCheckpointer(self.trainer, self.publisher)
         _process_checkpointer.set_result(self.checkpointer)
 
@@ -163,6 +165,10 @@ class TrainerActor(_RankActor):
             # Otherwise the step's time would be counted towards the next phase.
             torch.accelerator.synchronize()
         return result
+
+    @endpoint
+    async def digest_part(self) -> int:
+        return self.digest.part()
 
     @endpoint
     async def refresh(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rlmesh.console import printable
 from rlmesh.timing import PHASES
-from rlmesh.types import Metrics
+from rlmesh.types import WEIGHTS_DIGEST, Metrics
 
 Runs = Mapping[str, Sequence[Metrics]]  # each run's lines of metrics, by its name
 Changes = Mapping[str, Mapping[int, str]]  # the settings that changed, by run and by step
@@ -51,7 +51,8 @@ def curve_names(runs: Runs) -> tuple[list[str], list[str]]:
     """Return the names of the main metrics, and of the other ones that can be drawn."""
     lines = (line for metrics in runs.values() for line in metrics)
     names = dict.fromkeys(key for line in lines for key, value in line.items() if _is_number(value))
-    drawn = [name for name in names if name != "step" and not name.endswith("_started")]
+    drawn = [name for name in names if name not in ("step", WEIGHTS_DIGEST)]
+    drawn = [name for name in drawn if not name.endswith("_started")]
     drawn = [name for name in drawn if not name.split("/")[0].endswith("_stderr")]
     untimed = [name for name in drawn if "second" not in name.split("/")[0]]
     main = [name for prefix in _MAIN_PREFIXES for name in untimed if name.startswith(prefix)]

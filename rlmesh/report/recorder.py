@@ -23,7 +23,7 @@ from rlmesh.store.checkpoints import Checkpoint
 from rlmesh.store.episode_log import first_line
 from rlmesh.store.folder import RunFolder, is_evaluated
 from rlmesh.store.resuming import Identity
-from rlmesh.types import Evaluation, Metrics
+from rlmesh.types import WEIGHTS_DIGEST, Evaluation, Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -175,7 +175,7 @@ class Recorder:
         """Write the last line of metrics, send its `added` part to the sinks, update the page."""
         self.folder.write_metrics(self.metrics[-1])
         for sink in self._sinks:
-            sink.send(added)
+            sink.send({name: value for name, value in added.items() if name != WEIGHTS_DIGEST})
         if time.perf_counter() >= self._next_page_s:
             self.write_page()
 

@@ -15,7 +15,7 @@ from rlmesh.rollout.retiring import current_streaks, retired_metrics, streaks_af
 from rlmesh.run.plan import Plan
 from rlmesh.serving.meshes import Meshes
 from rlmesh.steps import Batch, EvaluatedSet, StepLog
-from rlmesh.types import Evaluation, Progress
+from rlmesh.types import WEIGHTS_DIGEST, Evaluation, Progress
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +111,7 @@ class Loop:
             streaks_after(log.batch, tasks[one.task], one, self._pass_reward) for one in log.streaks
         )
         line |= retired_metrics(tasks, streaks)
+        line[WEIGHTS_DIGEST] = self._versions.digest
         self.recorder.record_step(line, log.batch.episodes, log.last_step)
         idle_steps = 0 if log.has_updated else self.progress.idle_steps + bool(log.batch.groups)
         unfinished = log.batch.unfinished or ()

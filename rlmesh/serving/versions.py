@@ -6,6 +6,7 @@ from collections import Counter
 from rlmesh.errors import RunError
 from rlmesh.mesh.processes import Endpoint
 from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.trainer.digest import combine
 from rlmesh.weights.transfer import PublishedShard
 
 
@@ -15,6 +16,7 @@ class WeightVersions:
     def __init__(self, trainer: RoleMesh, num_versions: int) -> None:
         self.kept: dict[int, list[PublishedShard]] = {}  # between hosts, these may be deltas
         self.newest = 0
+        self.digest = 0  # of the master weights that were last published
         self.sent_bytes = 0  # the total that has been packed for other hosts
         self._trainer = trainer
         self._num_versions = num_versions
@@ -35,6 +37,7 @@ class WeightVersions:
         It blocks while a generator is reading a version that this one evicts. The end of that
         generator's `load` frees it. Where nothing samples, and no version is kept, it only counts.
         """
+        self.digest = combine(await self._trainer.call(lambda actor: actor.digest_part))
         if not self._num_versions:
             await self._trainer.call(lambda actor: actor.refresh)  # for a checkpoint
             self.newest = version

@@ -260,6 +260,30 @@ def test_a_changed_rate_lasts_until_the_configs_own_is_changed(capsys):
     assert open_folder(runs.format_1()) is None
 
 
+def test_a_resumed_run_keeps_its_microbatch_tokens_unless_it_is_given_others(capsys):
+    def resumed_with(microbatch_tokens):
+        config = runs.format_1()
+        config.trainer.microbatch_tokens = microbatch_tokens
+        open_folder(config)
+        return record()["config"]["trainer"]["microbatch_tokens"], capsys.readouterr().err
+
+    file = Path("run/config.json")  # as if it had begun on a GPU
+    file.write_text(file.read_text().replace('_tokens": 1024', '_tokens": 16384'))
+    assert make_plan(runs.format_1()).placement.trainer.microbatch_tokens == 16384
+    assert resumed_with(None) == resumed_with(16384) == (16384, "")
+    tokens, warning = resumed_with(64)
+    assert tokens == 64
+    assert "microbatch_tokens=64 is not the run's 16384, so from step 3 on its bits may" in warning
+    assert resumed_with(None) == (64, "")
+
+
+def test_a_run_without_a_checkpoint_leaves_no_microbatch_tokens_to_the_next():
+    config = replace(runs.format_1(), out="new")
+    config.trainer.microbatch_tokens = 64
+    open_folder(config)
+    assert make_plan(replace(runs.format_1(), out="new")).config.trainer.microbatch_tokens == 1024
+
+
 def test_a_change_is_undone_with_its_steps_and_kept_before_the_first(capsys):
     open_folder(runs.format_1(), 2, 0.3, 0, None)
     shutil.rmtree("run/checkpoints/step-2")

@@ -186,7 +186,8 @@ class TrainerConfig:
     offload_optimizer: bool = False
     # The gradient is clipped to this norm.
     max_grad_norm: PositiveFloat = 1.0
-    # The most tokens in a forward pass. None is 16,384, or 1,024 on a CPU.
+    # The most tokens in a forward pass. None is 16,384, or 1,024 on a CPU, or in a resumed run
+    # the value that it had.
     microbatch_tokens: PositiveInt | None = None
     # Recompute activations in the backward pass. None does so if memory is short.
     recompute: bool | None = None

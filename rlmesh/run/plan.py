@@ -46,7 +46,7 @@ from rlmesh.run.policy_spec import (
     with_weights,
 )
 from rlmesh.run.teacher import check_images, fetch_teacher, open_teacher
-from rlmesh.store.folder import check_out, recorded_config
+from rlmesh.store.folder import check_out, recorded_config, resumed_microbatch_tokens
 from rlmesh.store.requeue import folder_in_job
 
 logger = logging.getLogger(__name__)
@@ -100,6 +100,8 @@ def make_plan(config: Config, dry_run: bool = False) -> Plan:
     check_out(config.out)
     check_sinks(config.report.sinks)
     config.chat.date = config.chat.date or _start_date(config.out)
+    if config.trainer.microbatch_tokens is None:
+        config.trainer.microbatch_tokens = resumed_microbatch_tokens(config.out)
     return _plan(config, uses_reference(config.algorithm), dry_run)
 
 

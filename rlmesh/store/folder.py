@@ -89,6 +89,15 @@ def recorded_config(out: str | Path | None) -> dict[str, Any]:
     return {}
 
 
+def resumed_microbatch_tokens(out: str | Path | None) -> int | None:
+    """Return the `trainer.microbatch_tokens` of the run in `out`, if it has steps to go on from."""
+    if out is None or not Checkpoints(Path(out).expanduser()).paths():
+        return None
+    trainer = recorded_config(out).get("trainer")
+    tokens = trainer.get("microbatch_tokens") if isinstance(trainer, dict) else None
+    return tokens if isinstance(tokens, int) and tokens > 0 else None
+
+
 def _lock(file: IO[bytes], out: str | Path | None, kind: int) -> None:
     """Lock a run's episodes.jsonl until it is closed. A live run holds that lock exclusively."""
     if not try_lock(file, kind):
@@ -320,6 +329,12 @@ class RunFolder:
 
         listed = ", ".join(f"{name}={new} (was {old})" for name, (old, new) in changed.items())
         logger.info(f"Resuming after step {step}" + (f", with {listed}" if listed else ""))
+        if checkpoint and "trainer.microbatch_tokens" in changed:
+            old, new = changed["trainer.microbatch_tokens"]
+            logger.warning(
+                f"trainer.microbatch_tokens={new} is not the run's {old}, so from step {step + 1} "
+                "on its bits may differ from those of an unbroken run"
+            )
         if comparison.task_changes:
             logger.warning(f"going on with a changed task: {'; '.join(comparison.task_changes)}")
         position = checkpoint.progress.position if checkpoint else ()

@@ -209,6 +209,29 @@ def test_a_reference_beside_one_generator_shrinks_no_others_cache(tmp_path):
     assert cache_tokens() == [alone, alone]
 
 
+def test_a_plan_warns_of_idle_hosts_and_of_tensor_parallelism_between_hosts(tmp_path, caplog):
+    config = without_weights(registered()["rl_grpo_qwen3_4b"](), tmp_path)
+
+    def warnings(**cluster):
+        caplog.clear()
+        config.cluster = replace(config.cluster, **cluster)
+        make_plan(config, dry_run=True)
+        return "\n".join(caplog.messages)
+
+    assert "host" not in warnings()
+    assert "1 of the 3 hosts have no role" in warnings(launcher="slurm", hosts=3)
+    assert "group of generator0 spans hosts" in warnings(hosts=8, gpus_per_host=1)
+    config.reference.replicas, config.algorithm.kl = 2, 0
+    assert "reference.replicas has no effect" in warnings()
+
+
+def test_a_cluster_run_that_names_no_gpu_and_does_not_fit_is_told_to_name_one(tmp_path):
+    config = without_weights(on_one_node("Qwen/Qwen3-8B"), tmp_path, num_hidden_layers=400)
+    config.cluster = ClusterConfig(launcher="slurm")
+    with pytest.raises(rlmesh.ConfigError, match=r"name them in cluster\.gpu"):
+        check_fits(make_plan(config, dry_run=True).placement)
+
+
 def test_an_episode_of_131072_tokens_of_qwen3_8b_fits_on_a_node_with_sharded_activations(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
     config = without_weights(on_one_node("Qwen/Qwen3-8B"), tmp_path, rope_scaling=yarn)

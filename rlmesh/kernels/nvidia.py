@@ -52,9 +52,18 @@ def allocate_shared(num_bytes: int) -> tuple[Tensor, bytes]:
     return _as_tensor(pointer, num_bytes), handle_bytes
 
 
-def can_read(reader: int, owner: int) -> bool:
-    """Tell whether the kernels of one GPU can read the memory of another, or of the same."""
-    return reader == owner or torch.cuda.can_device_access_peer(reader, owner)
+def has_peer_atomics(gpu: int, peer: int) -> bool:
+    """Tell whether one GPU's atomic operations work on another's memory, as over NVLink.
+
+    Over PCIe they do not, even where the memory can be read.
+    """
+    from cuda.bindings import runtime
+
+    if gpu == peer:
+        return True
+    attribute = runtime.cudaDeviceP2PAttr.cudaDevP2PAttrNativeAtomicSupported
+    status, is_supported = runtime.cudaDeviceGetP2PAttribute(attribute, gpu, peer)
+    return not status and bool(is_supported)
 
 
 def map_shared(handle_bytes: bytes, num_bytes: int, owner: int) -> Tensor:
@@ -69,7 +78,8 @@ def map_shared(handle_bytes: bytes, num_bytes: int, owner: int) -> Tensor:
     handle = runtime.cudaIpcMemHandle_t()
     ctypes.memmove(handle.getPtr(), handle_bytes, len(handle_bytes))
     flags = runtime.cudaIpcMemLazyEnablePeerAccess
-    with torch.cuda.device(reader if can_read(reader, owner) else owner):
+    can_read = reader == owner or torch.cuda.can_device_access_peer(reader, owner)
+    with torch.cuda.device(reader if can_read else owner):
         return _as_tensor(_checked(runtime.cudaIpcOpenMemHandle(handle, flags)), num_bytes)
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlmesh.kernels.nvidia import can_read
+from rlmesh.kernels.nvidia import has_peer_atomics
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +56,12 @@ class SymmetricGather:
             return values
 
         places = on_all_ranks((os.uname().nodename, device.index))
-        is_reachable = all(
-            host == os.uname().nodename and can_read(device.index, index) for host, index in places
+        is_on = os.environ.get(_SWITCH) != "0" and os.environ.get("NCCL_P2P_DISABLE") != "1"
+        is_reachable = all(  # the barrier is a compare-and-swap on each peer's memory
+            host == os.uname().nodename and has_peer_atomics(device.index, index)
+            for host, index in places
         )
-        if not all(on_all_ranks(is_reachable and os.environ.get(_SWITCH) != "0")):
+        if not all(on_all_ranks(is_on and is_reachable)):
             return None
         gather = None
         problem = None

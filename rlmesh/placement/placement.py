@@ -112,7 +112,8 @@ class Placement:
             for slot in role.device_slots:
                 planned[slot] += self.rank_bytes_of(role)
         if self.hardware.hosts == 1 and not self.trainer.offload_optimizer:
-            # A generator rank needs a CUDA context on each other GPU that it copies weights from.
+            # Without peer access, which a plan cannot know of, a generator rank needs a CUDA
+            # context on each other GPU that it copies weights from.
             readers = [slot for role in self.roles_of("generator") for slot in role.device_slots]
             for slot in self._trainer_slots:
                 planned[slot] += _CUDA_CONTEXT_BYTES * sum(reader != slot for reader in readers)
@@ -141,6 +142,23 @@ class Placement:
             memory = f"{planned / GIB:.1f} GiB planned, {self.free_bytes(slot) / GIB:.1f} free"
             lines.append(f"  {self._device_name(slot)}: {memory}")
         return "\n".join(lines)
+
+    def warnings(self) -> list[str]:
+        """Return what will work, but wastes hosts or time."""
+        warnings = []
+        num_idle = self.hardware.hosts - len({slot.host for slot in self.planned_bytes()})
+        if num_idle:
+            warnings.append(
+                f"{num_idle} of the {self.hardware.hosts} hosts have no role at the start; raise "
+                "trainer.dp or generator.replicas to use them"
+            )
+        warnings += [
+            f"a tensor-parallel group of {role.name} spans hosts, so every layer waits for the "
+            "network; choose a tp that divides a host's GPUs"
+            for role in self.roles
+            if role.tp_spans_hosts
+        ]
+        return warnings
 
     def devices_of(self, role: Role) -> str:
         """Name the role's devices, each once."""

@@ -36,6 +36,12 @@ class Role:
         """The name that all replicas of this role share."""
         return self.judge or self.kind
 
+    @property
+    def tp_spans_hosts(self) -> bool:
+        """Whether the ranks of any tensor-parallel group are on several hosts."""
+        hosts = [slot.host for slot in self.device_slots]
+        return any(host != hosts[rank - rank % self.sharding.tp] for rank, host in enumerate(hosts))
+
     def backend(self, device_type: str, ranks: Iterable[int]) -> str:
         """Choose the backend of a process group of these ranks.
 

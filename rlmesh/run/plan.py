@@ -169,6 +169,10 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
     }
     kinds = {kind for kind in starts if starts[kind]}
     placement = plan_placement(sized, spec, hardware, prompt_tokens, judges.models, kinds, teacher)
+    for warning in placement.warnings():
+        logger.warning(warning)
+    if config.reference.replicas > 1 and trains and not with_reference:
+        logger.warning("reference.replicas has no effect, as this run has no reference")
     if not dry_run:
         _check_fits(placement)
         _check_device(placement, config)

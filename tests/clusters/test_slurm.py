@@ -246,7 +246,9 @@ def test_a_run_in_sbatch_goes_on_after_time_limits_with_the_same_bits(slurm, sub
 
     # Then the limit itself comes with no time to spare, and someone else requeues the job.
     job.until("step 4/6")
-    job.update("EndTime=now+2")
+    # A limit that has passed already, as before any other Slurm might find time for its warning.
+    wait_until(lambda: slurm.show(job.id)["RunTime"] > "00:01:00", 300)
+    job.update("TimeLimit=1")
     job.finish("TIMEOUT")
     slurm.run("scontrol", "requeue", job.id)
     job.update("TimeLimit=60")

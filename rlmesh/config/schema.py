@@ -281,6 +281,8 @@ class FaultsConfig:
     silence_s: HeartbeatTimeout = 30.0
     # A generator or the reference that spends this long in one call counts as hung.
     call_timeout_s: Timeout = 1800.0
+    # The trainer's ranks count as deadlocked if none of them advances in an update for this long.
+    deadlock_s: HeartbeatTimeout = 300.0
 
 
 @dataclass(slots=True, kw_only=True)

@@ -17,6 +17,7 @@ from rlmesh.errors import RunError
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.mesh.assignment import RankAssignment
 from rlmesh.mesh.checkpointer import RankCheckpointer
+from rlmesh.mesh.progress import process_progress
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import load_weights
 from rlmesh.models.state_dict import sharded_state_dict, trainable_only
@@ -117,6 +118,10 @@ class TrainerActor(_RankActor):
         self.digest = WeightsDigest(decoder)
         self.checkpointer = RankCheckpointer(self.trainer, self.publisher)
         _process_checkpointer.set_result(self.checkpointer)
+        if decoder.ranks.world.size > 1:
+            # Not the layers themselves, as recomputation calls only their parts again.
+            modules = [module for layer in decoder.layers for module in layer.children()]
+            process_progress.follow(modules, on_cpu=decoder.device.type == "cpu")
 
     @endpoint
     async def changed_files(self, folder: Path, files: Files) -> list[str]:
@@ -131,11 +136,12 @@ class TrainerActor(_RankActor):
         self, microbatches: list[Microbatch] | None, sampling: Sampling, version: int | None
     ) -> list[list[TokenScores]]:
         """Score the micro-batches with the master weights, or with a published `version`."""
-        microbatches = self._broadcast_in_tp_group(microbatches)
-        if version is None:
-            return self.trainer.logprobs(microbatches, sampling)
-        with self.trainer.using_weights(self.publisher.copy_of(version)):
-            return self.trainer.logprobs(microbatches, sampling)
+        with process_progress.in_update():
+            microbatches = self._broadcast_in_tp_group(microbatches)
+            if version is None:
+                return self.trainer.logprobs(microbatches, sampling)
+            with self.trainer.using_weights(self.publisher.copy_of(version)):
+                return self.trainer.logprobs(microbatches, sampling)
 
     @endpoint
     async def forward_backward(
@@ -152,18 +158,20 @@ class TrainerActor(_RankActor):
         """
         if not accumulate:
             self.trainer.zero_grad()
-        microbatches = self._broadcast_in_tp_group(microbatches)
-        results = self.trainer.forward_backward(microbatches, sampling, size, loss)
+        with process_progress.in_update():
+            microbatches = self._broadcast_in_tp_group(microbatches)
+            results = self.trainer.forward_backward(microbatches, sampling, size, loss)
         if loss is not None and loss.error is not None:
             return loss.error
         return results
 
     @endpoint
     async def optim_step(self, lr: float) -> OptimStepResult:
-        result = self.trainer.optim_step(lr)
-        if self.decoder.device.type != "cpu":
-            # Otherwise the step's time would be counted towards the next phase.
-            torch.accelerator.synchronize()
+        with process_progress.in_update():
+            result = self.trainer.optim_step(lr)
+            if self.decoder.device.type != "cpu":
+                # Otherwise the step's time would be counted towards the next phase.
+                torch.accelerator.synchronize()
         return result
 
     @endpoint

@@ -14,6 +14,7 @@ from monarch.actor import Actor, endpoint
 
 from rlmesh.mesh import network
 from rlmesh.mesh.forking.preload import OBSTACLE_VARIABLE
+from rlmesh.mesh.progress import ProgressReport, process_progress
 from rlmesh.mesh.rendezvous import Rendezvous
 from rlmesh.weights.store import import_torchstore
 
@@ -95,3 +96,7 @@ class HeartbeatActor(Actor):
     @endpoint
     async def heartbeat(self) -> None:
         return None
+
+    @endpoint
+    async def progress(self) -> ProgressReport:
+        return process_progress.report()

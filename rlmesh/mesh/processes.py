@@ -20,6 +20,7 @@ from rlmesh.config.schema import FaultsConfig
 from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.bootstrap import HeartbeatActor, pid_namespace, prepare_process
 from rlmesh.mesh.forking.handle import ForkServer
+from rlmesh.mesh.progress import ProgressReport
 from rlmesh.mesh.rendezvous import Rendezvous
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 Endpoint = Callable[[Any], Any]  # picks an actor's endpoint, as `lambda actor: actor.start` does
 
 _HEARTBEAT_INTERVAL_S = 0.5
+_PROGRESS_CHECKS = 10  # in `faults.deadlock_s`
 _STOP_TIMEOUT_S = 30  # Monarch takes 20 s to kill a process that is frozen
 _OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "memoryerror", "memoryallocation")
 
@@ -74,7 +76,7 @@ class Processes:
         self.proc_meshes = [self._spawn_procs(host, n, uses_store) for host, n in counts.items()]
         self._oom_kills_at_start = _count_oom_kills()
         self._heartbeat_actors = self.spawn(HeartbeatActor)
-        self._watchdog = asyncio.create_task(self._watch())
+        self._watchdogs = [asyncio.create_task(self._watch())]
 
     @property
     def first_process(self) -> ProcMesh:
@@ -147,9 +149,14 @@ class Processes:
         await self.call(self._heartbeat_actors, lambda actor: actor.freeze_heap, lambda _: ())
         self.is_started = True
 
+    def watch_for_deadlock(self) -> None:
+        """From now on, fail if the ranks stand still in an update for `faults.deadlock_s`."""
+        self._watchdogs.append(asyncio.create_task(self._watch_progress()))
+
     async def stop(self) -> None:
         """End the processes. Calls that are waiting, and any later ones, raise a `Fault`."""
-        self._watchdog.cancel()
+        for watchdog in self._watchdogs:
+            watchdog.cancel()
         # Kill them, as Monarch would wait for one that is busy. But a worker host crashes if it has
         # to report a dead process to a driver that has left, so there only failed ones are killed.
         if self._cluster.is_local or self.failure.done():
@@ -251,6 +258,27 @@ class Processes:
             elif self.is_started and not heartbeat.done() and silent_s >= max_silence_s:
                 self._fail(self._fault(f"was silent for faults.silence_s={max_silence_s:g}"))
 
+    async def _watch_progress(self) -> None:
+        """Set `failure` when so many checks in a row find a rank in an update, and none advancing.
+
+        It sleeps between two checks, and ends at any failure or when `stop` cancels it. A rank
+        that does not answer is left to `_watch`.
+        """
+        deadlock_s = self._cluster.faults.deadlock_s
+        num_stalled = 0
+        while not self.failure.done():
+            await asyncio.sleep(deadlock_s / _PROGRESS_CHECKS)
+            reports: list[ProgressReport] = []
+            if self.calls:
+                with contextlib.suppress(Exception):  # `_check_call` has dealt with it
+                    asking = self._send_to_heartbeat_actors(lambda actor: actor.progress)
+                    reports = await asyncio.shield(asking)
+            is_waiting = any(report.is_in_update for report in reports)
+            has_advanced = any(report.has_advanced for report in reports)
+            num_stalled = num_stalled + 1 if is_waiting and not has_advanced else 0
+            if num_stalled == _PROGRESS_CHECKS:
+                self._fail(self._deadlock_fault(reports))
+
     async def _find_local_processes(self) -> None:
         identities = self._send_to_heartbeat_actors(lambda actor: actor.identify)
         for namespace, pid in await asyncio.shield(identities):
@@ -270,6 +298,16 @@ class Processes:
         if not self._cluster.is_local and "Killed(sig=9)" in monarch_report:
             return self._fault("died of SIGKILL, which Linux also sends for lack of host memory")
         return self._fault("died")
+
+    def _deadlock_fault(self, reports: list[ProgressReport]) -> Fault:
+        """Describe a deadlock, and write to the log where each rank stands."""
+        with contextlib.suppress(OSError), self.log_file.open("a") as log:
+            for rank, report in enumerate(reports):
+                log.write(f"Rank {rank} is deadlocked at (most recent call last):\n{report.stack}")
+        return Fault(
+            f"the {self.name}'s ranks are deadlocked, as none has advanced for "
+            f"faults.deadlock_s={self._cluster.faults.deadlock_s:g} (see {self.log_file})"
+        )
 
     def _fault(self, what_happened: str) -> Fault:
         return Fault(f"a process of the {self.name} {what_happened} (see {self.log_file})")

@@ -60,6 +60,8 @@ class RoleMesh:
 
         await self.call_each(lambda actor: actor.start, arguments)
         await self.processes.mark_started()
+        if self.role.kind == "trainer" and len(self._actors) > 1:
+            self.processes.watch_for_deadlock()
 
     async def call(self, endpoint: Endpoint, *arguments: Any) -> list[Any]:
         """Call every rank with the same arguments, and return the results by rank."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from rlmesh.config.flags import apply_flags
-from rlmesh.config.registry import load_config, registered
+from rlmesh.config.registry import load_config, registered, started_from
 from rlmesh.config.schema import Config
 from rlmesh.console import outlive_readers
 from rlmesh.errors import ConfigError, RunError
@@ -50,7 +50,8 @@ class ConfigCommand(NamedTuple):
         if options.dry_run:
             self.dry_run(config)
         else:
-            self.run(config)
+            with started_from(options.config):
+                self.run(config)
 
 
 def exit_status(command: Callable[[], None]) -> int:

@@ -28,6 +28,7 @@ COMMANDS = (
     "-m rlmesh.train",
     "-m rlmesh.eval",
     "-m rlmesh.export",
+    "-m rlmesh.replay",
     "-m rlmesh.scale",
     "-m rlmesh.worker",
     "-m rlmesh.doctor",

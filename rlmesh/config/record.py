@@ -1,4 +1,4 @@
-"""Convert a config to JSON data, and compare two such records."""
+"""Convert a config to JSON data and back, and compare two such records."""
 
 import math
 import os
@@ -6,6 +6,8 @@ from collections.abc import Sized
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from rlmesh.config.fields import with_declared_types
+from rlmesh.config.schema import Config
 from rlmesh.config.task import Task, is_list_of_files
 
 
@@ -32,6 +34,24 @@ def as_json(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return getattr(value, "__name__", repr(value))
+
+
+def settings_from_json(record: dict[str, Any]) -> Config:
+    """Return a recorded config without its task and its functions, of which only names are known.
+
+    A setting that the record lacks has its default, and one that this release lacks is dropped.
+    """
+
+    def fill(group: Any, values: dict[str, Any]) -> None:
+        for name in {field.name for field in fields(group)} & values.keys():
+            if is_dataclass(getattr(group, name)):
+                fill(getattr(group, name), values[name])
+            elif name not in ("task", "advantage", "loss"):
+                setattr(group, name, values[name])
+
+    config = Config(model="")
+    fill(config, record)
+    return with_declared_types(config)
 
 
 def _describe_data(data: Any) -> Any:

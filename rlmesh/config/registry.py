@@ -3,7 +3,9 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +18,7 @@ from rlmesh.errors import ConfigError, describe_user_error, suggest
 
 _Arguments = ParamSpec("_Arguments")
 _registered: dict[str, Callable[..., Config]] = {}
+_source: ContextVar[dict[str, str] | None] = ContextVar("source", default=None)
 
 
 def register(function: Callable[_Arguments, Config]) -> Callable[_Arguments, Config]:
@@ -45,6 +48,11 @@ def registered(target: str = "") -> dict[str, Callable[..., Config]]:
     return dict(_registered)
 
 
+def is_shipped(name: str) -> bool:
+    """Tell whether one of rlmesh's own config functions has that name."""
+    return name in importlib.import_module("rlmesh.configs").__all__
+
+
 def load_config(target: str) -> Config:
     """Call the config function that `target` names, as NAME or as FILE.py:FUNCTION."""
     file, _, name = target.rpartition(":")
@@ -62,6 +70,23 @@ def load_config(target: str) -> Config:
     if not isinstance(config, Config):
         raise ConfigError(f"{name}() returned {type(config).__name__}, not an rlmesh.Config")
     return config
+
+
+@contextmanager
+def started_from(target: str) -> Iterator[None]:
+    """Note that any run which the block starts has the config that `target` names."""
+    file, _, name = target.rpartition(":")
+    target = f"{Path(file).resolve()}:{name}" if file else name
+    token = _source.set({"config": target, "directory": str(Path.cwd())})
+    try:
+        yield
+    finally:
+        _source.reset(token)
+
+
+def config_source() -> dict[str, str] | None:
+    """Return the command line's `config` and working `directory`, or None outside a command."""
+    return _source.get()
 
 
 def _functions_in(file: Path) -> dict[str, Callable[..., Config]]:

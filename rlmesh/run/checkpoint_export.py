@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -26,8 +25,8 @@ from rlmesh.run.policy_spec import open_policy, with_lora_and_precision, with_we
 from rlmesh.run.session_state import export_model
 from rlmesh.store.best import best_step
 from rlmesh.store.checkpoints import Checkpoints, check_format, read_checkpoint
+from rlmesh.store.history import read_metrics
 from rlmesh.trainer import state
-from rlmesh.types import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +125,7 @@ def _choose_step(run: Path, step: int | Literal["best"] | None, kept: list[int])
             raise ConfigError(f"{run} has not kept step {step}; {listed}")
         return step
 
-    metrics = _read_metrics(run)
+    metrics = read_metrics(run)
     best = best_step(metrics, kept)
     if best is None:
         raise ConfigError(f"no kept step of {run} has a held-out score; {listed}")
@@ -140,15 +139,6 @@ def _choose_step(run: Path, step: int | Literal["best"] | None, kept: list[int])
     if best == 0:
         logger.warning("no kept step scored better than the model that the run started from")
     return best
-
-
-def _read_metrics(run: Path) -> list[Metrics]:
-    """Return the lines of metrics.jsonl, without one that is being written."""
-    metrics = []
-    for text in (run / "metrics.jsonl").read_bytes().splitlines():
-        with suppress(ValueError):
-            metrics.append(json.loads(text))
-    return metrics
 
 
 def _open_starting_model(

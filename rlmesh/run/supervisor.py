@@ -52,6 +52,7 @@ class Supervisor:
         self.recorder = recorder
         self.scaler = Scaler(plan, recorder)
         self.last_step = self.config.steps  # of the present call of `Experiment.train`
+        self.saves_at_exit = True
         self._build_recipe = build_recipe
         self._folder = recorder.folder
         self._worker_pool = self._new_worker_pool()
@@ -178,7 +179,8 @@ class Supervisor:
         async with self._meshes.guard.lock:
             await self._cancel_callers()
         await loop.reset_recipe()
-        await self.saver.save_at_exit()
+        if self.saves_at_exit:
+            await self.saver.save_at_exit()
 
     async def stop(self) -> None:
         """Cancel the work in progress, and stop every process. This begins no checkpoint."""

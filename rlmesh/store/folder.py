@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rlmesh.config.record import as_json, differences
+from rlmesh.config.registry import config_source
 from rlmesh.config.schema import Config
 from rlmesh.durable import replace_text, sync
 from rlmesh.errors import ConfigError
@@ -150,6 +151,7 @@ class RunFolder:
                     "format_version": FORMAT_VERSION,
                     "config": as_json(config) | {"out": str(self.path)},
                     "model_folder": str(model.resolve()) if model.is_dir() else None,
+                    "source": config_source(),
                     "packages": package_versions(),
                     "identity": self.identity,
                     "former_identities": [],
@@ -322,6 +324,7 @@ class RunFolder:
         self.changed_lr = inherited.lr
         self.missing_rows = inherited.missing_rows
         self._record |= {
+            "source": self._record["source"] or earlier.get("source"),
             "former_identities": former_identities,
             "resumes": [*earlier["resumes"], resume],
             "changes": inherited.kept,

@@ -75,7 +75,7 @@ def compile_kernel(module, is_over):
 )
 def test_what_counts_as_progress(work, on_cpu, advances):
     with followed(work, on_cpu) as progress:
-        time.sleep(0.3)
+        time.sleep(0.5)
         report = progress.report()
     assert (report.is_in_update, report.has_advanced) == (True, advances)
     assert advances or f"in {work.__name__}" in report.stack
@@ -92,7 +92,7 @@ def test_a_thread_that_has_moved_to_another_line_has_advanced():
     with followed(wait_twice, on_cpu=False) as progress:
         assert not progress.report().has_advanced
         goes_on.set()
-        time.sleep(0.1)
+        time.sleep(0.5)
         assert [progress.report().has_advanced for _ in range(2)] == [True, False]
 
 

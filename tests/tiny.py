@@ -4,7 +4,7 @@ import logging
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from itertools import chain
+from itertools import chain, zip_longest
 from types import SimpleNamespace
 
 import numpy as np
@@ -209,6 +209,13 @@ def _own_microbatches(trainer, batch):
     return [batch[part] for part in shares[dp.rank]]
 
 
+def _in_order(trainer, own):
+    """Return all DP ranks' results, in the order of their micro-batches."""
+    ranks = trainer.decoder.ranks
+    by_rank = ranks.world.all_gather_object(own)[:: ranks.tp.size]
+    return [result for one in zip_longest(*by_rank) for result in one if result is not None]
+
+
 def backward(trainer, batch, reference, sampling, size=None):
     """Do on every rank what a session's driver does: leave a batch's whole, clipped gradient."""
     if reference is not None:
@@ -220,15 +227,14 @@ def backward(trainer, batch, reference, sampling, size=None):
     size = size or BatchSize(len(batch), sum(counts), max(counts))
     trainer.zero_grad()
     own = trainer.forward_backward(_own_microbatches(trainer, batch), sampling, size)
-    norm = trainer.optimizer.finish_gradient(trainer.config.max_grad_norm)
-    everyones = list(chain(*trainer.decoder.ranks.world.all_gather_object(own)))
-    results = [result for result in everyones if result.scores]
+    norm = trainer.optimizer.clip_gradient(trainer.config.max_grad_norm)
+    results = _in_order(trainer, own)
     return SimpleNamespace(
         trainer_logprobs=[s.logprobs for result in results for s in result.scores],
         logit_checksums=[s.logit_checksums for result in results for s in result.scores],
         loss=float(sum(result.loss for result in results)),
         kl=float(sum(result.kl for result in results)),
-        entropy=sum(result.entropy for result in everyones) / sum(counts),
+        entropy=sum(result.entropy for result in results) / sum(counts),
         clipped=sum(result.num_clipped for result in results) / sum(counts),
         norm=norm,
     )
@@ -244,8 +250,7 @@ def apply(trainer):
 def rescore(trainer, batch, sampling, weights):
     with trainer.using_weights(weights):
         own = trainer.logprobs(_own_microbatches(trainer, batch), sampling)
-    everyones = chain(*trainer.decoder.ranks.world.all_gather_object(own))
-    return [scores.logprobs for scores in chain(*everyones)]
+    return [scores.logprobs for scores in chain(*_in_order(trainer, own))]
 
 
 def output(tokens, logprob=-1.0):

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
+
+_CPU_VECTOR = 16  # elements
 
 
 class AdamWStep(NamedTuple):
@@ -31,13 +34,25 @@ class AdamWTensors(NamedTuple):
 def adamw(tensors: Sequence[AdamWTensors], step: AdamWStep) -> None:
     """Take the step with torch's fused kernel for a GPU or a CPU."""
     beta1, beta2 = step.betas
-    weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*tensors, strict=True))
+    # A CPU's kernel rounds differently after a tensor's last whole vector, so it is given none.
+    padded = [_in_whole_vectors(own) for own in tensors]
+    weights, grads, exp_avgs, exp_avg_sqs = map(list, zip(*padded, strict=True))
     steps_before = list(torch.full((len(tensors),), step.number - 1.0, device=weights[0].device))
     torch_adamw(
         weights, grads, exp_avgs, exp_avg_sqs, [], steps_before, fused=True, amsgrad=False,
         beta1=beta1, beta2=beta2, lr=step.lr, weight_decay=step.weight_decay, eps=step.eps,
         maximize=False,
     )  # fmt: skip
+    for own, stepped in zip(tensors, padded, strict=True):
+        for tensor, values in zip(own, stepped, strict=True) if stepped is not own else ():
+            tensor.copy_(values[: tensor.numel()].view_as(tensor))
+
+
+def _in_whole_vectors(tensors: AdamWTensors) -> AdamWTensors:
+    padding = -tensors.weight.numel() % _CPU_VECTOR if tensors.weight.is_cpu else 0
+    if not padding:
+        return tensors
+    return AdamWTensors(*(F.pad(tensor.flatten(), (0, padding)) for tensor in tensors))
 
 
 def adamw_torch(tensors: Sequence[AdamWTensors], step: AdamWStep) -> None:

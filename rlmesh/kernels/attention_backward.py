@@ -22,6 +22,7 @@ from rlmesh.kernels.attention_tiles import (
 from rlmesh.kernels.matmul import device_limits
 from rlmesh.kernels.metadata import AttentionMetadata
 from rlmesh.kernels.sizes import cdiv
+from rlmesh.kernels.sums import column_sums
 
 # The queries of a key block that the whole batch reads are split between programs.
 _QUERIES_PER_SPLIT = 1024
@@ -235,5 +236,5 @@ def attention_gradients(
     d_sinks = None
     if sinks is not None:  # a sink is a key whose value is 0
         sink_probs = torch.exp2(sinks.float() / math.log(2) - lse)
-        d_sinks = -(sink_probs * delta).sum(0)
+        d_sinks = -column_sums(sink_probs * delta)
     return d_q, d_k, d_v, d_sinks

@@ -1,6 +1,6 @@
 """A linear layer's two gradient matmuls in FP8, by cuBLAS, with a scale for each 128 x 128 block.
 
-Gradients have to be deterministic, but not batch-invariant, so a block may span tokens.
+A block may span tokens, as a micro-batch is the same on every layout.
 """
 
 from typing import NamedTuple
@@ -39,7 +39,8 @@ def _quantize_operand_kernel(
     rows = row_block.to(tl.int64) * 128 + tl.arange(0, 128)
     columns = column_block.to(tl.int64) * 128 + tl.arange(0, 128)
     mask = (rows < M)[:, None] & (columns < N)[None, :]
-    x = tl.load(x_ptr + rows[:, None] * N + columns[None, :], mask, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + rows[:, None] * N + columns[None, :], mask, 0.0)
+    x = x.to(tl.bfloat16).to(tl.float32)  # a master weight counts as its rounded copy
     scale = scale_for(tl.max(tl.abs(x)))
     values = (x * (1 / scale)).to(tl.float8e4nv)
     tl.store(transposed_ptr + columns[:, None] * padded_m + rows[None, :], tl.trans(values))
@@ -81,25 +82,30 @@ def _right_operand(x: Tensor) -> _Operand:
     return _Operand(transposed.T, transposed_scales.T)
 
 
-def _matmul(left: _Operand, right: _Operand, like: Tensor) -> Tensor:
-    """Return left @ right without the padding, with the shape and the dtype of `like`."""
-    out = torch._scaled_mm(
-        left.values, right.values, left.scales, right.scales, out_dtype=like.dtype
-    )
-    return out[: like.shape[0], : like.shape[1]]
+def _matmul(left: _Operand, right: _Operand, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    """Return left @ right without the padding."""
+    out = torch._scaled_mm(left.values, right.values, left.scales, right.scales, out_dtype=dtype)
+    return out[: shape[0], : shape[1]]
 
 
-def is_faster(num_tokens: int, weight: Tensor) -> bool:
-    """Tell whether a layer's backward pass is faster in FP8 than in bf16."""
-    return num_tokens >= _MIN_TOKENS and min(weight.shape) >= _MIN_FEATURES
+def is_faster(num_tokens: int, out_features: int, in_features: int) -> bool:
+    """Tell whether the backward pass of a whole layer of these sizes is faster in FP8."""
+    return num_tokens >= _MIN_TOKENS and min(out_features, in_features) >= _MIN_FEATURES
 
 
-def gradients(
-    d_out: Tensor, x: Tensor, weight: Tensor, needs_d_weight: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Return the gradients of x [T, K] and weight [N, K], each in its dtype, from d_out [T, N]."""
-    fp8_d_out_transposed, fp8_d_out = _left_operands(d_out)
-    d_x = _matmul(fp8_d_out, _right_operand(weight), like=x)
-    if not needs_d_weight:
-        return d_x, None
-    return d_x, _matmul(fp8_d_out_transposed, _right_operand(x), like=weight)
+class OutputGradient:
+    """The gradient d_out [T, N] of a linear layer's output, quantised for both of its matmuls."""
+
+    def __init__(self, d_out: Tensor) -> None:
+        self._d_out = d_out
+        self._transposed, self._plain = _left_operands(d_out)
+
+    def of_input(self, weight: Tensor) -> Tensor:
+        """Return d_out @ weight [N, K], in the dtype of d_out."""
+        shape = (len(self._d_out), weight.shape[1])
+        return _matmul(self._plain, _right_operand(weight), shape, self._d_out.dtype)
+
+    def of_weight(self, x: Tensor) -> Tensor:
+        """Return d_out.T @ x [T, K], in fp32."""
+        shape = (self._d_out.shape[1], x.shape[1])
+        return _matmul(self._transposed, _right_operand(x), shape, torch.float32)

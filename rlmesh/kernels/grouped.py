@@ -127,16 +127,16 @@ def grouped_matmul(
 
 
 def grouped_weight_grad(
-    d_out: Tensor, x: Tensor, expert_ends: Tensor, dtype: torch.dtype, acc: Tensor | None = None
+    d_out: Tensor, x: Tensor, expert_ends: Tensor, acc: Tensor | None = None
 ) -> Tensor:
-    """Return the weights' gradient [E, N, K]: each expert's d_out [rows, N].T @ x [rows, K].
+    """Return the weights' fp32 gradient [E, N, K]: each expert's d_out [rows, N].T @ x [rows, K].
 
     If `acc` is given, the gradient is added to it in place, without being stored first.
     """
     E = len(expert_ends)
     N = d_out.shape[1]
     K = x.shape[1]
-    d_weights = x.new_empty(E, N, K, dtype=dtype) if acc is None else acc
+    d_weights = x.new_empty(E, N, K, dtype=torch.float32) if acc is None else acc
     tile = _WEIGHT_GRAD_TILE
     _grouped_weight_grad_kernel[(cdiv(N, tile.block_m), cdiv(K, tile.block_n), E)](
         d_out.contiguous(), x.contiguous(), d_weights, expert_ends, N, K, acc is not None,
@@ -168,14 +168,14 @@ def grouped_weight_grad_torch(
     d_out: Tensor,
     x: Tensor,
     expert_ends: Tensor,
-    dtype: torch.dtype,
     acc: Tensor | None = None,
     *,
-    operand_dtype: torch.dtype,
+    accumulate_matmul: Callable[[Tensor, Tensor, Tensor], None],
 ) -> Tensor:
-    """Compute `grouped_weight_grad` with one library matmul for each expert."""
-    d_out = d_out.to(operand_dtype)
-    x = x.to(operand_dtype)
-    bounds = pairwise([0, *expert_ends.tolist()])
-    d_weights = torch.stack([(d_out[a:b].T @ x[a:b]).to(dtype) for a, b in bounds])
-    return d_weights if acc is None else acc.add_(d_weights)
+    """Compute `grouped_weight_grad` with one matmul for each expert that has rows."""
+    if acc is None:
+        acc = x.new_zeros(len(expert_ends), d_out.shape[1], x.shape[1], dtype=torch.float32)
+    for total, (start, end) in zip(acc, pairwise([0, *expert_ends.tolist()]), strict=True):
+        if start < end:
+            accumulate_matmul(total, d_out[start:end].T, x[start:end])
+    return acc

@@ -5,7 +5,7 @@ those shapes at which a check at run time shows that it gives the same bits.
 """
 
 import os
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -247,35 +247,3 @@ def _row_chunks(M: int, allowed_rows: tuple[int, ...]) -> list[tuple[slice, int]
         num_rows = max(rows for rows in allowed_rows if rows < remaining)
         chunks.append((slice(start, start + num_rows), num_rows))
         start += num_rows
-
-
-def backward_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a @ b as `dtype`, summed in any order.
-
-    Gradients have to be deterministic, but not batch-invariant.
-    """
-    return torch.mm(a, b) if a.dtype == dtype else torch.mm(a, b, out_dtype=dtype)
-
-
-def backward_matmul_torch(
-    a: Tensor, b: Tensor, dtype: torch.dtype, operand_dtype: torch.dtype
-) -> Tensor:
-    """Compute `backward_matmul` in chunks of K, which keeps the upcast copies small."""
-    if operand_dtype.itemsize < 4:  # too coarse for partial sums, and nothing is upcast
-        return torch.mm(a.to(operand_dtype), b.to(operand_dtype)).to(dtype)
-    chunks = zip(a.split(PORTABLE_COLUMNS, 1), b.split(PORTABLE_COLUMNS), strict=True)
-    products = (torch.mm(left.to(operand_dtype), right.to(operand_dtype)) for left, right in chunks)
-    return reduce(Tensor.add_, products).to(dtype)
-
-
-def accumulate_matmul(acc: Tensor, a: Tensor, b: Tensor) -> None:
-    """Add the gradient a @ b to the fp32 tensor `acc` in place, without storing it first."""
-    torch.addmm(acc, a, b, out_dtype=acc.dtype, out=acc)
-
-
-def accumulate_matmul_torch(acc: Tensor, a: Tensor, b: Tensor, operand_dtype: torch.dtype) -> None:
-    """Compute `accumulate_matmul` in chunks of rows, which keeps the temporaries small."""
-    b = b.to(operand_dtype)
-    chunks = zip(acc.split(PORTABLE_COLUMNS), a.split(PORTABLE_COLUMNS), strict=True)
-    for acc_chunk, a_chunk in chunks:
-        acc_chunk += torch.mm(a_chunk.to(operand_dtype), b).to(acc.dtype)

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.kernels.ordered import broadcast, ordered_sum
 from rlmesh.kernels.quantize import Quantized, quantize_torch, store_quantized
-from rlmesh.kernels.rounding import rounded
+from rlmesh.kernels.rounding import cast_weight, rounded
 from rlmesh.kernels.sizes import cdiv, next_power_of_2
 
 _BACKWARD_ROWS = 16  # a backward program sums the weight's gradient over this many tokens
@@ -225,7 +225,11 @@ def add_rms_norm_torch(
     """Compute `add_rms_norm` in torch."""
     residual = residual + x
     out = rms_norm_torch(
-        residual.to(compute_dtype), weight.to(x.dtype), eps, offset, compute_dtype=compute_dtype
+        residual.to(compute_dtype),
+        cast_weight(weight, x.dtype),
+        eps,
+        offset,
+        compute_dtype=compute_dtype,
     ).to(x.dtype)
     if fp8_out is not None:
         fp8_out.copy_(quantize_torch(out.detach()))
@@ -247,5 +251,6 @@ def rms_norm_torch(
     out = x.to(compute_dtype)
     out = out * torch.rsqrt(ordered_sum(out * out) / x.shape[-1] + eps)
     if weight is not None:
-        out = out * (weight.to(compute_dtype) + offset if offset else weight)
+        weight = weight.to(compute_dtype)
+        out = out * broadcast(weight + offset if offset else weight, out.shape)
     return out.to(x.dtype)

@@ -1,5 +1,6 @@
 """Operations whose sums, in the forward or the backward pass, have a fixed order."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,37 @@ def ordered_sum(x: Tensor) -> Tensor:
     `torch.sum` picks its order from the whole tensor's shape; elementwise adds leave no choice.
     """
     return _OrderedSum.apply(x)
+
+
+def sum_over(x: Tensor, dim: int) -> Tensor:
+    """Sum one dimension, keeping it, in an order that depends on its size alone."""
+    if not x.shape[dim]:
+        return x.sum(dim, keepdim=True)
+    while (size := x.shape[dim]) > 1:
+        first, second, odd = x.split([size // 2, size // 2, size % 2], dim)
+        x = first + second
+        x.narrow(dim, 0, size % 2).add_(odd)
+    return x
+
+
+class _Broadcast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shape: Sequence[int]) -> Tensor:
+        ctx.shape = x.shape
+        return x.expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        d_x = d_out.to(torch.promote_types(d_out.dtype, torch.float32))
+        for dim, size in enumerate([1] * (d_x.dim() - len(ctx.shape)) + list(ctx.shape)):
+            if size == 1:
+                d_x = sum_over(d_x, dim)
+        return d_x.reshape(ctx.shape), None
+
+
+def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Expand x, with a backward pass that sums the new dimensions in turn, each by `sum_over`."""
+    return _Broadcast.apply(x, shape) if x.requires_grad else x.expand(shape)
 
 
 def gather_rows(x: Tensor, rows: Tensor) -> Tensor:

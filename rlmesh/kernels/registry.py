@@ -12,6 +12,7 @@ from rlmesh.kernels import (
     adamw,
     attention,
     fp8,
+    gradient_matmul,
     grouped,
     latent,
     long_decode,
@@ -23,6 +24,7 @@ from rlmesh.kernels import (
     softcap,
     softmax,
     suffix_match,
+    sums,
     swiglu,
     truncation,
     xformers,
@@ -53,7 +55,7 @@ class Kernels:
     """
 
     matmul: Matmul
-    backward_matmul: Callable[[Tensor, Tensor, torch.dtype], Tensor]
+    gradient_matmul: Callable[[Tensor, Tensor, torch.dtype], Tensor]
     accumulate_matmul: Callable[[Tensor, Tensor, Tensor], None]
     grouped_matmul: Callable[..., Tensor]
     grouped_weight_grad: Callable[..., Tensor]
@@ -79,6 +81,8 @@ class Kernels:
     entropy: Callable[[Tensor, float, Tensor], Tensor]
     find_cutoff: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cutoff]
     find_drafts: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+    column_sums: Callable[[Tensor], Tensor]
+    row_squares: Callable[[Tensor], Tensor]
     adamw: Callable[[Sequence[AdamWTensors], AdamWStep], None]
     tile_rows: int  # of an attention tile in prefill and training
     capturable: bool  # nothing syncs with the host, so a CUDA graph can hold a forward pass
@@ -114,11 +118,7 @@ def _fast_portable_kernels(operand_dtype: torch.dtype) -> Kernels:
     """Return a set that computes in fp32, in forms whose bits depend on the processor."""
     plain = _portable_kernels(operand_dtype)
     if operand_dtype == torch.bfloat16:
-        plain = replace(
-            _portable_kernels(operand_dtype, cpu_matmul.matmul),
-            backward_matmul=cpu_matmul.backward_matmul,
-            accumulate_matmul=cpu_matmul.accumulate_matmul,
-        )
+        plain = _portable_kernels(operand_dtype, cpu_matmul.matmul, cpu_matmul.gradient_mm)
     return replace(
         plain,
         add_rms_norm=_by_device(cpu_norm.add_rms_norm, plain.add_rms_norm),
@@ -129,20 +129,29 @@ def _fast_portable_kernels(operand_dtype: torch.dtype) -> Kernels:
         block_sums=_by_device(cpu_softmax.block_sums, plain.block_sums),
         weighted_softmax=_by_device(cpu_softmax.weighted_softmax, plain.weighted_softmax),
         entropy=_by_device(cpu_softmax.entropy, plain.entropy),
+        row_squares=_by_device(cpu_norm.row_squares, plain.row_squares),
         adamw=adamw.adamw,
     )
 
 
-def _portable_kernels(operand_dtype: torch.dtype, dense_matmul: Matmul | None = None) -> Kernels:
+def _portable_kernels(
+    operand_dtype: torch.dtype,
+    dense_matmul: Matmul | None = None,
+    gradient_mm: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Kernels:
     compute_dtype = torch.promote_types(operand_dtype, torch.float32)
     dense_matmul = dense_matmul or partial(matmul.matmul_torch, operand_dtype=operand_dtype)
+    gradient_mm = gradient_mm or partial(gradient_matmul.library_mm, operand_dtype=operand_dtype)
+    accumulate_matmul = partial(gradient_matmul.accumulate_matmul_torch, mm=gradient_mm)
     grouped_matmul = partial(grouped.grouped_matmul_torch, matmul=dense_matmul)
     return Kernels(
         matmul=dense_matmul,
-        backward_matmul=partial(matmul.backward_matmul_torch, operand_dtype=operand_dtype),
-        accumulate_matmul=partial(matmul.accumulate_matmul_torch, operand_dtype=operand_dtype),
+        gradient_matmul=partial(gradient_matmul.gradient_matmul_torch, mm=gradient_mm),
+        accumulate_matmul=accumulate_matmul,
         grouped_matmul=grouped_matmul,
-        grouped_weight_grad=partial(grouped.grouped_weight_grad_torch, operand_dtype=operand_dtype),
+        grouped_weight_grad=partial(
+            grouped.grouped_weight_grad_torch, accumulate_matmul=accumulate_matmul
+        ),
         fp8_matmul=partial(fp8.emulated, bf16_matmul=dense_matmul),
         fp8_grouped_matmul=partial(fp8.emulated, bf16_matmul=grouped_matmul),
         unrounded_matmul=partial(router.unrounded_matmul_torch, compute_dtype=compute_dtype),
@@ -164,6 +173,8 @@ def _portable_kernels(operand_dtype: torch.dtype, dense_matmul: Matmul | None = 
         weighted_softmax=partial(softmax.weighted_softmax_torch, compute_dtype=compute_dtype),
         entropy=softmax.entropy_torch,
         find_cutoff=partial(truncation.find_cutoff_torch, compute_dtype=compute_dtype),
+        column_sums=partial(sums.column_sums_torch, compute_dtype=compute_dtype),
+        row_squares=partial(sums.row_squares_torch, compute_dtype=compute_dtype),
         adamw=adamw.adamw_torch,
         find_drafts=suffix_match.find_drafts_torch,
         tile_rows=attention.SMALL_TILE_ROWS,
@@ -177,8 +188,8 @@ def _portable_kernels(operand_dtype: torch.dtype, dense_matmul: Matmul | None = 
 KERNELS = {
     "triton": Kernels(
         matmul=matmul.matmul,
-        backward_matmul=matmul.backward_matmul,
-        accumulate_matmul=matmul.accumulate_matmul,
+        gradient_matmul=gradient_matmul.gradient_matmul,
+        accumulate_matmul=gradient_matmul.accumulate_matmul,
         grouped_matmul=grouped.grouped_matmul,
         grouped_weight_grad=grouped.grouped_weight_grad,
         fp8_matmul=partial(fp8.emulated, bf16_matmul=matmul.matmul),
@@ -203,6 +214,8 @@ KERNELS = {
         entropy=softmax.entropy,
         find_cutoff=truncation.find_cutoff,
         find_drafts=suffix_match.find_drafts,
+        column_sums=sums.column_sums,
+        row_squares=sums.row_squares,
         adamw=adamw.adamw,
         row_multiple=matmul.row_multiple,
         tile_rows=128,

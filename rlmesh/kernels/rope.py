@@ -5,6 +5,7 @@ Partial RoPE does so within the head's first 2 R values. The kernels then deal t
 not rotated, to x1 and x2 in equal parts.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from rlmesh.kernels.norm import add_offset, rms_norm_torch
 from rlmesh.kernels.rounding import rounded
 from rlmesh.kernels.sizes import cdiv, next_power_of_2
+from rlmesh.kernels.sums import column_sums
 
 # A program always takes this many heads, so a head's sum has one order under any TP size.
 _HEADS_PER_PROGRAM = 8
@@ -35,6 +37,9 @@ class QKNorm(NamedTuple):
     eps: float
     offset: float = 0.0  # is added to the weight
     values: bool = False  # value heads are normalised too, without a weight, as in Gemma 4
+    # Under TP: gathers a gradient [heads, head_dim] of this rank's query and key heads from all
+    # ranks, and returns the query heads' and the key heads'.
+    gather_heads: Callable[[Tensor], Sequence[Tensor]] | None = None
 
 
 class CacheWrite(NamedTuple):
@@ -200,7 +205,7 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, qkv: Tensor, norm_weight: Tensor | None, rotation: Rotation | None,
-        cache: CacheWrite | None, options: dict[str, Any],
+        cache: CacheWrite | None, options: dict[str, Any], norm: QKNorm | None,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         T, total_heads, head_dim = qkv.shape
         q = qkv.new_empty(T, options["H"], head_dim)
@@ -213,6 +218,7 @@ class _Rope(torch.autograd.Function):
         norm_weight = None if norm_weight is None else rounded(norm_weight, qkv.dtype)
         ctx.cos_sin = rotation or (None, None)
         ctx.options = options
+        ctx.norm = norm
         _rope_kernel[(T, cdiv(total_heads, _HEADS_PER_PROGRAM))](
             qkv, *ctx.cos_sin, norm_weight, slots, q, k, v, **options
         )
@@ -234,9 +240,30 @@ class _Rope(torch.autograd.Function):
             qkv, *ctx.cos_sin, norm_weight, d_qkv, d_norm, T, ROWS=_BACKWARD_ROWS, **ctx.options
         )
         if d_norm is not None:
-            d_q_norm, d_k_norm = d_norm.sum(0).split([H, KV])
-            d_norm = torch.stack([d_q_norm.sum(0), d_k_norm.sum(0)])
-        return d_qkv, d_norm, None, None, None
+            d_norm = _sum_heads(column_sums(d_norm), H, ctx.norm)
+        return d_qkv, d_norm, None, None, None, None
+
+
+def _sum_heads(by_head: Tensor, H: int, norm: QKNorm) -> Tensor:
+    """Return the norm's gradient from those of this rank's heads [H + KV, head_dim]."""
+    parts = norm.gather_heads(by_head) if norm.gather_heads else (by_head[:H], by_head[H:])
+    d_weight = by_head.new_empty(2, by_head.shape[1])
+    for row, heads in enumerate(parts):
+        torch.sum(heads, 0, out=d_weight[row])
+    return d_weight
+
+
+class _WeightByHead(torch.autograd.Function):
+    """Repeats the norm's weight [2, head_dim] for each query head and key head."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, H: int, KV: int, norm: QKNorm) -> Tensor:
+        ctx.arguments = (H, norm)
+        return torch.cat([weight[0].expand(H, -1), weight[1].expand(KV, -1)])
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return _sum_heads(d_out, *ctx.arguments), None, None, None
 
 
 def rope(
@@ -252,7 +279,9 @@ def rope(
     to the cache, and the whole cache is returned in their place. KV may be 0.
     """
     options = _launch_options(qkv, num_heads, rotation, norm)
-    return _Rope.apply(qkv.contiguous(), norm.weight if norm else None, rotation, cache, options)
+    return _Rope.apply(
+        qkv.contiguous(), norm.weight if norm else None, rotation, cache, options, norm
+    )
 
 
 def rope_torch(
@@ -268,8 +297,9 @@ def rope_torch(
     qk, v = qkv.split([num_heads + KV, KV], dim=1)
     qk = qk.to(compute_dtype)
     if norm is not None:
-        q_weight, k_weight = norm.weight.to(qkv.dtype).to(compute_dtype)
-        weight = torch.cat([q_weight.expand(num_heads, -1), k_weight.expand(KV, -1)])
+        weight = _WeightByHead.apply(
+            norm.weight.to(qkv.dtype).to(compute_dtype), num_heads, KV, norm
+        )
         qk = rms_norm_torch(qk, weight, norm.eps, norm.offset, compute_dtype=compute_dtype)
         if norm.values:
             v = rms_norm_torch(v, None, norm.eps, compute_dtype=compute_dtype)

@@ -28,3 +28,11 @@ def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if weight not in copies:
         copies[weight] = weight.to(dtype)
     return copies[weight]
+
+
+def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a small weight as `dtype`, in which its gradient is then rounded too.
+
+    `weight.to(dtype)` would round the gradient of a master, and not that of FSDP's gathered copy.
+    """
+    return weight.to(dtype, copy=weight.requires_grad and torch.is_grad_enabled())

@@ -148,18 +148,18 @@ def weighted_softmax_torch(
 
 
 def entropy(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
-    """Return each row's sum of -p log p, for log p = logits [R, V] * scale - lse [R]."""
+    """Sum -p log p over each VOCAB_BLOCK, for log p = logits [R, V] * scale - lse [R]."""
     out = lse.new_empty(len(logits), logits.shape[1] // VOCAB_BLOCK)
     _entropy_kernel[out.shape](
         logits.contiguous(), lse.contiguous(), out, scale, VOCAB_BLOCK, num_warps=2
     )
-    return out.sum(1)
+    return out
 
 
 def entropy_torch(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
     """Compute `entropy` in torch."""
     logprobs = _scaled(logits, scale).sub_(lse[:, None]).clamp_(min=-1e4)
-    return -logprobs.exp().mul_(logprobs).sum(1)
+    return -ordered_sum(logprobs.exp().mul_(logprobs).unflatten(1, (-1, VOCAB_BLOCK)))[..., 0]
 
 
 def add_entropy_gradient_(

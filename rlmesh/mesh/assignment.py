@@ -40,7 +40,8 @@ class RankAssignment:
         if self.rendezvous is not None:
             self.rendezvous.join(self.rank, role.sharding.size)
         choose_backend = partial(role.backend, placement.hardware.device)
-        ranks = Ranks.connect(role.sharding, placement.spec, choose_backend)
+        hosts = [slot.host for slot in role.device_slots]
+        ranks = Ranks.connect(role.sharding, placement.spec, choose_backend, hosts)
         spec = placement.spec.before_training() if role.kind == "reference" else placement.spec
         kernels = get_kernels(placement.kernels, placement.attention_of(role), spec.fp8)
         is_trainable = role.kind == "trainer"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -36,6 +36,9 @@ from rlmesh.models.vision.encoder import VisionEncoder
 from rlmesh.models.vision.inputs import ImageSlice
 from rlmesh.parallel.activations import saved_in_shards
 from rlmesh.parallel.sharding import Ranks
+
+if TYPE_CHECKING:
+    from rlmesh.parallel.fsdp import OrderedReduceScatter
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Decoder(nn.Module):
         self.spec = spec
         self.kernels = kernels
         self.ranks = ranks
+        self._gradient_sums: Sequence[OrderedReduceScatter] = ()
         self.recompute = False  # activation checkpointing, layer by layer
         self.shard_activations = False  # over TP, those that `recompute` keeps
         self.vocab_shard = table_shard(spec.vocab_size, tp)
@@ -121,8 +125,12 @@ class Decoder(nn.Module):
             from rlmesh.parallel.fsdp import apply_fsdp  # slow to import
 
             layers = list(self.layers)
-            apply_fsdp(self, layers, self.experts(), self.ranks, self.kernels.dtype, device)
+            self._gradient_sums = apply_fsdp(
+                self, layers, self.experts(), self.ranks, self.kernels.dtype, device
+            )
         self.to_empty(device=device)
+        for experts in self.experts():
+            experts.masters = dict(experts.named_parameters())
         for tensor in (*self.parameters(), *self.buffers()):
             tensor.detach().zero_()
         for module in self.fp8_modules():
@@ -137,8 +145,13 @@ class Decoder(nn.Module):
             self.mrope_axes = torch.tensor(vision.mrope_axes, device=device)
         return self
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for gradient_sum in self._gradient_sums if set_to_none else ():
+            gradient_sum.total = None
+
     def locations(self) -> Iterator[Location]:
-        """Yield the Hugging Face tensors, in the order in which the gradient's norm is summed."""
+        """Yield the Hugging Face tensors."""
         spec = self.spec
         yield Location(spec.embedding_name, self.embed_tokens, 0, self.vocab_shard)
         if self.layer_embeddings is not None:

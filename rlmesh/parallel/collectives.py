@@ -1,9 +1,8 @@
 """A process group with its collectives, some of which are differentiable.
 
-No forward operation adds numbers from different ranks, so sharding changes no bit. In the backward
-pass, each rank holds a partial gradient of every replicated activation, and the partial gradients
-add up to the true one. The gradient of an all-gather is therefore a reduce-scatter, and no other
-operation needs to communicate.
+No operation adds numbers from different ranks, in either pass, so sharding changes no bit. An
+activation that all ranks have has its whole gradient on all of them. The gradient of an all-gather
+is therefore this rank's part, and that of taking this rank's part an all-gather.
 """
 
 from dataclasses import dataclass
@@ -29,21 +28,28 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
-        group = ctx.group
-        d_x = d_out.new_empty(d_out.shape[1:])
-        dist.reduce_scatter_tensor(d_x, d_out.contiguous().flatten(0, 1), group=group.process_group)
-        return d_x, None
+        return d_out[ctx.group.rank], None
+
+
+class _OwnRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: "RankGroup") -> Tensor:
+        ctx.group = group
+        return x.unflatten(0, (group.size, -1))[group.rank]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.all_gather(d_out).flatten(0, 1), None
 
 
 class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: "RankGroup") -> Tensor:
-        ctx.group = group
         return group.all_reduce_sum_(x.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.all_reduce_sum_(d_out.clone(memory_format=torch.contiguous_format)), None
+        return d_out, None
 
 
 class _AllToAll(torch.autograd.Function):
@@ -96,6 +102,10 @@ class RankGroup:
         if parts is None:
             return _AllGather.apply(x, self).transpose(0, 1).flatten(1)
         return torch.cat(parts, dim=1)
+
+    def own_rows(self, x: Tensor) -> Tensor:
+        """Return this rank's equal share of the rows of x, which all ranks have."""
+        return x if self.size == 1 else _OwnRows.apply(x, self)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum x over the ranks, differentiably.

@@ -1,7 +1,7 @@
 """The data-, tensor- and expert-parallel sizes of a role, and the process groups they imply."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any, Protocol
 
@@ -64,6 +64,7 @@ class Ranks:
     # The ranks of `tp` that hold the same KV head, for each number of heads that is below its size.
     kv_copies: tuple[RankGroup, ...] = ()
     expert_copies: RankGroup = RankGroup()  # the ranks that are assigned the same experts
+    dp_hosts: tuple[int, ...] = ()  # the host of each rank of `dp`; empty if they are on one
 
     @property
     def need_fsdp(self) -> bool:
@@ -104,8 +105,16 @@ class Ranks:
         )
 
     @staticmethod
-    def connect(sharding: Sharding, model: ModelSizes, backend: Callable[[range], str]) -> "Ranks":
-        """Create the process groups. All ranks of the default process group call this together."""
+    def connect(
+        sharding: Sharding,
+        model: ModelSizes,
+        backend: Callable[[range], str],
+        hosts: Sequence[int] = (),
+    ) -> "Ranks":
+        """Create the process groups. All ranks of the default process group call this together.
+
+        `hosts` has each rank's host, if there are several.
+        """
         if sharding.size == 1:
             return Ranks()
 
@@ -118,4 +127,5 @@ class Ranks:
         # torch needs every rank to create every group, and in the same order.
         for rank in range(sharding.size):
             Ranks.of(sharding, rank, model, process_group_of)
-        return Ranks.of(sharding, dist.get_rank(), model, process_group_of)
+        ranks = Ranks.of(sharding, dist.get_rank(), model, process_group_of)
+        return replace(ranks, dp_hosts=tuple(hosts[ranks.tp.rank :: sharding.tp]))

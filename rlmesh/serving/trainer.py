@@ -5,7 +5,6 @@ So no heartbeat waits behind a batch, and the driver never holds a second copy o
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -71,10 +70,9 @@ class TrainerMesh:
             if errors := [answer for answer in answers if isinstance(answer, RunError)]:
                 raise errors[0]
             accumulate = True
-            for dp_rank, share in enumerate(shares):
-                tp_ranks = answers[dp_rank * self._sharding.tp : (dp_rank + 1) * self._sharding.tp]
-                for part, *results in zip(_not_empty(share), *tp_ranks, strict=True):
-                    yield part, replace(results[0], entropy=sum(r.entropy for r in results))
+            for share, results in zip(shares, answers[:: self._sharding.tp], strict=True):
+                for part, result in zip(_not_empty(share), results, strict=True):
+                    yield part, result
 
     async def logprobs(
         self, trajectories: Sequence[Trajectory], sampling: Sampling, version: int | None

@@ -1,9 +1,8 @@
 """Split a batch into micro-batches, and those across the data-parallel ranks."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import pairwise
-
-import numpy as np
 
 from rlmesh.types import Trajectory
 
@@ -25,40 +24,41 @@ def added_positions(trajectories: Sequence[Trajectory], index: int) -> range:
     return range(differs.argmax() if differs.any() else length, current.last_sampled)
 
 
-def microbatches(trajectories: Sequence[Trajectory], max_tokens: int) -> Iterator[slice]:
-    """Yield slices of the trajectories with at most `max_tokens` inputs and as many targets.
+def microbatches(trajectories: Sequence[Trajectory], max_tokens: int) -> list[slice]:
+    """Cut the trajectories into the fewest slices with at most `max_tokens` inputs and targets.
 
-    A trajectory that is longer than that gets a micro-batch of its own.
+    The slices are about equally large. A trajectory that is longer than that goes alone.
     """
-    start = 0
-    num_inputs = 0
-    num_targets = 0
-    for index, trajectory in enumerate(trajectories):
-        num_inputs += len(added_positions(trajectories, index))
-        num_targets += trajectory.num_sampled
-        if index > start and max(num_inputs, num_targets) > max_tokens:
-            yield slice(start, index)
-            start = index
-            num_inputs = trajectory.last_sampled
-            num_targets = trajectory.num_sampled
-    if trajectories:
-        yield slice(start, len(trajectories))
+    sizes = [
+        (len(added_positions(trajectories, index)), trajectory.last_sampled, trajectory.num_sampled)
+        for index, trajectory in enumerate(trajectories)
+    ]
+
+    def starts(limit: int) -> list[int]:
+        found = []
+        num_inputs = num_targets = limit + 1
+        for index, (num_added, num_alone, num_sampled) in enumerate(sizes):
+            num_inputs += num_added
+            num_targets += num_sampled
+            if max(num_inputs, num_targets) > limit:
+                found.append(index)
+                num_inputs = num_alone
+                num_targets = num_sampled
+        return found
+
+    fewest = len(starts(max_tokens))
+    limit = bisect_left(range(max_tokens), True, key=lambda limit: len(starts(limit)) <= fewest)
+    return [slice(*bounds) for bounds in pairwise([*starts(limit), len(trajectories)])]
 
 
 def split_across_ranks(
     trajectories: Sequence[Trajectory], max_tokens: int, num_ranks: int
 ) -> list[list[slice]]:
-    """Return each rank's micro-batches. Ranks get consecutive shares with about as many tokens.
+    """Return each rank's micro-batches, which are those of one rank, dealt in turn.
 
-    All ranks get equally many micro-batches, because FSDP and the experts' all-to-all need every
-    rank in every pass. So a rank's last ones may be empty.
+    All ranks get equally many, because FSDP and the experts' all-to-all need every rank in every
+    pass. So a rank's last one may be empty.
     """
-    sizes = np.array([len(added_positions(trajectories, n)) for n in range(len(trajectories))])
-    midpoints = sizes.cumsum() - sizes / 2
-    boundaries = np.searchsorted(midpoints, sizes.sum() * np.arange(1, num_ranks) / num_ranks)
-    shares = []
-    for first, end in pairwise([0, *boundaries.tolist(), len(trajectories)]):
-        parts = microbatches(trajectories[first:end], max_tokens)
-        shares.append([slice(first + part.start, first + part.stop) for part in parts])
-    num_passes = max(map(len, shares))
-    return [share + [slice(0, 0)] * (num_passes - len(share)) for share in shares]
+    parts = microbatches(trajectories, max_tokens)
+    parts += [slice(0, 0)] * (-len(parts) % num_ranks)
+    return [parts[rank::num_ranks] for rank in range(num_ranks)]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from rlmesh.config.schema import TrainerConfig
 from rlmesh.kernels.adamw import AdamWStep, AdamWTensors
 from rlmesh.models.decoder import Decoder
-from rlmesh.models.state_dict import deduplicated, sharded_gradients, sharded_state_dict
-from rlmesh.parallel.collectives import RankGroup
+from rlmesh.models.state_dict import sharded_state_dict
 from rlmesh.parallel.sharded_tensor import ShardedTensor, local_rows
+from rlmesh.trainer.gradient_norm import GradientNorm
 from rlmesh.trainer.offload import step_offloaded, zeros_on_host
 
 # The names by which transformers' Trainer knows biases and norms.
@@ -25,7 +25,7 @@ class Optimizer:
         self.decoder = decoder
         self.config = config
         self.kernels = decoder.kernels
-        self.ranks = decoder.ranks
+        self._norm = GradientNorm(decoder, self._trainable_parameters())
         self.num_steps = 0
         self.is_offloaded = config.offload_optimizer and decoder.device.type != "cpu"
         # exp_avg and exp_avg_sq, stacked, for each trainable parameter
@@ -37,19 +37,12 @@ class Optimizer:
         spared = _biases_and_norms(decoder)
         self.decays = [parameter not in spared for parameter in self._trainable_parameters()]
 
-    def finish_gradient(self, max_norm: float) -> float:
-        """All-reduce the gradients of replicated weights, clip, and return the norm before that.
-
-        All ranks call this together.
-        """
-        gradients = sharded_gradients(self.decoder)
-        for copies in dict.fromkeys([self.ranks.tp, *self.ranks.kv_copies]):
-            _all_reduce_replicated(gradients, copies)
-        norm = self._global_norm(gradients)
+    def clip_gradient(self, max_norm: float) -> float:
+        """Clip the gradient, and return its norm before that. All ranks call this together."""
+        gradients = [gradient for _, gradient in self._weights_and_gradients()]
+        norm = self._norm.of(gradients)
         if norm > max_norm:
-            torch._foreach_mul_(
-                [grad for _, grad in self._weights_and_gradients()], max_norm / norm
-            )
+            torch._foreach_mul_(gradients, max_norm / norm)
         return norm
 
     def step(self, lr: float) -> None:
@@ -76,17 +69,6 @@ class Optimizer:
         by_parameter = {id(parameter): moments[order - 1] for parameter, moments in pairs}
         return sharded_state_dict(self.decoder, lambda parameter: by_parameter.get(id(parameter)))
 
-    def _global_norm(self, gradients: dict[str, ShardedTensor]) -> float:
-        """Return the norm of the whole model's gradient, rounded to fp32."""
-        dtype = self.kernels.compute_dtype
-        tensors = [shard.tensor.to(dtype) for shard in deduplicated(gradients).values()]
-        if dtype == torch.float32 and self.decoder.device.type == "cpu":
-            # A CPU sums a whole tensor on one thread, and loses its small terms. Not so its rows.
-            tensors = [torch.linalg.vector_norm(tensor, dim=-1) for tensor in tensors]
-        local_norm = float(torch.nn.utils.get_total_norm(tensors))
-        squares = self.ranks.world.all_gather_object(local_norm**2)
-        return torch.tensor(sum(squares) ** 0.5, dtype=torch.float32).item()
-
     def _trainable_parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.decoder.parameters() if parameter.requires_grad]
 
@@ -102,14 +84,3 @@ def _biases_and_norms(decoder: Decoder) -> set[Tensor]:
         for location in decoder.locations()
         if _BIAS_OR_NORM.search(location.name) or location.name.rpartition(".")[0] in layer_norms
     }
-
-
-def _all_reduce_replicated(gradients: dict[str, ShardedTensor], group: RankGroup) -> None:
-    """Sum the partial gradients of the weights that `group` replicates, in one collective."""
-    tensors = [shard.tensor for shard in gradients.values() if shard.copies == group]
-    if group.size == 1 or not tensors:
-        return
-    flat = group.all_reduce_sum_(torch.cat([tensor.flatten() for tensor in tensors]))
-    sums = flat.split([tensor.numel() for tensor in tensors])
-    for tensor, total in zip(tensors, sums, strict=True):
-        tensor.copy_(total.view_as(tensor))

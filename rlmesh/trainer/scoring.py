@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlmesh.kernels.devices import widest_float
 from rlmesh.kernels.rounding import rounded
-from rlmesh.kernels.softmax import SoftmaxTerm, add_entropy_gradient_
+from rlmesh.kernels.softmax import VOCAB_BLOCK, SoftmaxTerm, add_entropy_gradient_
 from rlmesh.kernels.truncation import Cutoff
 from rlmesh.models.decoder import Decoder
 from rlmesh.models.distribution import Softmax, find_cutoff, local_columns
+from rlmesh.models.layers.embeddings import table_shard
+from rlmesh.parallel.collectives import RankGroup
 from rlmesh.trainer.packing import pack
 from rlmesh.types import Sampling, TokenScores, Trajectory
 
@@ -27,7 +30,7 @@ class Scores(NamedTuple):
     untruncated_logprobs: Tensor
     logit_checksums: Tensor
     entropies: Tensor  # of the untruncated distribution; empty without gradients
-    entropy_sum: Tensor  # over the tokens, for this rank's vocabulary; 0 without gradients
+    entropy_sum: Tensor  # over the tokens; 0 without gradients
 
 
 def chunk_logits(decoder: Decoder, device_type: str, truncates: bool) -> int:
@@ -43,10 +46,15 @@ def has_no_wide_logits(decoder: Decoder, device_type: str, truncates: bool) -> b
     return is_plain and device_type == "cpu" and decoder.kernels.compute_dtype == torch.float32
 
 
+def _padded_vocab_size(decoder: Decoder) -> int:
+    """Return the number of logits on one rank alone. Several ranks may have more padding."""
+    return table_shard(decoder.spec.vocab_size, RankGroup()).size
+
+
 def _chunks(decoder: Decoder, hidden: Tensor, sampling: Sampling) -> list[slice]:
     """Return the rows of `hidden` in each chunk, which are whole tiles of the matmul."""
     max_logits = chunk_logits(decoder, hidden.device.type, sampling.truncates)
-    max_rows = max(max_logits // decoder.vocab_shard.size, 16)
+    max_rows = max(max_logits // _padded_vocab_size(decoder), 16)
     power_of_two = 1 << (max_rows.bit_length() - 1)  # the largest that fits
     num_rows = max_rows - max_rows % min(power_of_two, 256)
     return [slice(start, start + num_rows) for start in range(0, len(hidden), num_rows)]
@@ -105,6 +113,19 @@ def _logit_gradient(
     return d_logits.index_put_((rows, columns), values)
 
 
+def _hidden_gradient(decoder: Decoder, d_logits: Tensor, whole_head: Tensor) -> Tensor:
+    """Return d_logits @ the head. Each TP rank sums some rows over the whole vocabulary."""
+    tp = decoder.ranks.tp
+    if tp.size == 1:
+        return decoder.kernels.gradient_matmul(d_logits, whole_head, d_logits.dtype)
+    num_rows = len(d_logits)
+    by_rank = F.pad(d_logits, (0, 0, 0, -num_rows % tp.size)).unflatten(0, (tp.size, -1))
+    parts = tp.all_to_all(by_rank, [1] * tp.size, [1] * tp.size)
+    own_rows = torch.cat(list(parts), dim=1)[:, : len(whole_head)]
+    d_own = decoder.kernels.gradient_matmul(own_rows, whole_head, d_logits.dtype)
+    return tp.all_gather(d_own).flatten(0, 1)[:num_rows]
+
+
 class _Logprobs(torch.autograd.Function):
     """Maps hidden states [R, D] and the LM head to the scores of `targets` [R].
 
@@ -124,8 +145,7 @@ class _Logprobs(torch.autograd.Function):
         kernels = decoder.kernels
         lm_head = rounded(lm_head, hidden.dtype)
         tp = decoder.ranks.tp
-        entropy_sum = hidden.new_zeros((), dtype=torch.float32)
-        entropy_parts = [entropy_sum.new_empty(0)]  # each for this rank's vocabulary
+        block_entropies = []
         chunks: list[list[_ChunkScores]] = []
         ctx.chunk_rows = _chunks(decoder, hidden, sampling)
         for rows in ctx.chunk_rows:
@@ -133,11 +153,13 @@ class _Logprobs(torch.autograd.Function):
             chunk = _score_chunk(decoder, logits, targets[rows], sampling)
             chunks.append(chunk)
             if ctx.needs_input_grad[0]:
-                entropy_parts.append(kernels.entropy(logits, sampling.scale, chunk[0].lse))
-                entropy_sum += entropy_parts[-1].sum()
-        entropies = torch.cat(entropy_parts)
-        if ctx.needs_input_grad[0] and tp.size > 1:
-            entropies = tp.all_gather(entropies).sum(0)
+                block_entropies.append(kernels.entropy(logits, sampling.scale, chunk[0].lse))
+        entropies = hidden.new_empty(0, dtype=torch.float32)
+        if block_entropies:
+            all_blocks = tp.all_gather_columns(torch.cat(block_entropies))
+            num_blocks = _padded_vocab_size(decoder) // VOCAB_BLOCK
+            entropies = kernels.column_sums(all_blocks[:, :num_blocks].T)
+        entropy_sum = kernels.column_sums(entropies[:, None])[0]
         ctx.save_for_backward(hidden, lm_head, targets, entropies)
         ctx.decoder = decoder
         ctx.scale = sampling.scale
@@ -158,9 +180,9 @@ class _Logprobs(torch.autograd.Function):
         decoder = ctx.decoder
         kernels = decoder.kernels
         d_hidden = torch.empty_like(hidden)
-        d_lm_head = (
-            torch.zeros_like(lm_head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        )
+        d_lm_head = None
+        whole_head = decoder.ranks.tp.all_gather(lm_head).flatten(0, 1)
+        whole_head = whole_head[: _padded_vocab_size(decoder)]
         for rows, chunk in zip(ctx.chunk_rows[::-1], ctx.chunks[::-1], strict=True):
             if ctx.last_logits is not None:
                 logits = ctx.last_logits
@@ -176,9 +198,11 @@ class _Logprobs(torch.autograd.Function):
                 )
             if decoder.spec.logit_cap is not None:
                 kernels.softcap_backward_(d_logits, logits, decoder.spec.logit_cap)
-            d_hidden[rows] = kernels.backward_matmul(d_logits, lm_head, hidden.dtype)
+            d_hidden[rows] = _hidden_gradient(decoder, d_logits, whole_head)
             if d_lm_head is not None:
                 kernels.accumulate_matmul(d_lm_head, d_logits.T, hidden[rows])
+            elif ctx.needs_input_grad[1]:
+                d_lm_head = kernels.gradient_matmul(d_logits.T, hidden[rows], torch.float32)
         return d_hidden, d_lm_head, None, None, None
 
 

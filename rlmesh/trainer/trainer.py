@@ -105,7 +105,7 @@ class Trainer:
 
     def optim_step(self, lr: float) -> OptimStepResult:
         """Clip the stored gradient, take an AdamW step if it is finite, and clear it."""
-        norm = self.optimizer.finish_gradient(self.config.max_grad_norm)
+        norm = self.optimizer.clip_gradient(self.config.max_grad_norm)
         is_finite = math.isfinite(norm)
         if is_finite:
             self.optimizer.step(lr)

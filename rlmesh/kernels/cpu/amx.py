@@ -47,16 +47,11 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
     if M == 1 or N == 1:  # MKL multiplies a vector in another order
         return mm(a.expand(max(M, 2), -1), b.expand(-1, max(N, 2)))[:M, :N]
     out = a.new_empty(M, N, dtype=torch.float32)
-    _run(out, a, b, beta=0.0)
+    _run(out, a, b)
     return out
 
 
-def addmm_(acc: Tensor, a: Tensor, b: Tensor) -> None:
-    """Add a @ b to the contiguous fp32 matrix `acc`."""
-    _run(acc, a, b, beta=1.0)
-
-
-def _run(out: Tensor, a: Tensor, b: Tensor, beta: float) -> None:
+def _run(out: Tensor, a: Tensor, b: Tensor) -> None:
     gemm = _gemm()
     M, N = out.shape
     K = len(b)
@@ -68,7 +63,7 @@ def _run(out: Tensor, a: Tensor, b: Tensor, beta: float) -> None:
     b, b_form, b_stride = _as_blas_matrix(b)
     gemm(
         _ROW_MAJOR, a_form, b_form, M, N, K,
-        1.0, a.data_ptr(), a_stride, b.data_ptr(), b_stride, beta, out.data_ptr(), N,
+        1.0, a.data_ptr(), a_stride, b.data_ptr(), b_stride, 0.0, out.data_ptr(), N,
     )  # fmt: skip
 
 

@@ -125,11 +125,13 @@ def _make_plan(metadata: AttentionMetadata, H: int, KV: int, head_dim: int, wind
     for (R, S), tiles in tiles_by_shape.items():
         max_tiles = max(_BATCH_ELEMENTS * torch.get_num_threads() // (KV * S * head_dim), 1)
         tiles.sort(key=lambda tile: tile[-1])
+        # Of all these tiles, as their division into batches follows the heads and the threads.
+        num_seen = max(last - first // _KEY_BLOCK * _KEY_BLOCK for *_, first, last in tiles) + 1
         for some in np.array_split(np.array(tiles), -(-len(tiles) // max_tiles)):
             # With only one piece of work, the kernel would let the library thread its products.
-            is_one_piece = len(some) * KV == 1 and R <= _ROW_BLOCK
+            is_one_piece = len(some) * KV == 1
             batch_tiles = some.repeat(2, 0) if is_one_piece else some
-            batch = _tile_batch(metadata, batch_tiles, R, S, G, KV, window)
+            batch = _tile_batch(metadata, batch_tiles, R, S, G, KV, window, num_seen)
             batch.is_real[len(some) :] = 0
             batches.append(batch)
 
@@ -140,7 +142,14 @@ def _make_plan(metadata: AttentionMetadata, H: int, KV: int, head_dim: int, wind
 
 
 def _tile_batch(
-    metadata: AttentionMetadata, tiles: np.ndarray, R: int, S: int, G: int, KV: int, window: int
+    metadata: AttentionMetadata,
+    tiles: np.ndarray,
+    R: int,
+    S: int,
+    G: int,
+    KV: int,
+    window: int,
+    num_seen: int,
 ) -> _TileBatch:
     first_row, num_rows, page_start, first_key, last_key = tiles.T[:, :, None, None]
     kv_heads = np.arange(KV)[:, None]
@@ -158,7 +167,7 @@ def _tile_batch(
         is_real=torch.from_numpy(np.arange(R) < num_rows).float()[..., None],
         mask_table=line.unfold(0, S, 1),
         mask_rows=torch.from_numpy(S - 1 - (metadata.positions.numpy()[rows // G] - start)),
-        num_seen=_round_up(int((last_key - start).max()) + 1, 16),
+        num_seen=_round_up(num_seen, 16),
     )
 
 

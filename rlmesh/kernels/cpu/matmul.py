@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlmesh.kernels.cpu import amx
+from rlmesh.kernels.gradient_matmul import library_mm
 from rlmesh.kernels.matmul import (
     PORTABLE_COLUMNS,
-    accumulate_matmul_torch,
-    backward_matmul_torch,
     cancelling_operands,
     matmul_torch,
 )
@@ -64,16 +63,6 @@ def _torch_agrees(M: int, N: int, K: int, num_threads: int) -> bool:
     return torch.equal(torch.mm(x, weight.T), amx.mm(x, weight.T).bfloat16())
 
 
-def backward_matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """Compute `matmul.backward_matmul`. MKL is the faster for an fp32 result or a long sum."""
-    if amx.supports(a, b) and (dtype == torch.float32 or len(b) > PORTABLE_COLUMNS):
-        return amx.mm(a, b).to(dtype)
-    return backward_matmul_torch(a, b, dtype, torch.bfloat16)
-
-
-def accumulate_matmul(acc: Tensor, a: Tensor, b: Tensor) -> None:
-    """Compute `matmul.accumulate_matmul`."""
-    if amx.supports(a, b) and acc.is_contiguous():
-        amx.addmm_(acc, a, b)
-    else:
-        accumulate_matmul_torch(acc, a, b, torch.bfloat16)
+def gradient_mm(a: Tensor, b: Tensor) -> Tensor:
+    """Compute `gradient_matmul.library_mm` for bf16 operands, with AMX unrounded."""
+    return amx.mm(a, b) if amx.supports(a, b) else library_mm(a, b, torch.bfloat16)

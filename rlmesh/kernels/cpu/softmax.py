@@ -49,5 +49,5 @@ def entropy(logits: Tensor, scale: float, lse: Tensor) -> Tensor:
     sums = []
     for some_logits, some_lse in row_chunks(logits, lse):
         logprobs = _logprobs(some_logits, scale, some_lse).clamp_(min=-1e4)
-        sums.append(logprobs.exp().mul_(logprobs).sum(1))
+        sums.append(logprobs.exp().mul_(logprobs).unflatten(1, (-1, VOCAB_BLOCK)).sum(2))
     return -torch.cat(sums)

@@ -33,8 +33,8 @@ class _SwiGLU(torch.autograd.Function):
             d_sigmoid = d_outputs.to(torch.float32, copy=True).mul_(sigmoid)
             up.mul_(d_sigmoid)
             d_up.copy_(d_sigmoid.mul_(gate))
-            gate.addcmul_(gate, sigmoid, value=-1)
-            d_gate.copy_(up.addcmul_(up, gate))  # up * d_out * sigmoid * (1 + gate * (1 - sigmoid))
+            # up * d_out * sigmoid * (1 + gate * (1 - sigmoid)), without a fused multiply-add
+            d_gate.copy_(up.mul_(gate.mul_(sigmoid.neg_().add_(1)).add_(1)))
         return d_gate_up
 
 

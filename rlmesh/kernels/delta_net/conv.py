@@ -7,10 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.delta_net.types import DeltaNetHeads
-from rlmesh.kernels.ordered import gather_rows, ordered_sum, sigmoid
+from rlmesh.kernels.ordered import broadcast, gather_rows, ordered_sum, sigmoid
 from rlmesh.kernels.sizes import cdiv, next_power_of_2
 from rlmesh.kernels.state_metadata import NO_SLOT, StateSpans
 from rlmesh.kernels.state_tree import CHUNK_TOKENS, NO_ROW, StateTree
+from rlmesh.kernels.sums import column_sums
 
 _L2_EPS = tl.constexpr(1e-6)
 _CHANNELS = 512  # of one program, which has whole heads
@@ -222,7 +223,7 @@ def short_conv_backward(
             d_reads, reads.targets, len(reads.rows), padding_idx=-1, scale_grad_by_freq=False
         )
         d_qkvz[reads.rows, :C] = (d_qkvz[reads.rows, :C] + d_rows).to(d_qkvz.dtype)
-    return partial_d_weights.sum(0).T
+    return column_sums(partial_d_weights).T
 
 
 def short_conv_torch(
@@ -251,7 +252,7 @@ def short_conv_torch(
 
     out = inputs.new_zeros(len(qkvz), C)
     for tap, rows_of_tap in enumerate(torch.from_numpy(tap_rows.T).to(qkvz.device)):
-        out = out + gather_rows(inputs, rows_of_tap) * weight[:, tap]
+        out = out + gather_rows(inputs, rows_of_tap) * broadcast(weight[:, tap], out.shape)
     qk, v = (out * sigmoid(out)).split([2 * heads.key_size, heads.value_size], dim=1)
     qk = qk.unflatten(1, (-1, heads.key_dim))
     qk = qk * torch.rsqrt(ordered_sum(qk * qk) + _L2_EPS.value)

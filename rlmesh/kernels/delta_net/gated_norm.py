@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.delta_net.types import DeltaNetHeads
-from rlmesh.kernels.ordered import ordered_sum, sigmoid
+from rlmesh.kernels.ordered import broadcast, ordered_sum, sigmoid
 from rlmesh.kernels.quantize import Quantized, store_quantized
 from rlmesh.kernels.sizes import cdiv
+from rlmesh.kernels.sums import column_sums
 
 _COLUMNS = 1024  # of one program, which has whole heads
 _BACKWARD_ROWS = 16  # a backward program sums the weight's gradient over this many tokens
@@ -68,8 +69,8 @@ def _gated_norm_backward_kernel(
         d_z = d_out * normed * weight * sigmoid * (1 + z * (1 - sigmoid))
         tl.store(d_readouts_ptr + row * v_size + columns, d_x.reshape(COLUMNS), mask)
         tl.store(d_qkvz_ptr + z_offsets, d_z.reshape(COLUMNS), mask)
-    program = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    tl.store(d_weight_ptr + program * V + tl.arange(0, V), tl.sum(d_weight, 0))
+    d_weight_ptrs = d_weight_ptr + tl.program_id(0) * v_size + columns
+    tl.store(d_weight_ptrs, d_weight.reshape(COLUMNS), columns < v_size)
 
 
 def gated_norm(
@@ -99,16 +100,16 @@ def gated_norm_backward(
     heads: DeltaNetHeads,
     d_qkvz: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Fill z's columns of `d_qkvz`, and return the gradients of the readouts and of the weight."""
+    """Fill z's columns of `d_qkvz`. Return the gradients of the readouts and each head's weight."""
     T = len(d_out)
     grid = (cdiv(T, _BACKWARD_ROWS), cdiv(heads.value_size, _COLUMNS))
     d_readouts = torch.empty_like(d_out)
-    partial_d_weights = d_out.new_empty(*grid, heads.value_dim, dtype=torch.float32)
+    partial_d_weights = d_out.new_empty(grid[0], heads.value_size, dtype=torch.float32)
     _gated_norm_backward_kernel[grid](
         d_out, readouts, qkvz, weight, d_readouts, d_qkvz, partial_d_weights, T, eps,
         **heads.kernel_sizes(), COLUMNS=_COLUMNS, ROWS=_BACKWARD_ROWS,
     )  # fmt: skip
-    return d_readouts, partial_d_weights.sum((0, 1))
+    return d_readouts, column_sums(partial_d_weights).view(-1, heads.value_dim)
 
 
 def gated_norm_torch(
@@ -121,6 +122,7 @@ def gated_norm_torch(
 ) -> Tensor:
     """Compute `gated_norm` in torch."""
     x = readouts.to(compute_dtype).unflatten(1, (-1, heads.value_dim))
-    normed = x * torch.rsqrt(ordered_sum(x * x) / heads.value_dim + eps) * weight
+    normed = x * torch.rsqrt(ordered_sum(x * x) / heads.value_dim + eps)
+    normed = normed * broadcast(weight, x.shape)
     z = qkvz[:, heads.conv_size :].to(compute_dtype)
     return (normed.flatten(1) * (z * sigmoid(z))).to(qkvz.dtype)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState
-from rlmesh.kernels.ordered import ordered_sum, sigmoid
+from rlmesh.kernels.ordered import broadcast, ordered_sum, sigmoid
 from rlmesh.kernels.sizes import cdiv
 from rlmesh.kernels.state_metadata import NO_SLOT, StateSpans
 
@@ -165,10 +165,10 @@ def log_gates_torch(
 ) -> tuple[Tensor, Tensor]:
     """Return the logarithm of the decay, and beta, each [T, HV], in torch."""
     b, a = ba.to(compute_dtype).chunk(2, dim=1)
-    a = a + dt_bias
+    a = a + broadcast(dt_bias.to(compute_dtype), a.shape)
     limit = _LINEAR_SOFTPLUS.value
     softplus = torch.where(a > limit, a, a.clamp(max=limit).exp().log1p())
-    return -a_log.to(compute_dtype).exp() * softplus, sigmoid(b)
+    return broadcast(-a_log.to(compute_dtype).exp(), a.shape) * softplus, sigmoid(b)
 
 
 def _program_columns(heads: DeltaNetHeads) -> int:

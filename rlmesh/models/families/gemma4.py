@@ -14,6 +14,7 @@ from rlmesh.kernels.ordered import gather_rows
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.rope import QKNorm
+from rlmesh.kernels.rounding import cast_weight
 from rlmesh.kernels.router import Routing
 from rlmesh.kernels.swiglu import GELU_TANH
 from rlmesh.models.families.common import (
@@ -86,7 +87,8 @@ class Gemma4Attention(Attention):
     def _head_norm(self) -> QKNorm:
         norm = super()._head_norm()
         assert norm is not None
-        return norm._replace(weight=norm.weight.expand(2, -1).contiguous(), values=True)
+        weight = cast_weight(norm.weight, self.kernels.dtype)
+        return norm._replace(weight=weight.expand(2, -1).contiguous(), values=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,14 +120,13 @@ class Gemma4MoE(MixtureOfExperts):
     def forward(self, x: Tensor, fp8_x: Quantized | None, context: ForwardContext) -> Tensor:
         """Return the experts' normalised output for the residual stream x [T, D]."""
         spec = self.spec
-        routed_x = self.tokens_to_route(x)
-        router_scale = self.router_scale.to(x.dtype).float() * spec.hidden_size**-0.5
-        router_input = self.kernels.rms_norm(routed_x, router_scale, spec.norm_eps)
+        router_scale = cast_weight(self.router_scale, x.dtype).float() * spec.hidden_size**-0.5
+        router_input = self.kernels.rms_norm(x, router_scale, spec.norm_eps)
         weights, expert_ids = self._route(router_input)
-        expert_scales = self.expert_scales.to(x.dtype).to(weights.dtype)
+        expert_scales = cast_weight(self.expert_scales, x.dtype).to(weights.dtype)
         weights = weights * gather_rows(expert_scales[:, None], expert_ids)[..., 0]
-        out = self.run_experts(self.input_norm.normalize(routed_x), weights, expert_ids, context)
-        return self.output_norm.normalize(out[: len(x)])
+        out = self.run_experts(self.input_norm.normalize(x), weights, expert_ids, context)
+        return self.output_norm.normalize(out)
 
     def locations(self) -> Iterator[Location]:
         yield from super().locations()

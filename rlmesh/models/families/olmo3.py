@@ -23,6 +23,7 @@ from rlmesh.models.layers.decoder_layer import LayerSpec
 from rlmesh.models.layers.locations import Location
 from rlmesh.models.layers.norm import NormSpec, RMSNorm
 from rlmesh.models.spec import ModelSpec
+from rlmesh.parallel.columns import ColumnShards
 from rlmesh.parallel.sharding import Ranks
 
 
@@ -60,12 +61,10 @@ class OlmoAttention(Attention):
     def _project(self, x: Tensor, fp8_x: Quantized | None) -> Tensor:
         q_shard, k_shard, v_shard = self.qkv_proj.shards
         qk, v = self.qkv_proj(x, fp8_x).split([q_shard.size + k_shard.size, v_shard.size], dim=1)
-        by_rank = self.tp.all_gather(qk).transpose(0, 1)  # [T, tp, columns]
-        all_q, all_k = by_rank.split([q_shard.size, k_shard.size], dim=2)
-        all_k = all_k[:, :: self.kv_copies.size]  # each head once
-        q = self.q_norm.normalize(all_q.flatten(1)).narrow(1, q_shard.start, q_shard.size)
-        k = self.k_norm.normalize(all_k.flatten(1)).narrow(1, k_shard.start, k_shard.size)
-        return torch.cat([q, k, v], dim=1).unflatten(1, (-1, self.spec.head_dim))
+        columns = ColumnShards(self.tp, [q_shard, k_shard])
+        q, k = columns.gather(qk).split([q_shard.total, k_shard.total], dim=1)
+        qk = columns.own(torch.cat([self.q_norm.normalize(q), self.k_norm.normalize(k)], dim=1))
+        return torch.cat([qk, v], dim=1).unflatten(1, (-1, self.spec.head_dim))
 
 
 def olmo3(source: Source) -> ModelSpec:

@@ -1,6 +1,6 @@
 """Causal grouped-query attention with RoPE. Each TP rank computes its own heads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.rope import CacheWrite, QKNorm
+from rlmesh.kernels.rounding import cast_weight
 from rlmesh.kernels.swiglu import SIGMOID
 from rlmesh.models.layers.block import (
     AttentionKind,
@@ -22,6 +23,7 @@ from rlmesh.models.layers.block import (
 )
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location
+from rlmesh.parallel.columns import ColumnShards
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
@@ -138,7 +140,17 @@ class Attention(Block):
         spec = self.spec
         if self.qk_norm is None or spec.qk_norm_eps is None:
             return None
-        return QKNorm(self.qk_norm, spec.qk_norm_eps, spec.qk_norm_offset)
+        gather_heads = self._gather_heads if self.tp.size > 1 else None
+        return QKNorm(self.qk_norm, spec.qk_norm_eps, spec.qk_norm_offset, False, gather_heads)
+
+    def _gather_heads(self, by_head: Tensor) -> Sequence[Tensor]:
+        """Return all ranks' query heads and key heads, from this rank's [heads, head_dim]."""
+        shards = [ShardSpec.split(self.spec.num_heads, self.tp)]
+        if len(by_head) > self.num_heads:
+            shards.append(ShardSpec.split(self.spec.num_kv_heads, self.tp, self.kv_copies))
+        return (
+            ColumnShards(self.tp, shards).gather(by_head[None])[0].tensor_split([shards[0].total])
+        )
 
     def _rotate(self, qkv: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
         """Normalise and rotate the heads. On the generator, k and v are then the whole cache."""
@@ -154,10 +166,16 @@ class Attention(Block):
     ) -> Tensor:
         """Return the block's output [T, D]. `gate` has the shape of q."""
         spec = self.spec
-        tp = self.tp
         metadata = context.attn_metadata[self.attention_kind]
-        heads = self.kernels.attention(q, k, v, metadata, spec.scale, spec.window, self.sinks)
+        sinks = None if self.sinks is None else cast_weight(self.sinks, q.dtype)
+        if self.kv_copies.size > 1 and torch.is_grad_enabled():
+            # A key's gradient is a sum over all of its query heads, so each copy computes them all.
+            group = ColumnShards.even(self.kv_copies, self.kv_copies.size * self.num_heads)
+            sinks = None if sinks is None else group.gather(sinks[None])[0]
+            arguments = (k, v, metadata, spec.scale, spec.window, sinks)
+            heads = group.own(self.kernels.attention(group.gather(q), *arguments))
+        else:
+            heads = self.kernels.attention(q, k, v, metadata, spec.scale, spec.window, sinks)
         if gate is not None:
             heads = self.kernels.swiglu(torch.cat([gate, heads], dim=1).flatten(1), None, SIGMOID)
-        out = self.o_proj(tp.all_gather_columns(heads.flatten(1)))  # [T, D / tp]
-        return tp.all_gather_columns(out)
+        return self.o_proj.between_gathers(heads.flatten(1))

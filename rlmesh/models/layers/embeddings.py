@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,15 +23,32 @@ def table_shard(vocab_size: int, tp: RankGroup) -> ShardSpec:
     return ShardSpec.split(num_rows * tp.size, tp)._replace(total=vocab_size)
 
 
+class _Lookup(torch.autograd.Function):
+    """The table's rows in `dtype`, and zeros for the row after its last. Its gradient is fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.size = len(table)
+        is_local = rows < len(table)
+        return F.embedding(rows * is_local, table).to(dtype) * is_local[:, None]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[None, Tensor, None]:
+        (rows,) = ctx.saved_tensors
+        d_table = torch.ops.aten.embedding_dense_backward(
+            d_out.float(), rows, ctx.size + 1, padding_idx=ctx.size, scale_grad_by_freq=False
+        )
+        return None, d_table[: ctx.size], None
+
+
 def embed(
     input_ids: Tensor, table: Tensor, shard: ShardSpec, tp: RankGroup, dtype: torch.dtype
 ) -> Tensor:
     """Look up the embeddings. A TP rank contributes zeros for the ids that it does not hold."""
     rows = input_ids - shard.start
-    clamped_rows = rows.clamp(0, shard.size - 1)
-    embeddings = F.embedding(clamped_rows, table).to(dtype)
-    is_local = rows == clamped_rows
-    return tp.all_reduce(embeddings * is_local[:, None])
+    rows = rows.masked_fill((rows < 0) | (rows >= shard.size), shard.size)
+    return tp.all_reduce(_Lookup.apply(rows, table, dtype))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ Shapes: T tokens, k experts for each token, D the hidden size, E this rank's exp
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.rounding import rounded
 from rlmesh.kernels.swiglu import SILU, Activation
+from rlmesh.models.layers.expert_gradients import ExpertGradients
 from rlmesh.models.layers.linear import PEFT_NAMES, QuantizableModule, has_fp32_grad
 from rlmesh.models.layers.locations import Location
 from rlmesh.models.layers.permute import Permute
@@ -49,41 +50,53 @@ class _GroupedMatmul(torch.autograd.Function):
         x: Tensor,
         weights: Tensor,
         biases: Tensor | None,
-        expert_ends: Tensor,
+        rows: "_Rows",
         experts: "Experts",
-        fp8_weights: Quantized | None,
-        fp8_x: Quantized | None,
+        names: tuple[str, str | None],
+        fp8: tuple[Quantized, Quantized | None] | None,
     ) -> Tensor:
         kernels = experts.kernels
-        ctx.kernels = kernels
-        ctx.master_weights = weights
+        ctx.arguments = (rows, experts, names)
         ctx.fuse_grad_accumulation = experts.fuse_grad_accumulation
         if biases is not None:
             biases = rounded(biases, x.dtype)
-        if fp8_weights is not None:
-            ctx.save_for_backward(x, weights, expert_ends)
-            return kernels.fp8_grouped_matmul(x, fp8_weights, expert_ends, fp8_x, biases)
+        if fp8 is not None:
+            ctx.save_for_backward(x, weights)
+            return kernels.fp8_grouped_matmul(x, fp8[0], rows.expert_ends, fp8[1], biases)
         weights = rounded(weights, x.dtype)
-        ctx.save_for_backward(x, weights, expert_ends)
-        return kernels.grouped_matmul(x, weights, expert_ends, biases)
+        ctx.save_for_backward(x, weights)
+        return kernels.grouped_matmul(x, weights, rows.expert_ends, biases)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, expert_ends = ctx.saved_tensors
-        kernels = ctx.kernels
+        x, weights = ctx.saved_tensors
+        (expert_ends, gradients), experts, (weights_name, biases_name) = ctx.arguments
+        kernels = experts.kernels
         _, needs_d_weights, needs_d_biases, *_ = ctx.needs_input_grad
         d_weights = None
         d_biases = None
-        master = ctx.master_weights
-        if ctx.fuse_grad_accumulation and has_fp32_grad(master, x.dtype):
-            kernels.grouped_weight_grad(d_out, x, expert_ends, master.dtype, master.grad)
+        master = experts.masters[weights_name]
+        if needs_d_weights and gradients is not None:
+            gradients.add(master, d_out, x)
+        elif ctx.fuse_grad_accumulation and has_fp32_grad(master, x.dtype):
+            kernels.grouped_weight_grad(d_out, x, expert_ends, master.grad)
         elif needs_d_weights:
-            d_weights = kernels.grouped_weight_grad(d_out, x, expert_ends, master.dtype)
+            d_weights = kernels.grouped_weight_grad(d_out, x, expert_ends)
         if needs_d_biases:  # a bias is a weight whose input is 1, here 16 times for alignment
             ones = x.new_ones(len(x), 16)
-            d_biases = kernels.grouped_weight_grad(d_out, ones, expert_ends, master.dtype)[..., 0]
+            if gradients is not None:
+                gradients.add(experts.masters[biases_name], d_out, ones)
+            else:
+                d_biases = kernels.grouped_weight_grad(d_out, ones, expert_ends)[..., 0]
         d_x = kernels.grouped_matmul(d_out, weights.to(x.dtype).mT, expert_ends)
         return d_x, d_weights, d_biases, None, None, None, None
+
+
+class _Rows(NamedTuple):
+    """How a pass's rows, which are sorted by expert, divide."""
+
+    expert_ends: Tensor
+    gradients: ExpertGradients | None  # None on one rank, and in a pass without gradients
 
 
 class Experts(QuantizableModule):
@@ -101,6 +114,9 @@ class Experts(QuantizableModule):
         super().__init__({"gate_up_proj": gate_up_shards, "down_proj": down_shards}, RankGroup())
         self.kernels = kernels
         self.spec = spec
+        self.ranks = ranks
+        # The parameters as allocated. During a pass, FSDP puts gathered ones in their place.
+        self.masters: dict[str, Tensor] = {}
         self.shard = ShardSpec.split(spec.num_experts, ranks.ep)
         num_experts = self.shard.size
         self.gate_up_proj = nn.Parameter(
@@ -125,20 +141,29 @@ class Experts(QuantizableModule):
                 self.lora_a[name] = nn.Parameter(torch.empty(num_experts, rank, in_features))
                 self.lora_b[name] = nn.Parameter(torch.empty(num_experts, out_features, rank))
 
-    def forward(self, x: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, expert_ids: Tensor, microbatches: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Run each token of x [T, D] through its experts, `expert_ids` [T, k].
 
         Returns the outputs [T * k, D], sorted by expert, and each token's rows of them [T, k].
-        The id E marks padding, whose output is undefined.
+        The id E marks padding, whose output is undefined. For gradients on several ranks,
+        `microbatches` [T] has the DP rank of each token.
         """
         kernels = self.kernels
         token_rows, order, expert_ends = kernels.sort(expert_ids.flatten(), self.shard.size)
         token_rows = token_rows.view_as(expert_ids)
-        x = Permute.apply(x, order // expert_ids.shape[1], token_rows, kernels)
-        x = self._project("gate_up_proj", x, self.gate_up_bias, expert_ends, None)
+        tokens = order // expert_ids.shape[1]
+        gradients = None
+        if microbatches is not None:
+            labels = (expert_ids.flatten()[order], microbatches[tokens])
+            gradients = ExpertGradients(*labels, self.shard.size, self.ranks, kernels)
+        rows = _Rows(expert_ends, gradients)
+        x = Permute.apply(x, tokens, token_rows, kernels)
+        x = self._project("gate_up_proj", "gate_up_bias", x, rows, None)
         fp8_x = kernels.fp8_buffer(len(x), x.shape[1] // 2, x.device)
         x = kernels.swiglu(x, fp8_x, self.spec.activation)
-        return self._project("down_proj", x, self.down_bias, expert_ends, fp8_x), token_rows
+        return self._project("down_proj", "down_bias", x, rows, fp8_x), token_rows
 
     def locations(self) -> Iterator[Location]:
         """Yield the experts' tensors, with names relative to their block's."""
@@ -149,16 +174,20 @@ class Experts(QuantizableModule):
                 yield Location(f"experts.{name}.{suffix}", parameter, 0, self.shard)
 
     def _project(
-        self, name: str, x: Tensor, biases: Tensor | None, ends: Tensor, fp8_x: Quantized | None
+        self, name: str, bias_name: str, x: Tensor, rows: _Rows, fp8_x: Quantized | None
     ) -> Tensor:
         """Multiply each row of x by its expert's weight of that name, with any adapter."""
-        weights = self.get_parameter(name)
-        out = _GroupedMatmul.apply(x, weights, biases, ends, self, self.fp8.get(name), fp8_x)
+
+        def matmul(x: Tensor, name: str, bias_name: str | None = None) -> Tensor:
+            biases = None if bias_name is None else getattr(self, bias_name)
+            fp8 = (self.fp8[name], fp8_x) if name in self.fp8 else None
+            weights = self.get_parameter(name)
+            return _GroupedMatmul.apply(x, weights, biases, rows, self, (name, bias_name), fp8)
+
+        out = matmul(x, name, bias_name)
         if name not in self.lora_a:
             return out
-        low_rank = _GroupedMatmul.apply(x, self.lora_a[name], None, ends, self, None, None)
-        low_rank = low_rank * self.lora_scale
-        return out + _GroupedMatmul.apply(low_rank, self.lora_b[name], None, ends, self, None, None)
+        return out + matmul(matmul(x, f"lora_a.{name}") * self.lora_scale, f"lora_b.{name}")
 
     def _weight_locations(self) -> Iterator[Location]:
         gate_up = self.gate_up_proj

@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from rlmesh.errors import ConfigError
 from rlmesh.kernels.delta_net.mixer import TRITON_HEAD_DIMS, state_shapes
 from rlmesh.kernels.delta_net.types import DeltaNetHeads, DeltaNetState, DeltaNetWeights
+from rlmesh.kernels.ordered import broadcast
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.rounding import cast_weight
 from rlmesh.kernels.state_metadata import NO_SLOT, StateMetadata
 from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext, StateCache
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location, part_of, replicated
 from rlmesh.models.layers.trial import NUM_TOKENS, Trial
+from rlmesh.parallel.columns import ColumnShards
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
@@ -130,7 +133,12 @@ class GatedDeltaNet(Block):
             qkvz = _by_part(qkvz, [heads.key_dim, heads.key_dim, head_values, head_values])
             ba = _by_part(ba, [heads.values_per_key, heads.values_per_key])
         parameters = (self.conv_weight.flatten(1), self.a_log, self.dt_bias, self.norm_weight)
-        weights = DeltaNetWeights(*(parameter.to(x.dtype) for parameter in parameters))
+        *per_head, norm_weight = (cast_weight(parameter, x.dtype) for parameter in parameters)
+        if norm_weight.requires_grad:  # so that all ranks' heads are summed in one order
+            num_heads = self.spec.heads.num_value_heads
+            all_heads = broadcast(norm_weight.float(), (1, num_heads, heads.value_dim))
+            norm_weight = ColumnShards.even(tp, num_heads).own(all_heads)[0]
+        weights = DeltaNetWeights(*per_head, norm_weight.to(x.dtype))
         state = None if context.cache is None else DeltaNetState(*context.cache)
         # Under TP, the result can only be quantised after its all-gather.
         fp8_mixed = None
@@ -139,7 +147,7 @@ class GatedDeltaNet(Block):
         mixed = self.kernels.gated_delta_net(
             qkvz, ba, weights, self.spec.norm_eps, heads, context.state_metadata, state, fp8_mixed
         )
-        return tp.all_gather_columns(self.out_proj(tp.all_gather_columns(mixed), fp8_mixed))
+        return self.out_proj.between_gathers(mixed, fp8_mixed)
 
     def locations(self) -> Iterator[Location]:
         if self.spec.is_stored_by_head:

@@ -19,9 +19,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmesh.kernels.latent import LatentNorm, LatentWrite, rotate
+from rlmesh.kernels.ordered import broadcast
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.rope import Rotation
+from rlmesh.kernels.rounding import cast_weight
 from rlmesh.models.layers.block import (
     AttentionKind,
     AttentionShape,
@@ -36,6 +38,7 @@ from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location, replicated
 from rlmesh.models.layers.trial import NUM_TOKENS, Trial, rows_agree
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.columns import ColumnShards
 from rlmesh.parallel.sharded_tensor import ShardSpec
 from rlmesh.parallel.sharding import Ranks
 
@@ -180,17 +183,18 @@ class LatentAttention(Block):
             q = self.q_proj(x, fp8_x)
         else:
             q_latent, compressed = compressed.tensor_split([len(self.q_norm)], dim=1)
-            q = self.q_proj(self.kernels.rms_norm(q_latent, self.q_norm.to(x.dtype), spec.norm_eps))
+            q = self.q_proj(
+                self.kernels.rms_norm(q_latent, cast_weight(self.q_norm, x.dtype), spec.norm_eps)
+            )
         q = q.unflatten(1, (self.num_heads, spec.key_dim))
-        kv_norm = LatentNorm(self.kv_norm.to(x.dtype), spec.norm_eps)
+        kv_norm = LatentNorm(cast_weight(self.kv_norm, x.dtype), spec.norm_eps)
 
         heads = self._absorbed(q, compressed, kv_norm, context)  # [T, H, value_dim]
         if torch.is_grad_enabled():
             latent, k_rope = compressed.split([spec.kv_lora_rank, spec.rope_dim], dim=1)
             kv = self.kv_b_proj(self.kernels.rms_norm(latent, *kv_norm))
             heads = _WithGradientOf.apply(heads, partial(self._expanded, context), q, kv, k_rope)
-        out = self.o_proj(self.tp.all_gather_columns(heads.flatten(1)))  # [T, D / tp]
-        return self.tp.all_gather_columns(out)
+        return self.o_proj.between_gathers(heads.flatten(1))
 
     def locations(self) -> Iterator[Location]:
         if self.q_norm is None:
@@ -244,7 +248,9 @@ class LatentAttention(Block):
         q_nope, q_rope = q.split([spec.nope_dim, spec.rope_dim], dim=2)
         k_nope, v = kv.unflatten(1, (self.num_heads, -1)).split(self.kv_b_proj.head_rows, dim=2)
         q = torch.cat([q_nope, rotated(q_rope)], dim=2)
-        k = torch.cat([k_nope, rotated(k_rope[:, None]).expand_as(q_rope)], dim=2)
+        # Repeated for all ranks' heads, so that their gradients are summed in one order.
+        k_rope = broadcast(rotated(k_rope[:, None]), (len(q), spec.num_heads, spec.rope_dim))
+        k = torch.cat([k_nope, ColumnShards.even(self.tp, spec.num_heads).own(k_rope)], dim=2)
         width = max(spec.key_dim, spec.value_dim)  # the backward kernels take only one
         q, k, v = (_padded(x, width) for x in (q, k, v))
         metadata = context.attn_metadata[self.attention_kind]

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from rlmesh.kernels import fp8_backward
 from rlmesh.kernels.quantize import BLOCK, FP8_DTYPE, Quantized
 from rlmesh.kernels.registry import Kernels
-from rlmesh.kernels.rounding import rounded
+from rlmesh.kernels.rounding import cast_weight, rounded
 from rlmesh.models.layers.locations import Location, part_of
 from rlmesh.parallel.collectives import RankGroup
+from rlmesh.parallel.columns import ColumnShards
 from rlmesh.parallel.sharded_tensor import ShardSpec
 
 PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
@@ -71,58 +72,76 @@ def has_fp32_grad(weight: Tensor, activation_dtype: torch.dtype) -> bool:
 
 
 class _Matmul(torch.autograd.Function):
-    """x @ weight.T + bias, where the weight may be an fp32 master.
+    """x @ weight.T + bias, where the weight may be an fp32 master, and is some of `outputs`' rows.
 
     The weight is rounded to x's dtype on the way in, and gets an unrounded gradient. With
     `fp8_weight` the product is of quantised numbers, and the gradient passes straight through the
-    quantisation. For `fuse_grad_accumulation`, see `Decoder.fused_grad_accumulation`.
+    quantisation. With `gathers`, x is this rank's columns of the input, and the result is all
+    ranks' columns of the output.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        kernels: Kernels,
-        fp8_weight: Quantized | None,
-        fp8_x: Quantized | None,
-        fuse_grad_accumulation: bool,
-    ) -> Tensor:
-        ctx.kernels = kernels
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "Linear",
+        outputs: ColumnShards, fp8: tuple[Quantized, Quantized | None] | None, gathers: bool,
+    ) -> Tensor:  # fmt: skip
+        kernels = layer.kernels
         ctx.master_weight = weight
-        ctx.fuse_grad_accumulation = fuse_grad_accumulation
-        ctx.use_fp8_backward = (
-            fp8_weight is not None
-            and kernels.fp8_tensor_cores
-            and fp8_backward.is_faster(len(x), weight)
-        )
+        ctx.fuse_grad_accumulation = layer.fuse_grad_accumulation
+        ctx.arguments = (kernels, outputs, fp8 is not None, gathers)
+        if gathers:
+            x = outputs.tp.all_gather_columns(x)
         if bias is not None:
             bias = rounded(bias, x.dtype)
-        if fp8_weight is not None:
-            ctx.save_for_backward(x, weight)
-            return kernels.fp8_matmul(x, fp8_weight, bias, fp8_x)
-        weight = rounded(weight, x.dtype)
+        if fp8 is not None:
+            out = kernels.fp8_matmul(x, fp8[0], bias, fp8[1])
+        else:
+            weight = rounded(weight, x.dtype)
+            out = kernels.matmul(x, weight, bias)
         ctx.save_for_backward(x, weight)
-        return kernels.matmul(x, weight, bias)
+        return outputs.tp.all_gather_columns(out) if gathers else out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        kernels = ctx.kernels
+        kernels, outputs, is_fp8, gathers = ctx.arguments
         master = ctx.master_weight
-        _, needs_d_weight, needs_d_bias, *_ = ctx.needs_input_grad
-        d_bias = d_out.sum(0, dtype=kernels.compute_dtype) if needs_d_bias else None
-        if ctx.use_fp8_backward:
-            d_x, d_weight = fp8_backward.gradients(d_out, x, weight, needs_d_weight)
-            return d_x, d_weight, d_bias, None, None, None, None
+        needs_d_x, needs_d_weight, needs_d_bias, *_ = ctx.needs_input_grad
+        in_fp8 = (
+            is_fp8
+            and kernels.fp8_tensor_cores
+            and fp8_backward.is_faster(x.shape[0], outputs.total, x.shape[1])
+        )
+        d_own = outputs.own(d_out) if gathers else d_out
+        fp8_d_own = fp8_backward.OutputGradient(d_own) if in_fp8 else None
 
-        d_x = kernels.backward_matmul(d_out, weight.to(x.dtype), x.dtype)
         d_weight = None
-        if ctx.fuse_grad_accumulation and has_fp32_grad(master, x.dtype):
-            kernels.accumulate_matmul(master.grad, d_out.T, x)
+        if fp8_d_own is not None:
+            d_weight = fp8_d_own.of_weight(x) if needs_d_weight else None
+        elif ctx.fuse_grad_accumulation and has_fp32_grad(master, x.dtype):
+            kernels.accumulate_matmul(master.grad, d_own.T, x)
         elif needs_d_weight:
-            d_weight = kernels.backward_matmul(d_out.T, x, master.dtype)
+            d_weight = kernels.gradient_matmul(d_own.T, x, torch.float32)
+        d_bias = kernels.column_sums(d_own) if needs_d_bias else None
+
+        def input_gradient(d_all: Tensor, all_rows: Tensor) -> Tensor:
+            if fp8_d_own is None:
+                return kernels.gradient_matmul(d_all, all_rows.to(x.dtype), x.dtype)
+            fp8_d_all = fp8_d_own if d_all is d_own else fp8_backward.OutputGradient(d_all)
+            return fp8_d_all.of_input(all_rows)
+
+        # Each element of d_x is summed on one rank, over all ranks' outputs.
+        if not needs_d_x:
+            d_x = None
+        elif outputs.is_replicated:
+            d_x = input_gradient(d_out, weight)
+        elif gathers:
+            d_x = input_gradient(d_out, outputs.own_inputs(weight.to(x.dtype)))
+        elif x.shape[1] % outputs.tp.size:
+            d_x = input_gradient(outputs.gather(d_out), outputs.all_rows(weight.to(x.dtype)))
+        else:
+            d_x = input_gradient(outputs.gather(d_out), outputs.own_inputs(weight.to(x.dtype)))
+            d_x = outputs.tp.all_gather_columns(d_x)
         return d_x, d_weight, d_bias, None, None, None, None
 
 
@@ -154,6 +173,7 @@ class Linear(QuantizableModule):
     ) -> None:
         super().__init__({"weight": _in_stored_tensors(shards, num_fused)}, tp)
         self.shards = shards
+        self.outputs = ColumnShards(tp, shards)
         self.kernels = kernels
         out_features = sum(shard.size for shard in shards)
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
@@ -207,29 +227,33 @@ class Linear(QuantizableModule):
 
     def forward(self, x: Tensor, fp8_x: Quantized | None = None) -> Tensor:
         """Project x [T, in_features]. `fp8_x` is x in FP8, if it has been quantised already."""
-        out = self._matmul(x, self.weight, self.bias, self.fp8.get("weight"), fp8_x)
-        return self.with_adapters(out, x)
+        return self.with_adapters(self._project(x, fp8_x, gathers=False), x)
+
+    def between_gathers(self, x: Tensor, fp8_x: Quantized | None = None) -> Tensor:
+        """Project all TP ranks' columns of x, and return all their outputs.
+
+        Unlike two gathers around `forward`, this gathers nothing in the backward pass.
+        """
+        tp = self.group
+        if self.lora_scale is not None:
+            return tp.all_gather_columns(self(tp.all_gather_columns(x), fp8_x))
+        return self._project(x, fp8_x, gathers=tp.size > 1)
 
     def with_adapters(self, out: Tensor, x: Tensor) -> Tensor:
         """Return `out`, which is the weight's output for x, plus that of any adapters."""
         if self.lora_scale is None:
             return out
-        low_rank = self._matmul(x, self.lora_a) * self.lora_scale
-        adapters = iter(self.lora_b.split(list(compress(self.adapter_rows, self.has_adapter))))
+        whole = ColumnShards.even(RankGroup(), len(self.lora_a))
+        low_rank = _Matmul.apply(x, self.lora_a, None, self, whole, None, False) * self.lora_scale
+        lora_b = cast_weight(self.lora_b, x.dtype)
+        adapters = iter(lora_b.split(list(compress(self.adapter_rows, self.has_adapter))))
         blocks = [
-            next(adapters) if has_adapter else self.lora_b.new_empty(num_rows, 0)
+            next(adapters) if has_adapter else lora_b.new_empty(num_rows, 0)
             for num_rows, has_adapter in zip(self.adapter_rows, self.has_adapter, strict=True)
         ]
-        return out + self._matmul(low_rank, torch.block_diag(*blocks))
+        lora_b = torch.block_diag(*blocks)
+        return out + _Matmul.apply(low_rank, lora_b, None, self, self.outputs, None, False)
 
-    def _matmul(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        fp8_weight: Quantized | None = None,
-        fp8_x: Quantized | None = None,
-    ) -> Tensor:
-        return _Matmul.apply(
-            x, weight, bias, self.kernels, fp8_weight, fp8_x, self.fuse_grad_accumulation
-        )
+    def _project(self, x: Tensor, fp8_x: Quantized | None, gathers: bool) -> Tensor:
+        fp8 = (self.fp8["weight"], fp8_x) if self.fp8 else None
+        return _Matmul.apply(x, self.weight, self.bias, self, self.outputs, fp8, gathers)

@@ -55,8 +55,7 @@ class MLP(Block):
         if self.tp.size == 1:
             fp8_activation = self.kernels.fp8_buffer(len(x), self.spec.intermediate_size, x.device)
         x = self.kernels.swiglu(x, fp8_activation, self.spec.activation)
-        x = self.tp.all_gather_columns(x)  # [T, intermediate_size]
-        return self.tp.all_gather_columns(self.down_proj(x, fp8_activation))
+        return self.down_proj.between_gathers(x, fp8_activation)
 
     def locations(self) -> Iterator[Location]:
         modules = ["gate_up_proj"] if self.spec.is_stored_fused else ["gate_proj", "up_proj"]

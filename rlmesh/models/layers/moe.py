@@ -14,12 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlmesh.errors import ConfigError
+from rlmesh.kernels.ordered import broadcast
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.router import Routing, route_torch
 from rlmesh.kernels.routing import combine_backward_torch
 from rlmesh.kernels.swiglu import SIGMOID
 from rlmesh.models.layers.block import Block, BlockSpec, ForwardContext
+from rlmesh.models.layers.expert_gradients import NO_MICROBATCH
 from rlmesh.models.layers.experts import STACKED_NAMES, Experts, ExpertsSpec
 from rlmesh.models.layers.linear import Linear
 from rlmesh.models.layers.locations import Location, replicated, under
@@ -88,7 +90,6 @@ class _UnroundedMatmul(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels
     ) -> Tensor:
         ctx.kernels = kernels
-        ctx.weight_dtype = weight.dtype
         weight = weight.to(x.dtype)
         ctx.save_for_backward(x, weight)
         return kernels.unrounded_matmul(x, weight, None if bias is None else bias.to(x.dtype))
@@ -97,12 +98,12 @@ class _UnroundedMatmul(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         _, needs_d_weight, needs_d_bias, _ = ctx.needs_input_grad
-        d_bias = d_out.sum(0) if needs_d_bias else None
+        d_bias = ctx.kernels.column_sums(d_out) if needs_d_bias else None
         d_out = d_out.to(x.dtype)
         d_weight = None
         if needs_d_weight:
-            d_weight = ctx.kernels.backward_matmul(d_out.T, x, ctx.weight_dtype)
-        return ctx.kernels.backward_matmul(d_out, weight, x.dtype), d_weight, d_bias, None
+            d_weight = ctx.kernels.gradient_matmul(d_out.T, x, torch.float32)
+        return ctx.kernels.gradient_matmul(d_out, weight, x.dtype), d_weight, d_bias, None
 
 
 class MixtureOfExperts(Block):
@@ -123,6 +124,7 @@ class MixtureOfExperts(Block):
         self.kernels = kernels
         self.tp = tp
         self.ep = ranks.ep
+        self.ranks = ranks
         self.num_local_experts = spec.num_experts // ranks.ep.size
         # The router is not quantised, and the routed experts get permuted tokens.
         self.takes_fp8_input = spec.shared is not None
@@ -142,48 +144,48 @@ class MixtureOfExperts(Block):
     def forward(self, x: Tensor, fp8_x: Quantized | None, context: ForwardContext) -> Tensor:
         """Return the block's output for x [T, D].
 
-        All TP ranks have the same x. Each mixes the experts' outputs for a share of its tokens,
-        and then they all-gather.
+        All TP ranks have the same x, and route all of it. Each mixes the experts' outputs for a
+        share of its tokens, and then they all-gather.
         """
-        routed_x = self.tokens_to_route(x)
-        weights, expert_ids = self._route(routed_x)
-        out = self.run_experts(routed_x, weights, expert_ids, context)[: len(x)]
+        out = self.run_experts(x, *self._route(x), context)
         if self.shared is None:
             return out
         shared_out = self.shared(x, fp8_x, context)
         if self.shared_gate is not None:
-            gate = self.shared_gate(x).expand_as(shared_out)
+            gate = broadcast(self.shared_gate(x), shared_out.shape)
             shared_out = self.kernels.swiglu(torch.cat([gate, shared_out], 1), None, SIGMOID)
         return out + shared_out
-
-    def tokens_to_route(self, x: Tensor) -> Tensor:
-        """Return this TP rank's share of the rows of x, or all shares if it skips the dispatch.
-
-        The last ranks' shares end in zeros.
-        """
-        tp = self.tp
-        if tp.size == 1:
-            return x
-        tokens_per_rank = -(-len(x) // tp.size)
-        x = F.pad(x, (0, 0, 0, tokens_per_rank * tp.size - len(x)))
-        if self._skips_dispatch:
-            return x
-        return x.narrow(0, tp.rank * tokens_per_rank, tokens_per_rank)
 
     def run_experts(
         self, x: Tensor, weights: Tensor, expert_ids: Tensor, context: ForwardContext
     ) -> Tensor:
-        """Mix the experts' outputs for `tokens_to_route`, and return all TP ranks' results."""
+        """Mix the outputs of each token's experts [T, k] for x [T, D], with those weights."""
+        tp = self.tp
+        num_tokens = len(x)
+        microbatches = None
+        if self.ranks.world.size > 1 and torch.is_grad_enabled():
+            microbatches = expert_ids.new_full((num_tokens,), self.ranks.dp.rank)
+        if tp.size > 1:
+            padding = -num_tokens % tp.size  # the last ranks' shares end in zeros
+            if padding:
+                x, weights = (F.pad(rows, (0, 0, 0, padding)) for rows in (x, weights))
+                expert_ids = torch.cat([expert_ids, expert_ids[-1:].expand(padding, -1)])
+            weights = tp.own_rows(weights)
+            if not self._skips_dispatch:
+                x = tp.own_rows(x)
+                expert_ids = tp.own_rows(expert_ids)
+            if microbatches is not None:
+                microbatches = tp.own_rows(F.pad(microbatches, (0, padding), value=NO_MICROBATCH))
+
         if self.ep.size == 1:
-            outputs, token_rows = self.experts(x, expert_ids)
+            outputs, token_rows = self.experts(x, expert_ids, microbatches)
         elif self._skips_dispatch:
             outputs, token_rows = self._run_local_experts(x, expert_ids, context.static_shapes)
-            weights = weights.unflatten(0, (self.tp.size, -1))[self.tp.rank]
         else:
-            outputs, token_rows = self._dispatch(x, expert_ids, context.static_shapes)
+            outputs, token_rows = self._dispatch(x, expert_ids, microbatches, context.static_shapes)
         # A token's outputs are summed on its own rank, in routing order, so EP changes no bit.
         combined = Combine.apply(outputs, token_rows, weights, self.kernels)
-        return self.tp.all_gather(combined).flatten(0, 1)
+        return combined if tp.size == 1 else tp.all_gather(combined).flatten(0, 1)[:num_tokens]
 
     def locations(self) -> Iterator[Location]:
         spec = self.spec
@@ -241,7 +243,7 @@ class MixtureOfExperts(Block):
         num_local = self.num_local_experts
         k = expert_ids.shape[1]
         # By the rank whose token it is: the rank of each chosen expert.
-        expert_ranks = (expert_ids // num_local).view(ep.size, -1)
+        expert_ranks = (expert_ids // num_local).reshape(ep.size, -1)
         own_expert_ranks = expert_ranks[ep.rank]
         is_local = expert_ranks == ep.rank
         local_ids = expert_ids.flatten() % num_local
@@ -263,7 +265,7 @@ class MixtureOfExperts(Block):
         return ep.all_to_all(in_send_order, send_counts, recv_counts), token_rows.view(-1, k)
 
     def _dispatch(
-        self, x: Tensor, expert_ids: Tensor, static_shapes: bool
+        self, x: Tensor, expert_ids: Tensor, microbatches: Tensor | None, static_shapes: bool
     ) -> tuple[Tensor, Tensor]:
         """Send each token to its experts' ranks, and return what `Experts.forward` would."""
         ep = self.ep
@@ -290,10 +292,15 @@ class MixtureOfExperts(Block):
         token_rows = send_rows.view(T, k)
         source_tokens = in_send_order(torch.arange(T * k, device=x.device) // k, padding=0)
         send_ids = in_send_order(expert_ids.flatten() % num_local, padding=num_local)
-        recv_ids = ep.all_to_all(send_ids, send_counts, recv_counts)
+        labels = send_ids[:, None]
+        if microbatches is not None:
+            labels = torch.stack([send_ids, microbatches[source_tokens]], dim=1)
+        labels = ep.all_to_all(labels, send_counts, recv_counts)
         send_x = Permute.apply(x, source_tokens, token_rows, self.kernels)
         outputs, output_rows = self.experts(
-            ep.all_to_all(send_x, send_counts, recv_counts), recv_ids[:, None]
+            ep.all_to_all(send_x, send_counts, recv_counts),
+            labels[:, :1].contiguous(),
+            None if microbatches is None else labels[:, 1],
         )
         in_recv_order = outputs.index_select(0, output_rows[:, 0])
         return ep.all_to_all(in_recv_order, recv_counts, send_counts), token_rows

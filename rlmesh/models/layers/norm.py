@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlmesh.kernels.quantize import Quantized
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.rounding import cast_weight
 from rlmesh.models.layers.block import scaled
 from rlmesh.models.layers.locations import Location, replicated
 from rlmesh.parallel.collectives import RankGroup
@@ -44,7 +45,7 @@ class RMSNorm(nn.Module):
 
     def normalize(self, x: Tensor) -> Tensor:
         """Return x [..., size] normalised, without adding anything to it."""
-        weight = self.weight.to(self.kernels.dtype)
+        weight = cast_weight(self.weight, self.kernels.dtype)
         return self.kernels.rms_norm(x, weight, self.spec.eps, self.spec.offset)
 
     def locations(self) -> Iterator[Location]:

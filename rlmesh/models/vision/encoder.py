@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlmesh.kernels.devices import to_device
 from rlmesh.kernels.registry import Kernels
+from rlmesh.kernels.rounding import cast_weight
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.images import open_image, to_rgb
 from rlmesh.models.vision.inputs import ImageSlice
@@ -119,7 +120,7 @@ class VisionEncoder(nn.Module):
         device = weights[0].device
         tensors = {name: buffer.to(device) for name, buffer in module.named_buffers()}
         for (name, _), weight in zip(module.named_parameters(), weights, strict=True):
-            tensors[name] = weight.to(self.dtype).to(self.operand_dtype)
+            tensors[name] = cast_weight(weight, self.dtype).to(self.operand_dtype)
         with _all_threads():
             return [x.to(self.dtype) for x in functional_call(module, tensors, args, kwargs)]
 

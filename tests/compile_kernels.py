@@ -17,6 +17,7 @@ from rlmesh.kernels import (
     attention_backward,
     fp8,
     fp8_backward,
+    gradient_matmul,
     grouped,
     long_decode,
     matmul,
@@ -61,17 +62,22 @@ def launch_everything():
             zeros(2, 1024), zeros(2, 1024, dtype=torch.float32), zeros(1024), 1e-6
         )
     )
+    for M in (64, 1024, 4096):
+        kernels.gradient_matmul(zeros(M, 64), zeros(64, 1024), torch.bfloat16)
+        kernels.accumulate_matmul(torch.zeros(M, 1024), zeros(64, M).T, zeros(64, 1024))
+    kernels.column_sums(zeros(2, 64))
+    kernels.row_squares(torch.zeros(2, 64))
     ends = torch.zeros(4, dtype=torch.int32)
     for M in (8, 512):
         kernels.grouped_matmul(zeros(M, 64), zeros(4, 64, 64), ends)
         kernels.grouped_matmul(zeros(M, 64), zeros(4, 64, 64).mT, ends)
-    kernels.grouped_weight_grad(zeros(8, 64), zeros(8, 64), ends, torch.float32)
+    kernels.grouped_weight_grad(zeros(8, 64), zeros(8, 64), ends)
     for rows in (16, 256):  # gpt-oss's experts in decoding and in training
         x = torch.empty(4 * rows, 2880, dtype=torch.bfloat16)
         weights = torch.empty(4, 2880, 2880, dtype=torch.bfloat16)
         kernels.grouped_matmul(x, weights, ends, weights[:, 0].contiguous())
     kernels.grouped_matmul(x, weights.mT, ends)
-    kernels.grouped_weight_grad(x, x, ends, torch.float32, torch.empty(weights.shape))
+    kernels.grouped_weight_grad(x, x, ends, torch.empty(weights.shape))
     kernels.unrounded_matmul(zeros(128, 2880), zeros(32, 2880), zeros(32))
     kernels.route(zeros(2, 512), Routing(experts_per_token=10, normalize=False))
     in_groups = Routing(experts_per_token=8, scoring="sigmoid", num_groups=8, groups_per_token=4)
@@ -166,7 +172,8 @@ def main(capability):
     driver = mock.Mock(get_current_device=lambda: 0)
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    for module in (matmul, attention, attention_backward, long_decode, fp8, grouped):
+    modules = (matmul, gradient_matmul, attention, attention_backward, long_decode, fp8, grouped)
+    for module in modules:
         module.device_limits = lambda _: card
 
     def compile_only(self, *args, **options):

@@ -2,8 +2,8 @@
 
     python -m tests.integration_tests OUT --test_suite h100 --ngpu 8
 
-Every case must have gap 0.0, gradients that are not zero, and changed weights. Its first step must
-have the tokens and log-probs of one rank, bit for bit, and that rank's gradient norm to rounding.
+Every case must have gap 0.0, gradients that are not zero, and changed weights. All its episodes,
+losses and gradient norms, and its final weights, must be those of one rank, bit for bit.
 Ranks share the GPUs there are, over NCCL, or are CPU processes where there are none.
 """
 
@@ -37,7 +37,7 @@ TIME_LIMIT_S = 1200
 @dataclass(frozen=True)
 class Case:
     flags: str
-    like: str | None = None  # the one-rank case whose first step this one must repeat
+    like: str | None = None  # the one-rank case that this one must repeat
     experts: bool = False
     images: bool = False
     family: str | None = None  # its model is this small one, whatever folder is given
@@ -45,7 +45,6 @@ class Case:
     then: str | None = None  # the flags with which it resumes after step 2
     staleness: int = 0
     judges: int = 0  # the most replicas of its judge
-    unbroken: bool = False  # all of it must be that of its one-rank case
     needs_card: bool = False
 
 
@@ -59,20 +58,20 @@ CASES = {
         "--trainer.dp 2 --generator.replicas 3 --generator.tp 2", "dense_one_rank"
     ),
     "two_hosts": Case("--trainer.dp 2 --generator.tp 2", "dense_one_rank", hosts=2),
+    "async_one_rank": Case("", staleness=1),
     "async": Case(
         "--trainer.dp 2 --trainer.tp 2 --generator.replicas 2 --reference.replicas 2",
-        "dense_one_rank",
+        "async_one_rank",
         staleness=1,
     ),
     "dp2_resumes_at_tp2": Case(
-        "--trainer.dp 2", "dense_one_rank", then="--trainer.dp 1 --trainer.tp 2", staleness=1
+        "--trainer.dp 2", "async_one_rank", then="--trainer.dp 1 --trainer.tp 2", staleness=1
     ),
     "judge_one_rank": Case("", judges=1),
     "judge_autoscaled": Case(
         "--autoscale.queue 4 --autoscale.sustain-s 0 --autoscale.cooldown-s 0 --autoscale.idle-s 3",
         "judge_one_rank",
         judges=2,
-        unbroken=True,
     ),
     "lora_one_rank": Case("--trainer.lora-rank 4"),
     "lora": Case("--trainer.lora-rank 4 --trainer.tp 2 --generator.tp 2", "lora_one_rank"),
@@ -88,14 +87,11 @@ CASES = {
         experts=True,
     ),
     "fp8_one_rank": Case("--precision fp8"),
-    "fp8_resumes_exactly": Case(
-        "--precision fp8", "fp8_one_rank", then="--generator.tp 2", unbroken=True
-    ),
+    "fp8_resumes_exactly": Case("--precision fp8", "fp8_one_rank", then="--generator.tp 2"),
     "fp8_resumes": Case(
         "--precision fp8 --trainer.dp 2 --generator.tp 4",
         "fp8_one_rank",
         then="--trainer.dp 1 --trainer.tp 2",
-        staleness=1,
     ),
     "fp8_moe_one_rank": Case("--precision fp8", experts=True),
     "fp8_moe": Case(
@@ -123,7 +119,7 @@ CASES = {
         "windowed_one_rank",
         family="gpt-oss",
     ),
-    "latent_one_rank": Case("", family="glm4-moe-lite"),
+    "latent_one_rank": Case("", family="glm4-moe-lite", staleness=1),
     "latent": Case(
         "--trainer.dp 2 --generator.tp 2 --reference.tp 2",
         "latent_one_rank",
@@ -234,7 +230,7 @@ def unchanged_matrices(original, trained):
     ]
 
 
-def fault(case, run, model, one_rank, rounding):
+def fault(case, run, model, one_rank):
     """What is wrong with a finished run, if anything."""
     metrics = lines(run / "metrics.jsonl")
     gaps = [step["stale_logprob_gap" if step["staleness"] else "logprob_gap"] for step in metrics]
@@ -265,14 +261,13 @@ def fault(case, run, model, one_rank, rounding):
         changes = [(e["to"], e["reason"].partition(":")[0]) for e in lines(run / "scaling.jsonl")]
         if (changes[0], changes[-1]) != ((case.judges, "autoscaler"), (1, "autoscaler")):
             return "the autoscaler did not grow the pool and then shrink it"
-    if case.unbroken and result(run) != result(one_rank):
-        return "its episodes, losses or weights are not those of its one-rank case"
-    ratio = metrics[0]["grad_norm"] / lines(one_rank / "metrics.jsonl")[0]["grad_norm"]
-    return (
-        None
-        if abs(ratio - 1) < rounding
-        else f"step 1's gradient norm is {ratio:.3f} times one rank's"
-    )
+    for step, expected in zip(metrics, lines(one_rank / "metrics.jsonl"), strict=True):
+        for name in ("loss", "grad_norm", "weights_digest"):
+            if step[name] != expected[name]:
+                return f"step {step['step']}'s {name} is not that of one rank"
+    if result(run) != result(one_rank):
+        return "its episodes or its final weights are not those of one rank"
+    return None
 
 
 def describe(config):
@@ -330,9 +325,7 @@ def main():
     lacking = {name: f"{count} ranks" for name, count in ranks.items() if count > options.ngpu}
     if not torch.accelerator.is_available():
         lacking |= {name: "an accelerator" for name in models if CASES[name].needs_card}
-    # A trained model's gradient is more sensitive. SmolLM2's norm moves by 1% from tp=1 to tp=3 in
-    # bf16, and by 0.002% with activations in fp32.
-    rounding, failed = 0.05 if given else 0.01, False
+    failed = False
     print(f"{'case':<24}{'trainer':<16}{'generator':<18}{'seconds':>7}  result")
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = {n: pool.submit(train, n, models[n], out / n) for n in models if n not in lacking}
@@ -344,7 +337,7 @@ def main():
                 problem = (
                     f"ended with {status}"
                     if status
-                    else fault(CASES[name], out / name / "run", models[name], one_rank, rounding)
+                    else fault(CASES[name], out / name / "run", models[name], one_rank)
                 )
                 verdict = f"FAILED: {problem}; see {out / name}" if problem else "passed"
                 failed |= problem is not None

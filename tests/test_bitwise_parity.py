@@ -57,6 +57,11 @@ def requests_for(sampling):
     ]
 
 
+def unlike(shards, whole):
+    """The names of this rank's shards that have not the bits of one rank's rows."""
+    return [n for n, s in shards.items() if not torch.equal(s.tensor, whole[n].part(s.rows))]
+
+
 class Collectives(TorchDispatchMode):
     """Lists the collectives of a block, each with the shapes of its tensors."""
 
@@ -121,11 +126,14 @@ class Parity:
         samples = tiny.generator(self.frozen(folder)).generate(requests)
         batch = tiny.trajectories(requests, samples)
         reference = [tiny.sampled_logprobs(trajectory) - 0.1 for trajectory in batch]
-        alone = self.trainer(folder, lora_rank=lora_rank, lora_targets=lora_targets)
+        settings = {"microbatch_tokens": 100, "lora_rank": lora_rank, "lora_targets": lora_targets}
+        alone = self.trainer(folder, **settings)
         expected, whole = (
             tiny.backward(alone, batch, reference, TRUNCATED),
             sharded_gradients(alone.decoder),
         )
+        tiny.apply(alone)
+        stepped = sharded_state_dict(alone.decoder)
         del alone
         widest = shardings(spec)[-1]
         generator = generator_on(
@@ -135,13 +143,7 @@ class Parity:
         for version, sharding in enumerate(shardings(spec), start=1):
             odd = version % 2 == 1
             trainer = self.trainer(
-                folder,
-                sharding,
-                microbatch_tokens=100,
-                recompute=odd,
-                offload_optimizer=odd,
-                lora_rank=lora_rank,
-                lora_targets=lora_targets,
+                folder, sharding, recompute=odd, offload_optimizer=odd, **settings
             )
             # One sequence leaves the other data-parallel ranks nothing to train on.
             assert tiny.backward(trainer, batch[:1], reference[:1], TRUNCATED).norm > 0
@@ -150,13 +152,9 @@ class Parity:
                 result.trainer_logprobs, [tiny.sampled_logprobs(t) for t in batch]
             ), sharding
             assert tiny.same_bits(result.logit_checksums, [s.logit_checksums for s in samples])
-            assert (result.loss, result.kl, result.entropy) == pytest.approx(
-                (expected.loss, expected.kl, expected.entropy), rel=1e-5
-            )
-            assert result.norm == pytest.approx(expected.norm, rel=0.01)
-            for name, piece in sharded_gradients(trainer.decoder).items():
-                error = (piece.tensor - whole[name].part(piece.rows)).norm()
-                assert error <= 0.05 * whole[name].tensor.norm(), (sharding, name)
+            for figure in ("loss", "kl", "entropy", "norm"):
+                assert getattr(result, figure) == getattr(expected, figure), (sharding, figure)
+            assert not unlike(sharded_gradients(trainer.decoder), whole), sharding
 
             before = {
                 name: replace(
@@ -165,6 +163,7 @@ class Parity:
                 for name, piece in deduplicated(inference_state_dict(trainer.decoder)).items()
             }
             tiny.apply(trainer)
+            assert not unlike(sharded_state_dict(trainer.decoder), stepped), sharding
             stale = tiny.rescore(trainer, batch[:3], TRUNCATED, before)
             assert tiny.same_bits(stale, result.trainer_logprobs[:3]), sharding
             send_weights(trainer.decoder, generator, version)
@@ -287,9 +286,7 @@ class TestBitwiseParityVarlen(Parity):
         for sharding in shardings(tiny.spec_of(folder)):
             result, gradients = bonus(sharding)
             assert result.loss == pytest.approx(-expected.entropy, rel=1e-5)
-            for name, piece in gradients.items():
-                error = (piece.tensor - whole[name].part(piece.rows)).norm()
-                assert error < 0.05 * whole[name].tensor.norm(), (sharding, name)
+            assert not unlike(gradients, whole), sharding
 
     @pytest.mark.parametrize(
         ("name", "targets", "fp8"),

@@ -138,8 +138,8 @@ def test_each_expert_adds_its_own_bias_and_accumulates_its_own_gradient(counts, 
 
     d_out = randn(len(x), N)
     total = randn(3, N, K, dtype=torch.float32)
-    expected = total + TRITON.grouped_weight_grad(d_out, x, ends, torch.float32)
-    TRITON.grouped_weight_grad(d_out, x, ends, torch.float32, total)
+    expected = total + TRITON.grouped_weight_grad(d_out, x, ends)
+    TRITON.grouped_weight_grad(d_out, x, ends, total)
     assert torch.equal(total, expected)
 
 

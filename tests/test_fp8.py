@@ -177,7 +177,8 @@ def test_gradients_in_fp8_repeat_and_are_within_its_rounding(T, N, K):
     grad = randn(T, N) * 2.0 ** torch.randint(-30, -20, (T, 1), device=DEVICE).to(DTYPE)
     x = randn(T, K)
     weight = randn(N, K, dtype=torch.float32)
-    found, again = (fp8_backward.gradients(grad, x, weight, True) for _ in range(2))
+    operands = [fp8_backward.OutputGradient(grad) for _ in range(2)]
+    found, again = ((each.of_input(weight), each.of_weight(x)) for each in operands)
     assert all(map(torch.equal, found, again))
     assert [gradient.dtype for gradient in found] == [DTYPE, torch.float32]
     for gradient, expected in zip(

@@ -82,7 +82,7 @@ def test_portable_gradients_cover_operands_longer_than_one_piece():
     b = randn(9000, 8).cpu()
     total = torch.ones(9000, 8)
     kernels = KERNELS["torch-fp32"]
-    found = kernels.backward_matmul(a.T, b, torch.float32)
+    found = kernels.gradient_matmul(a.T, b, torch.float32)
     torch.testing.assert_close(found, a.T.float() @ b.float(), atol=0.01, rtol=0)
     kernels.accumulate_matmul(total, a, b[:3])
     torch.testing.assert_close(total, 1 + a.float() @ b[:3].float())
@@ -146,7 +146,7 @@ def test_grouped_matmul_is_each_experts_own_matmul(counts):
     for kernels in (TRITON, ORACLE):
         out = kernels.grouped_matmul(x, weights, ends)
         d_x = kernels.grouped_matmul(grad, weights.mT, ends)
-        d_weights = kernels.grouped_weight_grad(grad, x, ends, torch.float32)
+        d_weights = kernels.grouped_weight_grad(grad, x, ends)
         for expert, weight in enumerate(weights):
             rows = np.flatnonzero(owners == expert)
             if not len(rows):
@@ -418,7 +418,8 @@ def test_softmax_passes_match_torch():
             kernels.weighted_softmax(logits, 0.5, [SoftmaxTerm(lse, scales)]), expected
         )
         entropy = torch.distributions.Categorical(logits=logits.float() * 0.5).entropy()
-        torch.testing.assert_close(kernels.entropy(logits, 0.5, lse), entropy, rtol=1e-4, atol=0)
+        by_block = kernels.entropy(logits, 0.5, lse)
+        torch.testing.assert_close(by_block.sum(1), entropy, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("width", [1, 2, 5, 576])

@@ -117,7 +117,7 @@ class Experiment:
     @property
     def step(self) -> int:
         """How many steps have been trained."""
-        return self._supervisor.step
+        return self._supervisor.settled_step
 
     @property
     def metrics(self) -> list[Metrics]:
@@ -234,13 +234,14 @@ class Experiment:
         self._run(lambda: self._supervisor.change(apply))
 
     def scale(self, pool: str, replicas: int, *, wait: bool = True) -> PoolStatus:
-        """Set the number of replicas of "generator", or of a judge by its name. No result changes.
+        """Set the number of replicas of "generator", "trainer" or a judge. No result changes.
 
+        The trainer's are its `dp`. It is started again between two steps, from a checkpoint.
         Another thread may call this while one trains. With `wait` it returns once new replicas
         serve and leaving ones have gone, and raises RunError if the pool had to stay as it was.
         """
         self._check_open()
-        return self._events.run(self._supervisor.scaler.scale(pool, replicas, wait))
+        return self._events.run(self._supervisor.scale(pool, replicas, wait))
 
     def pools(self) -> list[PoolStatus]:
         """Return each pool's replicas, with their states and their queues."""

@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status, which means the same as rlmesh.train's."""
     parser = argparse.ArgumentParser("python -m rlmesh.scale", description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN_FOLDER")
-    parser.add_argument("pool", nargs="?", metavar="POOL", help="generator, or a judge's name")
+    parser.add_argument("pool", nargs="?", metavar="POOL", help="generator, trainer or a judge")
     parser.add_argument("replicas", nargs="?", type=int, metavar="N", help="how many it is to have")
     parser.add_argument("--no-wait", action="store_true", help="return before they are there")
     options = parser.parse_intermixed_args(arguments)

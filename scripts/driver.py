@@ -7,11 +7,13 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
+from safetensors import deserialize, safe_open
 
 from rlmesh import Config
 from rlmesh.mesh.forking.handle import ForkServer
@@ -128,7 +130,7 @@ def lines(file: Path) -> list[Any]:
 
 
 def result(run: Path) -> dict[str, Any]:
-    """Return all of a run's output that no fault may change, the optimizer's state included."""
+    """Return all of a run's output that no fault or layout may change, the moments included."""
     checkpoints = (run / "checkpoints").glob("step-*[0-9]")
     newest = max(checkpoints, key=lambda path: int(path.name.removeprefix("step-")))
     return {
@@ -139,12 +141,17 @@ def result(run: Path) -> dict[str, Any]:
             for line in lines(run / "metrics.jsonl")
         ],
         "model": [file.read_bytes() for file in sorted((run / "model").glob("*.safetensors"))],
-        "checkpoint": [_tensors(file) for file in sorted(newest.glob("*.safetensors"))],
+        "checkpoint": _whole_tensors(newest),
     }
 
 
-def _tensors(file: Path) -> bytes:
-    """Return a safetensors file without its header, whose entries come in no fixed order."""
-    data = file.read_bytes()
-    header_bytes = int.from_bytes(data[:8], "little")
-    return data[8 + header_bytes :]
+def _whole_tensors(checkpoint: Path) -> dict[str, bytes]:
+    """Return each tensor's bytes, from the rows that the ranks have written."""
+    parts = defaultdict[str, dict[int, bytes]](dict)  # by name and first row
+    for file in checkpoint.glob("*.safetensors"):
+        with safe_open(file, "np") as reader:
+            sharding = json.loads(reader.metadata()["DCP_SHARDING_INFO"])
+        for name, tensor in deserialize(file.read_bytes()):
+            if tensor["data"]:
+                parts[name][sharding[name]["saved_offsets"][0]] = tensor["data"]
+    return {name: b"".join(rows[n] for n in sorted(rows)) for name, rows in parts.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 import rlmesh
-from scripts.driver import Driver
+from scripts.driver import Driver, lines, result
 
 
 def share_of_letters(completion):
@@ -27,6 +27,24 @@ def letters():
 
 def start(out, *flags, config="letters"):
     return Driver(f"{__file__}:{config}", out, *flags)
+
+
+def end(run):
+    """Interrupt a run, which then saves its last step."""
+    run.process.terminate()
+    assert run.finish() == 130, run.output
+    assert "Traceback" not in run.output
+
+
+def assert_like_one_rank(out, *flags):
+    """Compare a run of `endless` with an unbroken one, once both have trained one more step."""
+    flags = ["--steps", lines(out / "metrics.jsonl")[-1]["step"] + 1, *flags]
+    unbroken = out.with_name("unbroken")
+    for folder in (out, unbroken):
+        with start(folder, *flags, config="endless") as run:
+            assert run.finish() == 0, run.output
+    found, expected = result(out), result(unbroken)
+    assert [part for part in expected if found[part] != expected[part]] == []
 
 
 def without_fork_servers(processes):
@@ -55,6 +73,27 @@ def long_enough_to_hit():
     config.steps, config.checkpoint_every, config.eval.every = 24, 5, 4
     config.trainer.lr, config.trainer.schedule, config.faults.silence_s = 1e-3, "cosine", 8
     config.task.reward = unhurried
+    return config
+
+
+def uneven():
+    """Ten steps of two updates, each of several micro-batches. It has a KL term."""
+    config = letters()
+    rows = [{"prompt": "Say " + "so " * number} for number in range(0, 21, 3)]
+    config.task = rlmesh.Task(rows, share_of_letters, eval_data=rows[:3])
+    config.steps, config.checkpoint_every, config.trainer.lr = 10, 2, 1e-3
+    config.rollout.prompts, config.rollout.group_size = 6, 4
+    config.rollout.max_tokens, config.rollout.max_context, config.rollout.stop = 16, 128, ("a", "e")
+    config.algorithm.minibatches, config.trainer.microbatch_tokens = 2, 80
+    return config
+
+
+def endless():
+    """For tests that end a run by themselves. Its reward is never won for good."""
+    config = uneven()
+    config.steps, config.checkpoint_every, config.eval.every = 100_000, 7, 5
+    config.trainer.lr, config.faults.silence_s = 1e-5, 10
+    config.rollout.staleness = config.rollout.rescore = 1
     return config
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlmesh.kernels.registry import KERNELS
@@ -46,6 +47,15 @@ def from_rlmesh(model, batch, sampling):
     return logprobs.detach(), as_stored(named_tensors(model, gradients=True), stored_rows(model))
 
 
+class ProductsInFp32(TorchDispatchMode):
+    """Sums as torch does, but a hundred times faster on a CPU without bf16 instructions."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default and args[0].is_cpu:
+            return func(*(x.float() for x in args)).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 def from_transformers(folder, dtype, device, batch, sampling):
     model = tiny.in_transformers(folder, dtype).to(device)
     pieces = []
@@ -66,7 +76,8 @@ def from_transformers(folder, dtype, device, batch, sampling):
             logits = kept.scatter(1, targets, logits.gather(1, targets))
         pieces.append(logits.log_softmax(1).gather(1, targets)[:, 0])
     logprobs = torch.cat(pieces)
-    weighted(logprobs).backward()
+    with ProductsInFp32():
+        weighted(logprobs).backward()
     return logprobs.detach(), tiny.as_saved(
         model, {name: p.grad.float() for name, p in model.named_parameters() if p.grad is not None}
     )

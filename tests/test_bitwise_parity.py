@@ -25,6 +25,7 @@ from rlmesh.models.state_dict import (
     sharded_state_dict,
     trainable_only,
 )
+from rlmesh.parallel.ordered_total import add_in_rank_order_
 from rlmesh.parallel.sharding import Sharding
 from rlmesh.trainer import state
 from rlmesh.trainer.packing import pack
@@ -269,6 +270,18 @@ class TestBitwiseParityVarlen(Parity):
                 assert (kept_whole, kept_sharded) == ([True, True], [False, False])
                 assert found.keys() == expected.keys()
                 assert all(torch.equal(found[key], expected[key]) for key in expected), sharding
+
+    @pytest.mark.parametrize("per_host", [1, 2, 4])
+    def test_a_sum_has_the_ranks_order_however_they_share_hosts(self, model_folder, per_host):
+        if WORLD.size == 1:
+            pytest.skip("one rank has no collectives")
+        dp = connect(Sharding(WORLD.size), tiny.spec_of(model_folder())).dp
+        rng = torch.Generator().manual_seed(0)
+        totals, *by_rank = torch.randn(1 + dp.size, dp.size, 1000, generator=rng).to(DEVICE)
+        expected = sum(by_rank, totals)[dp.rank]
+        hosts = [rank // per_host for rank in range(dp.size)]
+        add_in_rank_order_(totals[dp.rank], by_rank[dp.rank], dp, hosts)
+        assert torch.equal(totals[dp.rank], expected)
 
     def test_the_entropy_bonus_is_that_of_one_rank(self, folder):
         batch = [

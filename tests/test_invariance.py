@@ -182,3 +182,13 @@ def test_a_logprob_has_the_same_bits_on_one_thread(model_folder):
     assert np.array_equal(
         np.concatenate(gradient.trainer_logprobs), np.concatenate([s.logprobs for s in samples])
     )
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5-moe-text", "gpt-oss", "glm4-moe-lite"])
+def test_a_gradient_has_the_same_bits_on_any_number_of_threads(model_folder, name):
+    """Its tensors are large enough for torch to divide them among threads."""
+    batch = [
+        tiny.trajectory(tiny.random_tokens(250, n), range(5, 250), advantages=n - 1.3)
+        for n in range(4)
+    ]
+    assert len(set(tiny.gradients_by_threads(tiny.trainer(model_folder(name)), batch))) == 1

@@ -16,7 +16,7 @@ from rlmesh.parallel.sharding import Ranks, Sharding
 from rlmesh.placement import hardware, memory
 from rlmesh.placement.hardware import GIB, Hardware
 from rlmesh.placement.memory import MemoryEstimator
-from rlmesh.placement.roles import assign_devices
+from rlmesh.placement.roles import DeviceSlot, assign_devices
 from rlmesh.placement.sizing import check_fits
 from rlmesh.run.plan import make_plan
 from rlmesh.weights import store
@@ -105,9 +105,9 @@ def test_between_hosts_a_generator_rank_is_sent_its_own_rows_and_no_others(model
         ("cuda", Sharding(), True, 0, 0),
         ("cpu", Sharding(1, 2, 2), True, 0, 0),
         ("cuda", Sharding(1, 2, 2), True, 352 + 384, 352 + 384),  # one group does everything
-        ("cuda", Sharding(1, 2, 1), False, 352, 352),
+        ("cuda", Sharding(1, 2, 1), False, 352 + 384, 352),
         ("cuda", Sharding(1, 2, 1), True, 352 + 384, 352 + 384),
-        ("cuda", Sharding(4, 2, 8), False, 352 + (2 * 288 + 4 * 32) + 7 * 384, 352 + 7 * 384),
+        ("cuda", Sharding(4, 2, 8), False, 352 + (2 * 288 + 4 * 32) + 11 * 384, 352 + 7 * 384),
     ],
 )
 def test_the_plan_counts_nccls_buffers_for_each_group_that_a_role_uses(
@@ -225,6 +225,47 @@ def test_a_plan_warns_of_idle_hosts_and_of_tensor_parallelism_between_hosts(tmp_
     assert "reference.replicas has no effect" in warnings()
 
 
+def layout_of(placement):
+    """The trainer's sizes, the number of generators, and how many devices are shared."""
+    check_fits(placement)
+    slots = [slot for role in placement.roles for slot in role.device_slots]
+    trainer = placement.roles[0].sharding
+    return trainer, len(placement.roles_of("generator")), len(slots) - len(set(slots))
+
+
+def test_a_run_takes_a_spare_and_then_shrinks_its_roles_alike(tmp_path):
+    config = without_weights(on_one_node("Qwen/Qwen3-8B"), tmp_path)
+    config.cluster = replace(config.cluster, launcher="slurm", hosts=5)
+    config.algorithm.kl = 0
+    config.trainer.dp, config.trainer.tp, config.generator.replicas = 8, 2, 8
+    config.generator.tp = 2
+    planner = make_plan(config, dry_run=True).planner
+    assert [layout_of(planner.place(8, hosts, [])) for hosts in (5, 4, 3, 2)] == [
+        (Sharding(dp, 2), dp, 0) for dp in (8, 8, 6, 4)
+    ]
+
+    lost = [DeviceSlot(0, 3), DeviceSlot(2, 0)]
+    placement = planner.place(8, 4, lost)
+    assert layout_of(placement) == (Sharding(7, 2), 7, 0)
+    assert not placement.planned_bytes().keys() & set(lost)
+    assert not any(role.tp_spans_hosts for role in placement.roles)
+    assert placement.trainer.microbatch_tokens == 16384
+
+
+def test_a_run_that_is_short_of_memory_gives_it_to_the_trainer_until_nothing_fits(tmp_path):
+    config = without_weights(registered()["rl_grpo_qwen3_30b_a3b"](), tmp_path)
+    config.cluster = replace(config.cluster, launcher="slurm", hosts=3)
+    config.algorithm.kl = 0
+    config.trainer = replace(config.trainer, dp=16, tp=1, ep=16, offload_optimizer=False)
+    config.generator = replace(config.generator, tp=2, ep=2, replicas=4)
+    planner = make_plan(config, dry_run=True).planner
+    placement = planner.place(16, 1, [])
+    assert layout_of(placement) == (Sharding(6, 1, 2), 1, 0)
+    assert placement.trainer.offload_optimizer
+    with pytest.raises(rlmesh.ConfigError, match="does not fit in memory"):
+        planner.place(16, 1, [DeviceSlot(0, gpu) for gpu in range(6)])
+
+
 def test_a_cluster_run_that_names_no_gpu_and_does_not_fit_is_told_to_name_one(tmp_path):
     config = without_weights(on_one_node("Qwen/Qwen3-8B"), tmp_path, num_hidden_layers=400)
     config.cluster = ClusterConfig(launcher="slurm")
@@ -328,7 +369,7 @@ def test_as_memory_shrinks_the_plan_recomputes_then_cuts_the_cache_then_refuses(
     config.trainer.microbatch_tokens = 100_000
 
     def placed(free):
-        monkeypatch.setattr(hardware, "_free_host_bytes", lambda: free)
+        monkeypatch.setattr(hardware, "free_host_bytes", lambda: free)
         return make_plan(config).placement
 
     roomy = placed(100 * GIB)

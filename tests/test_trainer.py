@@ -121,7 +121,7 @@ def test_only_sampled_tokens_are_targets_and_an_end_token_that_also_pads_is_one(
 def test_microbatches_count_a_shared_prompt_once_and_let_a_long_sequence_go_alone():
     short = [sequence([1] * 4 + [n] * 3, [4, 5, 6]) for n in range(2, 6)]
     parts = microbatches([*short, sequence([2] * 30, [29]), short[0]], max_tokens=10)
-    assert [(part.start, part.stop) for part in parts] == [(0, 3), (3, 4), (4, 5), (5, 6)]
+    assert [(part.start, part.stop) for part in parts] == [(0, 2), (2, 4), (4, 5), (5, 6)]
     assert len(list(microbatches(short[:1] * 4, max_tokens=10))) == 2  # for their 12 targets
 
 

@@ -199,6 +199,11 @@ def test_an_image_token_in_an_answer_is_text(folder):
     assert tiny.same_bits([scored[2:]], [sample.logprobs])
 
 
+def test_the_towers_gradient_has_the_same_bits_on_any_share_of_the_cores(folder):
+    batch = [answered(prompt, [7, 9, 200]) for prompt in rendered(folder, ROWS)]
+    assert len(set(tiny.gradients_by_threads(tiny.trainer(folder, vision="all"), batch))) == 1
+
+
 def test_a_batch_without_images_leaves_every_weight_a_gradient(folder):
     trainer = tiny.trainer(folder, vision="all")
     tiny.backward(trainer, [answered(*rendered(folder, ROWS[1:2]), [7])], None, Sampling())

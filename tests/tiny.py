@@ -240,6 +240,21 @@ def backward(trainer, batch, reference, sampling, size=None):
     )
 
 
+def gradients_by_threads(trainer, batch):
+    """The whole gradient's bytes and its norm, for each of several numbers of threads."""
+    threads = torch.get_num_threads()
+    found = []
+    try:
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
+            norm = backward(trainer, batch, None, Sampling()).norm
+            gradients = named_tensors(trainer.decoder, gradients=True).values()
+            found.append((norm, *(gradient.numpy().tobytes() for gradient in gradients)))
+    finally:
+        torch.set_num_threads(threads)
+    return found
+
+
 def apply(trainer):
     """Take a step along the gradient that `backward` has left."""
     trainer.optimizer.step(trainer.config.lr)

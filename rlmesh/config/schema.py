@@ -283,6 +283,10 @@ class FaultsConfig:
     call_timeout_s: Timeout = 1800.0
     # The trainer's ranks count as deadlocked if none of them advances in an update for this long.
     deadlock_s: HeartbeatTimeout = 300.0
+    # How long to wait for lost hosts to return, if no layout fits on those that are left.
+    host_wait_s: NonNegativeFloat = 600.0
+    # Copy the trainer's state to host memory after each step, if it fits, for use after a fault.
+    state_copy: bool = True
 
 
 @dataclass(slots=True, kw_only=True)

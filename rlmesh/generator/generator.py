@@ -39,6 +39,7 @@ class Generator:
         self.decoder = runner.decoder
         self.limits = runner.limits
         self.version = 0
+        self._num_forgotten = 0  # how often `forget` was called
         self._states: dict[str, RequestState] = {}  # of the unfinished requests, by id
         self._outbox = Outbox()
         self._draft_groups = DraftGroups()
@@ -84,6 +85,11 @@ class Generator:
         self._outbox.outputs |= outputs
         return self._outbox.take()
 
+    def forget(self) -> None:
+        """Abort every request in one step, and let the versions' numbers be used again."""
+        self.step({}, aborted=[*self._states, *self._outbox.outputs])
+        self._num_forgotten += 1
+
     def _abort(self, request_ids: Collection[str]) -> None:
         """Abort those of the requests whose outputs have not been returned yet."""
         self._outbox.discard(request_ids)
@@ -112,7 +118,8 @@ class Generator:
                 token_ids,
                 _stop_conditions(request.max_tokens, tuple(request.end_tokens)),
                 pooling_params=None,
-                cache_salt=f"version {self.version}",  # so that no page of other weights matches
+                # So that no page of other weights matches.
+                cache_salt=f"version {self.version} after {self._num_forgotten}",
                 block_hasher=self._hash_pages,
             )
         )

@@ -28,6 +28,7 @@ _PORTABLE_TILE = 128
 _PORTABLE_MULTIPLE = 64  # the portable form pads to this, so that there are few shapes to check
 _CHECKED_ROWS = 61  # a check repeats so many rows and columns, as drawing all would take long
 _CHECKED_COLUMNS = 59
+_COMPARED_REPEATS = 64  # of those rows, at a time
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -220,4 +221,5 @@ def _agrees(
     b = weight[columns].T if transposed[1] else weight.T.contiguous()[:, columns].contiguous()
     found = x.new_full((M, N), initial, dtype=out_dtype)
     library(a, b, found, accumulate)
-    return torch.equal(found, expected[:, columns][rows])
+    some_rows = expected[:, columns].repeat(_COMPARED_REPEATS, 1)
+    return all(torch.equal(part, some_rows[: len(part)]) for part in found.split(len(some_rows)))

@@ -83,6 +83,14 @@ def map_shared(handle_bytes: bytes, num_bytes: int, owner: int) -> Tensor:
         return _as_tensor(_checked(runtime.cudaIpcOpenMemHandle(handle, flags)), num_bytes)
 
 
+def unmap_shared(memory: Tensor) -> None:
+    """Undo `map_shared`. Memory whose owner has ended is freed only by this."""
+    from cuda.bindings import runtime
+
+    with torch.cuda.device(memory.device):
+        _checked((*runtime.cudaIpcCloseMemHandle(memory.data_ptr()), None))
+
+
 def pin(memory: Tensor) -> None:
     """Page-lock a host tensor for as long as that object lives, so that its copies can overlap.
 

@@ -4,6 +4,7 @@ An actor builds its model in `start`, and not in its constructor: an endpoint's 
 driver as that error, whereas a constructor's would reach it as a supervision fault.
 """
 
+import pickle
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from rlmesh.errors import RunError
 from rlmesh.generator.runner import ModelRunner
 from rlmesh.mesh.assignment import RankAssignment
 from rlmesh.mesh.checkpointer import RankCheckpointer
+from rlmesh.mesh.keeper import RankState
 from rlmesh.mesh.progress import process_progress
 from rlmesh.models.hf.export import ExportOptions, export
 from rlmesh.models.hf.weights import load_weights
@@ -35,7 +37,7 @@ from rlmesh.types import (
     TokenScores,
     Trajectory,
 )
-from rlmesh.weights.transfer import Fetcher, PublishedShard, Publisher
+from rlmesh.weights.transfer import Fetcher, PublishedShard, Publisher, TransferConfig
 
 # Monarch pickles whatever one actor sends to another, even within a process. So this is how a
 # `TrainerActor` hands its live tensors, once, to the `CheckpointActor` of the same process.
@@ -75,14 +77,28 @@ class GeneratorActor(_RankActor):
         if has_frozen_weights or not has_trainer:
             load_weights(decoder)  # no trainer will send these
         self.runner = ModelRunner(decoder, assignment.placement.limits)
-        host = assignment.role.device_slots[assignment.rank].host
-        self.fetcher = Fetcher(decoder, assignment.transfer, host)
+        self.host = assignment.role.device_slots[assignment.rank].host
+        self.fetcher = Fetcher(decoder, assignment.transfer, self.host)
         self.generator = None
         if assignment.rank == 0:
             # Importing vLLM takes ten seconds and a gigabyte, which the other ranks are spared.
             from rlmesh.generator.generator import Generator
 
             self.generator = Generator(self.runner)
+
+    @endpoint
+    async def disconnect(self) -> None:
+        """Drop all requests, and unmap the trainer's memory, which would otherwise outlast it."""
+        if self.generator is None:
+            self.runner.run_as_worker()
+        else:
+            self.generator.forget()
+        self.fetcher.close()
+
+    @endpoint
+    async def connect(self, transfer: TransferConfig) -> None:
+        """Take the weights from a new trainer from now on."""
+        self.fetcher = Fetcher(self.runner.decoder, transfer, self.host)
 
     @endpoint
     async def fetch(self, version: int, shards: list[PublishedShard]) -> bool:
@@ -116,7 +132,7 @@ class TrainerActor(_RankActor):
         on_gpu = decoder.kernels.fused and not placement.trainer.offload_optimizer
         self.publisher = Publisher(decoder, assignment.transfer, on_gpu, placement.num_versions)
         self.digest = WeightsDigest(decoder)
-        self.checkpointer = RankCheckpointer(self.trainer, self.publisher)
+        self.checkpointer = RankCheckpointer(self.trainer, self.publisher, placement.num_versions)
         _process_checkpointer.set_result(self.checkpointer)
         if decoder.ranks.world.size > 1:
             # Not the layers themselves, as recomputation calls only their parts again.
@@ -203,7 +219,7 @@ class TrainerActor(_RankActor):
 
 
 class CheckpointActor(Actor):
-    """Writes a trainer rank's checkpoint from a thread of its own, while the trainer goes on.
+    """Writes or copies a trainer rank's state from a thread of its own, while the trainer goes on.
 
     The driver holds back optimizer steps until it is done.
     """
@@ -219,6 +235,19 @@ class CheckpointActor(Actor):
             return checkpointer.save(folder, versions)
         except OSError as error:
             return error
+
+    @endpoint
+    async def state_size(self) -> RankState:
+        layout = _process_checkpointer.result(timeout=0).layout
+        return RankState(layout.num_bytes, pickle.dumps(layout))
+
+    @endpoint
+    async def map_buffers(self, files: list[str]) -> None:
+        _process_checkpointer.result(timeout=0).map_buffers(files)
+
+    @endpoint
+    async def copy(self, buffer: int, versions: list[int]) -> int:
+        return _process_checkpointer.result(timeout=0).copy(buffer, versions)
 
 
 class ReferenceActor(_RankActor):

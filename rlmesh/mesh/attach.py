@@ -5,10 +5,12 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import monarch.actor
+import monarch.config
 from monarch.actor import HostMesh, attach_to_workers, enable_transport
 
 from rlmesh.errors import RunError
@@ -20,6 +22,8 @@ _POLL_INTERVAL_S = 0.5
 _CONNECT_TIMEOUT_S = 5
 _REPORT_AFTER_S = 10
 _HANDSHAKE_TIMEOUT_S = 60
+# After this Monarch closes its channel to an address for good, so a host must return sooner.
+_DELIVERY_TIMEOUT = "30days"
 
 
 class Hosts(NamedTuple):
@@ -35,6 +39,7 @@ async def attach(addresses: Sequence[str], timeout_s: float) -> Hosts:
     Monarch itself would take a late worker for a dead one.
     """
     driver_ip, dialed = await _wait_for_workers(addresses, timeout_s)
+    monarch.config.configure(message_delivery_timeout=_DELIVERY_TIMEOUT)
     if not network.is_loopback(driver_ip):
         try:
             enable_transport(network.tcp_address(driver_ip, 0))
@@ -56,10 +61,38 @@ async def attach_through(gateway: str, addresses: Sequence[str], timeout_s: floa
     return await _handshake(addresses, addresses, network.resolve(addresses[0])[0])
 
 
-async def _handshake(addresses: Sequence[str], dialed: Sequence[str], driver_ip: str) -> Hosts:
+async def answering(addresses: Sequence[str], driver_ip: str, timeout_s: float) -> list[str]:
+    """Return those of the workers that a driver which has attached before can attach to now."""
+
+    async def answers(address: str) -> bool:
+        _, [dialed] = await asyncio.to_thread(_route, [address], driver_ip)
+        if dialed is None or not await _is_open(dialed):
+            return False
+        try:
+            await _handshake([address], [dialed], driver_ip, timeout_s)
+        except RunError:
+            return False
+        return True
+
+    return list(compress(addresses, await asyncio.gather(*map(answers, addresses))))
+
+
+async def attach_again(addresses: Sequence[str], driver_ip: str) -> HostMesh:
+    """Return a new mesh of workers that are `answering`. Processes on earlier meshes go on."""
+    _, routes = await asyncio.to_thread(_route, addresses, driver_ip)
+    dialed = [route or address for route, address in zip(routes, addresses, strict=True)]
+    return (await _handshake(addresses, dialed, driver_ip)).mesh
+
+
+async def _handshake(
+    addresses: Sequence[str],
+    dialed: Sequence[str],
+    driver_ip: str,
+    timeout_s: float = _HANDSHAKE_TIMEOUT_S,
+) -> Hosts:
     try:
         mesh = attach_to_workers(ca="trust_all_connections", workers=dialed)
-        await asyncio.wait_for(mesh.initialized.as_asyncio(), _HANDSHAKE_TIMEOUT_S)
+        await asyncio.wait_for(mesh.initialized.as_asyncio(), timeout_s)
     except Exception as error:
         raise RunError(
             f"the workers {', '.join(addresses)} listen, but not all of them answer. Each must run "
@@ -87,11 +120,12 @@ async def _wait_for_workers(addresses: Sequence[str], timeout_s: float) -> tuple
         await asyncio.sleep(_POLL_INTERVAL_S)
 
 
-def _route(addresses: Sequence[str]) -> tuple[str, list[str | None]]:
+def _route(
+    addresses: Sequence[str], driver_ip: str = network.LOOPBACK
+) -> tuple[str, list[str | None]]:
     """Return the driver's IP address, and where to dial each worker, or None if not yet known."""
     named = [address for address in addresses if not network.is_local(address)]
     resolved = {}
-    driver_ip = network.LOOPBACK
     for address in named:
         with contextlib.suppress(OSError):  # a pod's name appears only when the pod does
             ip, port = network.resolve(address)

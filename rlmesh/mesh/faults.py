@@ -3,18 +3,23 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.processes import Cluster
 from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.mesh.standby import Standby
 from rlmesh.placement.roles import Role
 from rlmesh.weights.store import StoreFault
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+
+
+class RetriesUsedUp(RunError):
+    """Starting a role again has not cured its faults."""
 
 
 class RetryBudget:
@@ -25,12 +30,12 @@ class RetryBudget:
         self._faults: dict[str, list[Fault]] = {}
 
     def record(self, role: str, fault: Fault, remedy: str) -> None:
-        """Log a fault and its remedy. With no retry left, raise RunError with the first fault."""
+        """Log a fault and its remedy. With no retry left, raise with the first fault."""
         faults = self._faults.setdefault(role, [])
         faults.append(fault)
         if len(faults) > self._max_retries:
             del self._faults[role]
-            raise RunError(
+            raise RetriesUsedUp(
                 f"{faults[0]}. That is the first of {len(faults)} faults with no new step between, "
                 f"and faults.retries={self._max_retries}"
             )
@@ -67,6 +72,7 @@ class Launcher:
     cluster: Cluster
     start: Callable[[RoleMesh], Awaitable[None]]
     retries: RetryBudget
+    standby: Standby = field(default_factory=Standby)  # meshes to take in place of new ones
 
 
 class Restarter:
@@ -80,7 +86,8 @@ class Restarter:
         may_restart: Callable[[], bool] = lambda: True,
     ) -> None:
         self.role = role
-        self.mesh = RoleMesh(role, launcher.cluster)
+        self.mesh = launcher.standby.take(role, launcher.cluster)
+        self._is_on_standby = False
         self._launcher = launcher
         self._serve = serve
         self._may_restart = may_restart
@@ -100,7 +107,17 @@ class Restarter:
         return None if self._task.cancelled() else self._task.exception()
 
     async def stop_mesh(self) -> None:
-        await self.mesh.stop()
+        if not self._is_on_standby:
+            await self.mesh.stop()
+
+    async def go_on_standby(self) -> None:
+        """Cancel it, and leave its mesh running for a later restarter, if that mesh is sound."""
+        if self.is_up and not self.mesh.processes.has_lost_host and not self._task.done():
+            self._is_on_standby = True
+            self._launcher.standby.add(self.mesh)
+            self.cancel()
+            await self.wait()
+            await self.mesh.disconnect()
 
     async def _run(self) -> None:
         """Start a mesh and serve with it, again after each fault of that mesh's own.

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from rlmesh.mesh.network import (
     resolve,
     tcp_address,
 )
-from rlmesh.mesh.processes import Cluster
+from rlmesh.mesh.processes import Cluster, WorkerList
 from rlmesh.mesh.shutdown import shut_down_patiently_at_exit
 from rlmesh.mesh.slurm.launcher import check_slurm, slurm_hosts
 from rlmesh.weights import store
@@ -102,11 +103,15 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
     fork_server = start_fork_server(config)
     async with contextlib.AsyncExitStack() as stack:
         cluster = config.cluster
+        list_workers: WorkerList | None = (
+            partial(_listed, cluster.workers) if cluster.workers else None
+        )
         if cluster.launcher == "kubernetes":  # before `chatter_to`, which would hide its warnings
             from rlmesh.mesh.kubernetes.launcher import kubernetes_workers  # it needs the extra
 
             pods = await stack.enter_async_context(kubernetes_workers(cluster, logs))
-            cluster = replace(cluster, launcher="workers", workers=tuple(pods))
+            cluster = replace(cluster, launcher="workers", workers=tuple(pods.addresses))
+            list_workers = pods.list_ready
         with chatter_to(logs / "driver.log"):
             hosts = await stack.enter_async_context(_open_hosts(cluster, logs))
         shut_down_patiently_at_exit()
@@ -120,7 +125,13 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
             faults=config.faults,
             is_local=config.cluster.launcher == "local",
             fork_server=fork_server,
+            workers=tuple(cluster.workers),
+            list_workers=list_workers,
         )
+
+
+async def _listed(addresses: Sequence[str]) -> list[str]:
+    return list(addresses)
 
 
 @contextlib.asynccontextmanager
@@ -152,6 +163,9 @@ def serve(address: str, bind_to: str | None = None) -> None:
     """
     address = reachable_address(address)
     remove_dead_socket(address)
+    # A driver numbers its messages to an address. A worker that returns there would wait for ever
+    # for those that its predecessor got. The ranks take the driver's setting, and keep the order.
+    monarch.config.configure(enable_dest_actor_reordering_buffer=False)
     if bind_to is not None:
         address += f"@{tcp_address(bind_to, resolve(address)[1])}"
     with _short_socket_folder():

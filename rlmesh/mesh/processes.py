@@ -5,8 +5,8 @@ import contextlib
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,12 @@ from rlmesh.mesh.rendezvous import Rendezvous
 logger = logging.getLogger(__name__)
 
 Endpoint = Callable[[Any], Any]  # picks an actor's endpoint, as `lambda actor: actor.start` does
+WorkerList = Callable[[], Awaitable[list[str]]]
 
 _HEARTBEAT_INTERVAL_S = 0.5
 _PROGRESS_CHECKS = 10  # in `faults.deadlock_s`
 _STOP_TIMEOUT_S = 30  # Monarch takes 20 s to kill a process that is frozen
+_STOP_TIMEOUT_WITH_LOST_HOST_S = 2  # which cannot answer, but gets the order if it returns
 _OUT_OF_MEMORY_TEXTS = ("out of memory", "can't allocate memory", "memoryerror", "memoryallocation")
 
 
@@ -44,6 +46,10 @@ class Cluster:
     faults: FaultsConfig
     is_local: bool  # the driver's own host is the only one, with no worker in between
     fork_server: ForkServer | None  # without one, each process is a new interpreter
+    # Each host's address, and what lists those that may return. Neither if none can be left out.
+    workers: tuple[str, ...]
+    list_workers: WorkerList | None
+    lost_hosts: set[int] = field(default_factory=set)  # those that have been found not to answer
 
 
 class Processes:
@@ -67,6 +73,7 @@ class Processes:
         self._cluster = cluster
         self._memory_advice = memory_advice
         self._uses_vllm = uses_vllm
+        self._hosts = set(range(len(cluster.hosts)) if hosts is None else hosts)
         self.calls: set[asyncio.Future[Any]] = set()  # unanswered, even if nobody awaits them
         self._local_processes: list[psutil.Process] = []  # those on the driver's machine
 
@@ -82,6 +89,10 @@ class Processes:
     def first_process(self) -> ProcMesh:
         """A mesh of rank 0's process alone."""
         return self.proc_meshes[0].slice(ranks=slice(1))
+
+    @property
+    def has_lost_host(self) -> bool:
+        return bool(self._hosts & self._cluster.lost_hosts)
 
     def spawn(self, actor: type[Actor], *arguments: Any) -> list[Any]:
         """Spawn the actor in every process, and return the handles by rank."""
@@ -164,7 +175,8 @@ class Processes:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         self._fail(Fault(f"the {self.name} has been stopped"))
-        await asyncio.gather(*map(_stop_procs, self.proc_meshes))
+        timeout_s = _STOP_TIMEOUT_WITH_LOST_HOST_S if self.has_lost_host else _STOP_TIMEOUT_S
+        await asyncio.gather(*(_stop_procs(procs, timeout_s) for procs in self.proc_meshes))
 
     def _spawn_procs(self, host: int | None, count: int, uses_store: bool) -> ProcMesh:
         """Spawn `count` processes on one host, or on every host if `host` is None."""
@@ -334,8 +346,8 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-async def _stop_procs(procs: ProcMesh) -> None:
+async def _stop_procs(procs: ProcMesh, timeout_s: float) -> None:
     try:
-        await asyncio.wait_for(procs.stop().as_asyncio(), _STOP_TIMEOUT_S)
+        await asyncio.wait_for(procs.stop().as_asyncio(), timeout_s)
     except Exception as error:  # they are dead already, or Monarch has killed them
         logger.debug("stopping processes: %r", error)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rlmesh.errors import RunError
@@ -38,6 +39,7 @@ class RoleMesh:
         advice = _MEMORY_ADVICE[role.kind]
         self.processes = Processes(role.name, hosts, cluster, uses_store, advice, uses_vllm)
         self._actors = self.processes.spawn(_ACTORS[role.kind])
+        self._silence_s = cluster.faults.silence_s
         # An update takes as long as its batch needs, and to mistake it for a hang costs a restart.
         self._timeout_s = None if role.kind == "trainer" else cluster.faults.call_timeout_s
 
@@ -51,7 +53,11 @@ class RoleMesh:
         return self.processes.is_started and not self.failure.done()
 
     async def start(self, placement: Placement, transfer: TransferConfig) -> None:
-        """Have every rank build its part of the role's model."""
+        """Have every rank build its part of the role's model. One that has done so connects."""
+        if self.processes.is_started:
+            if self.role.kind == "generator":
+                await self.call(lambda actor: actor.connect, transfer)
+            return
         own_placement = placement.for_role(self.role)
         rendezvous = await self.processes.open_rendezvous() if len(self._actors) > 1 else None
 
@@ -62,6 +68,14 @@ class RoleMesh:
         await self.processes.mark_started()
         if self.role.kind == "trainer" and len(self._actors) > 1:
             self.processes.watch_for_deadlock()
+
+    async def disconnect(self) -> None:
+        """Have it drop its requests and let go of the trainer's memory, or else count as failed."""
+        if self.role.kind in ("generator", "judge"):
+            with suppress(RunError):
+                await self.processes.call(
+                    self._actors, lambda actor: actor.disconnect, lambda _: (), self._silence_s
+                )
 
     async def call(self, endpoint: Endpoint, *arguments: Any) -> list[Any]:
         """Call every rank with the same arguments, and return the results by rank."""

@@ -1,15 +1,14 @@
 """The devices that a run can be placed on."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from rlmesh.config.schema import ClusterConfig, Config
 from rlmesh.errors import ConfigError, suggest
 from rlmesh.kernels import devices, nvidia
+from rlmesh.placement.host_memory import free_host_bytes
 
 GIB = 1 << 30
 
@@ -53,10 +52,11 @@ class Hardware:
     hosts: int
     free_bytes: tuple[int, ...]  # for each device of one host
     is_nvidia: bool = False
+    unused: frozenset[tuple[int, int | None]] = frozenset()  # lost devices, by host and number
 
     @property
     def num_devices(self) -> int:
-        return self.hosts * len(self.free_bytes)
+        return self.hosts * len(self.free_bytes) - len(self.unused)
 
     @property
     def peak_flops(self) -> float | None:
@@ -77,7 +77,7 @@ def find_hardware(config: Config, prefer_named_gpu: bool) -> Hardware:
     _check_cluster_config(cluster)
     num_hosts = len(cluster.workers) or cluster.hosts
     is_local = cluster.launcher == "local"
-    hardware = Hardware("cpu", "CPU", num_hosts, (_free_host_bytes(),))
+    hardware = Hardware("cpu", "CPU", num_hosts, (free_host_bytes(),))
     if config.device != "cpu" and cluster.gpu is not None and (prefer_named_gpu or not is_local):
         model = _GPU_MODELS[cluster.gpu]
         free_bytes = (model.usable_gib * GIB,) * cluster.gpus_per_host
@@ -135,16 +135,3 @@ def _local_accelerators(config: Config) -> Hardware | None:
         for index in range(torch.accelerator.device_count())
     )
     return Hardware(device_type, device_module.get_device_name(0), 1, free_bytes, is_nvidia)
-
-
-def _free_host_bytes() -> int:
-    """Return the host's available memory, within a container's limit, which psutil does not see."""
-    available = psutil.virtual_memory().available
-    cgroup = Path("/sys/fs/cgroup")
-    try:
-        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        limit = int((cgroup / "memory.max").read_text())
-        unreclaimable = int(usage["anon"])
-    except (OSError, ValueError, KeyError):
-        return available
-    return min(available, limit - unreclaimable)

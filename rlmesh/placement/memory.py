@@ -67,7 +67,10 @@ class MemoryEstimator:
         if self._decoder.layer_embeddings is not None:  # they are gathered with the head
             head += self._decoder.layer_embeddings.table.numel()
         head //= 4 if spec.lora_rank else 1
-        unsharded = 14 * head + 8 * self._num_parameters.total // len(spec.layers)
+        # Before its gradient is in flight, the head's backward pass has all TP ranks' rows.
+        in_backward = 6 * head + 2 * self._ranks.tp.size * self._decoder.lm_head.numel()
+        layer = self._num_parameters.total // len(spec.layers)
+        unsharded = max(14 * head, in_backward) + (10 if self._ranks.dp.size > 1 else 8) * layer
 
         if config.recompute:
             layer_inputs = num_tokens * 6 * spec.hidden_size
@@ -125,11 +128,13 @@ class MemoryEstimator:
         strided = set()
         if trains:
             consecutive |= {group.size for group in ranks.kv_copies}
-            strided = {ranks.dp.size, ranks.expert_copies.size}
-        if ranks.tp.size == ranks.world.size:
-            strided -= {ranks.world.size}
-        all_to_all = {ranks.ep.size, ranks.tp.size if self._truncates else 1}
-        return nccl_bytes([*consecutive, *strided], all_to_all)
+            strided = {ranks.dp.size, ranks.expert_copies.size if self._spec.num_experts else 1}
+        all_to_all = {ranks.ep.size, ranks.tp.size if trains or self._truncates else 1}
+        whole = {ranks.world.size}  # which is in both sets
+        return nccl_bytes(
+            [*consecutive, *strided - (whole & consecutive)],
+            [*all_to_all, *strided - (whole & all_to_all)],
+        )
 
     def _logits_bytes(self, num_logits: int) -> int:
         """Estimate the logits, with the temporaries of the softmax and of top-k and top-p."""

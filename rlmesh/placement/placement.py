@@ -87,6 +87,14 @@ class Placement:
         generates = role.kind in ("generator", "judge")
         return "varlen" if generates and self.attention == "xformers" else self.attention
 
+    def keeps(self, role: Role, former: "Placement") -> bool:
+        """Tell whether a mesh that was built from the `former` placement may stay in this one.
+
+        A replica that scaling has added stays only if nothing else has moved.
+        """
+        has_place = role in self.roles or self.roles == former.roles
+        return has_place and self.for_role(role).limits == former.for_role(role).limits
+
     def with_roles(self, *added: Role) -> "Placement":
         return replace(self, roles=[*self.roles, *added])
 
@@ -140,7 +148,7 @@ class Placement:
             lines.append(f"  {role.name}: {role.sharding} on {devices}; {rank_gib:.1f} GiB a rank")
         for slot, planned in sorted(self.planned_bytes().items()):
             memory = f"{planned / GIB:.1f} GiB planned, {self.free_bytes(slot) / GIB:.1f} free"
-            lines.append(f"  {self._device_name(slot)}: {memory}")
+            lines.append(f"  {self.device_name(slot)}: {memory}")
         return "\n".join(lines)
 
     def warnings(self) -> list[str]:
@@ -149,8 +157,8 @@ class Placement:
         num_idle = self.hardware.hosts - len({slot.host for slot in self.planned_bytes()})
         if num_idle:
             warnings.append(
-                f"{num_idle} of the {self.hardware.hosts} hosts have no role at the start; raise "
-                "trainer.dp or generator.replicas to use them"
+                f"{num_idle} of the {self.hardware.hosts} hosts have no role at the start, and are "
+                "spares; raise trainer.dp or generator.replicas to use them"
             )
         warnings += [
             f"a tensor-parallel group of {role.name} spans hosts, so every layer waits for the "
@@ -162,16 +170,16 @@ class Placement:
 
     def devices_of(self, role: Role) -> str:
         """Name the role's devices, each once."""
-        return ", ".join(dict.fromkeys(map(self._device_name, role.device_slots)))
+        return ", ".join(dict.fromkeys(map(self.device_name, role.device_slots)))
+
+    def device_name(self, slot: DeviceSlot) -> str:
+        kind = "GPU" if self.hardware.device == "cuda" else self.hardware.device.upper()
+        device = kind if slot.gpu is None else f"{kind} {slot.gpu}"
+        return device if self.hardware.hosts == 1 else f"host {slot.host} {device}"
 
     @property
     def _trainer_slots(self) -> set[DeviceSlot]:
         return {slot for role in self.roles_of("trainer") for slot in role.device_slots}
-
-    def _device_name(self, slot: DeviceSlot) -> str:
-        kind = "GPU" if self.hardware.device == "cuda" else self.hardware.device.upper()
-        device = kind if slot.gpu is None else f"{kind} {slot.gpu}"
-        return device if self.hardware.hosts == 1 else f"host {slot.host} {device}"
 
     def _describe_backends(self, role: Role) -> str:
         """Return a text such as " (dp over nccl, tp over gloo)", or none for a single rank."""

@@ -115,7 +115,8 @@ def replica_name(pool: str, number: int) -> str:
 def all_device_slots(hardware: Hardware) -> list[DeviceSlot]:
     """Return every device of the cluster, host by host."""
     gpus = [None] if hardware.device == "cpu" else range(len(hardware.free_bytes))
-    return [DeviceSlot(host, gpu) for host in range(hardware.hosts) for gpu in gpus]
+    slots = (DeviceSlot(host, gpu) for host in range(hardware.hosts) for gpu in gpus)
+    return [slot for slot in slots if slot not in hardware.unused]
 
 
 def _consecutive(slots: list[DeviceSlot], start: int, count: int) -> tuple[DeviceSlot, ...]:

@@ -103,7 +103,7 @@ class Loop:
     def _record(self, log: StepLog, seconds: float, sent_bytes_before: int) -> None:
         """Record a step's metrics and episodes, and count the step as done."""
         assert log.batch is not None
-        peak_flops = self.plan.placement.trainer_peak_flops
+        peak_flops = self.meshes.placement.trainer_peak_flops
         sync_bytes = self._versions.sent_bytes - sent_bytes_before
         line = step_metrics(log, self._is_mix, peak_flops, seconds, sync_bytes)
         tasks = self.plan.train

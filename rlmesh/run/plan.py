@@ -26,6 +26,7 @@ from rlmesh.parallel.sharding import Ranks
 from rlmesh.placement.hardware import find_hardware
 from rlmesh.placement.kernel_choice import matmul_shapes
 from rlmesh.placement.placement import Placement
+from rlmesh.placement.planner import Planner
 from rlmesh.placement.roles import RoleKind
 from rlmesh.placement.sizing import check_fits, generator_limits, plan_placement
 from rlmesh.report.sinks import check_sinks
@@ -63,7 +64,8 @@ class Plan:
     chat: ChatFormat
     train: list[PromptDataset]  # for each task
     held_out: list[PromptDataset]  # for each of their sets, in the tasks' order
-    placement: Placement
+    placement: Placement  # at the start
+    planner: Planner  # for later ones
     judges: Judges
     datasets: DatasetBuilder  # for rows that come later
 
@@ -185,7 +187,12 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
         "kernels": placement.kernels,
         "trainer": placement.trainer,
     }
-    return Plan(replace(config, **resolved), chat, train, held_out, placement, judges, datasets)
+    # The two settings that may change bits are fixed. What free memory decides is left open.
+    trainer = replace(sized.trainer, microbatch_tokens=placement.trainer.microbatch_tokens)
+    fixed = replace(sized, kernels=placement.kernels, trainer=trainer)
+    planner = Planner(fixed, spec, hardware, prompt_tokens, judges.models, kinds, teacher)
+    config = replace(config, **resolved)
+    return Plan(config, chat, train, held_out, placement, planner, judges, datasets)
 
 
 def _open_splits(config: Config, trains: bool) -> tuple[dict[int, Split], list[tuple[int, Split]]]:

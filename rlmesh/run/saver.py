@@ -1,8 +1,12 @@
-"""Write a run's checkpoints, which happens in the background, and export its model."""
+"""Save a run's state, in the background, to checkpoints and host memory, and export its model."""
 
 import asyncio
 import logging
+import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 from rlmesh.durable import sync
 from rlmesh.errors import RunError
@@ -11,13 +15,20 @@ from rlmesh.report.recorder import Recorder
 from rlmesh.run.loop import Loop
 from rlmesh.run.plan import Plan
 from rlmesh.serving.meshes import Meshes
+from rlmesh.serving.state_copy import StateCopy
 from rlmesh.store.best import best_step
 from rlmesh.store.checkpoints import Checkpoint, Files
 from rlmesh.store.folder import with_finite_values
+from rlmesh.types import Progress
 
 logger = logging.getLogger(__name__)
 
+_Draft = tuple[Checkpoint, Files]
+
 _IDLE_TRAINER_TIMEOUT_S = 3
+# A step gets no copy in memory while copies have held up the trainer for longer than this.
+_COPY_ALLOWANCE_S = 1.0
+_COPY_ALLOWANCE_SHARE = 0.02  # of the time since the meshes were made
 
 
 class Saver:
@@ -36,26 +47,99 @@ class Saver:
         self._checkpointed_step = self._step
         self._exported_step: int | None = None
         self._writing: asyncio.Task[None] | None = None
+        self._state_copy = None
+        if self._config.faults.state_copy and self._config.checkpoint_every:
+            self._state_copy = StateCopy(meshes.placement, meshes.cluster, meshes.trainer)
+        self._copying: asyncio.Task[None] | None = None
+        self._copied: Checkpoint | None = None  # what the copy holds; it has no path
+        self._created_s = time.perf_counter()
+        self._waited_for_copies_s = 0.0
+        self._waited_before_copy_s: float | None = None  # the guard's, if this step began with one
 
-    async def begin_checkpoint(self) -> None:
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether a restart would go on from the present step."""
+        return self._checkpointed_step == self._step
+
+    def start(self) -> None:
+        """Call this once the meshes are up."""
+        if self._state_copy is not None:
+            self._state_copy.prepare()
+
+    async def stop(self) -> None:
+        """Give up the copy in memory, and wait for the checkpoint that is being written."""
+        if self._state_copy is not None:
+            await self._state_copy.stop()
+        await self.wait_for_checkpoint()
+
+    async def end_step(self) -> None:
+        """Begin to copy the step's state to host memory, and to write its checkpoint if one is due.
+
+        The next update waits for both.
+        """
+        if self._waited_before_copy_s is not None:
+            self._waited_for_copies_s += self._guard.waited_s - self._waited_before_copy_s
+        self._waited_before_copy_s = None
+        elapsed_s = time.perf_counter() - self._created_s
+        may_wait = self._waited_for_copies_s < _COPY_ALLOWANCE_S + _COPY_ALLOWANCE_SHARE * elapsed_s
+        if self._state_copy is not None and self._state_copy.is_ready and may_wait:
+            await self._guard.lock.acquire()
+            self._copying = asyncio.create_task(self._copy(self._state_copy, self._present_state()))
+            self._waited_before_copy_s = self._guard.waited_s
+        every = self._config.checkpoint_every
+        if every and self._step % every == 0:
+            self._waited_before_copy_s = None  # it will be waiting for the disk
+            await self.begin_checkpoint()
+
+    async def checkpoint_from_copy(self) -> None:
+        """Write the copy in memory as a checkpoint, if it is newer than the last one."""
+        state_copy = self._state_copy
+        if state_copy is None or not state_copy.is_reachable:
+            return
+        if self._copying is not None:
+            await asyncio.shield(self._copying)
+        await self.wait_for_checkpoint()
+        copied = self._copied
+        if copied is None or copied.progress.step <= self._checkpointed_step:
+            return
+
+        async def save() -> _Draft:
+            draft = self._folder.checkpoints.new_draft()
+            return replace(copied, path=draft), await state_copy.save(draft, copied.versions)
+
+        self._writing = asyncio.create_task(self._write_checkpoint(copied.progress, save))
+        await self.wait_for_checkpoint()
+
+    async def begin_checkpoint(self, even_if_off: bool = False) -> None:
         """Begin to write a checkpoint of the present step, unless it has one already.
 
         This waits for the previous checkpoint. It takes the guard's lock, which makes the next
         update wait until the trainer has written its tensors.
         """
         await self.wait_for_checkpoint()
-        if self._config.checkpoint_every and self._checkpointed_step != self._step:
-            await self._guard.lock.acquire()
-            self._writing = asyncio.create_task(self._write_checkpoint())
+        if self.has_checkpoint or not (self._config.checkpoint_every or even_if_off):
+            return
+        state = self._present_state()
+        await self._guard.lock.acquire()
+
+        async def save() -> _Draft:
+            try:
+                draft = self._folder.checkpoints.new_draft()
+                num_updates, files = await self._trainer.save(draft, state.versions)
+            finally:
+                self._guard.lock.release()
+            return replace(state, path=draft, updates=num_updates), files
+
+        self._writing = asyncio.create_task(self._write_checkpoint(state.progress, save))
 
     async def wait_for_checkpoint(self) -> None:
         """Wait for the checkpoint that is being written. Cancelling the wait does not stop it."""
         if self._writing is not None:
             await asyncio.shield(self._writing)
 
-    async def checkpoint(self) -> None:
+    async def checkpoint(self, even_if_off: bool = False) -> None:
         """Write a checkpoint of the present step, unless it has one, and wait for it."""
-        await self.begin_checkpoint()
+        await self.begin_checkpoint(even_if_off)
         await self.wait_for_checkpoint()
 
     async def checkpoint_if_best(self) -> None:
@@ -95,7 +179,9 @@ class Saver:
             if not is_exported:
                 logger.info(f"Saving step {step}. Ctrl-C now would exit at once.")
             await self.checkpoint()
-        is_saved = self._checkpointed_step == step
+        if not self.has_checkpoint:
+            await self.checkpoint_from_copy()
+        is_saved = self.has_checkpoint
         if self._config.checkpoint_every and not is_saved:
             logger.warning(
                 f"the steps after {self._checkpointed_step} could not be saved in a checkpoint"
@@ -117,25 +203,28 @@ class Saver:
     def _step(self) -> int:
         return self._loop.progress.step
 
-    async def _write_checkpoint(self) -> None:
-        """Write a checkpoint, and release the guard's lock as soon as the tensors are written.
-
-        A checkpoint that cannot be written costs only a warning.
-        """
-        checkpoints = self._folder.checkpoints
+    def _present_state(self) -> Checkpoint:
+        """Describe the present step, except for its folder and the trainer's count of updates."""
         progress = self._loop.progress
         metrics = with_finite_values(self._recorder.metrics[-1])
         earlier_versions = [version for version in self._versions.kept if version < progress.step]
+        return Checkpoint(Path(), progress, 0, earlier_versions, self._folder.identity, metrics)
+
+    async def _copy(self, state_copy: StateCopy, state: Checkpoint) -> None:
         try:
-            try:
-                draft = checkpoints.new_draft()
-                num_updates, files = await self._trainer.save(draft, earlier_versions)
-            finally:
-                self._guard.lock.release()
-            checkpoint = Checkpoint(
-                draft, progress, num_updates, earlier_versions, self._folder.identity, metrics
-            )
-            await asyncio.to_thread(self._commit, checkpoint, files)
+            self._copied = replace(state, updates=await state_copy.update(state.versions))
+        except RunError:
+            pass  # the trainer has failed, which the supervisor sees too
+        finally:
+            self._guard.lock.release()
+
+    async def _write_checkpoint(
+        self, progress: Progress, save: Callable[[], Awaitable[_Draft]]
+    ) -> None:
+        """Write a checkpoint, whose tensors `save` writes. If that fails, it costs a warning."""
+        checkpoints = self._folder.checkpoints
+        try:
+            await asyncio.to_thread(self._commit, *await save())
             self._checkpointed_step = progress.step
             await asyncio.to_thread(self._prune, self._best_step(progress.step))
         except OSError as error:

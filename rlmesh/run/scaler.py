@@ -10,13 +10,14 @@ from typing import Any
 
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.mesh.faults import run_until_failure
+from rlmesh.placement.roles import replica_name
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.scaling import last_sizes
 from rlmesh.run.plan import Plan
 from rlmesh.serving.autoscaler import AutoscalerState, LoadReading, decide
 from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.pool import ReplicaPool
-from rlmesh.types import PoolStatus
+from rlmesh.types import PoolStatus, ReplicaStatus
 
 _READING_INTERVAL_S = 0.25
 _PAUSE_AFTER_FAILURE_S = 300
@@ -34,27 +35,60 @@ class Scaler:
         if plan.placement.roles_of("generator"):
             self._pool_configs = {"generator": plan.config.generator, **plan.judges.local}
         self._targets = {name: config.replicas for name, config in self._pool_configs.items()}
+        self._configured = {**self._targets, "trainer": plan.config.trainer.dp}
         self._states = dict.fromkeys(self._pool_configs, AutoscalerState())
         self._meshes: Meshes | None = None
 
-    def attach(self, meshes: Meshes) -> None:
-        """Take over a set of meshes that has just come up, and give each pool its wanted size."""
-        if self._meshes is None:
-            sizes = last_sizes(self._run_folder)  # as they were before a resume
-            for name, target in self._targets.items():
-                if sizes.get(name, target) != target:
-                    reason = "resumed with the config's"
-                    self._recorder.record_scaling(name, sizes[name], target, reason)
+    def attach(self, meshes: Meshes, is_short: bool, reason: str) -> None:
+        """Take over a set of meshes that has just come up, and give each pool its wanted size.
+
+        If the run `is_short` of devices, none grows. `reason` is why a size may be a new one.
+        """
         self._meshes = meshes
+        last = self._configured | last_sizes(self._run_folder)
+        dp = meshes.trainer.mesh.role.sharding.dp
+        if dp != last["trainer"]:
+            self._recorder.record_scaling("trainer", last["trainer"], dp, reason)
         for name, pool in meshes.pools.items():
             pool.on_rollback = partial(self._record_failure, pool)
-            with suppress(RunError):
-                self._resize(name, self._targets[name], "as before the restart")
+            target = min(self._targets[name], pool.target) if is_short else self._targets[name]
+            if target != pool.target:
+                with suppress(RunError):
+                    self._resize(name, target, "as before the restart")
+            elif target != last[name]:
+                self._recorder.record_scaling(name, last[name], target, reason)
 
     def status(self) -> list[PoolStatus]:
         """Return the state of each pool, or raise RunError if the meshes are not up."""
         meshes = self._live_meshes()
         return [pool.status(meshes.placement) for pool in meshes.pools.values()]
+
+    def trainer_status(self) -> PoolStatus:
+        """Describe the trainer as a pool, whose replicas are its data-parallel groups."""
+        placement = self._live_meshes().placement
+        role = placement.roles[0]
+        tp = role.sharding.tp
+        groups = [
+            role.device_slots[start : start + tp] for start in range(0, role.sharding.size, tp)
+        ]
+        replicas = [
+            ReplicaStatus(
+                name=replica_name("trainer", number),
+                state="serving",
+                devices=placement.devices_of(replace(role, device_slots=slots)),
+                episodes=0,
+            )
+            for number, slots in enumerate(groups)
+        ]
+        return PoolStatus(name="trainer", target=len(replicas), replicas=replicas, waiting=0)
+
+    def check_request(self, name: str, target: int) -> None:
+        """Raise ConfigError unless this is a pool or the trainer, and a size that one can have."""
+        if not isinstance(name, str) or name not in self._configured:
+            hint = suggest(str(name), self._configured)
+            raise ConfigError(f"there is no pool {name!r:.60}; {hint}")
+        if not isinstance(target, int) or isinstance(target, bool) or target < 1:
+            raise ConfigError(f"a pool's replicas={target!r:.60} must be a whole number above 0")
 
     async def scale(self, name: str, target: int, wait: bool) -> PoolStatus:
         """Give a pool `target` replicas, and return its state.
@@ -62,11 +96,6 @@ class Scaler:
         With `wait`, this returns once the pool has the size that was last asked of it, by anyone.
         It raises RunError if the pool had to stay as it was, or if the meshes fail meanwhile.
         """
-        if not isinstance(name, str) or name not in self._targets:
-            hint = suggest(str(name), self._targets)
-            raise ConfigError(f"there is no pool {name!r:.60}; {hint}")
-        if not isinstance(target, int) or isinstance(target, bool) or target < 1:
-            raise ConfigError(f"a pool's replicas={target!r:.60} must be a whole number above 0")
         meshes = self._live_meshes()
         pool = self._resize(name, target, "by hand")
         if wait:

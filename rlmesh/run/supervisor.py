@@ -1,18 +1,21 @@
-"""Keep a run going: start its meshes, and after a fault start them again from a checkpoint."""
+"""Keep a run going: start its meshes, and start them again after a fault or on a new layout."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 from typing import Any, TypeVar
 
 from rlmesh.errors import ConfigError, Fault, RunError
-from rlmesh.mesh.faults import RetryBudget, run_until_failure
+from rlmesh.mesh.faults import RetriesUsedUp, RetryBudget, run_until_failure
 from rlmesh.mesh.hosts import open_cluster
+from rlmesh.mesh.standby import Standby
 from rlmesh.report.metrics import elapsed_seconds
 from rlmesh.report.recorder import Recorder
 from rlmesh.rollout.manager import RolloutManager
+from rlmesh.run.capacity import Capacity
 from rlmesh.run.control import listening
 from rlmesh.run.loop import Loop, Recipe
 from rlmesh.run.plan import Plan
@@ -20,8 +23,10 @@ from rlmesh.run.saver import Saver
 from rlmesh.run.scaler import Scaler
 from rlmesh.serving.meshes import Meshes
 from rlmesh.store.checkpoints import Checkpoint, DamagedCheckpointError
-from rlmesh.types import Evaluation, Progress
+from rlmesh.types import Evaluation, PoolStatus, Progress
 from rlmesh.workers.pool import Pool
+
+logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
@@ -61,6 +66,10 @@ class Supervisor:
         self._lock = asyncio.Lock()  # held by the call of `run` whose turn it is
         self._callers: set[asyncio.Task[object] | None] = set()  # the tasks that are in `run`
         self._meshes: Meshes | None = None
+        self._standby = Standby()
+        self._layout_reason = "resumed with the config's"  # why the next meshes' may be a new one
+        self._background: set[asyncio.Task[None]] = set()  # tasks that may move the run
+        self._moving_step = 0  # after which the run is being moved, or 0 if it is not
         self._needs_restart = False  # the meshes have failed, and that has been reported
         self._has_started = False
         self._furthest_step = 0  # that the run has reached, before any restart
@@ -73,6 +82,11 @@ class Supervisor:
         return self.loop.progress.step
 
     @property
+    def settled_step(self) -> int:
+        """`step` as another thread is to see it, from which a move in the background is hidden."""
+        return max(self.step, self._moving_step)
+
+    @property
     def rollout_manager(self) -> RolloutManager:
         """The manager of the present meshes."""
         return self.loop.rollout_manager
@@ -81,9 +95,10 @@ class Supervisor:
         """Get the hosts, open the control channel, and wait until every mesh is up."""
         run_folder = self._folder.path
         resources = self._resources
-        self._cluster = await resources.enter_async_context(
+        cluster = await resources.enter_async_context(
             open_cluster(self.config, run_folder / "logs")
         )
+        self._capacity = Capacity(self.plan, cluster)
         await resources.enter_async_context(listening(run_folder, self._handle_control_request))
         autoscaling = asyncio.create_task(self.scaler.autoscale())
         resources.callback(autoscaling.cancel)
@@ -96,25 +111,38 @@ class Supervisor:
             except DamagedCheckpointError:
                 await self._stop_meshes()
                 await asyncio.to_thread(self._folder.resume_again)
+        self._in_background(self._grow_when_hosts_return())
 
     async def run(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """Return the result of `work`, which is begun again after each fault.
 
         Calls take turns, so this first waits for any earlier one to return. After a fault it
-        restarts the meshes from the newest checkpoint, trains the lost steps again, and only then
+        restarts the meshes from the newest state, trains any lost steps again, and only then
         repeats `work`. It raises RunError once `faults.retries` are used up. `wind_down` and
         `stop` cancel it.
         """
-        caller = asyncio.current_task()
-        self._callers.add(caller)
+        async with self._turn():
+            return await self._run_with_restarts(work, self.step)
+
+    async def scale(self, name: str, target: int, wait: bool) -> PoolStatus:
+        """Resize a pool, or give the trainer `target` data-parallel replicas between two steps."""
+        self.scaler.check_request(name, target)
+        if name != "trainer":
+            return await self.scaler.scale(name, target, wait)
         try:
-            async with self._lock:
-                return await self._run_with_restarts(work, self.step)
-        finally:
-            self._callers.discard(caller)
+            await self._capacity.check_dp(target)
+        except RunError as error:
+            raise RunError(f"trainer stays at {self._capacity.dp}: {error}") from None
+        moving = self._in_background(self._move(target, "by hand"))
+        if wait:
+            await asyncio.wait([moving])
+            if moving.cancelled():
+                raise RunError("the run has ended before its trainer was resized")
+            moving.result()
+        return self.scaler.trainer_status()
 
     async def train_step(self) -> None:
-        """Train the next step, and begin to write a checkpoint if one is due."""
+        """Train the next step, and begin to save it."""
         loop = self.loop
         try:
             await loop.train_step(self.last_step)
@@ -126,9 +154,7 @@ class Supervisor:
         if self.step > self._furthest_step:
             self._furthest_step = self.step
             self._retries.reset(except_for=loop.meshes.roles_down())
-        every = self.config.checkpoint_every
-        if every and self.step % every == 0:
-            await self.saver.begin_checkpoint()
+        await self.saver.end_step()
 
     async def evaluate(self) -> Evaluation:
         """Evaluate the present weights on the held-out rows, and record the result."""
@@ -173,6 +199,8 @@ class Supervisor:
 
         A step that has begun its update holds the guard's lock, so this waits for it to finish.
         """
+        for task in self._background:
+            task.cancel()
         if self._meshes is None or not self._meshes.is_up:
             return
         loop = self.loop
@@ -184,15 +212,90 @@ class Supervisor:
 
     async def stop(self) -> None:
         """Cancel the work in progress, and stop every process. This begins no checkpoint."""
+        for task in self._background:
+            task.cancel()
         await self._cancel_callers()
         self._worker_pool.close()
+        await self._standby.stop()
         await self._stop_meshes()
         await self._resources.aclose()
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        caller = asyncio.current_task()
+        self._callers.add(caller)
+        try:
+            async with self._lock:
+                yield
+        finally:
+            self._callers.discard(caller)
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def end(task: asyncio.Task[None]) -> None:
+            self._background.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                logger.warning(error)
+
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(end)
+        return task
+
+    async def _grow_when_hosts_return(self) -> None:
+        while True:
+            await self._capacity.wait_for_more_hosts()
+            await asyncio.wait([self._in_background(self._move(None, "a host has returned"))])
+
+    async def _move(self, dp: int | None, reason: str) -> None:
+        """Go on from the present step on all hosts that answer, with that `trainer.dp` if given.
+
+        The state goes through a checkpoint. If the new trainer fails, the former one is put back.
+        """
+        capacity = self._capacity
+
+        async def restart_with(dp: int) -> None:
+            capacity.dp = dp
+            self._needs_restart = True
+            await self._run_with_restarts(lambda: asyncio.sleep(0), step)
+
+        async with self._turn():
+            former_dp = capacity.dp
+            if dp == former_dp or not (dp or capacity.is_short):
+                return
+            step = self._moving_step = self.step
+            try:
+                await self._run_with_restarts(lambda: self.saver.checkpoint(even_if_off=True), step)
+                if not self.saver.has_checkpoint:
+                    raise RunError(f"the layout stays, as step {step} could not be saved")
+                self._layout_reason = reason
+                try:
+                    await restart_with(dp or former_dp)
+                except RunError as error:
+                    await restart_with(former_dp)
+                    raise RunError(f"trainer stays at {former_dp}: {error}") from None
+            finally:
+                self._moving_step = 0
 
     async def _run_with_restarts(
         self, work: Callable[[], Awaitable[_Result]], step: int
     ) -> _Result:
-        """Try `work` after `step` until it ends without a fault, or the retries are used up."""
+        """Try `work` after `step` until it ends without a fault, or the retries are used up.
+
+        If by then a host or a device turns out to be lost, the retries begin anew without it.
+        """
+        while True:
+            try:
+                return await self._run_until_out_of_retries(work, step)
+            except RetriesUsedUp:
+                capacity = self._capacity
+                if not (await capacity.find_lost_hosts() or await capacity.find_lost_devices()):
+                    raise
+                self._retries.reset(except_for=())
+                self._layout_reason = "a host or a device is lost"
+
+    async def _run_until_out_of_retries(
+        self, work: Callable[[], Awaitable[_Result]], step: int
+    ) -> _Result:
         while True:
             assert self._meshes is not None
             try:
@@ -205,7 +308,7 @@ class Supervisor:
             except Fault as fault:
                 self._meshes.fail(fault)
                 self._needs_restart = True
-                self._retries.record("run", fault, "restarting from the last checkpoint")
+                self._retries.record("run", fault, "restarting from the last saved step")
             except DamagedCheckpointError as damage:
                 self._folder.checkpoints.report(damage)
                 if not self._has_started:
@@ -226,7 +329,10 @@ class Supervisor:
             except RunError as error:
                 self._meshes.fail(error)
                 raise
-            self.scaler.attach(self._meshes)
+            self.saver.start()
+            self.scaler.attach(self._meshes, self._capacity.is_short, self._layout_reason)
+            self._layout_reason = "as the hosts allow"
+            await self._standby.stop()
         while self.step < step:
             await self.train_step()
             if self.step in self._evaluated_steps:
@@ -236,12 +342,29 @@ class Supervisor:
     async def _handle_control_request(self, request: dict[str, Any]) -> list[dict[str, Any]]:
         """Resize a pool if `python -m rlmesh.scale` asks for it, and return each pool's state."""
         if request:
-            await self.scaler.scale(**request)
-        return [asdict(pool) for pool in self.scaler.status()]
+            await self.scale(**request)
+        return [asdict(pool) for pool in (*self.scaler.status(), self.scaler.trainer_status())]
 
     async def _restart(self) -> None:
-        """Stop the meshes, and go back to the newest checkpoint, or to step 0 if there is none."""
+        """Replace the meshes, and go back to the newest saved step, or to step 0 if there is none.
+
+        The roles besides the trainer keep their processes, where the new placement has them too.
+        """
+        assert self._meshes is not None
+        capacity = self._capacity
+        former = self._meshes
+        await self.loop.reset_recipe()
+        if await capacity.find_lost_hosts():
+            self._layout_reason = "a host is lost"
+            self._retries.reset(except_for=())
+        await self.saver.checkpoint_from_copy()
+        await former.go_on_standby()
         await self._stop_meshes()
+        await capacity.plan_again()
+        has_same_hosts = capacity.cluster.workers == former.cluster.workers
+        await self._standby.stop(
+            unless=lambda role: has_same_hosts and capacity.placement.keeps(role, former.placement)
+        )
         try:
             checkpoint = await asyncio.to_thread(self._folder.checkpoints.newest)
         except ConfigError as error:
@@ -257,10 +380,11 @@ class Supervisor:
     def _rebuild(self, checkpoint: Checkpoint | None) -> None:
         """Put the run back as it was at `checkpoint`, on new meshes that are not yet started."""
         plan = self.plan
+        capacity = self._capacity
         self.recorder.rewind(checkpoint)
         self._checkpoint = checkpoint
         run_start_s = time.perf_counter() - elapsed_seconds(self.recorder.metrics)
-        self._meshes = Meshes(plan.placement, self._cluster, self._retries)
+        self._meshes = Meshes(capacity.placement, capacity.cluster, self._retries, self._standby)
         rollout_manager = RolloutManager(
             self.config, plan.chat, plan.judges, self._meshes, self._worker_pool
         )
@@ -277,7 +401,7 @@ class Supervisor:
         if self._meshes is not None:
             await self.loop.reset_recipe()
             await self._meshes.stop()
-            await self.saver.wait_for_checkpoint()
+            await self.saver.stop()
 
     async def _cancel_callers(self) -> None:
         """Cancel every call of `run`, and wait until they have ended."""

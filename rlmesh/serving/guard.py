@@ -1,6 +1,7 @@
 """Keep checkpoints and weight updates from overlapping."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -16,12 +17,13 @@ class WeightsGuard:
     def __init__(self) -> None:
         self.lock = asyncio.Lock()  # held by a step that has begun to update, and by a checkpoint
         self.is_between_steps = True  # if not, the weights match no step that is on record
+        self.waited_s = 0.0  # in all, that the trainer has been kept waiting for the lock
         self._is_updating = False
 
     async def begin_update(self) -> None:
         """Block until any checkpoint is written, and hold back the next one until `end_step`."""
         if not self._is_updating:
-            await self.lock.acquire()
+            await self._acquire()
             self._is_updating = True
             self.is_between_steps = False
 
@@ -41,7 +43,15 @@ class WeightsGuard:
         if self._is_updating:
             yield
             return
-        async with self.lock:
+        await self._acquire()
+        try:
             self.is_between_steps = False
             yield
             self.is_between_steps = True
+        finally:
+            self.lock.release()
+
+    async def _acquire(self) -> None:
+        started = time.perf_counter()
+        await self.lock.acquire()
+        self.waited_s += time.perf_counter() - started

@@ -11,6 +11,7 @@ from rlmesh.errors import Fault, RunError
 from rlmesh.mesh.faults import Launcher, Restarter, RetryBudget
 from rlmesh.mesh.processes import Cluster, Processes
 from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.mesh.standby import Standby
 from rlmesh.parallel.sharding import Sharding
 from rlmesh.placement.placement import Placement
 from rlmesh.serving.generators import GeneratorMeshes
@@ -37,8 +38,16 @@ class Meshes(GeneratorMeshes):
 
     versions: WeightVersions
 
-    def __init__(self, placement: Placement, cluster: Cluster, retries: RetryBudget) -> None:
+    def __init__(
+        self,
+        placement: Placement,
+        cluster: Cluster,
+        retries: RetryBudget,
+        standby: Standby | None = None,
+    ) -> None:
+        """Spawn the trainer. The other roles are later taken from `standby`, or else spawned."""
         super().__init__(placement, cluster, retries)
+        self._standby = standby or Standby()
         self.trainer = TrainerMesh(placement, cluster)
         self._trainer_mesh = self.trainer.mesh
         self.versions = WeightVersions(self._trainer_mesh, placement.num_versions)
@@ -62,7 +71,7 @@ class Meshes(GeneratorMeshes):
         async def start_mesh(mesh: RoleMesh) -> None:
             await mesh.start(self.placement, await asyncio.shield(transfer))
 
-        launcher = Launcher(self.cluster, start_mesh, self.retries)
+        launcher = Launcher(self.cluster, start_mesh, self.retries, self._standby)
         generators = self.placement.roles_of("generator")
         if generators:
             self._start_pools(launcher)
@@ -115,6 +124,11 @@ class Meshes(GeneratorMeshes):
         await _gather_ignoring_faults(self._save_profile(mesh) for mesh in meshes)
         if enabled:
             logger.info(f"The profiler's traces: {self.cluster.logs / 'trace-*.json.gz'}")
+
+    async def go_on_standby(self) -> None:
+        """Have the sound meshes of all roles but the trainer outlast `stop`, on the standby."""
+        self.fail(Fault("the meshes have been stopped"))
+        await asyncio.gather(*(restarter.go_on_standby() for restarter in self._restarters))
 
     async def stop(self) -> None:
         """Stop every mesh. The trainer goes after the generators, which have its memory mapped."""

@@ -69,14 +69,17 @@ class ReplicaPool:
     def scale(self, target: int, placement: Placement) -> None:
         """Begin to scale to `target` replicas. `placement` has every role that holds a device now.
 
-        Draining replicas are taken back before new ones are started. If the new ones do not all
-        fit in memory, it raises RunError and changes nothing.
+        Draining replicas, and those on standby, are taken back before new ones are started. If the
+        new ones do not all fit in memory, it raises RunError and changes nothing.
         """
         num_missing = max(target - self.target, 0)
         draining = [m for m in self._members if m.replica.is_draining and self._is_serving(m)]
-        new_roles: list[Role] = []
-        for _ in range(num_missing - len(draining)):
-            name = replica_name(self.name, next(self._replica_numbers))
+        num_new = max(num_missing - len(draining), 0)
+        new_roles = self._launcher.standby.roles_of(self.name)[:num_new]
+        taken = {role.name for role in (*placement.roles, *new_roles)}
+        names = (replica_name(self.name, number) for number in self._replica_numbers)
+        while len(new_roles) < num_new:
+            name = next(name for name in names if name not in taken)
             new_roles.append(placement.with_roles(*new_roles).place_replica(self._template, name))
 
         if not any(member.is_provisional for member in self._active):

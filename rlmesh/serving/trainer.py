@@ -4,14 +4,16 @@ So no heartbeat waits behind a batch, and the driver never holds a second copy o
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rlmesh.algorithms.pickled_loss import PickledLoss
 from rlmesh.errors import RunError
 from rlmesh.mesh.actors import CheckpointActor
-from rlmesh.mesh.processes import Cluster
+from rlmesh.mesh.keeper import RankState
+from rlmesh.mesh.processes import Cluster, Endpoint
 from rlmesh.mesh.role_mesh import RoleMesh
 from rlmesh.models.hf.export import ExportOptions
 from rlmesh.placement.placement import Placement
@@ -102,6 +104,16 @@ class TrainerMesh:
             raise errors[0]
         return parts[0][0], {name: check for _, files in parts for name, check in files.items()}
 
+    async def state_sizes(self) -> list[RankState]:
+        return await self._call_savers(lambda actor: actor.state_size, lambda _: ())
+
+    async def map_state_buffers(self, files: dict[int, list[str]]) -> None:
+        await self._call_savers(lambda actor: actor.map_buffers, lambda rank: [files[rank]])
+
+    async def copy_state(self, buffer: int, versions: list[int]) -> int:
+        """Copy what `save` would write into that one of the buffers, and return Adam's steps."""
+        return (await self._call_savers(lambda actor: actor.copy, lambda _: (buffer, versions)))[0]
+
     async def refresh(self) -> None:
         """Prepare a `save` of masters that have been used since they were last published."""
         await self.mesh.call(lambda actor: actor.refresh)
@@ -123,6 +135,11 @@ class TrainerMesh:
 
     async def restore(self, checkpoint: Checkpoint, versions: list[int]) -> None:
         await self.mesh.call(lambda actor: actor.restore, checkpoint, versions)
+
+    async def _call_savers(
+        self, endpoint: Endpoint, arguments: Callable[[int], Sequence[Any]]
+    ) -> list[Any]:
+        return await self.mesh.processes.call(self._savers, endpoint, arguments)
 
     async def _calls(self, trajectories: Sequence[Trajectory]) -> list[_Shares]:
         """Divide the passes among calls. A large batch takes a while, and so gets a thread."""

@@ -24,9 +24,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from rlmesh.errors import RunError
 from rlmesh.parallel.sharded_tensor import ShardedTensor
-
-# A state dict for each kind of tensor, such as "master" or "moment1".
-State = dict[str, dict[str, ShardedTensor]]
+from rlmesh.trainer.flat_state import State
 
 _MAX_FILE_BYTES = 256 << 20  # one file at a time passes through a rank's host memory
 

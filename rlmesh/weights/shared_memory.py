@@ -24,13 +24,19 @@ class SharedRegion:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # because addresses get reused
 
     def map(self) -> Tensor:
-        """Map the memory as uint8 in another process. It stays mapped until that process ends."""
+        """Map the memory as uint8 in another process. A GPU's stays mapped until `unmap`."""
         if isinstance(self.address, str):
             return torch.from_file(
                 self.address, shared=True, size=self.num_bytes, dtype=torch.uint8
             )
         assert self.gpu is not None
         return nvidia.map_shared(self.address, self.num_bytes, self.gpu)
+
+
+def unmap(memory: Tensor) -> None:
+    """End a mapping that will not be used again. Host memory's ends with its last view."""
+    if memory.is_cuda:
+        nvidia.unmap_shared(memory)
 
 
 def allocate(num_bytes: int, on_gpu: bool) -> tuple[Tensor, SharedRegion]:

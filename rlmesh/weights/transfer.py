@@ -21,7 +21,7 @@ from rlmesh.parallel.sharding import Ranks, Sharding
 from rlmesh.weights import buckets
 from rlmesh.weights.flat_buffer import CopyPlan, FlatIndex
 from rlmesh.weights.relay import RemoteBucket
-from rlmesh.weights.shared_memory import SharedRegion, allocate
+from rlmesh.weights.shared_memory import SharedRegion, allocate, unmap
 from rlmesh.weights.store import Store, errors_as_faults
 
 
@@ -190,6 +190,7 @@ class Fetcher:
         self.weights = trainable_only(inference_state_dict(decoder), decoder.spec)
         self._vision = decoder.vision
         self._unpack_plans: dict[str, CopyPlan] = {}  # by the key of their handle
+        self._mapped: list[Tensor] = []
 
     async def fetch(self, shards: list[PublishedShard]) -> bool:
         """Load a version from every trainer rank's shard, and return whether all of it arrived.
@@ -204,11 +205,18 @@ class Fetcher:
             self._vision.invalidate_cache()
         return num_written == sum(weight.tensor.numel() for weight in self.weights.values())
 
+    def close(self) -> None:
+        """Let go of the trainer's memory."""
+        self._unpack_plans.clear()
+        while self._mapped:
+            unmap(self._mapped.pop())
+
     async def _load_from_memory(self, shard: PublishedShard) -> int:
         """Copy this rank's rows out of shared memory. Return the number of elements written."""
         if shard.key not in self._unpack_plans:
             handle = shard.handle or await self._config.required_store.get(shard.key)
-            buffer = handle.region.map().view(torch.bfloat16)
+            self._mapped.append(handle.region.map())
+            buffer = self._mapped[-1].view(torch.bfloat16)
             self._unpack_plans[shard.key] = handle.contents.plan_unpack(buffer, self.weights)
         return self._unpack_plans[shard.key].run()
 

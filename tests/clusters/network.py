@@ -42,6 +42,10 @@ class Host:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
 
+    def set_link(self, is_up):
+        """Pull this host's cable from the switch, or put it back."""
+        _run(f"ip -n {self.switch} link set dev {self.name} {'up' if is_up else 'down'}")
+
     def shape(self, rate):
         """Limit both directions of this host's link to a rate such as "1gbit"."""
         for namespace, device in (self.namespace, INTERFACE), (self.switch, self.name):

@@ -78,7 +78,8 @@ class Team:
         with asyncio.Runner() as runner:
             stack = contextlib.AsyncExitStack()
             try:
-                yield runner.run(stack.enter_async_context(kubernetes_workers(config, LOGS)))
+                pods = runner.run(stack.enter_async_context(kubernetes_workers(config, LOGS)))
+                yield pods.addresses
             finally:
                 runner.run(stack.aclose())
 

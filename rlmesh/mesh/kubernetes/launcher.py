@@ -9,24 +9,33 @@ import contextlib
 import logging
 import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
+from typing import NamedTuple
 
 from rlmesh.config.schema import ClusterConfig
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.mesh.kubernetes.api import Api, ApiError
 from rlmesh.mesh.kubernetes.lease import Lease, lease_manifest
 from rlmesh.mesh.kubernetes.options import Options, parse_options
-from rlmesh.mesh.kubernetes.pods import wait_for_pods
+from rlmesh.mesh.kubernetes.pods import ready_pods, wait_for_pods
 from rlmesh.mesh.kubernetes.template import Manifest, check_template, pod_template
 
 logger = logging.getLogger(__name__)
 
 
+class Pods(NamedTuple):
+    """A run's workers. A pod that is replaced has another address."""
+
+    addresses: list[str]  # at the start
+    list_ready: Callable[[], Awaitable[list[str]]]
+
+
 @contextlib.asynccontextmanager
-async def kubernetes_workers(cluster: ClusterConfig, logs: Path) -> AsyncIterator[list[str]]:
-    """Yield the addresses of `cluster.hosts` workers, and afterwards delete what was created."""
+async def kubernetes_workers(cluster: ClusterConfig, logs: Path) -> AsyncIterator[Pods]:
+    """Yield `cluster.hosts` workers, and afterwards delete what was created."""
     options = parse_options(cluster.options)
     async with contextlib.AsyncExitStack() as stack:
         api = await asyncio.to_thread(Api, options)
@@ -38,7 +47,8 @@ async def kubernetes_workers(cluster: ClusterConfig, logs: Path) -> AsyncIterato
             template = await asyncio.to_thread(_template, api, cluster, options, logs)
             await _create_mesh(stack, api, name, template, cluster.hosts, options)
             logger.info(f"Created the MonarchMesh {name} in the namespace {api.namespace}")
-        yield await wait_for_pods(api, name, cluster.hosts, options)
+        addresses = await wait_for_pods(api, name, cluster.hosts, options)
+        yield Pods(addresses, partial(ready_pods, api, name, cluster.hosts, options))
 
 
 def _template(api: Api, cluster: ClusterConfig, options: Options, logs: Path) -> Manifest:

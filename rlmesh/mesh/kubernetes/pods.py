@@ -26,18 +26,14 @@ async def wait_for_pods(api: Api, mesh: str, count: int, options: Options) -> li
 
     It raises RunError with the cause after `options.timeout`, or at once if a pod is hopeless.
     """
-    selector = options.label_selector or _OPERATORS_SELECTOR.format(mesh)
+    selector = _selector(mesh, options)
     ranks = [str(rank) for rank in range(count)]
     start = last_report = time.monotonic()
     reported = None
 
     def poll() -> list[str] | str:
         """Return the addresses, or else what holds up the first pod that is not ready."""
-        found = api.request("GET", "pods", labelSelector=selector)["items"]
-        by_rank = {
-            pod["metadata"].get("labels", {}).get(options.pod_rank_label): pod
-            for pod in sorted(found, key=_is_ready)  # so that an old pod does not hide a new one
-        }
+        by_rank = _pods_by_rank(api, mesh, options)
         late = [by_rank.get(rank) for rank in ranks if not _is_ready(by_rank.get(rank))]
         if not late:
             return [_address(by_rank[rank]) for rank in ranks]
@@ -70,6 +66,28 @@ async def wait_for_pods(api: Api, mesh: str, count: int, options: Options) -> li
             reported = state
             last_report = now
         await asyncio.sleep(_POLL_INTERVAL_S)
+
+
+async def ready_pods(api: Api, mesh: str, count: int, options: Options) -> list[str]:
+    """Return the addresses of the pods that are ready now, or none if the server does not say."""
+    try:
+        by_rank = await asyncio.to_thread(_pods_by_rank, api, mesh, options)
+    except ApiError:
+        return []
+    ranks = map(str, range(count))
+    return [_address(by_rank[rank]) for rank in ranks if _is_ready(by_rank.get(rank))]
+
+
+def _selector(mesh: str, options: Options) -> str:
+    return options.label_selector or _OPERATORS_SELECTOR.format(mesh)
+
+
+def _pods_by_rank(api: Api, mesh: str, options: Options) -> dict[str | None, Manifest]:
+    found = api.request("GET", "pods", labelSelector=_selector(mesh, options))["items"]
+    return {
+        pod["metadata"].get("labels", {}).get(options.pod_rank_label): pod
+        for pod in sorted(found, key=_is_ready)  # so that an old pod does not hide a new one
+    }
 
 
 def _is_ready(pod: Manifest | None) -> bool:

@@ -57,6 +57,7 @@ class _GroupedMatmul(torch.autograd.Function):
     ) -> Tensor:
         kernels = experts.kernels
         ctx.arguments = (rows, experts, names)
+        ctx.weights = weights
         ctx.fuse_grad_accumulation = experts.fuse_grad_accumulation
         if biases is not None:
             biases = rounded(biases, x.dtype)
@@ -75,11 +76,10 @@ class _GroupedMatmul(torch.autograd.Function):
         _, needs_d_weights, needs_d_biases, *_ = ctx.needs_input_grad
         d_weights = None
         d_biases = None
-        master = experts.masters[weights_name]
         if needs_d_weights and gradients is not None:
-            gradients.add(master, d_out, x)
-        elif ctx.fuse_grad_accumulation and has_fp32_grad(master, x.dtype):
-            kernels.grouped_weight_grad(d_out, x, expert_ends, master.grad)
+            gradients.add(experts.masters[weights_name], d_out, x)
+        elif ctx.fuse_grad_accumulation and has_fp32_grad(ctx.weights, x.dtype):
+            kernels.grouped_weight_grad(d_out, x, expert_ends, ctx.weights.grad)
         elif needs_d_weights:
             d_weights = kernels.grouped_weight_grad(d_out, x, expert_ends)
         if needs_d_biases:  # a bias is a weight whose input is 1, here 16 times for alignment

@@ -4,7 +4,7 @@ Each image is encoded alone and whole, by every rank that needs any part of it. 
 the libraries with the same shapes, and gets the same bits.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,11 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils.checkpoint import checkpoint
 
 from rlmesh.kernels.devices import to_device
 from rlmesh.kernels.registry import Kernels
-from rlmesh.kernels.rounding import cast_weight
 from rlmesh.models.spec import ModelSpec
 from rlmesh.models.vision.images import open_image, to_rgb
 from rlmesh.models.vision.inputs import ImageSlice
@@ -98,12 +96,10 @@ class VisionEncoder(nn.Module):
         if not self.tower[0].requires_grad:
             states = self._cache.pop(image.digest, None) or self._encode(image)
             self._add_to_cache(image.digest, states)
-        elif torch.is_grad_enabled():  # so that only one image's activations exist at a time
-            states = checkpoint(self._encode, image, use_reentrant=False, preserve_rng_state=False)
         else:
             states = self._encode(image)
         states = [state.to(self.operand_dtype) for state in states]
-        return [x.float() for x in self._call(self.hf_modules.projector, self.projector, states)]
+        return [x.float() for x in self._call(self.hf_modules.projector, self.projector, *states)]
 
     def _encode(self, image: Image) -> list[Tensor]:
         """Run the image processor and the tower."""
@@ -114,15 +110,21 @@ class VisionEncoder(nn.Module):
         return self._call(self.hf_modules.tower, self.tower, **inputs)
 
     def _call(
-        self, module: nn.Module, weights: nn.ParameterList, *args: Any, **kwargs: Any
+        self, module: nn.Module, weights: nn.ParameterList, *states: Tensor, **kwargs: Any
     ) -> list[Tensor]:
         """Run `module` on `weights`. Weights and results are rounded to the decoder's dtype."""
         device = weights[0].device
-        tensors = {name: buffer.to(device) for name, buffer in module.named_buffers()}
-        for (name, _), weight in zip(module.named_parameters(), weights, strict=True):
-            tensors[name] = cast_weight(weight, self.dtype).to(self.operand_dtype)
-        with _all_threads():
-            return [x.to(self.dtype) for x in functional_call(module, tensors, args, kwargs)]
+        names = [name for name, _ in module.named_parameters()]
+
+        def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+            tensors = {name: buffer.to(device) for name, buffer in module.named_buffers()}
+            for name, weight in zip(names, inputs, strict=False):
+                tensors[name] = weight.to(self.dtype).to(self.operand_dtype)
+            args = (list(inputs[len(names) :]),) if states else ()
+            outputs = functional_call(module, tensors, args, kwargs)
+            return tuple(x.to(self.dtype) for x in outputs)
+
+        return list(_OnAllThreads.apply(run, *weights, *states))
 
     def _add_to_cache(self, digest: str, states: list[Tensor]) -> None:
         """Cache an image's tower outputs, after evicting the oldest entries to make room."""
@@ -136,6 +138,30 @@ class VisionEncoder(nn.Module):
     @cached_property
     def _processor(self) -> Any:
         return load_processor(self.folder, self.spec.processor_args).image_processor
+
+
+class _OnAllThreads(torch.autograd.Function):
+    """Runs both passes of a function on `_NUM_THREADS`.
+
+    The backward pass runs it again, so that only one image's activations exist at a time.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.function = function
+        ctx.save_for_backward(*inputs)
+        with _all_threads():
+            return function(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
+        inputs = [x.detach().requires_grad_(is_needed) for x, is_needed in pairs]
+        with _all_threads(), torch.enable_grad():
+            torch.autograd.backward(ctx.function(*inputs), d_outputs)
+        return None, *(x.grad for x in inputs)
 
 
 def _empty_parameters(module: nn.Module) -> nn.ParameterList:

@@ -1,0 +1,161 @@
+"""Follow the hosts and devices that a run has, and keep a placement that fits them."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from rlmesh.errors import ConfigError, RunError
+from rlmesh.mesh.attach import answering, attach_again
+from rlmesh.mesh.probes import LinkActor
+from rlmesh.mesh.processes import Cluster, Processes
+from rlmesh.placement.roles import DeviceSlot, all_device_slots
+from rlmesh.run.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+_POLL_INTERVAL_S = 5
+_PROBE_TIMEOUT_S = 300  # a new process imports torch
+_MAX_RANKS_PER_DEVICE = 256  # far more than fit; it only bounds the planning's time
+
+
+class Capacity:
+    """Has the cluster and the placement for the next set of meshes.
+
+    A cluster has only the hosts that answered when it was made, and numbers them from 0.
+    """
+
+    def __init__(self, plan: Plan, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.placement = plan.placement
+        self.dp = plan.config.trainer.dp  # that is wanted, where the devices allow
+        self.is_short = False  # devices are missing that the wanted layout would use
+        self._planner = plan.planner
+        self._faults = plan.config.faults
+        self._answering = cluster.workers  # when that was last checked
+        # By the worker's address, or None if hosts cannot be lost; a CPU's number is None.
+        self._lost_devices: set[tuple[str | None, int | None]] = set()
+
+    async def find_lost_hosts(self) -> bool:
+        """Ask every host, and tell whether one of the cluster's has newly stopped answering."""
+        cluster = self.cluster
+        if not cluster.workers:
+            return False
+        await self._ask_hosts()
+        lost = {n for n, worker in enumerate(cluster.workers) if worker not in self._answering}
+        lost -= cluster.lost_hosts
+        for host in sorted(lost):
+            logger.warning(f"host {host}, at {cluster.workers[host]}, does not answer")
+        cluster.lost_hosts.update(lost)
+        return bool(lost)
+
+    async def find_lost_devices(self) -> bool:
+        """Start a process on every device, and tell whether one cannot be used any more."""
+        slots = all_device_slots(self.placement.hardware)
+        if len(slots) == 1:
+            return False
+        problems = await asyncio.gather(*map(self._try_device, slots))
+        if all(problems):  # so the cause is not in one of them
+            return False
+        for slot, problem in zip(slots, problems, strict=True):
+            if problem:
+                logger.warning(f"{self.placement.device_name(slot)} is left out: {problem}")
+                worker = self.cluster.workers[slot.host] if self.cluster.workers else None
+                self._lost_devices.add((worker, slot.gpu))
+        return any(problems)
+
+    async def plan_again(self) -> None:
+        """Place the run on the hosts that last answered, and attach to those.
+
+        While nothing fits it waits for hosts, and raises RunError after `faults.host_wait_s`.
+        """
+        deadline = time.monotonic() + (self._faults.host_wait_s if self.cluster.workers else 0)
+        has_warned = False
+        while True:
+            try:
+                return await self._plan_and_attach()
+            except (ConfigError, RunError) as error:
+                if time.monotonic() >= deadline:
+                    raise RunError(f"the run cannot go on with what is left: {error}") from None
+                if not has_warned:
+                    logger.warning(
+                        f"waiting up to faults.host_wait_s={self._faults.host_wait_s:g} for hosts "
+                        f"to return, as {error}"
+                    )
+                has_warned = True
+            await asyncio.sleep(_POLL_INTERVAL_S)
+            await self._ask_hosts()
+
+    async def check_dp(self, dp: int) -> None:
+        """Raise RunError unless the present devices can take that `trainer.dp`."""
+        if dp > _MAX_RANKS_PER_DEVICE * self.placement.hardware.num_devices:
+            raise RunError(f"no device has memory for its share of {dp} replicas")
+        try:
+            await asyncio.to_thread(self._planner.place, dp, *self._hosts(self.cluster.workers))
+        except ConfigError as error:
+            raise RunError(str(error)) from None
+
+    async def wait_for_more_hosts(self) -> None:
+        """Return once the run is short of devices, and another host has answered twice in a row."""
+        new: set[str] = set()
+        while True:
+            await asyncio.sleep(_POLL_INTERVAL_S)
+            earlier = new
+            new = set()
+            if self.is_short and self.cluster.workers:
+                others = [w for w in await self._known_workers() if w not in self.cluster.workers]
+                new = set(await self._which_answer(others))
+                if self.is_short and (new & earlier) - set(self.cluster.workers):
+                    return
+
+    async def _plan_and_attach(self) -> None:
+        workers = tuple(filter(self._has_devices, self._answering))
+        if self.cluster.workers and not workers:
+            raise RunError("no host answers")
+        placement = await asyncio.to_thread(self._planner.place, self.dp, *self._hosts(workers))
+        num_needed = await asyncio.to_thread(self._planner.devices_needed, self.dp)
+        if workers:  # even the same ones, as a worker may have been started again
+            hosts = await attach_again(workers, self.cluster.driver_ip)
+            self.cluster = replace(self.cluster, hosts=hosts, workers=workers, lost_hosts=set())
+        if placement.roles != self.placement.roles:
+            logger.info(placement.describe())
+        self.placement = placement
+        self.is_short = placement.hardware.num_devices < num_needed
+
+    def _hosts(self, workers: tuple[str, ...]) -> tuple[int, list[DeviceSlot]]:
+        """Return the number of hosts that these workers make, and their lost devices."""
+        names = list(workers) or [None]
+        lost = [DeviceSlot(names.index(at), gpu) for at, gpu in self._lost_devices if at in names]
+        return len(workers) or self._planner.hardware.hosts, lost
+
+    def _has_devices(self, worker: str) -> bool:
+        num_lost = sum(at == worker for at, _ in self._lost_devices)
+        return num_lost < len(self._planner.hardware.free_bytes)
+
+    async def _known_workers(self) -> list[str]:
+        assert self.cluster.list_workers is not None
+        return list(filter(self._has_devices, await self.cluster.list_workers()))
+
+    async def _ask_hosts(self) -> None:
+        """Find the workers that answer. One that has been away may have had its devices mended."""
+        known = list(dict.fromkeys([*await self._known_workers(), *self.cluster.workers]))
+        self._answering = tuple(await self._which_answer(known))
+        self._lost_devices = {
+            (at, gpu) for at, gpu in self._lost_devices if at in self._answering or at not in known
+        }
+
+    async def _which_answer(self, workers: list[str]) -> list[str]:
+        return await answering(workers, self.cluster.driver_ip, self._faults.silence_s)
+
+    async def _try_device(self, slot: DeviceSlot) -> str | None:
+        """Return why a new process cannot use the device, or None if it can."""
+        process = Processes("probe", [slot.host], self.cluster, False, "end what else is using it")
+        try:
+            [found] = await process.call(
+                process.spawn(LinkActor), lambda a: a.claim, lambda _: [slot.gpu], _PROBE_TIMEOUT_S
+            )
+        except RunError as error:
+            found = error
+        finally:
+            await process.stop()
+        return str(found).partition("\n")[0] if isinstance(found, Exception) else None

@@ -1,0 +1,151 @@
+"""A run loses its trainer, its devices or its hosts, or is resized, and keeps one rank's bits."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import rlmesh
+from rlmesh import scale
+from rlmesh.mesh.role_mesh import RoleMesh
+from scripts.driver import lines, ranks, workers
+from tests import runs
+
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("whole_runs")]
+
+
+def changes(out, pool="trainer"):
+    events = lines(out / "scaling.jsonl")
+    return [(e["from"], e["to"], e["reason"]) for e in events if e["pool"] == pool]
+
+
+def test_a_new_trainer_finds_the_generators_running_and_loses_at_most_a_step(tmp_path):
+    out = tmp_path / "run"
+    flags = ["--trainer.dp", 2, "--generator.tp", 2, "--checkpoint-every", 1000]
+    with runs.start(out, *flags, config="endless") as run:
+        run.reach(1)
+        assert scale.main([str(out), "generator", "2"]) == 0
+        others = {*ranks(out, "generator"), *ranks(out, "reference")}
+        for signal_number in (signal.SIGKILL, signal.SIGSTOP):
+            run.reach(run.step + 5)
+            ranks(out, "trainer")[-1].send_signal(signal_number)
+        run.reach(run.step + 5)
+        assert {*ranks(out, "generator"), *ranks(out, "reference")} == others
+        assert len(others) == 5
+
+        ranks(out, "keeper")[0].kill()  # which costs only the copies
+        run.reach(run.step + 3)
+        runs.end(run)
+    assert run.output.count("restarting") == 2
+    repeats = Counter(re.findall(r"^step (\d+)/", run.output, re.MULTILINE))
+    assert repeats.total() - len(repeats) <= 2
+    runs.assert_like_one_rank(out)
+
+
+def test_the_trainer_is_resized_by_hand(tmp_path, monkeypatch, capsys):
+    config = replace(runs.endless(), out=tmp_path / "run", checkpoint_every=0)
+    start = RoleMesh.start
+
+    async def without_memory_for_four(mesh, *arguments):
+        if mesh.role.sharding.dp == 4:
+            raise rlmesh.RunError("the trainer ran out of memory")
+        await start(mesh, *arguments)
+
+    monkeypatch.setattr(RoleMesh, "start", without_memory_for_four)
+    with rlmesh.Experiment(config) as run:
+        generators = ranks(run.out, "generator")
+        run.scale("trainer", 2)
+        run.train(steps=2)
+        status = run.scale("trainer", 3)
+        assert (status.target, len(status.replicas), len(ranks(run.out, "trainer"))) == (3, 3, 3)
+        run.train(steps=1)
+        for size in (200, 10**12):
+            with pytest.raises(rlmesh.RunError, match=r"trainer stays at 3: .*memory"):
+                run.scale("trainer", size)
+        with pytest.raises(rlmesh.RunError, match="stays at 3: the trainer ran out of memory"):
+            run.scale("trainer", 4)
+        assert scale.main([str(run.out), "trainer", "0"]) == 2
+        assert scale.main([str(run.out), "trainer", "1", "--no-wait"]) == 0
+        run.train(steps=2)
+        assert scale.main([str(run.out), "trainer", "2"]) == 0
+        assert [pool.name for pool in run.pools()] == ["generator"]
+        assert ranks(run.out, "generator") == generators
+    assert "trainer.1        serving" in capsys.readouterr().out
+    assert changes(run.out) == [(a, b, "by hand") for a, b in [(1, 2), (2, 3), (3, 1), (1, 2)]]
+    runs.assert_like_one_rank(run.out)
+
+
+class Host:
+    """A worker on a Unix socket. While the file `broken` exists, none of its processes starts."""
+
+    def __init__(self, stack):
+        self.stack = stack
+        self.folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self.address = f"ipc://{self.folder}/worker"
+        self.broken = Path(self.folder, "broken")
+        failing = f"import os\nif os.path.exists('{self.broken}'): os._exit(1)\n"
+        Path(self.folder, "sitecustomize.py").write_text(failing)
+        self.start()
+
+    def start(self):
+        path = os.pathsep.join([self.folder, os.environ.get("PYTHONPATH", "")])
+        command = [sys.executable, "-m", "rlmesh.worker", self.address]
+        self.worker = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path})
+        self.stack.enter_context(self.worker)
+        self.stack.callback(self.worker.kill)
+
+
+def start_on(hosts, out, *flags):
+    addresses = [host.address for host in hosts]
+    cluster = ["--device", "cpu", "--cluster.launcher", "workers", "--cluster.workers", *addresses]
+    return runs.start(out, *flags, *cluster, config="endless")
+
+
+@pytest.mark.timeout(1500)
+def test_a_run_takes_a_spare_then_shrinks_and_grows_again(tmp_path):
+    out = tmp_path / "run"
+    with ExitStack() as stack:
+        hosts = [Host(stack) for _ in range(3)]
+        run = stack.enter_context(start_on(hosts, out, "--trainer.dp", 2, "--algorithm.kl", 0))
+        run.reach(3)
+        hosts[0].worker.kill()
+        run.until(lambda: f"at {hosts[0].address}, does not answer" in run.output)
+        run.reach(run.step + 3)
+        assert not (out / "scaling.jsonl").exists()
+        hosts[2].worker.kill()
+        run.until(lambda: "trainer: 2 -> 1" in run.output)
+        run.reach(run.step + 3)
+        hosts[0].start()
+        run.until(lambda: "trainer: 1 -> 2" in run.output)
+        run.reach(run.step + 3)
+        runs.end(run)
+    assert changes(out) == [(2, 1, "a host is lost"), (1, 2, "a host has returned")]
+    runs.assert_like_one_rank(out, "--algorithm.kl", 0)
+
+
+@pytest.mark.timeout(1500)
+def test_a_device_that_fails_for_good_is_left_out_and_without_hosts_the_run_stops(tmp_path):
+    out = tmp_path / "run"
+    flags = ["--algorithm.kl", 0, "--faults.retries", 1, "--faults.host-wait-s", 1]
+    with ExitStack() as stack:
+        hosts = [Host(stack) for _ in range(2)]
+        run = stack.enter_context(start_on(hosts, out, *flags))
+        run.reach(3)
+        hosts[1].broken.touch()
+        ranks(out, "generator")[0].kill()
+        run.until(lambda: "host 1 CPU is left out" in run.output)
+        run.reach(run.step + 3)
+        started = workers(hosts[0].worker.pid)
+        hosts[0].worker.kill()
+        assert run.finish() == 1, run.output
+    runs.assert_gone(started)
+    assert "the run cannot go on with what is left: no host answers" in run.output
+    assert "Traceback" not in run.output

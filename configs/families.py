@@ -19,7 +19,8 @@ def rl_grpo_qwen3_5_9b() -> rlmesh.Config:
 def rl_grpo_qwen3_5_35b_a3b() -> rlmesh.Config:
     """Qwen3.5-35B-A3B: both roles on all GPUs, and the optimizer in 350 GB of host memory."""
     config = on_one_node("Qwen/Qwen3.5-35B-A3B")
-    config.trainer.dp = 8
+    config.trainer.dp = 2
+    config.trainer.tp = 4
     config.trainer.microbatch_tokens = 4096
     config.trainer.offload_optimizer = True
     config.generator.tp = 8

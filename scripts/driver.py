@@ -8,7 +8,8 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,13 +28,14 @@ _shared_servers: set[ForkServer] = set()  # one that is dropped would end
 class Driver:
     """A running `python -m rlmesh.train`. As a context manager, it is killed at the end."""
 
-    def __init__(self, config: str, out: Path, *flags: object) -> None:
+    def __init__(self, config: str, out: Path, *flags: object, prefix: Sequence[str] = ()) -> None:
+        """`prefix` is a command that runs the rest of the line in its own place."""
         command = ["-m", "rlmesh.train", "--config", config, "--out", out, *flags]
         self.out = out
         self.output = ""  # standard output and standard error so far
         self.step = 0  # the last one that it has reported
         self.process = psutil.Popen(
-            [sys.executable, *map(str, command)],
+            [*prefix, sys.executable, *map(str, command)],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -69,9 +71,13 @@ class Driver:
         self.until(lambda: self.step >= step)
 
     def finish(self) -> int:
-        """Wait for the run to end, and return its exit status."""
-        self.until(lambda: not self._reader.is_alive())
+        """Wait for the run to end, for as long as it trains, and return its exit status."""
+        while self._reader.is_alive():
+            self.until(partial(self._has_ended_or_left, self.step))
         return self.process.wait()
+
+    def _has_ended_or_left(self, step: int) -> bool:
+        return not self._reader.is_alive() or self.step != step
 
     def _read(self) -> None:
         """Collect the run's output until its last process has closed the pipe."""

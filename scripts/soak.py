@@ -1,6 +1,9 @@
-"""Train a small model under random kills, and compare the result with an unbroken run's.
+"""Train a small model under random faults, and compare the result with an unbroken run's.
 
     python scripts/soak.py [--steps 200] [--kills 20] [--seed 0] [--hosts 1] [train's flags]
+
+With --namespaces, which needs root, the hosts are network namespaces. The faults then include lost
+hosts, cut links and full disks, and the run takes as many more steps as those need.
 
 A fault's time to recover runs until the run has trained a new step on a batch that it began to
 sample after the fault. The seed fixes each fault's kind, step and delay.
@@ -15,11 +18,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from driver import Driver, ranks, result, start_hosts
+from driver import Driver, lines, ranks, result, start_hosts
+from namespaces import ISOLATED, Host, network
 from random_models import SMALL_QWEN3, save_model
 from small_run import shrunk
 
@@ -27,16 +33,8 @@ import rlmesh
 
 _STALENESS = 2
 _MIN_STEPS_APART = _STALENESS + 4  # between two faults
-# Each fault's role, and the signal that one of its processes is sent.
-_FAULTS = {
-    "generator killed": ("generator", signal.SIGKILL),
-    "generator stopped": ("generator", signal.SIGSTOP),
-    "reference killed": ("reference", signal.SIGKILL),
-    "trainer killed": ("trainer", signal.SIGKILL),
-    "trainer stopped": ("trainer", signal.SIGSTOP),
-    "driver killed": ("driver", signal.SIGKILL),
-    "store killed": ("store", signal.SIGKILL),  # on one host it is in the trainer's process
-}
+_ENDLESS = 1_000_000  # steps
+_LONGEST_CUT_S = 25
 
 
 def soak() -> rlmesh.Config:
@@ -51,77 +49,200 @@ def soak() -> rlmesh.Config:
     return config
 
 
-def finish(run: Driver) -> None:
-    if run.finish():
+def start(out: Path, *flags: object, prefix: Sequence[str] = ()) -> Driver:
+    return Driver(f"{__file__}:soak", out, *flags, prefix=prefix)
+
+
+def finish(run: Driver, status: int = 0) -> None:
+    if run.finish() != status or "Traceback" in run.output:
         sys.exit(run.output[-3000:])
 
 
-def main() -> int:
-    """Print each fault's time to recover, and return 1 if the two runs' results differ."""
+class Victim:
+    """A run, and the faults that it can be given."""
+
+    def __init__(self, out: Path, flags: list[object], hosts: list[Host], seed: int) -> None:
+        """`hosts` are the driver's namespace and then the workers', or none."""
+        self._out = out
+        self._flags = flags
+        self._prefix = hosts[0].command() if hosts else []
+        self._hosts = hosts[1:]
+        self._rng = random.Random(seed)
+        self._absent: list[Host] = []
+        self._seen = 0  # the length of the run's output when the last fault began
+        for host in self._hosts:
+            _start_worker(host)
+        self.run = start(out, *flags, prefix=self._prefix)
+
+    def faults(self, num_hosts: int) -> dict[str, Callable[[], None]]:
+        faults: dict[str, Callable[[], None]] = {
+            "generator killed": partial(self._signal, "generator", signal.SIGKILL),
+            "generator stopped": partial(self._signal, "generator", signal.SIGSTOP),
+            "reference killed": partial(self._signal, "reference", signal.SIGKILL),
+            "trainer killed": partial(self._signal, "trainer", signal.SIGKILL),
+            "trainer stopped": partial(self._signal, "trainer", signal.SIGSTOP),
+            "driver killed": self.restart,
+            "trainer resized": self._resize,
+        }
+        if num_hosts > 1:  # on one it is in the trainer's process
+            faults["store killed"] = partial(self._signal, "store", signal.SIGKILL)
+        if self._hosts:
+            faults |= {"host lost": self._lose, "link cut": self._cut, "disk full": self._fill}
+        return faults
+
+    def restart(self, *flags: object) -> None:
+        """Kill the driver, and resume on a random layout."""
+        self.run.kill()
+        dp, tp = self._rng.choice([(1, 1), (2, 1), (1, 2)])
+        layout = ["--trainer.dp", dp, "--trainer.tp", tp]
+        self.run = start(self._out, *self._flags, *layout, *flags, prefix=self._prefix)
+        self._seen = 0
+
+    def regain_hosts(self) -> None:
+        """Bring back any host that is lost, and wait until the run has all of them again."""
+        while self._absent:
+            _start_worker(self._absent.pop())
+        if "does not answer" in self.run.output[self._seen :]:
+            everywhere = f"On {len(self._hosts)} x "
+            self.run.until(lambda: everywhere in self.run.output.rpartition("does not answer")[2])
+            self.run.reach(self.run.step + 1)
+        self._seen = len(self.run.output)
+
+    def _signal(self, role: str, signal_number: int) -> None:
+        started = self.run.process.create_time()  # an earlier driver's ranks may not have ended
+        targets = [rank for rank in ranks(self._out, role) if rank.create_time() > started]
+        targets[int(self._rng.random() * len(targets))].send_signal(signal_number)
+
+    def _resize(self) -> None:
+        command = [*self._prefix, sys.executable, "-m", "rlmesh.scale", str(self._out)]
+        dp = subprocess.check_output(command, text=True).count("  trainer.")
+        other = self._rng.choice([size for size in (1, 2, 3) if size != dp])
+        subprocess.check_output([*command, "trainer", str(other)])
+
+    def _lose(self) -> None:
+        self._absent.append(self._rng.choice(self._hosts))
+        self._absent[-1].kill()
+
+    def _cut(self) -> None:
+        host = self._rng.choice(self._hosts)
+        host.set_link(is_up=False)
+        time.sleep(self._rng.uniform(1, _LONGEST_CUT_S))
+        host.set_link(is_up=True)
+
+    def _fill(self) -> None:
+        """Leave a few pages free, so that any write may be the first to fail. The run then ends."""
+        ballast = self._out.with_name("ballast")
+        with ballast.open("wb", buffering=0) as file, suppress(OSError):
+            while True:
+                file.write(bytes(1 << 20))
+        os.truncate(ballast, ballast.stat().st_size - 4096 * self._rng.randrange(100))
+        finish(self.run, status=1)
+        if "No space left" not in self.run.output:
+            sys.exit(self.run.output[-3000:])
+        ballast.unlink()
+        self.restart()
+
+
+def _address(host: Host) -> str:
+    return f"tcp://{host.name}:26600"
+
+
+def _start_worker(host: Host) -> None:
+    """It ends with the network."""
+    command = host.command(*ISOLATED, sys.executable, "-m", "rlmesh.worker", _address(host))
+    subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def _mount_small_disk(stack: ExitStack, folder: Path) -> None:
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512m", "none", folder], check=True)
+    stack.callback(lambda: subprocess.run(["umount", "--lazy", folder]))
+
+
+def _parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     for name, default in {"steps": 200, "kills": 20, "seed": 0, "hosts": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--side-by-side", action="store_true", help="train both runs at once")
+    parser.add_argument("--namespaces", action="store_true", help="make the hosts namespaces")
     options, flags = parser.parse_known_args()
     if options.side_by_side and options.hosts > 1:
         parser.error("--side-by-side needs --hosts 1")
-    slack = options.steps - _MIN_STEPS_APART * (options.kills + 1)
-    if slack < 1 or options.kills < 1:
+    if options.namespaces and (options.hosts not in (2, 3) or os.geteuid()):
+        parser.error("--namespaces needs root, and --hosts 2 or 3")
+    if options.steps <= _MIN_STEPS_APART * (options.kills + 1) or options.kills < 1:
         parser.error(
             f"--kills must be at least 1, and --steps above {_MIN_STEPS_APART} * (kills + 1)"
         )
-    rng = random.Random(options.seed)
-    seconds = defaultdict[str, list[float]](list)
-    kinds = [kind for kind in _FAULTS if options.hosts > 1 or kind != "store killed"]
-    faults = rng.sample((kinds * options.kills)[: options.kills], options.kills)
-    offsets = sorted(rng.randrange(slack) for _ in faults)
+    return options, flags
 
+
+def _give_faults(victim: Victim, options: argparse.Namespace) -> dict[str, list[float]]:
+    """Return the seconds that the run took to recover from each fault, by their kinds."""
+    rng = random.Random(options.seed)
+    faults = victim.faults(options.hosts)
+    kinds = rng.sample((list(faults) * options.kills)[: options.kills], options.kills)
+    slack = options.steps - _MIN_STEPS_APART * (options.kills + 1)
+    offsets = sorted(rng.randrange(slack) for _ in kinds)
+    seconds = defaultdict[str, list[float]](list)
+    for number, (kind, offset) in enumerate(zip(kinds, offsets, strict=True)):
+        victim.run.reach(1 + number * _MIN_STEPS_APART + offset)
+        time.sleep(rng.uniform(0, 0.1))
+        step = victim.run.step
+        fault_time = time.monotonic()
+        faults[kind]()
+        victim.run.reach(max(step, victim.run.step) + _STALENESS + 2)
+        seconds[kind].append(time.monotonic() - fault_time)
+        print(f"after step {step}: {kind}, recovered in {seconds[kind][-1]:.1f} s", flush=True)
+        victim.regain_hosts()
+    return {kind: seconds[kind] for kind in faults if kind in seconds}
+
+
+def main() -> int:
+    """Print each fault's time to recover, and return 1 if the two runs' results differ."""
+    options, flags = _parse_arguments()
+    steps = options.steps
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ["SOAK_MODEL"] = str(save_model(scratch / "model", SMALL_QWEN3))
+        out = scratch / "disk/broken"
+        out.parent.mkdir()
+        hosts = []
+        own_flags = [*flags, "--steps", _ENDLESS if options.namespaces else steps]
+        if options.namespaces:
+            _mount_small_disk(stack, out.parent)
+            names = ["login", *(f"node{number}" for number in range(options.hosts))]
+            hosts = stack.enter_context(network(scratch, *names))
         if options.hosts > 1:
-            addresses = start_hosts(stack, options.hosts, subprocess.DEVNULL)
-            flags += ["--cluster.launcher", "workers", "--cluster.workers", *addresses]
+            addresses = tuple(map(_address, hosts[1:]))
+            addresses = addresses or start_hosts(stack, options.hosts, subprocess.DEVNULL)
+            own_flags += ["--cluster.launcher", "workers", "--cluster.workers", *addresses]
 
-        def start(name: str) -> Driver:
-            run = Driver(f"{__file__}:soak", scratch / name, "--steps", options.steps, *flags)
-            return stack.enter_context(run)
+        def start_unbroken() -> Driver:
+            return stack.enter_context(start(scratch / "unbroken", *flags, "--steps", steps))
 
-        unbroken_run = start("unbroken")
-        if not options.side_by_side:
-            finish(unbroken_run)
-        run = start("broken")
-        for number, (kind, offset) in enumerate(zip(faults, offsets, strict=True)):
-            run.reach(1 + number * _MIN_STEPS_APART + offset)
-            time.sleep(rng.uniform(0, 0.1))
-            role, signal_number = _FAULTS[kind]
-            choice = rng.random()
-            step = run.step
-            fault_time = time.monotonic()
-            if role == "driver":
-                run.kill()
-                run = start("broken")
-            else:
-                targets = ranks(run.out, role)
-                targets[int(choice * len(targets))].send_signal(signal_number)
-            run.reach(step + _STALENESS + 2)
-            seconds[kind].append(time.monotonic() - fault_time)
-            print(f"after step {step}: {kind}, recovered in {seconds[kind][-1]:.1f} s", flush=True)
-        finish(run)
-        finish(unbroken_run)
-        broken = result(scratch / "broken")
+        unbroken_run = start_unbroken() if options.side_by_side else None
+        victim = Victim(out, own_flags, hosts, options.seed)
+        stack.callback(lambda: victim.run.kill())
+        seconds = _give_faults(victim, options)
+        if options.namespaces:
+            victim.run.process.terminate()
+            finish(victim.run, status=130)
+            steps = max(steps, lines(out / "metrics.jsonl")[-1]["step"] + 1)
+            victim.restart("--steps", steps)
+        finish(victim.run)
+        finish(unbroken_run or start_unbroken())
+        broken = result(out)
         unbroken = result(scratch / "unbroken")
 
     print("\n| Fault | Times | Seconds to recover: median | Longest |\n|---|---|---|---|")
-    for kind in filter(seconds.get, kinds):
-        times = seconds[kind]
+    for kind, times in seconds.items():
         print(f"| {kind} | {len(times)} | {median(times):.1f} | {max(times):.1f} |")
-    differing = [part for part in broken if broken[part] != unbroken[part]]
-    print(
-        f"\nDIFFERENT: {', '.join(differing)}" if differing else f"\nThe same {', '.join(broken)}."
-    )
+    if differing := [part for part in broken if broken[part] != unbroken[part]]:
+        print(f"\nDIFFERENT: {', '.join(differing)}")
+    else:
+        print(f"\nThe same {', '.join(broken)}, after {steps} steps.")
     return int(bool(differing))
 
 

@@ -25,8 +25,8 @@ def letters():
     return config
 
 
-def start(out, *flags, config="letters"):
-    return Driver(f"{__file__}:{config}", out, *flags)
+def start(out, *flags, config="letters", prefix=()):
+    return Driver(f"{__file__}:{config}", out, *flags, prefix=prefix)
 
 
 def end(run):
@@ -93,7 +93,8 @@ def endless():
     config = uneven()
     config.steps, config.checkpoint_every, config.eval.every = 100_000, 7, 5
     config.trainer.lr, config.faults.silence_s = 1e-5, 10
-    config.rollout.staleness = config.rollout.rescore = 1
+    config.rollout.staleness = config.rollout.rescore = config.algorithm.minibatches = 1
+    config.rollout.prompts, config.rollout.max_tokens = 3, 6
     return config
 
 

@@ -88,7 +88,8 @@ def unmap_shared(memory: Tensor) -> None:
     from cuda.bindings import runtime
 
     with torch.cuda.device(memory.device):
-        _checked((*runtime.cudaIpcCloseMemHandle(memory.data_ptr()), None))
+        (status,) = runtime.cudaIpcCloseMemHandle(memory.data_ptr())
+    _checked((status, None))
 
 
 def pin(memory: Tensor) -> None:

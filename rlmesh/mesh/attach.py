@@ -145,10 +145,13 @@ async def _is_open(address: str | None) -> bool:
     if address is None:
         return False
     url = urlsplit(address)
-    if url.scheme == "ipc":
+    if url.scheme == "ipc" and not address.startswith("ipc:///"):
         return True  # Monarch's names for these are its own affair, and it retries for a while
     try:
-        connecting = asyncio.open_connection(url.hostname, url.port)
+        if url.scheme == "ipc":
+            connecting = asyncio.open_unix_connection(address.removeprefix("ipc://"))
+        else:
+            connecting = asyncio.open_connection(url.hostname, url.port)
         _, writer = await asyncio.wait_for(connecting, _CONNECT_TIMEOUT_S)
     except OSError:  # which a timeout is too
         return False

@@ -19,6 +19,7 @@ from rlmesh.errors import ConfigError
 from rlmesh.mesh.attach import Hosts, attach, attach_through
 from rlmesh.mesh.forking.handle import ForkServer, get_fork_server
 from rlmesh.mesh.kubernetes.options import parse_options
+from rlmesh.mesh.links import renew_links
 from rlmesh.mesh.network import (
     is_local,
     reachable_address,
@@ -117,7 +118,7 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
         shut_down_patiently_at_exit()
         if fork_server is not None:  # Monarch gives a new process only 30 s to answer
             await fork_server.wait_for_imports()
-        yield Cluster(
+        opened = Cluster(
             hosts=hosts.mesh,
             driver_ip=hosts.driver_ip,
             logs=logs,
@@ -128,6 +129,9 @@ async def open_cluster(config: Config, logs: Path) -> AsyncIterator[Cluster]:
             workers=tuple(cluster.workers),
             list_workers=list_workers,
         )
+        if config.cluster.launcher == "workers":  # which may have served earlier runs
+            await renew_links(opened)
+        yield opened
 
 
 async def _listed(addresses: Sequence[str]) -> list[str]:

@@ -50,7 +50,7 @@ class KeeperActor(Actor):
         from rlmesh.trainer import state
         from rlmesh.weights.shared_memory import SharedRegion
 
-        files = {}
+        files: dict[str, list[int]] = {}
         try:
             for rank, (num_bytes, pickled_layout) in self._states.items():
                 memory = SharedRegion(num_bytes, self._files[rank][buffer]).map()

@@ -70,9 +70,9 @@ class Planner:
         fewest = dict.fromkeys(wanted, 1)
         most_dp = min(dp, hardware.num_devices // self.config.trainer.tp)
         larger_dps = range(alike["trainer"], most_dp + 1)
-        all_counts = [alike, *(fewest | {"trainer": size} for size in larger_dps), fewest]
+        larger: list[_Counts] = [{**fewest, "trainer": size} for size in larger_dps]
         for offload in dict.fromkeys([self.config.trainer.offload_optimizer, True]):
-            for counts in all_counts:
+            for counts in (alike, *larger, fewest):
                 config = self._with(counts, hardware)
                 yield replace(config, trainer=replace(config.trainer, offload_optimizer=offload))
 

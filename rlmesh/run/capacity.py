@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.mesh.attach import answering, attach_again
+from rlmesh.mesh.links import renew_links
 from rlmesh.mesh.probes import LinkActor
 from rlmesh.mesh.processes import Cluster, Processes
 from rlmesh.placement.roles import DeviceSlot, all_device_slots
@@ -117,6 +119,7 @@ class Capacity:
         if workers:  # even the same ones, as a worker may have been started again
             hosts = await attach_again(workers, self.cluster.driver_ip)
             self.cluster = replace(self.cluster, hosts=hosts, workers=workers, lost_hosts=set())
+            await renew_links(self.cluster)
         if placement.roles != self.placement.roles:
             logger.info(placement.describe())
         self.placement = placement
@@ -124,7 +127,7 @@ class Capacity:
 
     def _hosts(self, workers: tuple[str, ...]) -> tuple[int, list[DeviceSlot]]:
         """Return the number of hosts that these workers make, and their lost devices."""
-        names = list(workers) or [None]
+        names: Sequence[str | None] = workers or [None]
         lost = [DeviceSlot(names.index(at), gpu) for at, gpu in self._lost_devices if at in names]
         return len(workers) or self._planner.hardware.hosts, lost
 

@@ -189,7 +189,7 @@ def _plan(config: Config, with_reference: bool, dry_run: bool, trains: bool = Tr
     }
     # The two settings that may change bits are fixed. What free memory decides is left open.
     trainer = replace(sized.trainer, microbatch_tokens=placement.trainer.microbatch_tokens)
-    fixed = replace(sized, kernels=placement.kernels, trainer=trainer)
+    fixed = replace(sized, kernels=resolved["kernels"], trainer=trainer)
     planner = Planner(fixed, spec, hardware, prompt_tokens, judges.models, kinds, teacher)
     config = replace(config, **resolved)
     return Plan(config, chat, train, held_out, placement, planner, judges, datasets)

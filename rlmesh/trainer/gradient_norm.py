@@ -40,7 +40,8 @@ class GradientNorm:
         exponents = (bits >> _MANTISSA_BITS) % _NUM_EXPONENTS
         mantissas = bits % (1 << _MANTISSA_BITS) + ((exponents > 0).long() << _MANTISSA_BITS)
         own_sums = bits.new_zeros(_NUM_EXPONENTS).index_add_(0, exponents, mantissas)
-        *sums, not_finite = sum(self._world.all_gather_object(own_sums.cpu().numpy())).tolist()
+        by_rank = self._world.all_gather_object(own_sums.cpu().numpy())
+        *sums, not_finite = np.sum(by_rank, axis=0).tolist()
         if not_finite:
             return math.nan
         total = sum(mantissa << max(exponent, 1) for exponent, mantissa in enumerate(sums))

@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 import rlmesh
+from scripts.namespaces import network
 from scripts.random_models import SHAPES, save_model
-from tests.clusters.network import network
 from tests.clusters.workers import address_of, start_worker
 
 LINK_BYTES_PER_S = 1e9 / 8

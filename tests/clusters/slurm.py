@@ -9,7 +9,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.clusters.network import Host, network
+from scripts.namespaces import Host, network
 from tests.waiting import wait_until
 
 _CONFIG = """

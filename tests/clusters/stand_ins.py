@@ -16,7 +16,7 @@ from pathlib import Path
 
 import requests
 
-from tests.clusters.network import Host
+from scripts.namespaces import Host
 
 IMAGE = "rlmesh:0.1.0"
 _ROOT = Path(__file__).parents[2]

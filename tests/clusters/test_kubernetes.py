@@ -23,9 +23,9 @@ from rlmesh.config.registry import registered
 from rlmesh.config.schema import ClusterConfig
 from rlmesh.mesh.kubernetes.launcher import kubernetes_workers
 from scripts.driver import lines, result
+from scripts.namespaces import network
 from tests import runs
 from tests.clusters.control_plane import PROGRAMS, ControlPlane, control_plane
-from tests.clusters.network import network
 from tests.clusters.stand_ins import IMAGE, MONARCH_MESH, Kubelet, stand_ins
 from tests.test_placement import without_weights
 from tests.waiting import wait_until

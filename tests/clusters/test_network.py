@@ -5,13 +5,15 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from scripts.driver import lines
+from scripts.driver import lines, result
+from scripts.namespaces import INTERFACE, ISOLATED, network
 from scripts.random_models import SMALL_QWEN3, save_model
-from tests.clusters.network import INTERFACE, network
+from tests import runs
 from tests.clusters.workers import address_of, cluster_flags, start_worker
 
 pytestmark = pytest.mark.cluster
@@ -92,6 +94,35 @@ def test_a_host_with_two_replicas_receives_the_weights_once(tmp_path):
     assert re.findall(r"(\w+): tp=1 on host 1", output) == ["generator0", "generator2"]
     assert 1 < received / (model / "model.safetensors").stat().st_size < 1.15
     assert lines(tmp_path / "run/metrics.jsonl")[-1]["logprob_gap"] == 0.0
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.usefixtures("whole_runs")
+def test_a_run_outlives_a_killed_host_and_a_cut_link_with_the_bits_of_one_rank(tmp_path):
+    out = tmp_path / "run"
+    layout = ["--trainer.dp", 3, "--generator.replicas", 2]
+    settings = ["--algorithm.kl", 0, "--steps", 300]
+    with network(tmp_path, "login", "node1", "node2", "node3") as (login, *hosts):
+        for host in hosts:
+            start_worker(host, *ISOLATED)
+        flags = [*layout, *settings, *cluster_flags(hosts)]
+        with runs.start(out, *flags, config="endless", prefix=login.command()) as run:
+            run.reach(9)
+            hosts[0].kill()  # the trainer's
+            run.until(lambda: "trainer: 3 -> 2" in run.output)
+            run.reach(run.step + 3)
+            hosts[2].set_link(is_up=False)
+            time.sleep(60)
+            hosts[2].set_link(is_up=True)
+            run.until(lambda: "trainer: 1 -> 2" in run.output)
+            start_worker(hosts[0], *ISOLATED)
+            run.until(lambda: "trainer: 2 -> 3" in run.output)
+            assert run.finish() == 0, run.output
+    print(run.output)
+    assert "Traceback" not in run.output
+    with runs.start(tmp_path / "alone", *settings, config="endless") as alone:
+        assert alone.finish() == 0, alone.output
+    assert result(out) == result(alone.out)
 
 
 def test_the_doctor_passes_sound_hosts_and_names_one_with_faults(tmp_path):

@@ -133,12 +133,12 @@ class GatedDeltaNet(Block):
             qkvz = _by_part(qkvz, [heads.key_dim, heads.key_dim, head_values, head_values])
             ba = _by_part(ba, [heads.values_per_key, heads.values_per_key])
         parameters = (self.conv_weight.flatten(1), self.a_log, self.dt_bias, self.norm_weight)
-        *per_head, norm_weight = (cast_weight(parameter, x.dtype) for parameter in parameters)
+        conv_weight, a_log, dt_bias, norm_weight = (cast_weight(p, x.dtype) for p in parameters)
         if norm_weight.requires_grad:  # so that all ranks' heads are summed in one order
             num_heads = self.spec.heads.num_value_heads
             all_heads = broadcast(norm_weight.float(), (1, num_heads, heads.value_dim))
             norm_weight = ColumnShards.even(tp, num_heads).own(all_heads)[0]
-        weights = DeltaNetWeights(*per_head, norm_weight.to(x.dtype))
+        weights = DeltaNetWeights(conv_weight, a_log, dt_bias, norm_weight.to(x.dtype))
         state = None if context.cache is None else DeltaNetState(*context.cache)
         # Under TP, the result can only be quantised after its all-gather.
         fp8_mixed = None

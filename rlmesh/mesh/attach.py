@@ -22,8 +22,8 @@ _POLL_INTERVAL_S = 0.5
 _CONNECT_TIMEOUT_S = 5
 _REPORT_AFTER_S = 10
 _HANDSHAKE_TIMEOUT_S = 60
-# After this Monarch closes its channel to an address for good, so a host must return sooner.
-_DELIVERY_TIMEOUT = "30days"
+# After this Monarch closes a channel to an address for good, so a host must return sooner.
+_CHANNEL_TIMEOUT = "7days"
 
 
 class Hosts(NamedTuple):
@@ -39,7 +39,9 @@ async def attach(addresses: Sequence[str], timeout_s: float) -> Hosts:
     Monarch itself would take a late worker for a dead one.
     """
     driver_ip, dialed = await _wait_for_workers(addresses, timeout_s)
-    monarch.config.configure(message_delivery_timeout=_DELIVERY_TIMEOUT)
+    monarch.config.configure(
+        message_delivery_timeout=_CHANNEL_TIMEOUT, channel_reconnect_timeout=_CHANNEL_TIMEOUT
+    )
     if not network.is_loopback(driver_ip):
         try:
             enable_transport(network.tcp_address(driver_ip, 0))

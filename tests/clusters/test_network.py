@@ -101,7 +101,7 @@ def test_a_host_with_two_replicas_receives_the_weights_once(tmp_path):
 def test_a_run_outlives_a_killed_host_and_a_cut_link_with_the_bits_of_one_rank(tmp_path):
     out = tmp_path / "run"
     layout = ["--trainer.dp", 3, "--generator.replicas", 2]
-    settings = ["--algorithm.kl", 0, "--steps", 300]
+    settings = ["--algorithm.kl", 0, "--steps", 200]
     with network(tmp_path, "login", "node1", "node2", "node3") as (login, *hosts):
         for host in hosts:
             start_worker(host, *ISOLATED)

@@ -247,4 +247,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the hosts are removed
     sys.exit(main())

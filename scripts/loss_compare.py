@@ -11,7 +11,6 @@ whose results are the same on every x86-64 processor.
 """
 
 import argparse
-import hashlib
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +18,6 @@ from typing import NamedTuple
 
 import torch
 from random_models import SMALL_QWEN3, save_model
-from safetensors.torch import load_file
 from small_run import shrunk
 
 import rlmesh
@@ -44,8 +42,7 @@ def train(
     config = shrunk(config, model or save_model(folder / "random-model", SMALL_QWEN3))
     config.out = folder / "run"
     config.generator.replicas = 1  # their number changes no sample
-    config.checkpoint_every = 1
-    config.checkpoints_kept = 1
+    config.checkpoint_every = 0
     if config.device == "cpu" or not torch.cuda.is_available():
         config.device = "cpu"
         config.kernels = "torch-fp64"
@@ -56,20 +53,9 @@ def train(
             results[step] = StepResult(
                 loss=float("nan") if metrics["loss"] is None else metrics["loss"],
                 grad_norm=float("nan") if metrics["grad_norm"] is None else metrics["grad_norm"],
-                weights=weights_digest(run.out / "checkpoints" / f"step-{step}"),
+                weights=str(metrics["weights_digest"]),
             )
     return results
-
-
-def weights_digest(checkpoint: Path) -> str:
-    """Hash the fp32 masters, in which an update shows that is too small for bf16."""
-    digest = hashlib.sha256()
-    for file in sorted(checkpoint.glob("*.safetensors")):
-        for name, tensor in sorted(load_file(file).items()):
-            if name.startswith("master/"):
-                digest.update(name.encode() + tensor.numpy().tobytes())
-    assert digest.digest() != hashlib.sha256().digest(), f"{checkpoint} holds no weights"
-    return digest.hexdigest()[:16]
 
 
 def read_results(file: Path) -> dict[int, StepResult]:

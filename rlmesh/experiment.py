@@ -117,7 +117,7 @@ class Experiment:
     @property
     def step(self) -> int:
         """How many steps have been trained."""
-        return self._supervisor.settled_step
+        return self._supervisor.step
 
     @property
     def metrics(self) -> list[Metrics]:
@@ -150,7 +150,7 @@ class Experiment:
                 if self.step >= supervisor.last_step or self._is_out_of_rows:
                     break
                 try:
-                    self._run(supervisor.train_step)
+                    self._run(partial(supervisor.train_up_to, self.step + 1))
                 except AllRowsRetired as end:
                     logger.warning(f"training ends after step {self.step}, as {end}")
                     self._is_out_of_rows = True

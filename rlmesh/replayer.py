@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rlmesh.config.record import as_json, differences
@@ -41,7 +42,7 @@ class _Replay(Experiment):
         supervisor.last_step = step
         self._check_rows()
         while self.step < step:
-            self._run(supervisor.train_step)
+            self._run(partial(supervisor.train_up_to, self.step + 1))
         if saves:
             self._run(lambda: supervisor.saver.checkpoint())
             if step not in self._folder.checkpoints.steps():

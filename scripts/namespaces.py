@@ -49,6 +49,10 @@ class Host:
         """Pull this host's cable from the switch, or put it back."""
         _run(f"ip -n {self.switch} link set dev {self.name} {'up' if is_up else 'down'}")
 
+    def block(self, other: "Host") -> None:
+        """Drop whatever this host sends to that one."""
+        _run(f"ip -n {self.namespace} route add blackhole {other.ip}")
+
     def shape(self, rate: str) -> None:
         """Limit both directions of this host's link to a rate such as "1gbit"."""
         for namespace, device in (self.namespace, INTERFACE), (self.switch, self.name):

@@ -1,11 +1,13 @@
 """A run loses its trainer, its devices or its hosts, or is resized, and keeps one rank's bits."""
 
+import asyncio
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,8 +18,10 @@ import pytest
 import rlmesh
 from rlmesh import scale
 from rlmesh.mesh.role_mesh import RoleMesh
+from rlmesh.run.saver import Saver
 from scripts.driver import lines, ranks, workers
 from tests import runs
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("whole_runs")]
 
@@ -50,6 +54,24 @@ def test_a_new_trainer_finds_the_generators_running_and_loses_at_most_a_step(tmp
     runs.assert_like_one_rank(out)
 
 
+def test_a_fault_between_a_steps_copy_and_its_checkpoint_adds_no_step(tmp_path, monkeypatch):
+    config = replace(runs.endless(), out=tmp_path / "run", steps=4, checkpoint_every=4)
+    begin_checkpoint = Saver.begin_checkpoint
+
+    async def killed_instead(saver):
+        monkeypatch.setattr(Saver, "begin_checkpoint", begin_checkpoint)
+        await saver._copying
+        ranks(tmp_path / "run", "trainer")[0].kill()
+        await asyncio.sleep(1000)
+
+    monkeypatch.setattr(Saver, "begin_checkpoint", killed_instead)
+    with rlmesh.Experiment(config) as run:
+        wait_until(lambda: run._supervisor.saver._state_copy.is_ready, 100)
+        training = run.train()
+    assert [line["step"] for line in training.metrics] == [1, 2, 3, 4]
+    assert [evaluation.step for evaluation in training.evaluations] == [0, 4]
+
+
 def test_the_trainer_is_resized_by_hand(tmp_path, monkeypatch, capsys):
     config = replace(runs.endless(), out=tmp_path / "run", checkpoint_every=0)
     start = RoleMesh.start
@@ -74,10 +96,12 @@ def test_the_trainer_is_resized_by_hand(tmp_path, monkeypatch, capsys):
             run.scale("trainer", 4)
         assert scale.main([str(run.out), "trainer", "0"]) == 2
         assert scale.main([str(run.out), "trainer", "1", "--no-wait"]) == 0
+        wait_until(lambda: run.scale("trainer", 1, wait=False).target == 1, 100)
         run.train(steps=2)
         assert scale.main([str(run.out), "trainer", "2"]) == 0
         assert [pool.name for pool in run.pools()] == ["generator"]
         assert ranks(run.out, "generator") == generators
+    assert (run.out / "checkpoints/step-5").exists()
     assert "trainer.1        serving" in capsys.readouterr().out
     assert changes(run.out) == [(a, b, "by hand") for a, b in [(1, 2), (2, 3), (3, 1), (1, 2)]]
     runs.assert_like_one_rank(run.out)
@@ -132,7 +156,7 @@ def test_a_run_takes_a_spare_then_shrinks_and_grows_again(tmp_path):
 
 
 @pytest.mark.timeout(1500)
-def test_a_device_that_fails_for_good_is_left_out_and_without_hosts_the_run_stops(tmp_path):
+def test_a_device_that_fails_is_left_out_until_mended_and_without_hosts_the_run_stops(tmp_path):
     out = tmp_path / "run"
     flags = ["--algorithm.kl", 0, "--faults.retries", 1, "--faults.host-wait-s", 1]
     with ExitStack() as stack:
@@ -143,8 +167,15 @@ def test_a_device_that_fails_for_good_is_left_out_and_without_hosts_the_run_stop
         ranks(out, "generator")[0].kill()
         run.until(lambda: "host 1 CPU is left out" in run.output)
         run.reach(run.step + 3)
-        started = workers(hosts[0].worker.pid)
-        hosts[0].worker.kill()
+        hosts[1].worker.kill()
+        time.sleep(12)  # for two of the run's looks at it
+        hosts[1].broken.unlink()
+        hosts[1].start()
+        run.until(lambda: "On 2 x CPU" in run.output.partition("is left out")[2])
+        run.reach(run.step + 1)
+        started = [process for host in hosts for process in workers(host.worker.pid)]
+        for host in hosts:
+            host.worker.kill()
         assert run.finish() == 1, run.output
     runs.assert_gone(started)
     assert "the run cannot go on with what is left: no host answers" in run.output

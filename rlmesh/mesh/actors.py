@@ -242,8 +242,12 @@ class CheckpointActor(Actor):
         return RankState(layout.num_bytes, pickle.dumps(layout))
 
     @endpoint
-    async def map_buffers(self, files: list[str]) -> None:
-        _process_checkpointer.result(timeout=0).map_buffers(files)
+    async def map_buffers(self, files: list[str]) -> bool:
+        try:
+            _process_checkpointer.result(timeout=0).map_buffers(files)
+        except RuntimeError:  # the keeper has died, which is no fault of the trainer's
+            return False
+        return True
 
     @endpoint
     async def copy(self, buffer: int, versions: list[int]) -> int:

@@ -14,7 +14,8 @@ from monarch.actor import Actor, concurrent_endpoint
 from rlmesh.errors import RunError
 from rlmesh.mesh.processes import Cluster, Processes
 
-_REPLY_TIMEOUTS_S = (2, 30)  # of the round in which messages may be lost, and of the next
+_FIRST_REPLY_TIMEOUT_S = 2  # of the round in which messages may be lost
+_REPLY_TIMEOUT_S = 30
 _CALL_TIMEOUT_S = 90
 
 
@@ -31,21 +32,30 @@ class GreeterActor(Actor):
         return [n for n, reply in enumerate(replies) if not reply.done() or reply.exception()]
 
 
+class LinkError(RunError):
+    """Some hosts do not reach each other."""
+
+    def __init__(self, pairs: list[tuple[str, str]]) -> None:
+        """`pairs` has the addresses of those, as far as they are known."""
+        example = "; {} gets no answer from {}".format(*pairs[0]) if pairs else ""
+        super().__init__(f"the hosts do not all reach each other{example}")
+        self.pairs = pairs
+
+
 async def renew_links(cluster: Cluster) -> None:
-    """Send a message from every host to every other, and raise RunError if none arrives somewhere.
+    """Send a message from every host to every other, and raise LinkError unless all arrive.
 
     A host on which no process starts is left for the caller to find.
     """
     if len(cluster.workers) < 2:
         return
-    for timeout_s in _REPLY_TIMEOUTS_S:
-        problem = await _greet(cluster, timeout_s)
-        if problem is None:
-            return
-    raise RunError(f"the hosts do not all reach each other: {problem}")
+    try:
+        await _greet(cluster, _FIRST_REPLY_TIMEOUT_S)
+    except LinkError:
+        await _greet(cluster, _REPLY_TIMEOUT_S)
 
 
-async def _greet(cluster: Cluster, timeout_s: float) -> str | None:
+async def _greet(cluster: Cluster, timeout_s: float) -> None:
     workers = cluster.workers
     hosts = range(len(workers))
     processes = Processes("greeter", hosts, cluster, False, "", log_file=Path(os.devnull))
@@ -59,8 +69,10 @@ async def _greet(cluster: Cluster, timeout_s: float) -> str | None:
             actors, lambda a: a.greet, lambda _: arguments, _CALL_TIMEOUT_S
         )
     except RunError:
-        return "a message between two of them was lost" if have_started else None
+        if have_started:  # Monarch ends an actor whose message is lost
+            raise LinkError([]) from None
+        return
     finally:
         await processes.stop()
-    pairs = ((workers[host], workers[peer]) for host in hosts for peer in silent[host])
-    return next((f"{sender} gets no answer from {peer}" for sender, peer in pairs), None)
+    if pairs := [(workers[host], workers[peer]) for host in hosts for peer in silent[host]]:
+        raise LinkError(pairs)

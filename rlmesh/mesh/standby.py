@@ -13,6 +13,7 @@ class Standby:
 
     def __init__(self) -> None:
         self._meshes: dict[Role, RoleMesh] = {}
+        self._leaving: set[RoleMesh] = set()  # a cancelled `stop` leaves them to the next
 
     def add(self, mesh: RoleMesh) -> None:
         self._meshes[mesh.role] = mesh
@@ -26,7 +27,8 @@ class Standby:
 
     async def stop(self, unless: Callable[[Role], bool] = lambda role: False) -> None:
         """Stop the meshes, except for the sound ones whose role `unless` is true of."""
-        leaving = [m for m in self._meshes.values() if not (m.is_up and unless(m.role))]
-        await asyncio.gather(*(mesh.stop() for mesh in leaving))
-        for mesh in leaving:
-            self._meshes.pop(mesh.role, None)
+        for role, mesh in list(self._meshes.items()):
+            if not (mesh.is_up and unless(role)):
+                self._leaving.add(self._meshes.pop(role))
+        await asyncio.gather(*(mesh.stop() for mesh in self._leaving))
+        self._leaving.clear()

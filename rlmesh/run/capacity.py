@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, product
 
 from rlmesh.errors import ConfigError, RunError
 from rlmesh.mesh.attach import answering, attach_again
-from rlmesh.mesh.links import renew_links
+from rlmesh.mesh.links import LinkError, renew_links
 from rlmesh.mesh.probes import LinkActor
 from rlmesh.mesh.processes import Cluster, Processes
 from rlmesh.placement.roles import DeviceSlot, all_device_slots
@@ -18,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL_S = 5
 _PROBE_TIMEOUT_S = 300  # a new process imports torch
+_IN_USE_TEXTS = ("out of memory", "is/are busy")  # which the run's own ranks may be the cause of
 _MAX_RANKS_PER_DEVICE = 256  # far more than fit; it only bounds the planning's time
 
 
@@ -98,28 +102,53 @@ class Capacity:
             raise RunError(str(error)) from None
 
     async def wait_for_more_hosts(self) -> None:
-        """Return once the run is short of devices, and another host has answered twice in a row."""
-        new: set[str] = set()
+        """Return once the run is short of devices, and another host is fit to join it.
+
+        That host has answered twice in a row, and reaches the others.
+        """
+        earlier: set[str] = set()
         while True:
             await asyncio.sleep(_POLL_INTERVAL_S)
-            earlier = new
-            new = set()
-            if self.is_short and self.cluster.workers:
-                others = [w for w in await self._known_workers() if w not in self.cluster.workers]
-                new = set(await self._which_answer(others))
-                if self.is_short and (new & earlier) - set(self.cluster.workers):
-                    return
+            own = self.cluster.workers
+            if not (self.is_short and own):
+                continue
+            others = await self._which_answer([w for w in await self._listed() if w not in own])
+            steady = [worker for worker in others if worker in earlier and self._is_usable(worker)]
+            earlier = set(others)
+            if steady:
+                with suppress(RunError):
+                    if len((await self._connect([*own, *steady])).workers) > len(own):
+                        return
+
+    def leave_out_hosts_besides(self, workers: Sequence[str]) -> None:
+        """Count all devices of the cluster's other hosts as lost."""
+        gpus = {slot.gpu for slot in all_device_slots(self._planner.hardware)}
+        self._lost_devices |= set(product(set(self.cluster.workers) - set(workers), gpus))
+
+    async def _connect(self, workers: list[str]) -> Cluster:
+        """Attach to those of the workers that reach each other. A newcomer is the first to go."""
+        own = self.cluster
+        while workers:
+            hosts = await attach_again(workers, own.driver_ip)
+            cluster = replace(own, hosts=hosts, workers=tuple(workers), lost_hosts=set())
+            try:
+                await renew_links(cluster)
+                return cluster
+            except LinkError as error:
+                blame = Counter(chain(*error.pairs) if error.pairs else workers)
+                *_, worst = max((w not in own.workers, count, w) for w, count in blame.items())
+                logger.warning(f"{worst} is left out, as {error}")
+                workers = [worker for worker in workers if worker != worst]
+        raise RunError("no host answers")
 
     async def _plan_and_attach(self) -> None:
-        workers = tuple(filter(self._has_devices, self._answering))
-        if self.cluster.workers and not workers:
-            raise RunError("no host answers")
-        placement = await asyncio.to_thread(self._planner.place, self.dp, *self._hosts(workers))
+        cluster = self.cluster
+        if cluster.workers:  # even to the same ones, as a worker may have been started again
+            cluster = await self._connect(list(filter(self._is_usable, self._answering)))
+        hosts = self._hosts(cluster.workers)
+        placement = await asyncio.to_thread(self._planner.place, self.dp, *hosts)
         num_needed = await asyncio.to_thread(self._planner.devices_needed, self.dp)
-        if workers:  # even the same ones, as a worker may have been started again
-            hosts = await attach_again(workers, self.cluster.driver_ip)
-            self.cluster = replace(self.cluster, hosts=hosts, workers=workers, lost_hosts=set())
-            await renew_links(self.cluster)
+        self.cluster = cluster
         if placement.roles != self.placement.roles:
             logger.info(placement.describe())
         self.placement = placement
@@ -131,24 +160,24 @@ class Capacity:
         lost = [DeviceSlot(names.index(at), gpu) for at, gpu in self._lost_devices if at in names]
         return len(workers) or self._planner.hardware.hosts, lost
 
-    def _has_devices(self, worker: str) -> bool:
+    def _is_usable(self, worker: str) -> bool:
         num_lost = sum(at == worker for at, _ in self._lost_devices)
         return num_lost < len(self._planner.hardware.free_bytes)
 
-    async def _known_workers(self) -> list[str]:
+    async def _listed(self) -> list[str]:
         assert self.cluster.list_workers is not None
-        return list(filter(self._has_devices, await self.cluster.list_workers()))
+        return await self.cluster.list_workers()
 
     async def _ask_hosts(self) -> None:
-        """Find the workers that answer. One that has been away may have had its devices mended."""
-        known = list(dict.fromkeys([*await self._known_workers(), *self.cluster.workers]))
+        known = list(dict.fromkeys([*await self._listed(), *self.cluster.workers]))
         self._answering = tuple(await self._which_answer(known))
-        self._lost_devices = {
-            (at, gpu) for at, gpu in self._lost_devices if at in self._answering or at not in known
-        }
 
     async def _which_answer(self, workers: list[str]) -> list[str]:
-        return await answering(workers, self.cluster.driver_ip, self._faults.silence_s)
+        """Return those that answer. One that is away may be having its devices mended."""
+        found = await answering(workers, self.cluster.driver_ip, self._faults.silence_s)
+        away = set(workers) - set(found)
+        self._lost_devices = {(at, gpu) for at, gpu in self._lost_devices if at not in away}
+        return found
 
     async def _try_device(self, slot: DeviceSlot) -> str | None:
         """Return why a new process cannot use the device, or None if it can."""
@@ -161,4 +190,6 @@ class Capacity:
             found = error
         finally:
             await process.stop()
-        return str(found).partition("\n")[0] if isinstance(found, Exception) else None
+        if not isinstance(found, Exception) or any(text in str(found) for text in _IN_USE_TEXTS):
+            return None
+        return str(found).partition("\n")[0]

@@ -63,6 +63,7 @@ def configs_to_try(
     own.profile_step = None
     own.report = ReportConfig(max_logged_episodes=1)
     own.eval.keep_best = False
+    own.faults.state_copy = False
     own.generator.replicas = 1
     own.generator.max_replicas = None
     own.reference.replicas = 1

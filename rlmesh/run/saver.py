@@ -34,7 +34,10 @@ _COPY_ALLOWANCE_SHARE = 0.02  # of the time since the meshes were made
 class Saver:
     """Saves the state of one set of meshes into the run folder."""
 
-    def __init__(self, loop: Loop, meshes: Meshes, recorder: Recorder, plan: Plan) -> None:
+    def __init__(
+        self, loop: Loop, meshes: Meshes, recorder: Recorder, plan: Plan, former: "Saver | None"
+    ) -> None:
+        """`former` is the saver of the meshes that these replace."""
         self._loop = loop
         self._recorder = recorder
         self._plan = plan
@@ -43,7 +46,11 @@ class Saver:
         self._trainer = meshes.trainer
         self._versions = meshes.versions
         self._guard = meshes.guard
-        self._first_step = self._step
+        self.writes_checkpoints: bool = (
+            former.writes_checkpoints if former else bool(self._config.checkpoint_every)
+        )
+        # The steps up to this one need no export at the exit.
+        self._last_export: int = former._last_export if former else self._step
         self._checkpointed_step = self._step
         self._exported_step: int | None = None
         self._writing: asyncio.Task[None] | None = None
@@ -110,14 +117,14 @@ class Saver:
         self._writing = asyncio.create_task(self._write_checkpoint(copied.progress, save))
         await self.wait_for_checkpoint()
 
-    async def begin_checkpoint(self, even_if_off: bool = False) -> None:
+    async def begin_checkpoint(self) -> None:
         """Begin to write a checkpoint of the present step, unless it has one already.
 
         This waits for the previous checkpoint. It takes the guard's lock, which makes the next
         update wait until the trainer has written its tensors.
         """
         await self.wait_for_checkpoint()
-        if self.has_checkpoint or not (self._config.checkpoint_every or even_if_off):
+        if self.has_checkpoint or not self.writes_checkpoints:
             return
         state = self._present_state()
         await self._guard.lock.acquire()
@@ -137,9 +144,9 @@ class Saver:
         if self._writing is not None:
             await asyncio.shield(self._writing)
 
-    async def checkpoint(self, even_if_off: bool = False) -> None:
+    async def checkpoint(self) -> None:
         """Write a checkpoint of the present step, unless it has one, and wait for it."""
-        await self.begin_checkpoint(even_if_off)
+        await self.begin_checkpoint()
         await self.wait_for_checkpoint()
 
     async def checkpoint_if_best(self) -> None:
@@ -164,7 +171,7 @@ class Saver:
         if self._exported_step != step or not model_folder.exists():
             set_aside_if_later(model_folder, step)
             await self._trainer.export(model_folder, self._plan.export_options(step))
-            self._exported_step = step
+            self._exported_step = self._last_export = step
 
     async def save_at_exit(self) -> None:
         """Write a checkpoint and the model as far as that is still possible, and say what is not.
@@ -173,8 +180,7 @@ class Saver:
         written later, this waits for the trainer only briefly.
         """
         step = self._step
-        last_export = self._first_step if self._exported_step is None else self._exported_step
-        is_exported = step == last_export
+        is_exported = step <= self._last_export
         if self._guard.is_between_steps:
             if not is_exported:
                 logger.info(f"Saving step {step}. Ctrl-C now would exit at once.")
@@ -182,7 +188,7 @@ class Saver:
         if not self.has_checkpoint:
             await self.checkpoint_from_copy()
         is_saved = self.has_checkpoint
-        if self._config.checkpoint_every and not is_saved:
+        if self.writes_checkpoints and not is_saved:
             logger.warning(
                 f"the steps after {self._checkpointed_step} could not be saved in a checkpoint"
             )
@@ -198,6 +204,14 @@ class Saver:
             await self.export()
         except RunError as error:
             logger.warning(f"the model could not be written: {error}")
+
+    def report_missing_export(self) -> None:
+        """Say how to get the model, for a run that ends while its meshes are being replaced."""
+        if self._step > self._last_export:
+            logger.info(
+                f"Step {self._step} is saved, but the trainer is not up; to write model/, run "
+                f"again with --out {self._folder.path} --steps {self._step}."
+            )
 
     @property
     def _step(self) -> int:
@@ -231,7 +245,7 @@ class Saver:
             logger.warning(f"the checkpoint of step {progress.step} could not be written: {error}")
             await asyncio.to_thread(checkpoints.drop_drafts)
         except RunError:
-            pass  # the trainer has failed, which the supervisor sees too
+            pass  # the trainer or a keeper has failed, which is reported elsewhere
 
     def _commit(self, checkpoint: Checkpoint, files: Files) -> None:
         self._folder.sync()  # a checkpoint must never be ahead of the logs

@@ -10,6 +10,7 @@ from typing import Any
 
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.mesh.faults import run_until_failure
+from rlmesh.placement.placement import Placement
 from rlmesh.placement.roles import replica_name
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.scaling import last_sizes
@@ -62,25 +63,6 @@ class Scaler:
         """Return the state of each pool, or raise RunError if the meshes are not up."""
         meshes = self._live_meshes()
         return [pool.status(meshes.placement) for pool in meshes.pools.values()]
-
-    def trainer_status(self) -> PoolStatus:
-        """Describe the trainer as a pool, whose replicas are its data-parallel groups."""
-        placement = self._live_meshes().placement
-        role = placement.roles[0]
-        tp = role.sharding.tp
-        groups = [
-            role.device_slots[start : start + tp] for start in range(0, role.sharding.size, tp)
-        ]
-        replicas = [
-            ReplicaStatus(
-                name=replica_name("trainer", number),
-                state="serving",
-                devices=placement.devices_of(replace(role, device_slots=slots)),
-                episodes=0,
-            )
-            for number, slots in enumerate(groups)
-        ]
-        return PoolStatus(name="trainer", target=len(replicas), replicas=replicas, waiting=0)
 
     def check_request(self, name: str, target: int) -> None:
         """Raise ConfigError unless this is a pool or the trainer, and a size that one can have."""
@@ -161,6 +143,23 @@ class Scaler:
         paused_until_s = time.monotonic() + _PAUSE_AFTER_FAILURE_S
         self._states[pool.name] = AutoscalerState(changed_s=paused_until_s)
         self._recorder.record_scaling(pool.name, before, pool.target, str(error))
+
+
+def trainer_status(placement: Placement, is_up: bool) -> PoolStatus:
+    """Describe the trainer as a pool, whose replicas are its data-parallel groups."""
+    role = placement.roles[0]
+    tp = role.sharding.tp
+    groups = [role.device_slots[start : start + tp] for start in range(0, role.sharding.size, tp)]
+    replicas = [
+        ReplicaStatus(
+            name=replica_name("trainer", number),
+            state="serving" if is_up else "restarting",
+            devices=placement.devices_of(replace(role, device_slots=slots)),
+            episodes=0,
+        )
+        for number, slots in enumerate(groups)
+    ]
+    return PoolStatus(name="trainer", target=len(replicas), replicas=replicas, waiting=0)
 
 
 def _read_load(pool: ReplicaPool) -> LoadReading:

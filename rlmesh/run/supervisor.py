@@ -20,7 +20,7 @@ from rlmesh.run.control import listening
 from rlmesh.run.loop import Loop, Recipe
 from rlmesh.run.plan import Plan
 from rlmesh.run.saver import Saver
-from rlmesh.run.scaler import Scaler
+from rlmesh.run.scaler import Scaler, trainer_status
 from rlmesh.serving.meshes import Meshes
 from rlmesh.store.checkpoints import Checkpoint, DamagedCheckpointError
 from rlmesh.types import Evaluation, PoolStatus, Progress
@@ -69,7 +69,6 @@ class Supervisor:
         self._standby = Standby()
         self._layout_reason = "resumed with the config's"  # why the next meshes' may be a new one
         self._background: set[asyncio.Task[None]] = set()  # tasks that may move the run
-        self._moving_step = 0  # after which the run is being moved, or 0 if it is not
         self._needs_restart = False  # the meshes have failed, and that has been reported
         self._has_started = False
         self._furthest_step = 0  # that the run has reached, before any restart
@@ -80,11 +79,6 @@ class Supervisor:
     def step(self) -> int:
         """How many steps have been trained. A restart takes this back to a checkpoint's."""
         return self.loop.progress.step
-
-    @property
-    def settled_step(self) -> int:
-        """`step` as another thread is to see it, from which a move in the background is hidden."""
-        return max(self.step, self._moving_step)
 
     @property
     def rollout_manager(self) -> RolloutManager:
@@ -139,7 +133,12 @@ class Supervisor:
             if moving.cancelled():
                 raise RunError("the run has ended before its trainer was resized")
             moving.result()
-        return self.scaler.trainer_status()
+        return self._trainer_status()
+
+    async def train_up_to(self, step: int) -> None:
+        """Train until that step is done. One that a fault came just after is not trained twice."""
+        while self.step < step:
+            await self.train_step()
 
     async def train_step(self) -> None:
         """Train the next step, and begin to save it."""
@@ -202,6 +201,8 @@ class Supervisor:
         for task in self._background:
             task.cancel()
         if self._meshes is None or not self._meshes.is_up:
+            if self._has_started and self.saves_at_exit:
+                self.saver.report_missing_export()
             return
         loop = self.loop
         async with self._meshes.guard.lock:
@@ -260,21 +261,21 @@ class Supervisor:
 
         async with self._turn():
             former_dp = capacity.dp
+            former_workers = capacity.cluster.workers
             if dp == former_dp or not (dp or capacity.is_short):
                 return
-            step = self._moving_step = self.step
+            step = self.step
+            self.saver.writes_checkpoints = True  # or this one would be left to resume from
+            await self._run_with_restarts(lambda: self.saver.checkpoint(), step)
+            if not self.saver.has_checkpoint:
+                raise RunError(f"the layout stays, as step {step} could not be saved")
+            self._layout_reason = reason
             try:
-                await self._run_with_restarts(lambda: self.saver.checkpoint(even_if_off=True), step)
-                if not self.saver.has_checkpoint:
-                    raise RunError(f"the layout stays, as step {step} could not be saved")
-                self._layout_reason = reason
-                try:
-                    await restart_with(dp or former_dp)
-                except RunError as error:
-                    await restart_with(former_dp)
-                    raise RunError(f"trainer stays at {former_dp}: {error}") from None
-            finally:
-                self._moving_step = 0
+                await restart_with(dp or former_dp)
+            except RunError as error:
+                capacity.leave_out_hosts_besides(former_workers)
+                await restart_with(former_dp)
+                raise RunError(f"trainer stays at {former_dp}: {error}") from None
 
     async def _run_with_restarts(
         self, work: Callable[[], Awaitable[_Result]], step: int
@@ -343,7 +344,15 @@ class Supervisor:
         """Resize a pool if `python -m rlmesh.scale` asks for it, and return each pool's state."""
         if request:
             await self.scale(**request)
-        return [asdict(pool) for pool in (*self.scaler.status(), self.scaler.trainer_status())]
+        pools = self.scaler.status() if self._is_up else []
+        return [asdict(pool) for pool in (*pools, self._trainer_status())]
+
+    @property
+    def _is_up(self) -> bool:
+        return self._meshes is not None and self._meshes.is_up and not self._meshes.failure.done()
+
+    def _trainer_status(self) -> PoolStatus:
+        return trainer_status(self._capacity.placement, self._is_up)
 
     async def _restart(self) -> None:
         """Replace the meshes, and go back to the newest saved step, or to step 0 if there is none.
@@ -384,6 +393,7 @@ class Supervisor:
         self.recorder.rewind(checkpoint)
         self._checkpoint = checkpoint
         run_start_s = time.perf_counter() - elapsed_seconds(self.recorder.metrics)
+        former_saver = self.saver if self._has_started else None
         self._meshes = Meshes(capacity.placement, capacity.cluster, self._retries, self._standby)
         rollout_manager = RolloutManager(
             self.config, plan.chat, plan.judges, self._meshes, self._worker_pool
@@ -391,7 +401,7 @@ class Supervisor:
         progress = checkpoint.progress if checkpoint else Progress(0, (0,) * len(plan.train))
         recipe = self._build_recipe(self._meshes, rollout_manager, run_start_s)
         self.loop = Loop(plan, self._meshes, rollout_manager, recipe, self.recorder, progress)
-        self.saver = Saver(self.loop, self._meshes, self.recorder, plan)
+        self.saver = Saver(self.loop, self._meshes, self.recorder, plan, former_saver)
         self._needs_restart = False
         if checkpoint is not None:
             for dataset in plan.train:

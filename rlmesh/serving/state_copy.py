@@ -34,6 +34,7 @@ class StateCopy:
         self._preparing: asyncio.Task[None] | None = None
         self._is_prepared = False
         self._whole_buffer = 0
+        self._processes.failure.add_done_callback(self._warn_of_failure)
 
     @property
     def is_ready(self) -> bool:
@@ -66,6 +67,7 @@ class StateCopy:
         return {name: check for files in parts for name, check in files.items()}
 
     async def stop(self) -> None:
+        self._processes.failure.remove_done_callback(self._warn_of_failure)
         if self._preparing is not None:
             self._preparing.cancel()
         await self._processes.stop()
@@ -87,9 +89,12 @@ class StateCopy:
                     "Host memory has no room for copies of the trainer's state, so after a fault "
                     "of the trainer the run goes back to its last checkpoint."
                 )
+                self._processes.failure.remove_done_callback(self._warn_of_failure)
                 await self._processes.stop()
                 return
             await self._processes.mark_started()
             files = {rank: own for by_rank in by_host for rank, own in by_rank.items()}
-            await self._trainer.map_state_buffers(files)
-            self._is_prepared = True
+            self._is_prepared = await self._trainer.map_state_buffers(files)
+
+    def _warn_of_failure(self, failure: asyncio.Future[RunError]) -> None:
+        logger.warning(f"{failure.result()}; this trainer's state is no longer copied to memory")

@@ -107,8 +107,9 @@ class TrainerMesh:
     async def state_sizes(self) -> list[RankState]:
         return await self._call_savers(lambda actor: actor.state_size, lambda _: ())
 
-    async def map_state_buffers(self, files: dict[int, list[str]]) -> None:
-        await self._call_savers(lambda actor: actor.map_buffers, lambda rank: [files[rank]])
+    async def map_state_buffers(self, files: dict[int, list[str]]) -> bool:
+        """Have each rank map its keeper's files, and tell whether all could."""
+        return all(await self._call_savers(lambda a: a.map_buffers, lambda rank: [files[rank]]))
 
     async def copy_state(self, buffer: int, versions: list[int]) -> int:
         """Copy what `save` would write into that one of the buffers, and return Adam's steps."""

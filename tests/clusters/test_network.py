@@ -118,11 +118,29 @@ def test_a_run_outlives_a_killed_host_and_a_cut_link_with_the_bits_of_one_rank(t
             start_worker(hosts[0], *ISOLATED)
             run.until(lambda: "trainer: 2 -> 3" in run.output)
             assert run.finish() == 0, run.output
-    print(run.output)
     assert "Traceback" not in run.output
     with runs.start(tmp_path / "alone", *settings, config="endless") as alone:
         assert alone.finish() == 0, alone.output
     assert result(out) == result(alone.out)
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.usefixtures("whole_runs")
+def test_a_host_that_returns_and_reaches_only_the_driver_stops_nothing(tmp_path):
+    with network(tmp_path, "login", "node1", "node2") as (login, *hosts):
+        for host in hosts:
+            start_worker(host, *ISOLATED)
+        flags = ["--algorithm.kl", 0, *cluster_flags(hosts)]
+        with runs.start(tmp_path / "run", *flags, config="endless", prefix=login.command()) as run:
+            run.reach(1)
+            hosts[1].kill()
+            run.until(lambda: "On 1 x CPU" in run.output)
+            hosts[1].block(hosts[0])
+            start_worker(hosts[1], *ISOLATED)
+            run.until(lambda: f"{address_of(hosts[1])} is left out" in run.output)
+            run.reach(run.step + 3)
+            runs.end(run)
+    assert run.output.count("On 2 x CPU") == 1
 
 
 def test_the_doctor_passes_sound_hosts_and_names_one_with_faults(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from scripts.driver import lines, result
 from tests import runs
 
-pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("whole_runs")]
+pytestmark = pytest.mark.usefixtures("whole_runs")
 
 # Ranks that share a GPU then talk as those of several do.
 ON_A_CARD = ["--cluster.nccl-on-shared-gpus"] if torch.cuda.is_available() else []
@@ -23,6 +23,7 @@ def train(out, model, layout="", *flags):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("name", "layouts"), [("qwen3", DENSE), ("qwen3-moe", EXPERTS)])
 def test_ten_steps_end_with_the_files_of_one_rank(model_folder, tmp_path, name, layouts):
@@ -40,6 +41,7 @@ def test_ten_steps_end_with_the_files_of_one_rank(model_folder, tmp_path, name, 
         assert result(other) == result(alone), other.name
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_a_run_may_resume_on_another_layout_at_every_checkpoint(model_folder, tmp_path):
     model = model_folder("qwen3-moe")

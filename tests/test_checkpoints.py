@@ -67,7 +67,8 @@ def test_it_resumes_whole_runs_no_pickle_and_outlives_a_full_disk(run, capsys):
         # the moments too, and moves by 1% with the order in which a gradient is added up.
         assert [m["loss"] for m in metrics] == pytest.approx(LOSSES, rel=1e-4)
 
-        ranks(run, "trainer")[0].rlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        for writer in (*ranks(run, "trainer"), *ranks(run, "keeper")):
+            writer.rlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         resumed.train(steps=1)
     assert "the checkpoint of step 5 could not be written" in capsys.readouterr().err
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == [

@@ -23,7 +23,7 @@ from scripts.driver import lines, ranks, workers
 from tests import runs
 from tests.waiting import wait_until
 
-pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("whole_runs")]
+pytestmark = pytest.mark.usefixtures("whole_runs")
 
 
 def changes(out, pool="trainer"):
@@ -31,6 +31,7 @@ def changes(out, pool="trainer"):
     return [(e["from"], e["to"], e["reason"]) for e in events if e["pool"] == pool]
 
 
+@pytest.mark.processes
 def test_a_new_trainer_finds_the_generators_running_and_loses_at_most_a_step(tmp_path):
     out = tmp_path / "run"
     flags = ["--trainer.dp", 2, "--generator.tp", 2, "--checkpoint-every", 1000]
@@ -54,6 +55,7 @@ def test_a_new_trainer_finds_the_generators_running_and_loses_at_most_a_step(tmp
     runs.assert_like_one_rank(out)
 
 
+@pytest.mark.processes
 def test_a_fault_between_a_steps_copy_and_its_checkpoint_adds_no_step(tmp_path, monkeypatch):
     config = replace(runs.endless(), out=tmp_path / "run", steps=4, checkpoint_every=4)
     begin_checkpoint = Saver.begin_checkpoint
@@ -72,6 +74,7 @@ def test_a_fault_between_a_steps_copy_and_its_checkpoint_adds_no_step(tmp_path, 
     assert [evaluation.step for evaluation in training.evaluations] == [0, 4]
 
 
+@pytest.mark.processes
 def test_the_trainer_is_resized_by_hand(tmp_path, monkeypatch, capsys):
     config = replace(runs.endless(), out=tmp_path / "run", checkpoint_every=0)
     start = RoleMesh.start
@@ -133,6 +136,7 @@ def start_on(hosts, out, *flags):
     return runs.start(out, *flags, *cluster, config="endless")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_a_run_takes_a_spare_then_shrinks_and_grows_again(tmp_path):
     out = tmp_path / "run"
@@ -155,6 +159,7 @@ def test_a_run_takes_a_spare_then_shrinks_and_grows_again(tmp_path):
     runs.assert_like_one_rank(out, "--algorithm.kl", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_a_device_that_fails_is_left_out_until_mended_and_without_hosts_the_run_stops(tmp_path):
     out = tmp_path / "run"

@@ -269,6 +269,7 @@ def test_a_run_that_is_short_of_memory_gives_it_to_the_trainer_until_nothing_fit
 def test_a_cluster_run_that_names_no_gpu_and_does_not_fit_is_told_to_name_one(tmp_path):
     config = without_weights(on_one_node("Qwen/Qwen3-8B"), tmp_path, num_hidden_layers=400)
     config.cluster = ClusterConfig(launcher="slurm")
+    config.kernels = "torch-fp32"  # to choose them for these shapes would take a minute
     with pytest.raises(rlmesh.ConfigError, match=r"name them in cluster\.gpu"):
         check_fits(make_plan(config, dry_run=True).placement)
 

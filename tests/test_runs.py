@@ -86,6 +86,7 @@ def test_the_folder_holds_the_resolved_config_and_a_model_with_every_tensor_chan
     assert sorted(log.stem for log in (finished[0] / "logs").iterdir()) == [
         "driver",
         "generator",
+        "keeper",
         "reference",
         "trainer",
     ]

@@ -35,7 +35,7 @@ class SharedRegion:
 
 def unmap(memory: Tensor) -> None:
     """End a mapping that will not be used again. Host memory's ends with its last view."""
-    if memory.is_cuda:
+    if not memory.is_cpu:
         nvidia.unmap_shared(memory)
 
 

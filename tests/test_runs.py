@@ -336,7 +336,7 @@ def test_between_hosts_only_changes_travel_but_to_a_new_generator_and_the_store_
         run.train(steps=2)
     assert [line["stale_logprob_gap"] for line in run.metrics[2:]] == [0.0] * 5
     said = capsys.readouterr()
-    assert "restarting from the last checkpoint" in said.err
+    assert "restarting from the last saved step" in said.err
 
     assert said.out.count(str(run.out / "logs/trace-*.json.gz")) == 1
     for role in ("trainer", "generator"):

@@ -134,6 +134,7 @@ def sft():
     config.steps = 60  # its steps are so quick that a shorter run might end before it is killed
     config.algorithm.name, config.algorithm.kl = "sft", 0
     config.trainer.dp, config.trainer.weight_decay = 2, 0.1
+    config.trainer.microbatch_tokens = 16  # so that both ranks get some
     return config
 
 

@@ -17,7 +17,7 @@ EXPERTS = ["dp 2 tp 2 ep 1", "dp 2 tp 2 ep 2", "dp 2 tp 2 ep 4"]
 
 
 def train(out, model, layout="", *flags):
-    sizes = [word if word.isdigit() else f"--trainer.{word}" for word in layout.split()]
+    sizes = [f"--trainer.{word}" if word.islower() else word for word in layout.split()]
     with runs.start(out, "--model", model, *sizes, *flags, *ON_A_CARD, config="uneven") as run:
         assert run.finish() == 0, run.output
     return out

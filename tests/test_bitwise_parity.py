@@ -241,7 +241,10 @@ class TestBitwiseParityVarlen(Parity):
             assert first_layers_collectives(num_tokens, 1, static_shapes=True) == static
             varying = first_layers_collectives(num_tokens, 0, static_shapes=False)
             assert len(static) == len(varying) == 4 + in_dense_mlp
-        assert len(first_layers_collectives(13, 0, True, with_gradients=True)) == 6 + in_dense_mlp
+        # With gradients, ranks that share a KV head also gather its queries.
+        num_kv_gathers = sharded.layers[0].mixer.kv_copies.size > 1
+        training = first_layers_collectives(13, 0, True, with_gradients=True)
+        assert len(training) == 6 + in_dense_mlp + num_kv_gathers
 
     @pytest.mark.parametrize("name", ["qwen3-moe-mixed", "gemma4-moe"])
     def test_sharded_activations_are_let_go_and_change_no_bit_of_the_gradient(

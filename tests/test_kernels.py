@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from rlmesh.generator.shared_prefix import shared_keys
-from rlmesh.kernels import attention_backward, long_decode, matmul
+from rlmesh.kernels import attention_backward, gradient_matmul, long_decode, matmul
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
 from rlmesh.kernels.ordered import ordered_sum
 from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels, get_kernels, is_batch_invariant
@@ -88,9 +89,40 @@ def test_portable_gradients_cover_operands_longer_than_one_piece():
     torch.testing.assert_close(total, 1 + a.float() @ b[:3].float())
 
 
+@pytest.mark.parametrize("name", ["triton", "torch-fp32"])
+def test_a_gradient_has_the_same_bits_in_any_shard_and_any_view(name):
+    kernels = KERNELS[name]
+    device = DEVICE if kernels is TRITON else CPU
+    a, b = (randn(*shape).to(device) for shape in [(144, 256), (256, 160)])
+    # The interpreter multiplies tiles with NumPy, whose bits depend on the place in the tile.
+    columns = slice(64 if kernels is TRITON and device == CPU else 32, 112)
+    whole = kernels.gradient_matmul(a, b, torch.float32)
+    assert_equal_to_rounding(whole, a.double() @ b.double())
+    for left, right in product([a, a.T.contiguous().T], [b, b.T.contiguous().T]):
+        assert torch.equal(kernels.gradient_matmul(left, right, torch.float32), whole)
+        shard = kernels.gradient_matmul(left[64:], right[:, columns], torch.float32)
+        assert torch.equal(shard, whole[64:, columns])
+        total = torch.ones_like(shard)
+        kernels.accumulate_matmul(total, left[64:], right[:, columns])
+        assert torch.equal(total, 1 + shard)
+
+
+def test_the_library_is_trusted_only_with_operands_like_those_it_was_checked_on():
+    def agrees(a, b):
+        case = gradient_matmul._case(a, b, a)
+        return gradient_matmul._agrees(*[gradient_matmul._whole] * 2, *case, False)
+
+    x = torch.zeros(64, 64)
+    assert agrees(x, x)
+    assert agrees(x.T, x.T)
+    assert not agrees(x[:, :32], x[:32])
+    assert not agrees(x, x[:, :32])
+    assert not agrees(x[:, :32].T, x)
+
+
 def test_the_transposed_product_is_not_used_where_it_has_other_bits(monkeypatch):
     x, weight = matmul.cancelling_operands(256, 80, 96, torch.bfloat16, CPU)
-    product = KERNELS["torch-fp32"].matmul
+    multiply = KERNELS["torch-fp32"].matmul
     linear = matmul.F.linear
 
     def backwards_if_transposed(a, b):
@@ -98,7 +130,7 @@ def test_the_transposed_product_is_not_used_where_it_has_other_bits(monkeypatch)
 
     expected = linear(x[:16].float(), weight.float()).bfloat16()
     monkeypatch.setattr(matmul.F, "linear", backwards_if_transposed)
-    assert torch.equal(product(x[:16], weight, None), expected)
+    assert torch.equal(multiply(x[:16], weight, None), expected)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,7 @@ from rlmesh.kernels.sizes import cdiv
 
 # Computes a @ b into `out`, or with True adds the finished product to it.
 _Product = Callable[[Tensor, Tensor, Tensor, bool], None]
+_Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a matrix's shape and its strides
 
 _TILES = (Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 4), Tile(64, 64, 64, 4, 4))
 _ALIGNMENT = 16  # bytes; cuBLAS chooses another kernel for operands that are less aligned
@@ -74,13 +75,18 @@ def accumulate_matmul(acc: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def _on_tensor_cores(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    a = _dense(a)
-    b = _dense(b)
+    # The first test is all that most calls need, and in a small micro-batch the host's time counts.
+    if not _suits_cublas(a, b, out, accumulate):
+        a = _dense(a)
+        b = _dense(b)
+        if not _suits_cublas(a, b, out, accumulate):
+            return _triton(a, b, out, accumulate)
+    return _cublas(a, b, out, accumulate)
+
+
+def _suits_cublas(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> bool:
     is_aligned = (a.data_ptr() | b.data_ptr() | out.data_ptr()) % _ALIGNMENT == 0
-    if a.is_cuda and is_aligned and _agrees(_cublas, _triton, *_case(a, b, out), accumulate):
-        _cublas(a, b, out, accumulate)
-    else:
-        _triton(a, b, out, accumulate)
+    return a.is_cuda and is_aligned and _agrees(_cublas, _triton, *_case(a, b, out), accumulate)
 
 
 def _triton(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
@@ -193,20 +199,25 @@ def _dense(x: Tensor) -> Tensor:
 
 def _case(
     a: Tensor, b: Tensor, out: Tensor
-) -> tuple[tuple[int, ...], tuple[bool, bool], torch.dtype, torch.dtype, torch.device]:
+) -> tuple[_Layout, _Layout, torch.dtype, torch.dtype, torch.device]:
     """Return all that the library chooses its kernel by."""
-    shape = (*out.shape, a.shape[1])
-    return shape, (_is_transposed(a), _is_transposed(b)), a.dtype, out.dtype, a.device
+    return (a.shape, a.stride()), (b.shape, b.stride()), a.dtype, out.dtype, a.device
 
 
 @cache
 def _agrees(
-    library: _Product, definition: _Product, shape: tuple[int, ...], transposed: tuple[bool, bool],
+    library: _Product, definition: _Product, a_layout: _Layout, b_layout: _Layout,
     dtype: torch.dtype, out_dtype: torch.dtype, device: torch.device, accumulate: bool,
     num_threads: int = 0,
 ) -> bool:  # fmt: skip
-    """Tell whether the library gives the definition's bits. `num_threads` only keys the cache."""
-    M, N, K = shape
+    """Tell whether the operands are dense, and the library gives the definition's bits for them.
+
+    `num_threads` only keys the cache.
+    """
+    like_a, like_b = (torch.empty_strided(*each, device="meta") for each in (a_layout, b_layout))
+    if _dense(like_a) is not like_a or _dense(like_b) is not like_b:
+        return False
+    (M, K), N = like_a.shape, like_b.shape[1]
     x, weight = cancelling_operands(_CHECKED_ROWS, _CHECKED_COLUMNS, K, torch.bfloat16, device)
     x = x.to(dtype)
     weight = weight.to(dtype)
@@ -217,8 +228,10 @@ def _agrees(
 
     rows = torch.arange(M, device=device) % len(x)
     columns = torch.arange(N, device=device) % len(weight)
-    a = x.T.contiguous()[:, rows].contiguous().T if transposed[0] else x[rows]
-    b = weight[columns].T if transposed[1] else weight.T.contiguous()[:, columns].contiguous()
+    a = x.T.contiguous()[:, rows].contiguous().T if _is_transposed(like_a) else x[rows]
+    b = weight[columns].T
+    if not _is_transposed(like_b):
+        b = weight.T.contiguous()[:, columns].contiguous()
     found = x.new_full((M, N), initial, dtype=out_dtype)
     library(a, b, found, accumulate)
     some_rows = expected[:, columns].repeat(_COMPARED_REPEATS, 1)

@@ -33,7 +33,7 @@ def end(run):
     """Interrupt a run, which then saves its last step."""
     run.process.terminate()
     assert run.finish() == 130, run.output
-    assert "Traceback" not in run.output
+    assert "Traceback" not in run.output, run.output[run.output.find("Traceback") :]
 
 
 def assert_like_one_rank(out, *flags):

@@ -29,6 +29,7 @@ from rlmesh.workers.pool import Pool
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+_BACKGROUND_STOP_TIMEOUT_S = 10
 
 
 class Supervisor:
@@ -214,8 +215,11 @@ class Supervisor:
     async def stop(self) -> None:
         """Cancel the work in progress, and stop every process. This begins no checkpoint."""
         for task in self._background:
-            task.cancel()
+            if not task.cancelling():  # or it is stopping processes of its own
+                task.cancel()
         await self._cancel_callers()
+        if self._background:
+            await asyncio.wait(self._background, timeout=_BACKGROUND_STOP_TIMEOUT_S)
         self._worker_pool.close()
         await self._standby.stop()
         await self._stop_meshes()

@@ -11,7 +11,7 @@ from rlmesh.kernels.matmul import PORTABLE_ROWS
 from rlmesh.kernels.suffix_match import GAP, MAX_MATCH, find_drafts_torch
 from rlmesh.models.spec import ModelSpec
 
-# What a pass on a CPU costs whatever its size, counted in rows. It is about 70 for SmolLM2-135M.
+# What a pass on a CPU costs whatever its size, counted in rows. This fits SmolLM2-135M on a Zen 3.
 # Too low a figure only forgoes drafts, and too high a one would take those that do not pay.
 _PASS_ROWS = 32
 _MIN_GAIN = 1.03
@@ -77,17 +77,16 @@ class Drafter:
         spare_rows = self._limits.max_sequences - num_sequences
         best_first = np.argsort(-chances, kind="stable")[:spare_rows]
         expected_tokens = num_sequences + np.r_[0, chances[best_first].cumsum()]
-        speeds = expected_tokens / self._cost(num_sequences, np.arange(len(expected_tokens)))
+        speeds = expected_tokens / self._cost(num_sequences + np.arange(len(expected_tokens)))
         is_taken = np.zeros(is_possible.size, bool)
         if speeds.max() > _MIN_GAIN * speeds[0]:
             is_taken[best_first[: speeds.argmax()]] = True
         return is_taken.reshape(is_possible.shape)
 
-    def _cost(self, num_sequences: int, num_drafts: np.ndarray) -> np.ndarray:
-        """Estimate the time of passes with these numbers of drafts, counted in rows."""
-        rows = num_sequences + num_drafts
+    def _cost(self, rows: np.ndarray) -> np.ndarray:
+        """Estimate the time of passes with these numbers of rows, drafted or not, in rows."""
         size_index = np.searchsorted(PORTABLE_ROWS, rows)
         padded_rows = np.maximum(np.take(PORTABLE_ROWS, size_index, mode="clip"), rows)
         # More rows read more experts. Without experts, this is 1.
         weights_read = (1 - (1 - self._active_share) ** rows) / self._active_share
-        return _PASS_ROWS * weights_read + num_sequences + (rows + padded_rows) / 2
+        return _PASS_ROWS * weights_read + (rows + padded_rows) / 2

@@ -12,14 +12,15 @@ sample after the fault. The seed fixes each fault's kind, step and delay.
 import argparse
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -158,6 +159,18 @@ def _mount_small_disk(stack: ExitStack, folder: Path) -> None:
     stack.callback(lambda: subprocess.run(["umount", "--lazy", folder]))
 
 
+@contextmanager
+def _kept_on_failure(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        kept = Path(tempfile.mkdtemp(), out.name)
+        with suppress(OSError):  # which a socket causes, once all else is copied
+            shutil.copytree(out, kept)
+        print(f"The run's folder is kept in {kept}", file=sys.stderr)
+        raise
+
+
 def _parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
@@ -199,6 +212,12 @@ def _give_faults(victim: Victim, options: argparse.Namespace) -> dict[str, list[
     return {kind: seconds[kind] for kind in faults if kind in seconds}
 
 
+def _print_times(seconds: dict[str, list[float]]) -> None:
+    print("\n| Fault | Times | Seconds to recover: median | Longest |\n|---|---|---|---|")
+    for kind, times in seconds.items():
+        print(f"| {kind} | {len(times)} | {median(times):.1f} | {max(times):.1f} |", flush=True)
+
+
 def main() -> int:
     """Print each fault's time to recover, and return 1 if the two runs' results differ."""
     options, flags = _parse_arguments()
@@ -223,9 +242,10 @@ def main() -> int:
             return stack.enter_context(start(scratch / "unbroken", *flags, "--steps", steps))
 
         unbroken_run = start_unbroken() if options.side_by_side else None
+        stack.enter_context(_kept_on_failure(out))
         victim = Victim(out, own_flags, hosts, options.seed)
         stack.callback(lambda: victim.run.kill())
-        seconds = _give_faults(victim, options)
+        _print_times(_give_faults(victim, options))
         if options.namespaces:
             victim.run.process.terminate()
             finish(victim.run, status=130)
@@ -236,9 +256,6 @@ def main() -> int:
         broken = result(out)
         unbroken = result(scratch / "unbroken")
 
-    print("\n| Fault | Times | Seconds to recover: median | Longest |\n|---|---|---|---|")
-    for kind, times in seconds.items():
-        print(f"| {kind} | {len(times)} | {median(times):.1f} | {max(times):.1f} |")
     if differing := [part for part in broken if broken[part] != unbroken[part]]:
         print(f"\nDIFFERENT: {', '.join(differing)}")
     else:

@@ -158,6 +158,8 @@ def describe_command(command):
     required = []
     entries = {}
     for action in parsers[-1]._actions:
+        if action.help == argparse.SUPPRESS:  # rlmesh passes it to its own processes
+            continue
         if not action.option_strings:
             positionals.append(action.nargs)
         elif action.required:

@@ -3,10 +3,12 @@
 import asyncio
 import errno
 import fcntl
+import signal
 import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import rlmesh
@@ -19,6 +21,8 @@ from rlmesh.placement.hardware import GIB
 from rlmesh.run import host_checks
 from rlmesh.store.eval_folder import EvalFolder
 from rlmesh.store.folder import check_out
+from tests import runs
+from tests.waiting import wait_until
 
 
 def test_ranks_get_the_drivers_nccl_variables_under_the_clusters_own_settings(monkeypatch):
@@ -59,6 +63,28 @@ def test_the_workers_command_names_a_port_that_is_taken_without_a_traceback():
     assert result.returncode == 2
     assert f"cannot listen at {address}" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_worker_listens_again_after_a_crash_and_leaves_nothing_behind(ending):
+    with network.listen(network.LOOPBACK) as free:
+        host, port = free.getsockname()
+
+    def listener():
+        with socket.socket() as probe:
+            return probe.connect_ex((host, port)) == 0 and worker.children()
+
+    command = [sys.executable, "-m", "rlmesh.worker", network.tcp_address(host, port)]
+    with psutil.Popen(command) as worker:
+        try:
+            [first] = wait_until(listener)
+            first.kill()
+            wait_until(lambda: not first.is_running())
+            [second] = wait_until(listener)
+        finally:
+            worker.send_signal(ending)
+    assert second != first
+    runs.assert_gone([second])
 
 
 def test_only_a_socket_at_which_nothing_listens_is_removed(tmp_path, monkeypatch):

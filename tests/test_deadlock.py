@@ -33,7 +33,7 @@ def followed(work, on_cpu):
             work(module, is_over)
 
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(run)
+        running = thread.submit(run)
         has_begun.wait()
         try:
             time.sleep(0.1)
@@ -41,6 +41,8 @@ def followed(work, on_cpu):
             yield progress
         finally:
             is_over.set()
+        running.result()
+        assert not progress.report().is_in_update  # while the thread, like an actor's, still lives
 
 
 def wait(module, is_over):
@@ -79,7 +81,6 @@ def test_what_counts_as_progress(work, on_cpu, advances):
         report = progress.report()
     assert (report.is_in_update, report.has_advanced) == (True, advances)
     assert advances or f"in {work.__name__}" in report.stack
-    assert not progress.report().is_in_update
 
 
 def test_a_thread_that_has_moved_to_another_line_has_advanced():

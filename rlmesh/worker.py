@@ -37,7 +37,7 @@ def main() -> None:
     address = _filled_in(options.address)
     try:
         if options.parent is not None:
-            _end_with(options.parent)
+            die_with_parent(options.parent)
         elif options.driver is None:
             parser.exit(_keep_serving(address, options.bind_to))
         if not is_local(address):
@@ -67,12 +67,6 @@ def _keep_serving(address: str, bind_to: str | None) -> int:
         logger.warning(f"the worker ended with status {status}; starting it again")
         time.sleep(_RESTART_PAUSE_S)
     return status
-
-
-def _end_with(parent: int) -> None:
-    die_with_parent()
-    if os.getppid() != parent:
-        sys.exit(1)
 
 
 def _filled_in(address: str) -> str:

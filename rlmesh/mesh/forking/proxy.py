@@ -33,8 +33,11 @@ class Settings(TypedDict):
     ignored_signals: list[int]
 
 
-def die_with_parent() -> None:
+def die_with_parent(pid: int | None = None) -> None:
+    """Have Linux kill this process with its parent. Exit now if that is no longer `pid`."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if pid is not None and os.getppid() != pid:
+        os._exit(1)
 
 
 def is_same_user(connection: socket.socket) -> bool:

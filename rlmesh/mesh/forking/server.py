@@ -68,9 +68,7 @@ def _fork() -> int:
     parent = os.getpid()
     pid = os.fork()
     if pid == 0:
-        die_with_parent()
-        if os.getppid() != parent:
-            os._exit(1)
+        die_with_parent(parent)
     with contextlib.suppress(OSError):  # in both processes, as either may run first
         os.setpgid(pid, 0)
     return pid

@@ -113,7 +113,11 @@ def launch_everything():
     ones = torch.ones(4)
     found = kernels.find_cutoff(logits, ones, ones.long(), ones.double())
     for cutoff in (None, found, found._replace(keep_column=ends)):
-        kernels.block_sums(logits, ones, cutoff)
+        block_max, sums, _ = kernels.block_sums(logits, ones, cutoff)
+        masses, _, _ = kernels.normalize(block_max, sums)
+        choice = (torch.zeros(4, 2, dtype=torch.float64), ones.bool())
+        blocks, block_logits = kernels.draw_block(logits, cutoff, 0, block_max, masses, *choice)
+        kernels.draw_token(block_logits, blocks, ones, *choice)
         kernels.weighted_softmax(logits, 1.0, [SoftmaxTerm(ones, ones, cutoff)])
         kernels.weighted_softmax(
             logits, 1.0, [SoftmaxTerm(ones, ones), SoftmaxTerm(ones, ones, cutoff)]

@@ -156,8 +156,7 @@ def test_shards_have_the_softmax_and_gradient_of_whole_rows_cut_by_a_sort(name, 
         shard(logits), scales, settings.top_k, settings.top_p, kernels, tp, keep_ids
     )
     actual = Softmax.of(shard(logits), scales, kernels, tp, cutoff)
-    ids = torch.arange(3072, device=DEVICE).expand_as(logits)
-    assert torch.equal(actual.scaled(ids), expected.scaled(ids))
+    assert torch.equal(apply_cutoff_torch(shard(logits), cutoff), shard(masked))
     assert torch.equal(actual.block_masses, expected.block_masses)
     assert torch.equal(actual.logprobs(keep_ids), expected.logprobs(keep_ids))
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rlmesh.kernels.devices import widest_float
-from rlmesh.kernels.fixed_point import integer_mass, relative_mass
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.distribution import Softmax, find_cutoff
@@ -57,22 +56,10 @@ def sample(
     if truncates:
         cutoff = find_cutoff(logits, params.scales, params.top_k, params.top_p, kernels, tp)
     softmax = Softmax.of(logits, params.scales, kernels, tp, cutoff)
-    sampled_block = _inverse_cdf(softmax.block_masses, uniforms[:, 0])
-    block = torch.where(params.greedy, softmax.block_max.argmax(1), sampled_block)
-
-    block_token_ids = block[:, None] * VOCAB_BLOCK + torch.arange(VOCAB_BLOCK, device=logits.device)
-    block_logits = softmax.scaled(block_token_ids)
-    max_logit, greedy_offset = block_logits.max(1, keepdim=True)
-    masses = integer_mass(relative_mass(block_logits, max_logit, kernels.compute_dtype))
-    sampled_offset = _inverse_cdf(masses, uniforms[:, 1])
-    tokens = block * VOCAB_BLOCK + torch.where(params.greedy, greedy_offset[:, 0], sampled_offset)
-    return tokens, softmax.logprobs(tokens), softmax.logit_checksums()
-
-
-def _inverse_cdf(masses: Tensor, uniforms: Tensor) -> Tensor:
-    """Return the column at which each row's cumulative mass exceeds `uniform * total mass`."""
-    cumulative = masses.cumsum(1)
-    total = cumulative[:, -1]
-    target = torch.minimum((total * uniforms).long(), total - 1)
-    # The last column is not compared, so that even masses made from NaN give a valid index.
-    return (cumulative[:, :-1] <= target[:, None]).sum(1)
+    first_block = tp.rank * logits.shape[1] // VOCAB_BLOCK
+    choice = (uniforms, params.greedy)
+    blocks, own_logits = kernels.draw_block(
+        logits, cutoff, first_block, softmax.block_max, softmax.block_masses, *choice
+    )
+    tokens, scaled = kernels.draw_token(tp.all_reduce(own_logits), blocks, params.scales, *choice)
+    return tokens, softmax.logprobs_of_scaled(scaled), softmax.logit_checksums()

@@ -21,6 +21,7 @@ from rlmesh.kernels import (
     rope,
     router,
     routing,
+    sampling,
     softcap,
     softmax,
     suffix_match,
@@ -77,6 +78,9 @@ class Kernels:
     softcap_: Callable[[Tensor, float], None]
     softcap_backward_: Callable[[Tensor, Tensor, float], None]
     block_sums: Callable[[Tensor, Tensor, truncation.Cutoff | None], tuple[Tensor, Tensor, Tensor]]
+    normalize: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+    draw_block: Callable[..., tuple[Tensor, Tensor]]
+    draw_token: Callable[..., tuple[Tensor, Tensor]]
     weighted_softmax: Callable[[Tensor, float, Sequence[softmax.SoftmaxTerm]], Tensor]
     entropy: Callable[[Tensor, float, Tensor], Tensor]
     find_cutoff: Callable[[Tensor, Tensor, Tensor, Tensor], truncation.Cutoff]
@@ -170,6 +174,9 @@ def _portable_kernels(
         softcap_=partial(softcap.softcap_torch_, compute_dtype=compute_dtype),
         softcap_backward_=partial(softcap.softcap_backward_torch_, compute_dtype=compute_dtype),
         block_sums=partial(softmax.block_sums_torch, compute_dtype=compute_dtype),
+        normalize=partial(sampling.normalize_torch, compute_dtype=compute_dtype),
+        draw_block=sampling.draw_block_torch,
+        draw_token=partial(sampling.draw_token_torch, compute_dtype=compute_dtype),
         weighted_softmax=partial(softmax.weighted_softmax_torch, compute_dtype=compute_dtype),
         entropy=softmax.entropy_torch,
         find_cutoff=partial(truncation.find_cutoff_torch, compute_dtype=compute_dtype),
@@ -210,6 +217,9 @@ KERNELS = {
         softcap_=softcap.softcap_,
         softcap_backward_=softcap.softcap_backward_,
         block_sums=softmax.block_sums,
+        normalize=sampling.normalize,
+        draw_block=sampling.draw_block,
+        draw_token=sampling.draw_token,
         weighted_softmax=softmax.weighted_softmax,
         entropy=softmax.entropy,
         find_cutoff=truncation.find_cutoff,

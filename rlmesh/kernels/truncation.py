@@ -11,9 +11,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra import libdevice
 
-from rlmesh.kernels.fixed_point import UNIT_MASS, integer_mass, relative_mass
+from rlmesh.kernels.fixed_point import (
+    UNIT_MASS,
+    exact_exp,
+    integer_mass,
+    relative_mass,
+    to_integer_mass,
+)
 
 PORTABLE_LOGITS = 1 << 25  # the portable search takes this many logits at a time
 _SEARCH_BLOCK = 4096
@@ -22,7 +27,6 @@ _SEARCH_REGISTERS = 64  # for each thread, so that two programs fit an SM
 
 _INF = tl.constexpr(float("inf"))
 _UNIT_MASS = tl.constexpr(UNIT_MASS)
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _ESTIMATE_STEPS = tl.constexpr(14)
 _NEWTON_PASSES = tl.constexpr(8)  # after these, every other pass bisects
 
@@ -79,10 +83,7 @@ def _load_logits(row_ptr, start, V, BLOCK: tl.constexpr):
 
 @triton.jit
 def _mass(logits, scale, row_max):
-    """Return the integer masses with the bits of torch's `exp`, which `tl.exp` does not have."""
-    shifted = logits * scale - row_max * scale
-    relative = tl.exp(shifted) if _INTERPRETED else libdevice.exp(shifted)
-    return (relative * _UNIT_MASS).to(tl.int64)
+    return to_integer_mass(exact_exp(logits * scale - row_max * scale))
 
 
 @triton.jit

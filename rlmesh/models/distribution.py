@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlmesh.kernels.fixed_point import UNIT_MASS, integer_mass, relative_mass
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.truncation import Cutoff, apply_cutoff_torch
 from rlmesh.parallel.collectives import RankGroup
@@ -45,28 +44,25 @@ class Softmax:
         cutoff: Cutoff | None = None,
     ) -> "Softmax":
         """Normalise the logits. All TP ranks call this together."""
-        dtype = kernels.compute_dtype
         local_stats = torch.stack(kernels.block_sums(logits, scales, cutoff)).flatten(0, 1)
         block_max, sums, checksums = tp.all_gather_columns(local_stats).chunk(3)
-        row_max = block_max.amax(1)
-        masses = integer_mass(sums * relative_mass(block_max, row_max[:, None], dtype))
-        log_sum = torch.log(masses.sum(1).to(dtype) * (1 / UNIT_MASS)).float()
+        masses, row_max, log_sum = kernels.normalize(block_max, sums)
         return Softmax(logits, scales, cutoff, tp, block_max, masses, checksums, row_max, log_sum)
-
-    def scaled(self, ids: Tensor) -> Tensor:
-        """Return the scaled logits of ids [R, n], from whichever ranks have them."""
-        columns, is_local = local_columns(ids, self.logits.shape[1], self.tp)
-        logits = apply_cutoff_torch(self.logits.gather(1, columns), self.cutoff, columns)
-        logits = logits.masked_fill(~is_local, 0)
-        return self.tp.all_reduce(logits.float()) * self.scales[:, None]
 
     def logit_checksums(self) -> Tensor:
         """Return an int32 [R] that changes with any logit, whatever the scale and the cutoff."""
         return self.block_checksums.sum(1, dtype=torch.int32)
 
     def logprobs(self, tokens: Tensor) -> Tensor:
-        """Return the log-prob of each row's token in `tokens` [R]."""
-        return self.scaled(tokens[:, None])[:, 0] - self.row_max - self.log_sum
+        """Return the log-prob of each row's token in `tokens` [R], whichever rank has it."""
+        columns, is_local = local_columns(tokens[:, None], self.logits.shape[1], self.tp)
+        logits = apply_cutoff_torch(self.logits.gather(1, columns), self.cutoff, columns)
+        logits = self.tp.all_reduce(logits.masked_fill(~is_local, 0).float())
+        return self.logprobs_of_scaled(logits[:, 0] * self.scales)
+
+    def logprobs_of_scaled(self, scaled_logits: Tensor) -> Tensor:
+        """Return the log-probs of the tokens that have these scaled logits [R]."""
+        return scaled_logits - self.row_max - self.log_sum
 
 
 def find_cutoff(

@@ -129,8 +129,8 @@ def _hidden_gradient(decoder: Decoder, d_logits: Tensor, whole_head: Tensor) -> 
 class _Logprobs(torch.autograd.Function):
     """Maps hidden states [R, D] and the LM head to the scores of `targets` [R].
 
-    The outputs are the entropies' sum, the checksums, the entropies, the untruncated log-probs and,
-    under top-k or top-p, the truncated log-probs.
+    The outputs are the checksums, the entropies, the untruncated log-probs and, under top-k or
+    top-p, the truncated log-probs.
     """
 
     @staticmethod
@@ -159,22 +159,21 @@ class _Logprobs(torch.autograd.Function):
             all_blocks = tp.all_gather_columns(torch.cat(block_entropies))
             num_blocks = _padded_vocab_size(decoder) // VOCAB_BLOCK
             entropies = kernels.column_sums(all_blocks[:, :num_blocks].T)
-        entropy_sum = kernels.column_sums(entropies[:, None])[0]
         ctx.save_for_backward(hidden, lm_head, targets, entropies)
         ctx.decoder = decoder
         ctx.scale = sampling.scale
         ctx.chunks = chunks
         ctx.last_logits = logits  # the backward pass begins with the last chunk
         checksums = torch.cat([chunk[0].logit_checksums for chunk in chunks])
-        ctx.mark_non_differentiable(entropy_sum, checksums)
+        ctx.mark_non_differentiable(checksums)
         ctx.set_materialize_grads(False)  # scores that the loss does not use then cost nothing
         by_distribution = zip(*chunks, strict=True)
         logprobs = [torch.cat([s.logprobs for s in parts]) for parts in by_distribution]
-        return entropy_sum, checksums, entropies, *logprobs
+        return checksums, entropies, *logprobs
 
     @staticmethod
     def backward(
-        ctx: Any, _sum: None, _checksums: None, d_entropies: Tensor | None, *grads: Tensor | None
+        ctx: Any, _checksums: None, d_entropies: Tensor | None, *grads: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         hidden, lm_head, targets, entropies = ctx.saved_tensors
         decoder = ctx.decoder
@@ -210,9 +209,14 @@ def score(decoder: Decoder, trajectories: Sequence[Trajectory], sampling: Sampli
     """Run one micro-batch through the decoder, and return the scores of its sampled tokens."""
     batch, targets = pack(trajectories, decoder)
     hidden = decoder(batch)  # under FSDP this gathers the LM head, so it has to come first
-    entropy_sum, checksums, entropies, *logprobs = _Logprobs.apply(
-        hidden, decoder.lm_head, targets, decoder, sampling
-    )
+    # Rows of zeros add nothing to a gradient, and leave the matmuls few shapes to check.
+    num_rows = len(targets)
+    if padding := -num_rows % decoder.kernels.row_multiple(num_rows):
+        hidden = F.pad(hidden, (0, 0, 0, padding))
+        targets = F.pad(targets, (0, padding))
+    outputs = _Logprobs.apply(hidden, decoder.lm_head, targets, decoder, sampling)
+    checksums, entropies, *logprobs = (output[:num_rows] for output in outputs)
+    entropy_sum = decoder.kernels.column_sums(entropies.detach()[:, None])[0]
     return Scores(logprobs[-1], logprobs[0], checksums, entropies, entropy_sum)
 
 

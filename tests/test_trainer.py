@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from rlmesh.trainer import scoring
 from rlmesh.trainer.batching import microbatches
-from rlmesh.trainer.packing import pack
+from rlmesh.trainer.packing import pack, warm_up_batch
 from rlmesh.trainer.reference import Reference
 from rlmesh.types import BatchSize, Sampling
 from scripts.random_models import END
@@ -42,6 +42,15 @@ def batch(model_folder, device):
 
 def flat_gradient(trainer):
     return torch.cat([parameter.grad.flatten() for parameter in trainer.decoder.parameters()])
+
+
+def test_a_warm_up_leaves_no_trace_in_the_next_gradient(model_folder, device, batch):
+    cold, warm = (tiny.trainer(model_folder(), device) for _ in range(2))
+    warm.warm_up(warm_up_batch(64))
+    for trainer in (cold, warm):
+        trainer.forward_backward([batch], Sampling(), BatchSize(7, 100, 30))
+    assert flat_gradient(cold).any()
+    assert torch.equal(flat_gradient(warm), flat_gradient(cold))
 
 
 def test_omitting_the_sequences_without_an_advantage_keeps_the_gradient(

@@ -182,6 +182,11 @@ class TrainerActor(_RankActor):
         return results
 
     @endpoint
+    async def warm_up(self, microbatch: Microbatch) -> None:
+        with process_progress.in_update():
+            self.trainer.warm_up(microbatch)
+
+    @endpoint
     async def optim_step(self, lr: float) -> OptimStepResult:
         with process_progress.in_update():
             result = self.trainer.optim_step(lr)

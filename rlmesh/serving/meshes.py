@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rlmesh.errors import Fault, RunError
@@ -20,6 +21,7 @@ from rlmesh.serving.reference import ReferencePool
 from rlmesh.serving.trainer import TrainerMesh
 from rlmesh.serving.versions import WeightVersions
 from rlmesh.store.checkpoints import Checkpoint
+from rlmesh.trainer.packing import warm_up_batch
 from rlmesh.weights import store
 from rlmesh.weights.relay import RelayActor
 from rlmesh.weights.transfer import TransferConfig
@@ -88,6 +90,8 @@ class Meshes(GeneratorMeshes):
             await pool.wait_until_settled()
         if self.reference is not None:
             await self.reference.wait_until_up()
+        if generators and self.placement.kernels == "triton":
+            await self._begin_warm_up()
         self.is_up = True
 
     def roles_down(self) -> list[str]:
@@ -144,6 +148,24 @@ class Meshes(GeneratorMeshes):
         if self.reference is not None:
             restarters += self.reference.restarters
         return restarters
+
+    async def _begin_warm_up(self) -> None:
+        """Have the trainer and the reference load their kernels while the first batch is sampled.
+
+        Their later calls queue behind these, and meet any error that these have met.
+        """
+        batch = warm_up_batch(self.placement.limits.max_context)
+        calls = [partial(self._trainer_mesh.call, lambda actor: actor.warm_up, batch)]
+        if self.reference is not None:
+            calls.append(partial(self.reference.score, batch, temperature=1.0))
+
+        async def make(call: Callable[[], Awaitable[Any]]) -> None:
+            with suppress(RunError):
+                await call()
+
+        for call in calls:
+            self._exit_stack.callback(asyncio.create_task(make(call)).cancel)
+        await asyncio.sleep(0)  # they are sent before any real gradient, which one would drop
 
     def _depend_on(
         self, failure: asyncio.Future[RunError], stop: Callable[[], Awaitable[None]]

@@ -15,6 +15,16 @@ from rlmesh.models.vision.inputs import ImagePositions, SpanImages, image_inputs
 from rlmesh.trainer.batching import added_positions
 from rlmesh.types import Trajectory
 
+_WARM_UP_TOKENS = 256
+
+
+def warm_up_batch(max_context: int) -> list[Trajectory]:
+    """Return two made-up samples of one prompt, whose passes load or compile the usual kernels."""
+    length = min(max_context, _WARM_UP_TOKENS)
+    is_sampled = np.arange(length) >= length // 2
+    logprobs = np.where(is_sampled, 0, np.nan).astype(np.float32)
+    return [Trajectory(is_sampled.astype(np.int32) * token, logprobs) for token in (1, 2)]
+
 
 def pack(trajectories: Sequence[Trajectory], decoder: Decoder) -> tuple[ForwardBatch, Tensor]:
     """Return a batch whose outputs predict the sampled tokens, and those tokens, the targets.

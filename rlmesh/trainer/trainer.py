@@ -103,6 +103,12 @@ class Trainer:
             for result, microbatch in zip(pending, filter(None, microbatches), strict=True)
         ]
 
+    def warm_up(self, microbatch: Microbatch) -> None:
+        """Run a micro-batch forward and backward, and drop the stored gradient."""
+        size = BatchSize(len(microbatch), 1, 1)
+        self.forward_backward([microbatch], Sampling(), size, lambda t: t.trainer_logprobs)
+        self.zero_grad()
+
     def optim_step(self, lr: float) -> OptimStepResult:
         """Clip the stored gradient, take an AdamW step if it is finite, and clear it."""
         norm = self.optimizer.clip_gradient(self.config.max_grad_norm)

@@ -52,6 +52,12 @@ def _ranks():
     distributed.leave()
 
 
+@pytest.fixture
+def always_sharing(monkeypatch):
+    """Decoding reads shared prefixes once, however few and short they are."""
+    monkeypatch.setattr("rlmesh.generator.runner.is_worth_sharing", lambda *_: True)
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """The folder of a small random model, by its name in `tiny` or in `family_shapes`."""

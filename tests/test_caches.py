@@ -10,7 +10,7 @@ import torch
 import rlmesh
 from rlmesh.generator.cache_layout import CacheLayout
 from rlmesh.generator.prefill_order import forward_passes
-from rlmesh.generator.shared_prefix import shared_keys
+from rlmesh.generator.shared_prefix import is_worth_sharing, shared_keys
 from rlmesh.generator.types import Chunk
 from rlmesh.kernels.registry import KERNELS
 from rlmesh.models.decoder import Decoder
@@ -193,6 +193,7 @@ def test_the_smallest_cache_preempts_and_aborts_with_the_same_bits(model_folder,
     assert watched.generator.cache_use == 0
 
 
+@pytest.mark.usefixtures("always_sharing")
 def test_decoding_finds_a_groups_shared_prefix_inside_the_window(model_folder, device):
     watched = Watched(model_folder(SOME_WINDOWS), device)
     prompts = [tiny.random_tokens(130, seed) for seed in range(2)]
@@ -202,6 +203,18 @@ def test_decoding_finds_a_groups_shared_prefix_inside_the_window(model_folder, d
     for metadata in loop.attn_metadata.values():
         assert metadata.shared_prefix.num_blocks.tolist() == [2] * 18 + [0] * 14
         assert metadata.shared_prefix.tiles[-2:, :2].tolist() == [[9, 9], [0, 9]]
+
+
+@pytest.mark.parametrize(
+    ("groups", "size", "prompt_pages", "expected"),
+    [(32, 8, 15, True), (4, 8, 63, True), (64, 16, 6, False), (4, 8, 15, False), (1, 8, 99, False)],
+)
+def test_prefixes_are_read_once_only_if_they_are_long_and_have_many_readers(
+    groups, size, prompt_pages, expected
+):
+    rows = np.arange(groups * size)[:, None]
+    table = np.concatenate([(rows // size).repeat(prompt_pages, 1), rows], axis=1)
+    assert is_worth_sharing(table, page_size=16) is expected
 
 
 def test_a_page_that_one_sequence_has_freed_and_the_next_writes_to_is_not_shared():

@@ -200,9 +200,9 @@ def test_the_experts_exchange_can_be_replayed_in_a_cuda_graph(model_folder):
         block.ep = RankGroup(1, 0, dist.group.WORLD)
         rows = torch.randn(15, 96, device=device).bfloat16()
         experts = torch.randint(8, (15, 3), device=device)
-        block._dispatch(rows, experts, static_shapes=True)
+        block._dispatch(rows, experts, None, static_shapes=True)
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            outputs, places = block._dispatch(rows, experts, static_shapes=True)
+            outputs, places = block._dispatch(rows, experts, None, static_shapes=True)
         experts.random_(8)
         graph.replay()
         expected, at = block.experts(rows, experts)

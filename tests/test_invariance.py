@@ -104,9 +104,8 @@ def test_sharing_a_prompt_changes_no_bit(model_folder, device, length):
     assert tiny.same_bits(shared, [sample.logprobs for sample in samples])
 
 
-def test_a_batch_large_enough_to_read_its_prompts_once_has_the_bits_of_training(
-    model_folder, device
-):
+@pytest.mark.usefixtures("always_sharing")
+def test_a_batch_that_reads_its_prompts_once_has_the_bits_of_training(model_folder, device):
     prompts = [tiny.random_tokens(70) + tiny.random_tokens(20 * n, n) for n in range(6)]
     requests = [r for n, prompt in enumerate(prompts) for r in tiny.group(prompt, 7, 9, draw=n)]
     generator = tiny.generator(tiny.decoder(model_folder(), device))

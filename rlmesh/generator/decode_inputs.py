@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from rlmesh.generator.request_state import RequestState
 from rlmesh.generator.types import Limits
@@ -67,12 +68,13 @@ class DecodeInputs:
     ) -> "DecodeInputs":
         """Return these rows, each after the first `counts` [B] of its `new_tokens` [B, n]."""
         counts = counts[rows]
+        windows = sliding_window_view(self.uniforms, num_uniforms, axis=1)
         return DecodeInputs(
             tokens=new_tokens[rows, counts - 1],
             positions=self.positions[rows] + counts.astype(np.int32),
             num_left=self.num_left[rows] - counts,
             page_tables=self.page_tables[:, rows],
-            uniforms=self.uniforms[rows[:, None], counts[:, None] + np.arange(num_uniforms)],
+            uniforms=windows[rows, counts].swapaxes(1, 2),
             rope_offsets=self.rope_offsets[rows],
             state_slots=self.state_slots[rows],
             sampling_ids=self.sampling_ids[rows],

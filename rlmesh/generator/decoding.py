@@ -27,9 +27,6 @@ from rlmesh.models.layers.block import AttentionKind
 from rlmesh.parallel.symmetric import SymmetricGather
 from rlmesh.types import Sampling
 
-# A smaller batch leaves the device enough idle capacity to read the prompt once for each sequence.
-_MIN_SHARED_PREFIX_BATCH = 32
-
 
 def graph_batch_size(num_sequences: int) -> int:
     """Round up to the batch size of a CUDA graph: a power of two, or past 64 a multiple of 64."""
@@ -51,6 +48,7 @@ class DecodeLoop:
         limits: Limits,
         batch_size: int,
         truncates: bool,
+        shares_prefixes: bool = False,
         draft_tokens: int = 0,
     ) -> None:
         self.decoder = decoder
@@ -72,7 +70,7 @@ class DecodeLoop:
         )
         self.attn_metadata = {
             kind: replace(
-                _padding_metadata(kind, limits, batch_size, self.width, device),
+                _padding_metadata(kind, limits, batch_size, self.width, shares_prefixes, device),
                 positions=self.positions,
                 pages=self.page_tables[self.pool_by_window[kind.window]].flatten(),
             )
@@ -207,8 +205,9 @@ class DecodeLoop:
 
 
 def _padding_metadata(
-    kind: AttentionKind, limits: Limits, batch_size: int, width: int, device: torch.device
-) -> AttentionMetadata:
+    kind: AttentionKind, limits: Limits, batch_size: int, width: int, shares_prefixes: bool,
+    device: torch.device,
+) -> AttentionMetadata:  # fmt: skip
     """Allocate the attention metadata of a decode batch in which every row is still padding."""
     spans = [Span(0, width, np.zeros(limits.pages_per_sequence))] * batch_size
     metadata = AttentionMetadata.of(
@@ -217,7 +216,7 @@ def _padding_metadata(
     if width > 1:  # the kernels for shared prefixes and long sequences take one token of each
         return metadata
     shared = None
-    if batch_size >= _MIN_SHARED_PREFIX_BATCH:
+    if shares_prefixes:
         shared = SharedPrefix(
             tiles=metadata.pages.new_zeros(max_tiles(batch_size), 3),
             num_blocks=metadata.pages.new_zeros(batch_size),

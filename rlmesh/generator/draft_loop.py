@@ -42,7 +42,9 @@ class DraftLoop(DecodeLoop):
         truncates: bool,
         corpus: Tensor,
     ) -> None:
-        super().__init__(decoder, caches, limits, batch_size, truncates, limits.draft_tokens)
+        super().__init__(
+            decoder, caches, limits, batch_size, truncates, draft_tokens=limits.draft_tokens
+        )
         self.corpus = corpus
         self.ranges = corpus.new_zeros(batch_size, 3)  # padding writes gaps over the first gaps
         self.num_wanted = self.tokens.new_zeros(batch_size)

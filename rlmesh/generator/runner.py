@@ -4,7 +4,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from rlmesh.generator.draft_corpus import Corpus
 from rlmesh.generator.draft_loop import DraftLoop, allocate_corpus
 from rlmesh.generator.prefill_order import forward_passes
 from rlmesh.generator.sampler import SamplingTensors, sample
+from rlmesh.generator.shared_prefix import is_worth_sharing
 from rlmesh.generator.types import Chunk, Limits, SamplerOutput
 from rlmesh.kernels.devices import to_device, widest_float
 from rlmesh.kernels.metadata import AttentionMetadata, Span, positions_of
@@ -38,6 +39,15 @@ class _Command(Enum):
 _Message = tuple[_Command, tuple[Any, ...]]  # with the arguments of its method
 
 
+class _LoopKind(NamedTuple):
+    """What a decode loop's graph depends on."""
+
+    batch_size: int
+    truncates: bool
+    has_drafts: bool
+    shares_prefixes: bool
+
+
 class ModelRunner:
     """One rank's model and caches. All ranks use the same pages and slots, each for its own heads.
 
@@ -57,8 +67,7 @@ class ModelRunner:
         tp = decoder.ranks.tp
         if self.graphs is not None and tp.size > 1:
             self.symmetric_gather = SymmetricGather.open(tp.process_group, decoder.device)
-        # By the batch size, whether any row is truncated, and whether there are drafts.
-        self.decode_loops: dict[tuple[int, bool, bool], DecodeLoop] = {}
+        self.decode_loops: dict[_LoopKind, DecodeLoop] = {}
 
     def prefill(self, chunks: list[Chunk]) -> SamplerOutput:
         """Run chunks of any length, and sample after each one's last `num_samples` tokens."""
@@ -164,22 +173,26 @@ class ModelRunner:
     @torch.no_grad()
     def _decode(self, inputs: DecodeInputs, num_passes: int, corpus: Corpus | None) -> DecodeLoop:
         batch_size = graph_batch_size(len(inputs)) if self.graphs else len(inputs)
-        key = (batch_size, inputs.truncates, corpus is not None)
-        if key not in self.decode_loops:
+        shares = corpus is None and is_worth_sharing(inputs.page_tables[0], self.limits.page_size)
+        kind = _LoopKind(batch_size, inputs.truncates, corpus is not None, shares)
+        if kind not in self.decode_loops:
             if self.graphs is None:
                 # Batches are then not padded, and buffers for every size would pile up.
                 self.decode_loops.clear()
-            self.decode_loops[key] = self._new_loop(*key)
-        loop = self.decode_loops[key]
+            self.decode_loops[kind] = self._new_loop(kind)
+        loop = self.decode_loops[kind]
         if isinstance(loop, DraftLoop):
             assert corpus is not None
             loop.set_corpus(corpus)
         loop.launch(inputs, num_passes)
         return loop
 
-    def _new_loop(self, batch_size: int, truncates: bool, has_drafts: bool) -> DecodeLoop:
-        arguments = (self.decoder, self.caches, self.limits, batch_size, truncates)
-        loop = DraftLoop(*arguments, self._corpus) if has_drafts else DecodeLoop(*arguments)
+    def _new_loop(self, kind: _LoopKind) -> DecodeLoop:
+        arguments = (self.decoder, self.caches, self.limits, kind.batch_size, kind.truncates)
+        if kind.has_drafts:
+            loop: DecodeLoop = DraftLoop(*arguments, self._corpus)
+        else:
+            loop = DecodeLoop(*arguments, kind.shares_prefixes)
         if self.graphs is not None:
             loop.capture(self.graphs, self.symmetric_gather)
         return loop

@@ -8,6 +8,18 @@ import numpy as np
 from rlmesh.kernels.attention import KEY_BLOCK, max_shared_tokens
 from rlmesh.models.layers.block import AttentionKind
 
+# Below any of these, the pass over the prefixes costs an H100 more than the reads that it saves.
+_MIN_SEQUENCES = 32
+_MIN_BLOCKS = 320  # that the sequences share with their neighbours, all together
+_MIN_BLOCKS_PER_SEQUENCE = 2
+
+
+def is_worth_sharing(page_table: np.ndarray, page_size: int) -> bool:
+    """Tell whether these sequences have enough keys in common to read them once."""
+    num_blocks = (_keys_shared_with_next(page_table, page_size) // KEY_BLOCK).sum()
+    min_blocks = max(_MIN_BLOCKS, _MIN_BLOCKS_PER_SEQUENCE * len(page_table))
+    return len(page_table) >= _MIN_SEQUENCES and bool(num_blocks >= min_blocks)
+
 
 def max_tiles(batch_size: int) -> int:
     """Return how many shared tiles a batch has: enough for groups of four, as spares cost time."""
@@ -25,9 +37,7 @@ def shared_keys(
 
     `page_table` and `positions` have only the real sequences, and `batch_size` counts the padding.
     """
-    # Each sequence writes to a page of its own, so any two rows differ somewhere.
-    pages_shared_with_next = (page_table[1:] != page_table[:-1]).argmax(1)
-    keys_shared_with_next = pages_shared_with_next * page_size
+    keys_shared_with_next = _keys_shared_with_next(page_table, page_size)
     if kind.window:
         # Entries before a window are null or out of date, so they can be equal by chance.
         earlier = np.minimum(positions[1:], positions[:-1])
@@ -50,6 +60,11 @@ def shared_keys(
             num_blocks[first : first + num_sequences] = blocks
         first += num_sequences
     return tiles, num_blocks
+
+
+def _keys_shared_with_next(page_table: np.ndarray, page_size: int) -> np.ndarray:
+    # Each sequence writes to a page of its own, so any two rows differ somewhere.
+    return (page_table[1:] != page_table[:-1]).argmax(1) * page_size
 
 
 def _grow_tile(blocks_shared_with_next: list[int]) -> tuple[int, int]:

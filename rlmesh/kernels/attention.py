@@ -225,8 +225,12 @@ def _warps_and_stages(
     if sizes.block_d > 128:
         num_warps = 4 if sizes.block_d == 256 and tile_rows <= 64 else 8
         return num_warps, 3 if limits.shared_memory_bytes >= HOPPER_SHARED_BYTES else 1
+    is_light = sizes.block_d <= 64 or num_programs <= 2 * limits.num_sms
     if tile_rows > _SHARED_TILE_ROWS:
         num_warps = 8
+        num_stages = 5
+    elif tile_rows == SMALL_TILE_ROWS and num_programs > limits.num_sms and is_light:
+        num_warps = 2
         num_stages = 5
     elif sizes.block_d <= 64 and limits.num_sms < num_programs <= 3 * limits.num_sms:
         num_warps = 4

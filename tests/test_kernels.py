@@ -148,7 +148,7 @@ def test_every_matmul_tile_gives_the_same_bits(shape, monkeypatch):
 def test_cublas_is_not_used_where_it_splits_k():
     shapes = [(M, N, K) for M in (64, 256) for N in (128, 1024) for K in (1024, 12288)]
     assert len({matmul._cublas_agrees(*shape, DTYPE, DEVICE) for shape in shapes}) == 2
-    for M, N, K in shapes:
+    for M, N, K in [*shapes, (40, 4096, 12288)]:  # the last one is padded for cuBLAS
         x = randn(M, K)
         weight = randn(N, K)
         expected = matmul._triton_matmul(x, weight, None, randn(M, N))

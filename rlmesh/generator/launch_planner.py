@@ -15,7 +15,8 @@ from rlmesh.generator.types import Limits
 from rlmesh.kernels.suffix_match import find_drafts_torch
 
 _MAX_DRAFTING_SEQUENCES = 128
-_MIN_GAIN = 1.1  # as the slowest sequence, which ends the batch, gains less than the mean
+# The slowest sequence, which ends the batch, gains less than the mean, and launches are shorter.
+_MIN_GAIN = 1.25
 _ASSUMED_DRAFT_COST = 1.15  # a verifying pass's time in plain passes, until it has been timed
 _OPTIMISM = 0.98  # shrinks that time with each plain launch, or one slow pass would end all drafts
 _MEMORY = 128  # the guesses after which the acceptance has mostly forgotten earlier ones

@@ -27,6 +27,10 @@ if "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""):
     os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
 
 _ALIGNMENT = 256  # bytes; cuBLAS may choose another kernel for operands that are less aligned
+# For fewer rows than this, cuBLAS splits a long K. With these it does not, and for a weight whose
+# reading takes all the time it is then a fifth faster than the Triton kernel.
+_PADDED_ROWS = 128
+_LARGE_WEIGHT = 1 << 25
 
 
 class DeviceLimits(NamedTuple):
@@ -125,6 +129,11 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_aligned = (x.data_ptr() | weight.data_ptr()) % _ALIGNMENT == 0
     suits_cublas = rows and x.is_cuda and bias is None and is_aligned
     if not (suits_cublas and _cublas_agrees(rows, *weight.shape, x.dtype, x.device)):
+        pays_to_pad = suits_cublas and 32 < M < _PADDED_ROWS and weight.numel() >= _LARGE_WEIGHT
+        if pays_to_pad and _cublas_agrees(_PADDED_ROWS, *weight.shape, x.dtype, x.device):
+            padded = x.new_empty(_PADDED_ROWS, x.shape[1])  # the other rows' results are dropped
+            padded[:M] = x
+            return torch.mm(padded, weight.T)[:M]
         return _triton_matmul(x, weight, bias, x.new_empty(M, weight.shape[0]))
     if rows == M:
         return torch.mm(x, weight.T)

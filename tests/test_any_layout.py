@@ -1,10 +1,14 @@
 """Whole runs end with one rank's bits, on any layout and across changes of it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
+import rlmesh
+from rlmesh.kernels.registry import KERNELS
+from rlmesh.mesh.role_mesh import RoleMesh
 from scripts.driver import lines, result
 from tests import runs
 
@@ -39,6 +43,27 @@ def test_ten_steps_end_with_the_files_of_one_rank(model_folder, tmp_path, name, 
     for other in others:
         assert runs.files_of(other / "model") == runs.files_of(alone / "model"), other.name
         assert result(other) == result(alone), other.name
+
+
+@pytest.mark.processes
+def test_warming_up_changes_no_bit_and_is_done_once(tmp_path, monkeypatch):
+    warm_ups = []
+    call = RoleMesh.call
+
+    async def noting(mesh, endpoint, *arguments):
+        warm_ups.extend([mesh.role.name] * ("warm_up" in endpoint.__code__.co_names))
+        return await call(mesh, endpoint, *arguments)
+
+    monkeypatch.setattr(RoleMesh, "call", noting)
+    for name, compiled in [("cold", ()), ("warm", tuple(KERNELS))]:
+        monkeypatch.setattr("rlmesh.serving.meshes._COMPILED_KERNELS", compiled)
+        config = replace(runs.uneven(), out=tmp_path / name, steps=2)
+        config.trainer.dp = 2 if compiled else 1
+        with rlmesh.Experiment(config) as run:
+            assert not warm_ups  # a run that only evaluates or exports needs no backward pass
+            run.train()
+    assert warm_ups == ["trainer"]
+    assert result(tmp_path / "warm") == result(tmp_path / "cold")
 
 
 @pytest.mark.slow

@@ -417,6 +417,21 @@ def test_reading_shared_keys_once_changes_no_bit(group):
     assert DEVICE.type == "cpu" or torch.equal(once, apart)  # the interpreter has its own order
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "dim"), [(32, 64), (256, 64), (32, 128), (256, 128)])
+def test_a_decoding_batch_with_more_programs_than_multiprocessors_changes_no_bit(count, dim):
+    spans = [Span(40 + n % 200, 1, np.arange(n, n + 16)) for n in range(count)]
+    q, k, v = randn(count, 24, dim), *randn(2, 16 * (count + 16), 8, dim)
+
+    def attend(rows):
+        return TRITON.attention(
+            q[rows], k, v, AttentionMetadata.of(spans[rows], 16, 3, 16, DEVICE), 0.1
+        )
+
+    in_fours = [attend(slice(start, start + 4)) for start in range(0, count, 4)]
+    assert torch.equal(attend(slice(None)), torch.cat(in_fours))
+
+
 @pytest.mark.parametrize(("group", "dim", "longest"), [(2, 128, 200), (20, 24, 64), (1, 64, 4200)])
 def test_spreading_a_few_sequences_over_the_card_changes_no_bit(group, dim, longest, monkeypatch):
     monkeypatch.setattr(long_decode, "device_limits", lambda _: matmul.DeviceLimits(1000, 0))

@@ -144,6 +144,7 @@ class Supervisor:
     async def train_step(self) -> None:
         """Train the next step, and begin to save it."""
         loop = self.loop
+        await loop.meshes.begin_warm_up()
         try:
             await loop.train_step(self.last_step)
         except Exception:

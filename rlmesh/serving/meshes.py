@@ -29,6 +29,7 @@ from rlmesh.weights.transfer import TransferConfig
 logger = logging.getLogger(__name__)
 
 _LOAD_TIMEOUT_S = 5  # of `wait_until_loaded`
+_COMPILED_KERNELS = ("triton",)
 
 
 class Meshes(GeneratorMeshes):
@@ -56,6 +57,7 @@ class Meshes(GeneratorMeshes):
         self.guard = WeightsGuard()
         self.reference: ReferencePool | None = None
         self.is_up = False
+        self._is_cold = placement.kernels in _COMPILED_KERNELS
         self._exit_stack = AsyncExitStack()
         self._depend_on(self._trainer_mesh.failure, self._trainer_mesh.stop)
 
@@ -90,9 +92,28 @@ class Meshes(GeneratorMeshes):
             await pool.wait_until_settled()
         if self.reference is not None:
             await self.reference.wait_until_up()
-        if generators and self.placement.kernels == "triton":
-            await self._begin_warm_up()
         self.is_up = True
+
+    async def begin_warm_up(self) -> None:
+        """Have the trainer and the reference load their kernels while the first batch is sampled.
+
+        Call this between steps, as it drops any gradient. Later calls queue behind these.
+        """
+        if not (self._is_cold and "generator" in self.pools):
+            return
+        self._is_cold = False
+        batch = warm_up_batch(self.placement.limits.max_context)
+        calls = [partial(self._trainer_mesh.call, lambda actor: actor.warm_up, batch)]
+        if reference := self.reference:
+            calls += [partial(reference.score, batch, temperature=1.0)] * len(reference.restarters)
+
+        async def make(call: Callable[[], Awaitable[Any]]) -> None:
+            with suppress(RunError):  # the mesh has noted it, or the next call meets it again
+                await call()
+
+        for call in calls:
+            self._exit_stack.callback(asyncio.create_task(make(call)).cancel)
+        await asyncio.sleep(0)  # send them now, before any real gradient
 
     def roles_down(self) -> list[str]:
         """Return the names of the restartable roles that are not up at the moment."""
@@ -148,24 +169,6 @@ class Meshes(GeneratorMeshes):
         if self.reference is not None:
             restarters += self.reference.restarters
         return restarters
-
-    async def _begin_warm_up(self) -> None:
-        """Have the trainer and the reference load their kernels while the first batch is sampled.
-
-        Their later calls queue behind these, and meet any error that these have met.
-        """
-        batch = warm_up_batch(self.placement.limits.max_context)
-        calls = [partial(self._trainer_mesh.call, lambda actor: actor.warm_up, batch)]
-        if self.reference is not None:
-            calls.append(partial(self.reference.score, batch, temperature=1.0))
-
-        async def make(call: Callable[[], Awaitable[Any]]) -> None:
-            with suppress(RunError):
-                await call()
-
-        for call in calls:
-            self._exit_stack.callback(asyncio.create_task(make(call)).cancel)
-        await asyncio.sleep(0)  # they are sent before any real gradient, which one would drop
 
     def _depend_on(
         self, failure: asyncio.Future[RunError], stop: Callable[[], Awaitable[None]]

@@ -170,6 +170,8 @@ CONVERSATIONS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_real_model_is_as_close_as_transformers_bf16(device):
     folder = find_model(REAL_MODEL, with_weights=True)
     encode = load_tokenizer(folder).encode

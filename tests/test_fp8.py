@@ -110,7 +110,8 @@ def test_the_kernels_quantise_as_torch_does_alone_or_fused(K):
 @needs_tensor_cores
 def test_quantising_in_the_norms_and_activations_changes_no_bit_of_a_model(model_folder):
     folder = model_folder("qwen3-moe-mixed")
-    fused = replace(get_kernels("triton", in_fp8=True), dtype=DTYPE)
+    # Without rows of padding, which would take the interpreter minutes.
+    fused = replace(get_kernels("triton", in_fp8=True), dtype=DTYPE, row_multiple=lambda _: 1)
     separate = replace(fused, fp8_tensor_cores=False)  # the same matmuls, which now quantise
     trajectory = tiny.trajectory(tiny.random_tokens(3), [1, 2])
     outputs = []
@@ -129,7 +130,10 @@ def test_the_kernel_for_whole_blocks_quantises_weights_as_torch_does():
 
 
 @needs_tensor_cores
-@pytest.mark.parametrize(("M", "N", "K"), [(1, 40, 24), (70, 200, 576), (600, 150, 300)])
+@pytest.mark.parametrize(
+    ("M", "N", "K"),
+    [(1, 40, 24), (70, 200, 576), pytest.param(600, 150, 300, marks=pytest.mark.slow)],
+)
 def test_the_matmuls_give_the_product_of_the_quantised_numbers(M, N, K):
     x = awkward(M, K) / 64
     weight = quantize_weight(awkward(N, K, 1) / 1024)

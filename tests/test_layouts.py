@@ -31,6 +31,7 @@ def test_every_layout_of_four_ranks():
     distributed.torchrun(4, GUARD, HF_ASSETS_PATH="")
 
 
+@pytest.mark.slow
 def test_smollm2_with_its_nine_heads_on_three_ranks():
     folder = find_model(REAL_MODEL, with_weights=True)
     distributed.torchrun(

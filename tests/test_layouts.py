@@ -25,7 +25,7 @@ class TestOneRankFlex(test_bitwise_parity.TestBitwiseParityFlex):
     pass
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 @pytest.mark.timeout(1500)  # 200 s with two cores to itself, and it seldom has them
 def test_every_layout_of_four_ranks():
     distributed.torchrun(4, GUARD, HF_ASSETS_PATH="")

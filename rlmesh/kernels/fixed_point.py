@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 UNIT_MASS = 2.0**40  # the likeliest token's mass; 2**23 such tokens still fit an int64
-_UNIT_MASS = tl.constexpr(UNIT_MASS)
+KERNEL_UNIT_MASS = tl.constexpr(UNIT_MASS)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no libdevice
 
 
@@ -20,7 +20,7 @@ def exact_exp(x):
 @triton.jit
 def to_integer_mass(relative):
     """Compute `integer_mass` in a kernel."""
-    return (relative * _UNIT_MASS).to(tl.int64)
+    return (relative * KERNEL_UNIT_MASS).to(tl.int64)
 
 
 def relative_mass(scaled_logits: Tensor, max_logit: Tensor, compute_dtype: torch.dtype) -> Tensor:

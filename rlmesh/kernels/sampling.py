@@ -11,6 +11,7 @@ from triton.language.extra import libdevice
 
 from rlmesh.kernels.fixed_point import (
     INTERPRETED,
+    KERNEL_UNIT_MASS,
     UNIT_MASS,
     exact_exp,
     integer_mass,
@@ -19,9 +20,7 @@ from rlmesh.kernels.fixed_point import (
 )
 from rlmesh.kernels.sizes import next_power_of_2
 from rlmesh.kernels.softmax import VOCAB_BLOCK
-from rlmesh.kernels.truncation import Cutoff, apply_cutoff, apply_cutoff_torch
-
-_MASS_UNIT = tl.constexpr(1 / UNIT_MASS)
+from rlmesh.kernels.truncation import NO_CUTOFF, Cutoff, apply_cutoff, apply_cutoff_torch
 
 
 @triton.jit
@@ -35,7 +34,7 @@ def _normalize_kernel(
     sums = tl.load(sums_ptr + offsets, blocks < num_blocks, 0.0)
     row_max = tl.max(block_max)
     masses = to_integer_mass(sums * exact_exp(block_max - row_max))
-    total = tl.sum(masses).to(tl.float32) * _MASS_UNIT
+    total = tl.sum(masses).to(tl.float32) * (1 / KERNEL_UNIT_MASS)
     log_sum = tl.log(total) if INTERPRETED else libdevice.log(total)
     is_nan = tl.max(((sums != sums) | (block_max != block_max)).to(tl.int32)) > 0
     tl.store(masses_ptr + offsets, masses, blocks < num_blocks)
@@ -132,7 +131,7 @@ def draw_block(
     blocks = masses.new_empty(R)
     out = block_max.new_empty(R, VOCAB_BLOCK)
     _draw_block_kernel[(R,)](
-        logits.contiguous(), *(cutoff or (None, None, None)), block_max.contiguous(), masses,
+        logits.contiguous(), *(cutoff or NO_CUTOFF), block_max.contiguous(), masses,
         uniforms.contiguous(), greedy, blocks, out, num_blocks, first_block,
         logits.shape[1] // VOCAB_BLOCK, next_power_of_2(num_blocks), VOCAB_BLOCK, num_warps=2,
     )  # fmt: skip

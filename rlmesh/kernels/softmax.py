@@ -9,10 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.ordered import ordered_sum
-from rlmesh.kernels.truncation import Cutoff, apply_cutoff, apply_cutoff_torch
+from rlmesh.kernels.truncation import NO_CUTOFF, Cutoff, apply_cutoff, apply_cutoff_torch
 
 VOCAB_BLOCK = 1024  # TP shards hold whole blocks, so a block's sum is the same on any sharding
-_NO_CUTOFF = (None, None, None)
 _ENTROPY_LOGITS = 1 << 23  # that the entropy's gradient takes at a time, to keep temporaries small
 
 
@@ -94,7 +93,7 @@ def block_sums(
     sums = torch.empty_like(maxima)
     checksums = torch.empty_like(maxima)
     _block_sums_kernel[maxima.shape](
-        logits.contiguous(), scales.contiguous(), *(cutoff or _NO_CUTOFF),
+        logits.contiguous(), scales.contiguous(), *(cutoff or NO_CUTOFF),
         maxima, sums, checksums, VOCAB_BLOCK,
         num_warps=2, enable_fp_fusion=False,
     )  # fmt: skip
@@ -125,10 +124,10 @@ def weighted_softmax(logits: Tensor, scale: float, terms: Sequence[SoftmaxTerm])
     """
     out = torch.empty_like(logits)
     term_args: list[tuple[Tensor | None, ...]] = [
-        (t.lse.contiguous(), t.weights.contiguous(), *(t.cutoff or _NO_CUTOFF)) for t in terms
+        (t.lse.contiguous(), t.weights.contiguous(), *(t.cutoff or NO_CUTOFF)) for t in terms
     ]
     if len(terms) == 1:
-        term_args.append((None, None, *_NO_CUTOFF))
+        term_args.append((None, None, *NO_CUTOFF))
     first, second = term_args
     _weighted_softmax_kernel[(len(logits), logits.shape[1] // VOCAB_BLOCK)](
         logits.contiguous(), out, scale, *first, *second, VOCAB_BLOCK

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.fixed_point import (
-    UNIT_MASS,
+    KERNEL_UNIT_MASS,
     exact_exp,
     integer_mass,
     relative_mass,
@@ -26,7 +26,6 @@ _SEARCH_WARPS = 16
 _SEARCH_REGISTERS = 64  # for each thread, so that two programs fit an SM
 
 _INF = tl.constexpr(float("inf"))
-_UNIT_MASS = tl.constexpr(UNIT_MASS)
 _ESTIMATE_STEPS = tl.constexpr(14)
 _NEWTON_PASSES = tl.constexpr(8)  # after these, every other pass bisects
 
@@ -41,6 +40,9 @@ class Cutoff(NamedTuple):
     logit: Tensor  # [R], fp32
     last_column: Tensor  # [R], int32
     keep_column: Tensor | None = None  # [R], int32
+
+
+NO_CUTOFF = (None, None, None)  # what `apply_cutoff` takes in place of a `Cutoff`'s tensors
 
 
 @triton.jit
@@ -242,7 +244,9 @@ def _find_cutoff_kernel(
         )
     if top_p < 1:
         total_mass = tl.where(
-            has_top_k, top_k_mass.to(tl.float32) / _UNIT_MASS, tl.sum(maxima_masses + sample_masses)
+            has_top_k,
+            top_k_mass.to(tl.float32) / KERNEL_UNIT_MASS,
+            tl.sum(maxima_masses + sample_masses),
         )
         probe = _estimate_cutoff(
             maxima, maxima_masses, sample, sample_masses, total_mass * top_p.to(tl.float32)

@@ -16,9 +16,10 @@ _MIN_BLOCKS_PER_SEQUENCE = 2
 
 def is_worth_sharing(page_table: np.ndarray, page_size: int) -> bool:
     """Tell whether these sequences have enough keys in common to read them once."""
-    num_blocks = (_keys_shared_with_next(page_table, page_size) // KEY_BLOCK).sum()
-    min_blocks = max(_MIN_BLOCKS, _MIN_BLOCKS_PER_SEQUENCE * len(page_table))
-    return len(page_table) >= _MIN_SEQUENCES and bool(num_blocks >= min_blocks)
+    if len(page_table) < _MIN_SEQUENCES:
+        return False
+    num_blocks = int((_keys_shared_with_next(page_table, page_size) // KEY_BLOCK).sum())
+    return num_blocks >= max(_MIN_BLOCKS, _MIN_BLOCKS_PER_SEQUENCE * len(page_table))
 
 
 def max_tiles(batch_size: int) -> int:

@@ -38,6 +38,8 @@ def install_log_handler() -> None:
 
 def printable(text: str) -> str:
     """Return `text` with its control characters spelled out, line breaks aside."""
+    if text.replace("\n", "").isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 

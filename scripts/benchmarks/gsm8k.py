@@ -102,7 +102,7 @@ def real_step(bench: Bench) -> None:
 
 
 def time_to_result(bench: Bench) -> None:
-    """Both sides' seconds count from the start of their process, and leave evaluation out."""
+    """Both sides' seconds count from their process's start, and leave later evaluations out."""
     runs: dict[str, list[Curve]] = {}
     for seed in range(bench.seeds):
         runs.setdefault("rlmesh", []).append(_our_curve(bench, seed))
@@ -116,7 +116,13 @@ def time_to_result(bench: Bench) -> None:
     if "TRL" not in runs:
         figures = f"{ours[0][1]:.1%} to {ours[-1][1]:.1%} in {ours[-1][0]:.0f} s | "
         return bench.report(f"Held-out pass@1 on GSM8K, {seeds}", "", figures, "")
-    their_seconds, accuracy = _mean_curve(runs["TRL"])[-1]
+    theirs = _mean_curve(runs["TRL"])
+    their_seconds, accuracy = theirs[-1]
+    # The time to an accuracy moves with the evaluations' noise, and this one does not.
+    our_seconds, our_accuracy = ours[len(theirs) - 1]
+    label = f"As many steps on GSM8K, to a pass@1 of {our_accuracy:.1%} and {accuracy:.1%}, {seeds}"
+    bench.race(label, "trl", our_seconds, their_seconds)
+
     label = f"Time to TRL's last pass@1 on GSM8K, {accuracy:.1%} from {ours[0][1]:.1%}, {seeds}"
     if reached := [seconds for seconds, value in ours if value >= accuracy]:
         return bench.race(label, "trl", reached[0], their_seconds, 4.0)

@@ -208,7 +208,9 @@ class Learner:
     """A whole run, from its first evaluation to its last."""
 
     def __init__(self, config: rlmesh.Config) -> None:
+        """The first evaluation counts as part of the start, as it captures the CUDA graphs."""
         self.experiment = rlmesh.Experiment(config)
+        self.experiment.evaluate()
 
     def train(self) -> list[Metrics]:
         self.experiment.train()

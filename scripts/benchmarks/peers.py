@@ -249,7 +249,11 @@ class TrlLearner(transformers.TrainerCallback):
         at_once = min(32, config.rollout.prompts * config.rollout.group_size)
         self.trl = Trl(config, config.task.reward, at_once)
         self.trainer = self.trl.trainer(
-            num_steps, self, seed=config.seed, model_init_kwargs={"dtype": "float32"}
+            num_steps,
+            self,
+            seed=config.seed,
+            model_init_kwargs={"dtype": "float32"},
+            pad_to_multiple_of=64,  # with its default on an H100, 128, GSM8K's rows are 25% wider
         )
         self.steps: list[TrlStep] = []
         self.began = 0.0
@@ -259,6 +263,9 @@ class TrlLearner(transformers.TrainerCallback):
         self.trainer.train()
         pairs = zip(self.steps, self.trl.sampled_tokens(self.trainer), strict=True)
         return [step._replace(sampled_tokens=tokens) for step, tokens in pairs]
+
+    def on_train_begin(self, *args: Any, lr_scheduler: Any, **kwargs: Any) -> None:
+        lr_scheduler.step()  # its warm-up begins with a rate of 0, a step behind rlmesh's
 
     def on_step_end(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
         timed(lambda: None)  # which waits for the device

@@ -44,6 +44,7 @@ def test_every_numeric_setting_has_a_range_that_its_error_states():
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
+        ("rollout.top_k", 2**64, f"rollout.top_k={2**64} must be at least 0 and below 2**63"),
         ("trainer.lr", math.inf, "trainer.lr=inf must be at least 0"),
         ("trainer.max_grad_norm", math.nan, "trainer.max_grad_norm=nan must be above 0"),
         ("rollout.top_p", 1.5, "rollout.top_p=1.5 must be above 0 and at most 1"),

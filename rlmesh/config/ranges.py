@@ -56,6 +56,7 @@ def _is_plain_number(value: Any) -> bool:
 
 NonNegativeInt = Annotated[int, Ge(0), MustBe("at least 0")]
 PositiveInt = Annotated[int, Gt(0), MustBe("above 0")]
+TopK = Annotated[int, Interval(ge=0, lt=2**63), MustBe("at least 0 and below 2**63")]
 
 FiniteFloat = Annotated[float, Interval(gt=-inf, lt=inf), MustBe("a finite number")]
 NonNegativeFloat = Annotated[float, Interval(ge=0, lt=inf), MustBe("at least 0")]

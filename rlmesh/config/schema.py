@@ -25,6 +25,7 @@ from rlmesh.config.ranges import (
     Temperature,
     TemperatureOrGreedy,
     Timeout,
+    TopK,
 )
 
 
@@ -78,7 +79,7 @@ class RolloutConfig:
     # Nucleus sampling. 1 keeps all tokens.
     top_p: Share = 1.0
     # Top-k sampling. 0 keeps all tokens.
-    top_k: NonNegativeInt = 0
+    top_k: TopK = 0
     # How many versions of the weights sampling may run ahead of training, or with
     # tokens_per_version how often an episode may be cut.
     staleness: NonNegativeInt = 0

@@ -82,7 +82,7 @@ def checked_request(
     check_range("seed", seed, ranges.Seed | None)
     check_range("max_tokens", settings.max_tokens, ranges.PositiveInt)
     check_range("temperature", settings.temperature, ranges.TemperatureOrGreedy)
-    check_range("top_k", settings.top_k, ranges.NonNegativeInt)
+    check_range("top_k", settings.top_k, ranges.TopK)
     check_range("top_p", settings.top_p, ranges.Share)
     check_range("stop", settings.stop, ranges.NonEmptyTexts)
     assert settings.max_context is not None

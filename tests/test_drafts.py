@@ -286,6 +286,14 @@ def test_a_gpu_drafts_while_that_gives_more_tokens_a_second():
     assert not settled_launch(512, is_right=True).has_drafts
 
 
+def test_one_slow_plain_launch_does_not_keep_rejected_drafts_on():
+    planner = LaunchPlanner(generator_limits("cuda", 256, None))
+    tokens = np.zeros((8, 32), int)
+    planner.learn(Launch(8, 16, False), 0.002, 0.0, tokens, np.full(8, 16))
+    planner.learn(Launch(8, 16, True), 0.001, 0.0, tokens, np.full(8, 16))
+    assert not planner.plan(8).has_drafts
+
+
 def test_a_launch_is_longer_while_the_host_cannot_keep_up():
     assert settled_launch(512, is_right=False, host_seconds=0.010).num_passes == 16
     assert settled_launch(512, is_right=False, host_seconds=0.020).num_passes == 32

@@ -54,7 +54,7 @@ class LaunchPlanner:
             draft_seconds = self._pass_seconds.get((size, True))
             cost = _ASSUMED_DRAFT_COST
             if plain_seconds and draft_seconds:
-                cost = draft_seconds / plain_seconds
+                cost = max(draft_seconds / plain_seconds, 1)  # the plain time may be a stale one
             is_timed = plain_seconds is not None
             pays = self._tokens_per_pass > _MIN_GAIN * cost
             has_drafts = is_timed and pays and self._may_draft(num_sequences)

@@ -3,15 +3,28 @@
 import os
 import re
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import rlmesh
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
+_NUMBER = re.compile(
+    r"""
+    (?: (?<![\w)]) - \$? )?                        # a sign, but no dash between two terms
+    (?: \d+ (?: ,\d{3} (?!\d) )* (?: \.\d+ )?      # 1,200.50
+      | (?<![\w.)]) \.\d+ )                        # .5, but no full stop before a 5
+    """,
+    re.VERBOSE,
+)
 
 
 def _data() -> str:
-    return os.environ.get("GSM8K_FOLDER") or "openai/gsm8k:main"
+    folder = os.environ.get("GSM8K_FOLDER")
+    if folder and not Path(folder).expanduser().is_dir():
+        raise rlmesh.ConfigError(
+            f"GSM8K_FOLDER={folder} is no folder; name the one with train.jsonl and test.jsonl"
+        )
+    return folder or "openai/gsm8k:main"
 
 
 def _question(row: dict[str, Any]) -> str:
@@ -32,13 +45,15 @@ def gsm8k() -> rlmesh.Config:
     return config
 
 
+def _last_number_in(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
+    return Decimal(re.sub("[$,]", "", numbers[-1])) if numbers else None
+
+
 def last_number(completion: str, answer: str) -> float:
     """Give 1 if the completion's last number is the last one of the worked solution."""
-    given, expected = (
-        [Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)[-1:]]
-        for text in (completion, str(answer))
-    )
-    return float(bool(given) and given == expected)
+    given = _last_number_in(completion)
+    return float(given is not None and given == _last_number_in(str(answer)))
 
 
 @rlmesh.register

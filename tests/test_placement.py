@@ -319,6 +319,9 @@ def test_the_word_problem_configs_read_a_folder(name, tmp_path, monkeypatch, mod
     plan = make_plan(config, dry_run=True)
     firsts = [next(prompts[0].in_order()) for prompts in (plan.train, plan.held_out)]
     assert [prompt.messages[0]["content"][:5] for prompt in firsts] == ["train", "test?"]
+    monkeypatch.setenv("GSM8K_FOLDER", str(tmp_path / "train.jsonl"))  # it would be held out too
+    with pytest.raises(rlmesh.ConfigError, match=r"GSM8K_FOLDER=.* is no folder"):
+        registered()[name]()
 
 
 @pytest.mark.parametrize(
@@ -329,6 +332,11 @@ def test_the_word_problem_configs_read_a_folder(name, tmp_path, monkeypatch, mod
         ("In 2010-12", "#### 12", 1),
         ("It falls to -12.", "#### 12", 0),
         ("It falls to -12.", "#### -12", 1),
+        ("He is left with -$3.", "#### -3", 1),
+        ("It is \N{MINUS SIGN}3.", "#### -3", 1),
+        ("It costs $.50", "#### 50", 0),
+        ("She sells them.5 are left", "#### 5", 1),
+        (r"\boxed{1{,}000}", "#### 1000", 1),
         ("1,2,3", 3, 1),
         ("No idea.", "None either.", 0),
     ],
@@ -361,6 +369,13 @@ def test_ranks_that_share_a_gpu_can_pass_for_hosts_of_their_own_to_use_nccl(conf
 
     config.device = "cpu"
     assert "dp over gloo" in make_plan(config, dry_run=True).placement.describe()
+
+
+def test_a_fixed_depth_of_drafts_is_named_if_the_run_does_not_fit(config, monkeypatch):
+    monkeypatch.setattr(hardware, "free_host_bytes", lambda: 1)
+    config.generator.draft_tokens = 50
+    with pytest.raises(rlmesh.ConfigError, match=r"Lower generator\.draft_tokens, trainer"):
+        make_plan(config)
 
 
 def test_as_memory_shrinks_the_plan_recomputes_then_cuts_the_cache_then_refuses(

@@ -171,11 +171,14 @@ def check_fits(placement: Placement) -> None:
         for_reference = "set algorithm.kl=0 to drop the reference"
         if placement.teacher is not None:
             for_reference = "set reference.precision='fp8'"
+        drafts = ""
+        if placement.limits.draft_tokens and not placement.limits.adapts_drafts:
+            drafts = "generator.draft_tokens, "
         name_the_gpu = ""
         if placement.hardware.device == "cpu":
             name_the_gpu = "If the run is meant for other hosts' GPUs, name them in cluster.gpu. "
         raise ConfigError(
-            f"the run does not fit in memory. {placement.describe()}\n{name_the_gpu}Lower "
+            f"the run does not fit in memory. {placement.describe()}\n{name_the_gpu}Lower {drafts}"
             "trainer.microbatch_tokens, rollout.max_context or rollout.staleness, "
             f"{for_reference}, or on GPUs set trainer.offload_optimizer or shard over more of them"
         )

@@ -105,14 +105,15 @@ def time_to_result(bench: Bench) -> None:
     """Both sides' seconds count from their process's start, and leave later evaluations out."""
     runs: dict[str, list[Curve]] = {}
     for seed in range(bench.seeds):
-        runs.setdefault("rlmesh", []).append(_our_curve(bench, seed))
-        _save(bench, runs)
-        if theirs := bench.of_peer("trl", partial(_trl_curve, bench, seed)):
+        config = replace(gsm8k_config(bench), seed=seed)
+        runs.setdefault("rlmesh", []).append(_our_curve(bench, config))
+        _save(bench, config, runs)
+        if theirs := bench.of_peer("trl", partial(_trl_curve, bench, config)):
             runs.setdefault("TRL", []).append(theirs)
-            _save(bench, runs)
+            _save(bench, config, runs)
 
     ours = _mean_curve(runs["rlmesh"])
-    seeds = f"{bench.seeds} seed{'s' * (bench.seeds > 1)}"
+    seeds = _counted_seeds(bench.seeds)
     if "TRL" not in runs:
         figures = f"{ours[0][1]:.1%} to {ours[-1][1]:.1%} in {ours[-1][0]:.0f} s | "
         return bench.report(f"Held-out pass@1 on GSM8K, {seeds}", "", figures, "")
@@ -130,8 +131,7 @@ def time_to_result(bench: Bench) -> None:
     bench.report(label, "trl", figures, "", "4.0x", met=False)
 
 
-def _our_curve(bench: Bench, seed: int) -> Curve:
-    config = replace(gsm8k_config(bench), seed=seed)
+def _our_curve(bench: Bench, config: rlmesh.Config) -> Curve:
     with bench.start("rlmesh", "ours.Learner", config) as run:
         start_seconds = run.wait()
         lines = run.call("train")
@@ -151,9 +151,9 @@ def _end(line: dict[str, float]) -> float:
     return line["sync_started"] + line["sync_seconds"]
 
 
-def _trl_curve(bench: Bench, seed: int) -> Curve:
+def _trl_curve(bench: Bench, config: rlmesh.Config) -> Curve:
     """Its weights are saved as it goes, and then given rlmesh's evaluation, for the same noise."""
-    config = replace(gsm8k_config(bench), seed=seed)
+    config = replace(config, out=bench.folder())
     num_steps = config.steps if bench.tiny else _TRL_STEPS
     with bench.start("trl", "peers.TrlLearner", config, num_steps, **VLLM_ENVIRONMENT) as peer:
         start_seconds = peer.wait()
@@ -175,8 +175,16 @@ def _mean_curve(curves: Sequence[Curve]) -> Curve:
     ]
 
 
-def _save(bench: Bench, runs: dict[str, list[Curve]]) -> None:
+def _save(bench: Bench, config: rlmesh.Config, runs: dict[str, list[Curve]]) -> None:
     """Write every seed's points so far, and the plot of their means."""
     (bench.logs / "time-to-result.json").write_text(json.dumps(runs))
-    means = {name: _mean_curve(curves) for name, curves in runs.items()}
-    (bench.logs / "time-to-result.svg").write_text(accuracy_plot(means))
+    means = {
+        f"{name}, {config.eval.every * (len(curves[0]) - 1)} steps": _mean_curve(curves)
+        for name, curves in runs.items()
+    }
+    title = f"Held-out pass@1 on GSM8K, {_counted_seeds(len(runs['rlmesh']))}"
+    (bench.logs / "time-to-result.svg").write_text(accuracy_plot(means, title))
+
+
+def _counted_seeds(count: int) -> str:
+    return f"{count} seed{'s' * (count > 1)}"

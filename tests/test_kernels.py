@@ -120,6 +120,30 @@ def test_the_library_is_trusted_only_with_operands_like_those_it_was_checked_on(
     assert not agrees(x[:, :32].T, x)
 
 
+def test_the_library_is_checked_with_the_very_strides_that_it_will_get():
+    """cuBLAS has another kernel for a row [1, K] if that is a transposed column."""
+    seen = []
+
+    def library(a, b, out, accumulate):
+        seen.append(gradient_matmul._case(a, b, out))
+        gradient_matmul._whole(a, b, out, accumulate)
+
+    row, column, x = torch.zeros(1, 64), torch.zeros(64, 1), torch.zeros(64, 64)
+    for a, b in product([row, column.T, x, x.T], [column, row.T, x, x.T]):
+        case = gradient_matmul._case(a, b, a)
+        gradient_matmul._agrees(library, gradient_matmul._whole, *case, False)
+        assert seen.pop() == case
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_outputs", [1, 4, 96])
+def test_a_narrow_weights_gradient_is_the_same_added_in_place_or_afterwards(num_outputs):
+    d_out, x, total = randn(256, num_outputs), randn(256, 96), randn(num_outputs, 96).float()
+    expected = total + TRITON.gradient_matmul(d_out.T, x, torch.float32)
+    TRITON.accumulate_matmul(total, d_out.T, x)
+    assert torch.equal(total, expected)
+
+
 def test_the_transposed_product_is_not_used_where_it_has_other_bits(monkeypatch):
     x, weight = matmul.cancelling_operands(256, 80, 96, torch.bfloat16, CPU)
     multiply = KERNELS["torch-fp32"].matmul

@@ -232,6 +232,9 @@ def _agrees(
     b = weight[columns].T
     if not _is_transposed(like_b):
         b = weight.T.contiguous()[:, columns].contiguous()
+    # The stride of a single row or column moves no element, but it decides the library's kernel.
+    a = a.as_strided(*a_layout)
+    b = b.as_strided(*b_layout)
     found = x.new_full((M, N), initial, dtype=out_dtype)
     library(a, b, found, accumulate)
     some_rows = expected[:, columns].repeat(_COMPARED_REPEATS, 1)

@@ -227,7 +227,7 @@ class Trl:
             "vllm_gpu_memory_utilization": 0.3,
             "vllm_max_model_length": self.config.rollout.max_context,
             "vllm_importance_sampling_correction": False,
-            "generation_kwargs": {"stop_token_ids": np.ravel(ends).tolist()},
+            "generation_kwargs": {"stop_token_ids": np.ravel(ends).tolist(), "detokenize": False},
         }
 
 
@@ -246,13 +246,15 @@ class TrlLearner(transformers.TrainerCallback):
 
     def __init__(self, config: rlmesh.Config, num_steps: int) -> None:
         self.config = config
-        at_once = min(32, config.rollout.prompts * config.rollout.group_size)
+        is_large = ON_GPU and torch.cuda.get_device_properties().total_memory > 120e9
+        at_once = min(64 if is_large else 32, config.rollout.prompts * config.rollout.group_size)
         self.trl = Trl(config, config.task.reward, at_once)
         self.trainer = self.trl.trainer(
             num_steps,
             self,
             seed=config.seed,
             model_init_kwargs={"dtype": "float32"},
+            vllm_gpu_memory_utilization=0.18 if is_large else 0.3,
             pad_to_multiple_of=64,  # with its default on an H100, 128, GSM8K's rows are 25% wider
         )
         self.steps: list[TrlStep] = []

@@ -129,16 +129,28 @@ def test_the_library_is_checked_with_the_very_strides_that_it_will_get():
         gradient_matmul._whole(a, b, out, accumulate)
 
     row, column, x = torch.zeros(1, 64), torch.zeros(64, 1), torch.zeros(64, 64)
-    for a, b in product([row, column.T, x, x.T], [column, row.T, x, x.T]):
+    for a, b in [(row, x), (column.T, x), (x.T, column), (x, row.T), (x.T, x.T)]:
         case = gradient_matmul._case(a, b, a)
         gradient_matmul._agrees(library, gradient_matmul._whole, *case, False)
         assert seen.pop() == case
 
 
+@pytest.mark.parametrize("shape", [(96, 96, 4), (1, 1, 64)])
+def test_the_library_is_not_trusted_where_its_check_could_hardly_fail(shape):
+    M, N, K = shape
+    a = torch.zeros(M, K)
+    case = gradient_matmul._case(a, torch.zeros(K, N), a)
+    assert not gradient_matmul._agrees(*[gradient_matmul._whole] * 2, *case, False)
+    assert not matmul._transposed_agrees(*shape, 1)
+    assert not matmul._cublas_agrees(*shape, DTYPE, DEVICE)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("num_rows", [1, 4, 256])
 @pytest.mark.parametrize("num_outputs", [1, 4, 96])
-def test_a_narrow_weights_gradient_is_the_same_added_in_place_or_afterwards(num_outputs):
-    d_out, x, total = randn(256, num_outputs), randn(256, 96), randn(num_outputs, 96).float()
+def test_a_small_gradient_is_the_same_added_in_place_or_afterwards(num_outputs, num_rows):
+    d_out, x = randn(num_rows, num_outputs), randn(num_rows, 96)
+    total = randn(num_outputs, 96).float()
     expected = total + TRITON.gradient_matmul(d_out.T, x, torch.float32)
     TRITON.accumulate_matmul(total, d_out.T, x)
     assert torch.equal(total, expected)

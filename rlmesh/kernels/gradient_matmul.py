@@ -16,7 +16,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlmesh.kernels.matmul import PORTABLE_COLUMNS, Tile, cancelling_operands, device_limits
+from rlmesh.kernels.matmul import (
+    PORTABLE_COLUMNS,
+    Tile,
+    cancelling_operands,
+    device_limits,
+    shows_order,
+)
 from rlmesh.kernels.sizes import cdiv
 
 # Computes a @ b into `out`, or with True adds the finished product to it.
@@ -58,7 +64,8 @@ def _gradient_matmul_kernel(
     out_ptrs = out_ptr + rows * N + columns
     mask = (rows < M) & (columns < N)
     if ACCUMULATE:
-        acc += tl.load(out_ptrs, mask, 0.0)
+        # With a plain sum and K = 1, the compiler would begin the dot with the earlier total.
+        acc = tl.fma(acc, 1.0, tl.load(out_ptrs, mask, 0.0))
     tl.store(out_ptrs, acc, mask)
 
 
@@ -218,6 +225,8 @@ def _agrees(
     if _dense(like_a) is not like_a or _dense(like_b) is not like_b:
         return False
     (M, K), N = like_a.shape, like_b.shape[1]
+    if not shows_order(M, N, K):
+        return False
     x, weight = cancelling_operands(_CHECKED_ROWS, _CHECKED_COLUMNS, K, torch.bfloat16, device)
     x = x.to(dtype)
     weight = weight.to(dtype)

@@ -171,8 +171,15 @@ def _triton_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
 @cache
 def _cublas_agrees(M: int, N: int, K: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Tell whether cuBLAS gives the Triton kernel's bits at this shape."""
+    if not shows_order(M, N, K):
+        return False
     x, weight = cancelling_operands(M, N, K, dtype, device)
     return torch.equal(torch.mm(x, weight.T), _triton_matmul(x, weight, None, x.new_empty(M, N)))
+
+
+def shows_order(M: int, N: int, K: int) -> bool:
+    """Tell whether a check of this shape could fail. A few short sums may cancel in any order."""
+    return K >= 64 and M * N >= 64
 
 
 def cancelling_operands(
@@ -235,6 +242,8 @@ def _library_matmul(x: Tensor, weight: Tensor) -> Tensor:
 @cache
 def _transposed_agrees(M: int, N: int, K: int, num_threads: int) -> bool:
     """Tell whether the transposed product has the same bits. `num_threads` only keys the cache."""
+    if not shows_order(M, N, K):
+        return False
     x, weight = cancelling_operands(M, N, K, torch.bfloat16, torch.device("cpu"))
     x = x.float()
     weight = weight.float()

@@ -16,6 +16,7 @@ from rlmesh.kernels.matmul import (
     PORTABLE_COLUMNS,
     cancelling_operands,
     matmul_torch,
+    shows_order,
 )
 
 _CHUNK_ROWS = 512
@@ -56,6 +57,8 @@ def _matmul_chunk(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -
 @cache
 def _torch_agrees(M: int, N: int, K: int, num_threads: int) -> bool:
     """Tell whether torch gives MKL's bits at this shape. `num_threads` only keys the cache."""
+    if not shows_order(M, N, K):
+        return False
     # Drawing all rows would take longer than the products.
     x, weight = cancelling_operands(61, 59, K, torch.bfloat16, torch.device("cpu"))
     x = x.index_select(0, torch.arange(M) % len(x))

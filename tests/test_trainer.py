@@ -187,7 +187,9 @@ def test_logits_exist_a_chunk_at_a_time_and_that_changes_no_logprob(
     trainer.decoder.logits = lambda hidden, head: sizes.append(len(hidden)) or logits(hidden, head)
     result = tiny.backward(trainer, batch, None, Sampling())
     assert max(sizes) == 16
-    assert sum(sizes) == 2 * (total := sum(len(t.sampled) for t in batch)) - (total % 16 or 16)
+    total = sum(len(t.sampled) for t in batch)
+    total += -total % trainer.kernels.row_multiple(total)
+    assert sum(sizes) == 2 * total - (total % 16 or 16)
     assert tiny.same_bits(result.trainer_logprobs, [tiny.sampled_logprobs(t) for t in batch])
     assert (flat_gradient(trainer) - expected).norm() < 1e-2 * expected.norm()
 

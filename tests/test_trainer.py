@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
@@ -51,6 +52,29 @@ def test_a_warm_up_leaves_no_trace_in_the_next_gradient(model_folder, device, ba
         trainer.forward_backward([batch], Sampling(), BatchSize(7, 100, 30))
     assert flat_gradient(cold).any()
     assert torch.equal(flat_gradient(warm), flat_gradient(cold))
+
+
+class RowSums(TorchDispatchMode):
+    """Notes for each sum into rows whether torch had been told to use no atomics."""
+
+    def __init__(self):
+        super().__init__()
+        self.are_ordered = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.embedding_dense_backward.default:
+            self.are_ordered.append(torch.are_deterministic_algorithms_enabled())
+        return func(*args, **kwargs or {})
+
+
+def test_no_gradient_of_gathered_rows_may_use_atomics(model_folder, device):
+    """Gemma 4 gathers a scale for each of a token's experts, besides the embeddings."""
+    trainer = tiny.trainer(model_folder("gemma4-moe"), device)
+    with RowSums() as sums:
+        trainer.warm_up(warm_up_batch(64))
+    assert len(sums.are_ordered) > 2
+    assert all(sums.are_ordered)
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_omitting_the_sequences_without_an_advantage_keeps_the_gradient(

@@ -64,9 +64,35 @@ def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     return _Broadcast.apply(x, shape) if x.requires_grad else x.expand(shape)
 
 
+def sum_into_rows(values: Tensor, rows: Tensor, num_rows: int, skipped_row: int = -1) -> Tensor:
+    """Return [num_rows, D] with the sum of each row's `values` [..., D], in a fixed order."""
+    # Unless it is told not to, CUDA's kernel uses atomics when many values go to few rows.
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        return torch.ops.aten.embedding_dense_backward(values, rows, num_rows, skipped_row, False)
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.num_rows = len(x)
+        return F.embedding(rows, x)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        (rows,) = ctx.saved_tensors
+        return sum_into_rows(d_out, rows, ctx.num_rows), None
+
+
 def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
     """Return x[rows], with a backward pass that sums repeated rows in a fixed order."""
-    return F.embedding(rows, x.flatten(1)).unflatten(-1, x.shape[1:])
+    flat = x.flatten(1)
+    gathered = _GatherRows.apply(flat, rows) if x.requires_grad else F.embedding(rows, flat)
+    return gathered.unflatten(-1, x.shape[1:])
 
 
 def sigmoid(x: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmesh.kernels.metadata import AttentionMetadata
+from rlmesh.kernels.ordered import gather_rows
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.rope import Rotation
 from rlmesh.kernels.state_metadata import StateMetadata
@@ -248,9 +248,8 @@ class Decoder(nn.Module):
         hidden, _ = self.norm(hidden, residual)
 
         if batch.logits_indices is not None:
-            # All samples of a group read their prompt's last row. Unlike indexing, F.embedding
-            # sums that row's gradient in a fixed order.
-            hidden = F.embedding(batch.logits_indices, hidden.float()).to(hidden.dtype)
+            # All samples of a group read their prompt's last row.
+            hidden = gather_rows(hidden.float(), batch.logits_indices).to(hidden.dtype)
         return scaled(hidden, self.spec.logit_scale)
 
     def logits(self, hidden: Tensor, lm_head: Tensor) -> Tensor:

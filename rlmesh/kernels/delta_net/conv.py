@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlmesh.kernels.delta_net.types import DeltaNetHeads
-from rlmesh.kernels.ordered import broadcast, gather_rows, ordered_sum, sigmoid
+from rlmesh.kernels.ordered import broadcast, gather_rows, ordered_sum, sigmoid, sum_into_rows
 from rlmesh.kernels.sizes import cdiv, next_power_of_2
 from rlmesh.kernels.state_metadata import NO_SLOT, StateSpans
 from rlmesh.kernels.state_tree import CHUNK_TOKENS, NO_ROW, StateTree
@@ -218,10 +218,7 @@ def short_conv_backward(
     reads = tree.window_reads(W - 1)
     if len(reads.rows):
         d_reads = d_conv[reads.readers].float() * weight.T[reads.taps]
-        # Unlike index_add, this sums the reads of one row in a fixed order.
-        d_rows = torch.ops.aten.embedding_dense_backward(
-            d_reads, reads.targets, len(reads.rows), padding_idx=-1, scale_grad_by_freq=False
-        )
+        d_rows = sum_into_rows(d_reads, reads.targets, len(reads.rows))
         d_qkvz[reads.rows, :C] = (d_qkvz[reads.rows, :C] + d_rows).to(d_qkvz.dtype)
     return column_sums(partial_d_weights).T
 

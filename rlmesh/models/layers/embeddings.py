@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlmesh.kernels.ordered import sum_into_rows
 from rlmesh.kernels.registry import Kernels
 from rlmesh.kernels.softmax import VOCAB_BLOCK
 from rlmesh.models.layers.linear import Linear
@@ -36,9 +37,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[None, Tensor, None]:
         (rows,) = ctx.saved_tensors
-        d_table = torch.ops.aten.embedding_dense_backward(
-            d_out.float(), rows, ctx.size + 1, padding_idx=ctx.size, scale_grad_by_freq=False
-        )
+        d_table = sum_into_rows(d_out.float(), rows, ctx.size + 1, skipped_row=ctx.size)
         return None, d_table[: ctx.size], None
 
 

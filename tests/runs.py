@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import string
 import time
 from pathlib import Path
 
@@ -83,7 +84,8 @@ def uneven():
     config.task = rlmesh.Task(rows, share_of_letters, eval_data=rows[:3])
     config.steps, config.checkpoint_every, config.trainer.lr = 10, 2, 1e-3
     config.rollout.prompts, config.rollout.group_size = 6, 4
-    config.rollout.max_tokens, config.rollout.max_context, config.rollout.stop = 16, 128, ("a", "e")
+    config.rollout.max_tokens, config.rollout.max_context = 16, 128
+    config.rollout.stop = tuple(string.digits + string.ascii_uppercase)
     config.algorithm.minibatches, config.trainer.microbatch_tokens = 2, 80
     return config
 

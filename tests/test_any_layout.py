@@ -39,7 +39,8 @@ def test_ten_steps_end_with_the_files_of_one_rank(model_folder, tmp_path, name, 
     steps = lines(alone / "metrics.jsonl")[1:]
     assert len({step["weights_digest"] for step in steps}) == 10
     assert all(step["kl"] for step in steps)
-    assert len({len(episode["completion"]) for episode in lines(alone / "episodes.jsonl")}) > 5
+    episodes = lines(alone / "episodes.jsonl")
+    assert len({sum(p is not None for p in episode["logprobs"]) for episode in episodes}) > 8
     for other in others:
         assert runs.files_of(other / "model") == runs.files_of(alone / "model"), other.name
         assert result(other) == result(alone), other.name

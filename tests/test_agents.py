@@ -180,6 +180,7 @@ def test_what_is_no_environment_or_has_no_end_is_refused():
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.processes
 def test_existing_agents_and_environments_train_exactly_and_the_same_twice(model_folder, tmp_path):
     def train(out):
         rows = [{"prompt": "Add 1 and 2"}]

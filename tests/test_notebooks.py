@@ -33,6 +33,7 @@ assert (first_out / f"checkpoints/step-{first_step}").is_dir() and run.out != fi
 """
 
 
+@pytest.mark.processes
 def test_the_first_notebook_runs_outlives_an_interrupt_and_can_be_set_up_again(
     model_folder, tmp_path, monkeypatch
 ):

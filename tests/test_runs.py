@@ -345,6 +345,7 @@ def test_between_hosts_only_changes_travel_but_to_a_new_generator_and_the_store_
         assert "aten::embedding" in names
 
 
+@pytest.mark.processes
 def test_a_run_ends_well_with_stuck_episodes_a_long_tmpdir_and_no_reader(tmp_path):
     (temporary := tmp_path / ("long" * 50)).mkdir()
     environment = os.environ | {"TMPDIR": str(temporary)}

@@ -169,5 +169,6 @@ def test_shards_have_the_softmax_and_gradient_of_whole_rows_cut_by_a_sort(name, 
     assert_same_bits(fused, shard(both))
 
 
+@pytest.mark.processes
 def test_three_ranks_truncate_as_one_does():
     distributed.torchrun(3, __file__, "-k", "test_shards_have")

@@ -231,6 +231,7 @@ def test_an_export_has_every_tensor_and_the_processor_as_it_was_used(folder, tmp
     assert tokens[0] == tokens[1] != tokens[2]
 
 
+@pytest.mark.processes
 def test_a_run_with_turns_learns_and_shows_its_images(folders, tmp_path):
     async def play(chat):
         await chat.send()

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from rlmesh.generator.shared_prefix import shared_keys
 from rlmesh.kernels import attention_backward, gradient_matmul, long_decode, matmul
 from rlmesh.kernels.metadata import AttentionMetadata, SharedPrefix, Span
-from rlmesh.kernels.ordered import ordered_sum
+from rlmesh.kernels.ordered import ordered_sum, sum_into_rows
 from rlmesh.kernels.registry import KERNELS, choose_cpu_kernels, get_kernels, is_batch_invariant
 from rlmesh.kernels.rope import CacheWrite, QKNorm, Rotation
 from rlmesh.kernels.softmax import SoftmaxTerm
@@ -154,6 +154,14 @@ def test_a_small_gradient_is_the_same_added_in_place_or_afterwards(num_outputs, 
     expected = total + TRITON.gradient_matmul(d_out.T, x, torch.float32)
     TRITON.accumulate_matmul(total, d_out.T, x)
     assert torch.equal(total, expected)
+
+
+@pytest.mark.gpu
+def test_many_values_are_summed_into_few_rows_in_one_order():
+    values = randn(8192, 32, dtype=torch.float32)
+    rows = torch.randint(4, (8192,), device=DEVICE)
+    expected = sum_into_rows(values, rows, 8192)[:4]  # at this size torch never uses atomics
+    assert all(torch.equal(sum_into_rows(values, rows, 4), expected) for _ in range(5))
 
 
 def test_the_transposed_product_is_not_used_where_it_has_other_bits(monkeypatch):

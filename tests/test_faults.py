@@ -122,8 +122,9 @@ def test_a_terminal_that_closes_saves_the_step(tmp_path):
     screen, terminal = pty.openpty()
     config = f"{runs.__file__}:long_enough_to_hit"
     flags = ["--config", config, "--out", tmp_path, "--algorithm.kl", "0", "--steps", "1000"]
+    with_hangups = ["env", "--default-signal=HUP"]  # pytest itself may be under nohup
     process = subprocess.Popen(
-        ["setsid", "--ctty", sys.executable, "-m", "rlmesh.train", *flags],
+        [*with_hangups, "setsid", "--ctty", sys.executable, "-m", "rlmesh.train", *flags],
         stdin=terminal, stdout=terminal, stderr=terminal, env=os.environ | {"TERM": "xterm"},
     )  # fmt: skip
     os.close(terminal)

@@ -211,6 +211,13 @@ def _case(
     return (a.shape, a.stride()), (b.shape, b.stride()), a.dtype, out.dtype, a.device
 
 
+def _rows_like(like: Tensor, x: Tensor, rows: Tensor) -> Tensor:
+    """Return x[rows] with the strides of `like`, which is dense."""
+    chosen = x.T.contiguous()[:, rows].contiguous().T if _is_transposed(like) else x[rows]
+    # The stride of a single row or column moves no element, but it decides the library's kernel.
+    return chosen.as_strided(like.shape, like.stride())
+
+
 @cache
 def _agrees(
     library: _Product, definition: _Product, a_layout: _Layout, b_layout: _Layout,
@@ -237,13 +244,8 @@ def _agrees(
 
     rows = torch.arange(M, device=device) % len(x)
     columns = torch.arange(N, device=device) % len(weight)
-    a = x.T.contiguous()[:, rows].contiguous().T if _is_transposed(like_a) else x[rows]
-    b = weight[columns].T
-    if not _is_transposed(like_b):
-        b = weight.T.contiguous()[:, columns].contiguous()
-    # The stride of a single row or column moves no element, but it decides the library's kernel.
-    a = a.as_strided(*a_layout)
-    b = b.as_strided(*b_layout)
+    a = _rows_like(like_a, x, rows)
+    b = _rows_like(like_b.T, weight, columns).T
     found = x.new_full((M, N), initial, dtype=out_dtype)
     library(a, b, found, accumulate)
     some_rows = expected[:, columns].repeat(_COMPARED_REPEATS, 1)

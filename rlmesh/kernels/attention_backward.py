@@ -227,7 +227,7 @@ def attention_gradients(
         )  # fmt: skip
     if scratch_rows:
         # The last split's rows are the real ones. Each split was rounded, which adds a little
-        # noise to the sum.
+        # noise to the sum. With this many outputs, torch's order does not depend on the heads.
         split_rows = scratch_rows + num_common_blocks * block_n
         splits = d_kv[:, :split_rows].unflatten(1, (num_splits, -1))
         splits[:, -1] = splits.sum(1)

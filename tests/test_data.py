@@ -140,6 +140,15 @@ def test_a_name_goes_to_datasets_with_its_subset_and_split(monkeypatch):
         pairs("data/rows.csv")
 
 
+def test_a_long_error_of_the_hub_is_cut_between_words(monkeypatch):
+    def refuse(*arguments, split):
+        raise ConnectionError("Please try\nagain. " * 100)
+
+    monkeypatch.setattr(datasets, "load_dataset", refuse)
+    with pytest.raises(ConfigError, match=r"says: (Please try again\. )+(Please (try )?)?\[\.+\]$"):
+        pairs("owner/set")
+
+
 def test_a_header_is_found_without_any_wanted_column_and_one_object_is_one_row(tmp_path):
     (tmp_path / "a.csv").write_text("Title,,\n,question,answer\n0,a,1\n")
     assert list(open_table(tmp_path / "a.csv", "data").rows) == [{"question": "a", "answer": "1"}]

@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+import textwrap
 from dataclasses import dataclass
 from itertools import takewhile
 from os import PathLike
@@ -157,4 +158,4 @@ def _from_hub(field: str, default_split: str, name: str, subset: Any, split: Any
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
+    return textwrap.shorten(str(error), 600)

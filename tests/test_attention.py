@@ -123,16 +123,19 @@ def test_windows_sinks_and_wide_heads_match_torch(H, KV, dim, window, monkeypatc
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_splits", [4, 16, 63, attention_backward._MAX_SPLIT_PROGRAMS])
 @pytest.mark.parametrize(("rows", "dim"), [(16, 16), (64, 128)])
-def test_torch_sums_the_splits_of_common_keys_alike_for_any_number_of_heads(num_splits, rows, dim):
+def test_the_splits_of_common_keys_are_summed_alike_for_any_number_of_heads(num_splits, rows, dim):
+    def total(splits):
+        d_kv = torch.cat([splits.flatten(1, 2), splits[:, 0, :5]], 1)  # with rows of other keys
+        attention_backward._sum_splits_(d_kv, num_splits, rows)
+        return d_kv[:, -5 - rows : -5]
+
     splits = randn(2, num_splits, rows, 8, dim)
     splits[:, :2] = randn(2, 1, rows, 8, dim) * 2**20  # these cancel, so that the order shows
     splits[:, 1] *= -1
-    splits = splits[:, torch.randperm(num_splits)].contiguous()
-    whole = splits.sum(1)
-    rotated = [splits.roll(shift, 1).sum(1) for shift in range(1, num_splits)]
-    assert not all(torch.equal(total, whole) for total in rotated)
+    whole = total(splits)
+    assert any(not torch.equal(total(splits.roll(n, 1)), whole) for n in range(1, num_splits))
     for heads in (1, 2, 4):
-        assert torch.equal(splits[..., :heads, :].contiguous().sum(1), whole[..., :heads, :])
+        assert torch.equal(total(splits[..., :heads, :]), whole[..., :heads, :])
 
 
 # Query heads to a KV head, a value's width, a latent's further columns, and the window.

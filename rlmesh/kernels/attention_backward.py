@@ -177,6 +177,16 @@ def _tilings(block_d: int, device: torch.device) -> tuple[_Tiling, _Tiling]:
     return _Tiling(64, 16, 8, 3), _Tiling(16, 64, 8, 2)
 
 
+def _sum_splits_(d_kv: Tensor, num_splits: int, split_rows: int) -> None:
+    """Sum the splits that d_kv [2, rows, KV, head_dim] begins with into the last, the real rows.
+
+    Each split was rounded, which adds a little noise. For 512 or more results of at most 64 terms,
+    CUDA's sum takes its order from the number of terms alone, and so not from a rank's heads.
+    """
+    splits = d_kv[:, : num_splits * split_rows].unflatten(1, (num_splits, split_rows))
+    splits[:, -1] = splits.sum(1)
+
+
 def attention_gradients(
     d_out: Tensor,
     q: Tensor,
@@ -226,11 +236,7 @@ def attention_gradients(
             num_warps=key_tiling.num_warps, num_stages=key_tiling.num_stages,
         )  # fmt: skip
     if scratch_rows:
-        # The last split's rows are the real ones. Each split was rounded, which adds a little
-        # noise to the sum. With this many outputs, torch's order does not depend on the heads.
-        split_rows = scratch_rows + num_common_blocks * block_n
-        splits = d_kv[:, :split_rows].unflatten(1, (num_splits, -1))
-        splits[:, -1] = splits.sum(1)
+        _sum_splits_(d_kv, num_splits, num_common_blocks * block_n)
     d_k, d_v = d_kv[:, scratch_rows:]
 
     d_sinks = None

@@ -1,5 +1,6 @@
 """Configs for whole runs on a small random model, which the tests also give to the command line."""
 
+import asyncio
 import contextlib
 import os
 import string
@@ -97,6 +98,19 @@ def endless():
     config.trainer.lr, config.faults.silence_s = 1e-5, 10
     config.rollout.staleness = config.rollout.rescore = config.algorithm.minibatches = 1
     config.rollout.prompts, config.rollout.max_tokens = 3, 6
+    return config
+
+
+async def slow_while_braked(completion):
+    if Path(os.environ["TEST_BRAKE"]).exists():
+        await asyncio.sleep(5)
+    return share_of_letters(completion)
+
+
+def braked():
+    """Its steps are slow while the file $TEST_BRAKE exists, so that it outlasts a test's events."""
+    config = endless()
+    config.steps, config.task.reward = 200, slow_while_braked
     return config
 
 

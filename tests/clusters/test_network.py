@@ -98,16 +98,21 @@ def test_a_host_with_two_replicas_receives_the_weights_once(tmp_path):
 
 @pytest.mark.timeout(1500)
 @pytest.mark.usefixtures("whole_runs")
-def test_a_run_outlives_a_killed_host_and_a_cut_link_with_the_bits_of_one_rank(tmp_path):
+def test_a_run_outlives_a_killed_host_and_a_cut_link_with_the_bits_of_one_rank(
+    tmp_path, monkeypatch
+):
     out = tmp_path / "run"
+    brake = tmp_path / "brake"
+    monkeypatch.setenv("TEST_BRAKE", str(brake))
     layout = ["--trainer.dp", 3, "--generator.replicas", 2]
-    settings = ["--algorithm.kl", 0, "--steps", 200]
+    settings = ["--algorithm.kl", 0]
     with network(tmp_path, "login", "node1", "node2", "node3") as (login, *hosts):
         for host in hosts:
             start_worker(host, *ISOLATED)
         flags = [*layout, *settings, *cluster_flags(hosts)]
-        with runs.start(out, *flags, config="endless", prefix=login.command()) as run:
+        with runs.start(out, *flags, config="braked", prefix=login.command()) as run:
             run.reach(9)
+            brake.touch()
             hosts[0].kill()  # the trainer's
             run.until(lambda: "trainer: 3 -> 2" in run.output)
             run.reach(run.step + 3)
@@ -117,9 +122,10 @@ def test_a_run_outlives_a_killed_host_and_a_cut_link_with_the_bits_of_one_rank(t
             run.until(lambda: "trainer: 1 -> 2" in run.output)
             start_worker(hosts[0], *ISOLATED)
             run.until(lambda: "trainer: 2 -> 3" in run.output)
+            brake.unlink()
             assert run.finish() == 0, run.output
     assert "Traceback" not in run.output
-    with runs.start(tmp_path / "alone", *settings, config="endless") as alone:
+    with runs.start(tmp_path / "alone", *settings, config="braked") as alone:
         assert alone.finish() == 0, alone.output
     assert result(out) == result(alone.out)
 

@@ -10,9 +10,9 @@ from rlmesh.command_line import exit_status, handle_signals, importing
 
 logger = logging.getLogger("rlmesh")
 
-_EPILOG = """Any flag of python -m rlmesh.train may follow, such as --trainer.dp 2 for another
-layout, or --model FOLDER if the starting model has moved. The exit status is 0 for the same
-weights, 1 for others, and 2 if the step could not be replayed."""
+_EPILOG = """Any setting may follow as a flag, such as --trainer.dp 2 for another layout, or
+--model FOLDER if the starting model has moved. The exit status is 0 for the same weights, 1 for
+others, and 2 if the step could not be replayed."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,8 +37,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         is_same = replay(options.run, options.step, options.config, flags)
 
-    if status := exit_status(command):
-        return max(status, 2)  # 1 is kept for weights that differ
+    # The status 1 is kept for weights that differ.
+    try:
+        if status := exit_status(command):
+            return max(status, 2)
+    except Exception:
+        logger.exception("the replay has failed")
+        return 2
     return 0 if is_same else 1
 
 

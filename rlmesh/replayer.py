@@ -30,7 +30,11 @@ from rlmesh.types import WEIGHTS_DIGEST, Metrics
 
 logger = logging.getLogger(__name__)
 
-_COMPARED_SETTINGS = ("device", "kernels", "attention", "rollout", "trainer")
+# Those that may change a bit of the weights, and that a resumption may change.
+_COMPARED_SETTINGS = (
+    *("steps", "device", "kernels", "attention"),
+    *("chat", "images", "rollout", "algorithm", "trainer"),
+)
 
 
 class _Replay(Experiment):
@@ -148,12 +152,17 @@ def _scratch_folder(run: Path, checkpoint: Checkpoint | None) -> Iterator[Path]:
         if checkpoint is not None:
             (folder / "checkpoints" / checkpoint.path.name).symlink_to(checkpoint.path)
         yield folder
-    except ConfigError as error:
+    except (ConfigError, RunError) as error:
+        if checkpoint is not None and not checkpoint.path.exists():
+            raise RunError(
+                f"{checkpoint.path} has been deleted meanwhile, as a run keeps only its last "
+                "checkpoints_kept; replay a later step, or a copy of the run folder"
+            ) from None
+        if isinstance(error, RunError):
+            leftovers = folder / "checkpoints"
+            raise
         cause = str(error).replace(str(folder), str(run))
         raise ConfigError(cause.replace("to resume, or choose another out", "to replay")) from None
-    except RunError:
-        leftovers = folder / "checkpoints"
-        raise
     finally:
         shutil.rmtree(leftovers, ignore_errors=True)
 

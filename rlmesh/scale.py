@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.pool is not None:
         request = {"name": options.pool, "target": options.replicas, "wait": not options.no_wait}
     try:
-        pools = send_request(options.run, request)
+        pools = send_request(options.run.expanduser(), request)
     except (ConfigError, RunError) as error:
         logger.error(error)
         return 2 if isinstance(error, ConfigError) else 1

@@ -50,6 +50,7 @@ def test_a_new_trainer_finds_the_generators_running_and_loses_at_most_a_step(tmp
         run.reach(run.step + 3)
         runs.end(run)
     assert run.output.count("restarting") == 2
+    assert changes(out, "generator") == [(1, 2, "by hand")]
     repeats = Counter(re.findall(r"^step (\d+)/", run.output, re.MULTILINE))
     assert repeats.total() - len(repeats) <= 2
     runs.assert_like_one_rank(out)
@@ -99,15 +100,35 @@ def test_the_trainer_is_resized_by_hand(tmp_path, monkeypatch, capsys):
             run.scale("trainer", 4)
         assert scale.main([str(run.out), "trainer", "0"]) == 2
         assert scale.main([str(run.out), "trainer", "1", "--no-wait"]) == 0
-        wait_until(lambda: run.scale("trainer", 1, wait=False).target == 1, 100)
+        assert "trainer: target 1" in capsys.readouterr().out
+        assert len(run.scale("trainer", 1).replicas) == 1
         run.train(steps=2)
         assert scale.main([str(run.out), "trainer", "2"]) == 0
         assert [pool.name for pool in run.pools()] == ["generator"]
         assert ranks(run.out, "generator") == generators
     assert (run.out / "checkpoints/step-5").exists()
     assert "trainer.1        serving" in capsys.readouterr().out
-    assert changes(run.out) == [(a, b, "by hand") for a, b in [(1, 2), (2, 3), (3, 1), (1, 2)]]
+    refused = [(3, 3, f"cannot have {size}") for size in (200, 10**12, 4)]
+    assert [(a, b, reason.partition(":")[0]) for a, b, reason in changes(run.out)] == [
+        (1, 2, "by hand"),
+        (2, 3, "by hand"),
+        *refused,
+        (3, 1, "by hand"),
+        (1, 2, "by hand"),
+    ]
     runs.assert_like_one_rank(run.out)
+
+
+@pytest.mark.processes
+def test_a_run_that_is_ended_while_a_new_trainer_starts_leaves_quietly(tmp_path):
+    out = tmp_path / "run"
+    with runs.start(out, config="endless") as run:
+        run.reach(1)
+        assert scale.main([str(out), "trainer", "4", "--no-wait"]) == 0
+        run.until(lambda: len(ranks(out, "trainer")) > 1)
+        runs.end(run)
+    assert "but the trainer is not up" in run.output
+    assert "Traceback" not in run.output
 
 
 class Host:
@@ -151,11 +172,16 @@ def test_a_run_takes_a_spare_then_shrinks_and_grows_again(tmp_path):
         hosts[2].worker.kill()
         run.until(lambda: "trainer: 2 -> 1" in run.output)
         run.reach(run.step + 3)
+        assert scale.main([str(out), "trainer", "3"]) == 1
         hosts[0].start()
         run.until(lambda: "trainer: 1 -> 2" in run.output)
         run.reach(run.step + 3)
         runs.end(run)
-    assert changes(out) == [(2, 1, "a host is lost"), (1, 2, "a host has returned")]
+    assert changes(out) == [
+        (2, 1, "a host is lost"),
+        (1, 1, "cannot have 3: hosts or devices are lost, and 3 replicas would shrink to 1"),
+        (1, 2, "a host has returned"),
+    ]
     runs.assert_like_one_rank(out, "--algorithm.kl", 0)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import rlmesh
-from rlmesh import train
+from rlmesh import replayer, train
 from rlmesh.config.record import as_json
 from rlmesh.replay import main
 from rlmesh.run.replay_config import configs_to_try
@@ -93,13 +93,13 @@ def test_a_step_comes_out_the_same_from_its_checkpoint_and_nothing_is_written(ru
 def test_past_a_damaged_checkpoint_it_starts_anew_and_says_where_the_weights_part(run, capsys):
     (run / "checkpoints/step-2/state.json").write_text("{")
     before = runs.files_of(run)
-    assert replay(run, 3, "--trainer.lr", 0.02) == 1
+    assert replay(run, 3, "--trainer.lr", 0.02, "--steps", 9) == 1
     output = capsys.readouterr()
     assert "step-2 is no checkpoint, or a damaged one" in output.err
     assert "from the starting model" in output.out
     assert "Step 3 has other weights" in output.out
     assert "first differ at step 1, and so do these metrics: lr." in output.out
-    assert "the replay had trainer.lr=0.02 (was 0.01)." in output.out
+    assert "the replay had steps=9 (was 3), trainer.lr=0.02 (was 0.01)." in output.out
     assert runs.files_of(run) == before
 
 
@@ -153,6 +153,28 @@ def test_a_folder_that_cannot_be_replayed_says_why(run, capsys, values, message)
     edit_json(run / "config.json", **values)
     assert replay(run, 2) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_the_run_deletes_meanwhile_is_not_called_damaged(
+    run, monkeypatch, capsys
+):
+    load_functions = replayer.load_functions
+
+    def after_pruning(*arguments):
+        shutil.rmtree(run / "checkpoints/step-2")
+        return load_functions(*arguments)
+
+    monkeypatch.setattr(replayer, "load_functions", after_pruning)
+    assert replay(run, 3) == 2
+    assert "step-2 has been deleted meanwhile" in capsys.readouterr().err
+
+
+def test_a_crash_does_not_have_the_status_of_other_weights(run, capsys):
+    config = json.loads((run / "config.json").read_text())["config"]
+    del config["algorithm"]
+    edit_json(run / "config.json", config=config)
+    assert replay(run, 3) == 2
+    assert "the replay has failed" in capsys.readouterr().err
 
 
 def test_an_older_releases_folder_and_no_folder_are_refused(tmp_path, capsys):

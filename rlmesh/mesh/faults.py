@@ -35,9 +35,10 @@ class RetryBudget:
         faults.append(fault)
         if len(faults) > self._max_retries:
             del self._faults[role]
+            count = f"is the first of {len(faults)} faults with no new step between"
             raise RetriesUsedUp(
-                f"{faults[0]}. That is the first of {len(faults)} faults with no new step between, "
-                f"and faults.retries={self._max_retries}"
+                f"{faults[0]}. That {count if self._max_retries else 'is a fault'}, and "
+                f"faults.retries={self._max_retries}"
             )
         logger.warning(f"{fault}; {remedy}")
 

@@ -98,12 +98,14 @@ class Planner:
 
     def _with(self, counts: _Counts, hardware: Hardware) -> Config:
         """Return the config with these counts, and with the largest TP and EP that they allow."""
-        is_short = hardware.device != "cpu" and hardware.num_devices < self.hardware.num_devices
+        has_lost_gpus = (
+            hardware.device != "cpu" and hardware.num_devices < self.hardware.num_devices
+        )
         sections = {}
         for kind, count in counts.items():
             own = getattr(self.config, kind)
             spec = self.teacher if self.teacher and kind == "reference" else self.spec
-            most_tp = min(own.tp, hardware.num_devices) if is_short else own.tp
+            most_tp = min(own.tp, hardware.num_devices) if has_lost_gpus else own.tp
             tp = max(size for size in possible_tp(spec) if size <= most_tp)
             eps = possible_ep(spec, tp * count if kind == "trainer" else tp)
             ep = own.ep and max(size for size in eps if size <= own.ep)

@@ -136,8 +136,8 @@ class Recorder:
             "to": after,
             "reason": reason,
         }
-        change = f"stays at {after}" if before == after else f"{before} -> {after}"
-        logger.info(f"{pool}: {change} replicas ({reason})")
+        change = f"stays at {after}" if before == after else f"{before} -> {after} replicas"
+        logger.info(f"{pool}: {change} ({reason})")
         with suppress(OSError):  # a full disk is for the next step to report
             self.folder.write_scaling(event)
             self.write_page()

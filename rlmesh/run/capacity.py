@@ -42,6 +42,11 @@ class Capacity:
         # By the worker's address, or None if hosts cannot be lost; a CPU's number is None.
         self._lost_devices: set[tuple[str | None, int | None]] = set()
 
+    @property
+    def placed_dp(self) -> int:
+        """The placement's `trainer.dp`, which is below the wanted one if devices are short."""
+        return self.placement.roles[0].sharding.dp
+
     async def find_lost_hosts(self) -> bool:
         """Ask every host, and tell whether one of the cluster's has newly stopped answering."""
         cluster = self.cluster
@@ -96,10 +101,15 @@ class Capacity:
         """Raise RunError unless the present devices can take that `trainer.dp`."""
         if dp > _MAX_RANKS_PER_DEVICE * self.placement.hardware.num_devices:
             raise RunError(f"no device has memory for its share of {dp} replicas")
+        hosts = self._hosts(self.cluster.workers)
         try:
-            await asyncio.to_thread(self._planner.place, dp, *self._hosts(self.cluster.workers))
+            placement = await asyncio.to_thread(self._planner.place, dp, *hosts)
         except ConfigError as error:
             raise RunError(str(error)) from None
+        if (smaller := placement.roles[0].sharding.dp) < dp:
+            raise RunError(
+                f"hosts or devices are lost, and {dp} replicas would shrink to {smaller}"
+            )
 
     async def wait_for_more_hosts(self) -> None:
         """Return once the run is short of devices, and another host is fit to join it.

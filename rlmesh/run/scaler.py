@@ -10,15 +10,13 @@ from typing import Any
 
 from rlmesh.errors import ConfigError, RunError, suggest
 from rlmesh.mesh.faults import run_until_failure
-from rlmesh.placement.placement import Placement
-from rlmesh.placement.roles import replica_name
 from rlmesh.report.recorder import Recorder
 from rlmesh.report.scaling import last_sizes
 from rlmesh.run.plan import Plan
 from rlmesh.serving.autoscaler import AutoscalerState, LoadReading, decide
 from rlmesh.serving.meshes import Meshes
 from rlmesh.serving.pool import ReplicaPool
-from rlmesh.types import PoolStatus, ReplicaStatus
+from rlmesh.types import PoolStatus
 
 _READING_INTERVAL_S = 0.25
 _PAUSE_AFTER_FAILURE_S = 300
@@ -54,9 +52,13 @@ class Scaler:
             pool.on_rollback = partial(self._record_failure, pool)
             target = min(self._targets[name], pool.target) if is_short else self._targets[name]
             if target != pool.target:
-                with suppress(RunError):
-                    self._resize(name, target, "as before the restart")
-            elif target != last[name]:
+                try:
+                    pool.scale(target, meshes.current_placement)
+                except RunError as error:
+                    self._record_failure(pool, last[name], _cannot_grow(target, error))
+                    continue
+                self._states[name] = replace(self._states[name], changed_s=time.monotonic())
+            if target != last[name]:
                 self._recorder.record_scaling(name, last[name], target, reason)
 
     def status(self) -> list[PoolStatus]:
@@ -129,7 +131,7 @@ class Scaler:
         try:
             pool.scale(target, meshes.current_placement)
         except RunError as error:
-            self._record_failure(pool, before, RunError(f"cannot grow to {target}: {error}"))
+            self._record_failure(pool, before, _cannot_grow(target, error))
             raise RunError(f"{name} stays at {before}: {error}") from None
         self._targets[name] = target
         if target != before:
@@ -145,21 +147,8 @@ class Scaler:
         self._recorder.record_scaling(pool.name, before, pool.target, str(error))
 
 
-def trainer_status(placement: Placement, is_up: bool) -> PoolStatus:
-    """Describe the trainer as a pool, whose replicas are its data-parallel groups."""
-    role = placement.roles[0]
-    tp = role.sharding.tp
-    groups = [role.device_slots[start : start + tp] for start in range(0, role.sharding.size, tp)]
-    replicas = [
-        ReplicaStatus(
-            name=replica_name("trainer", number),
-            state="serving" if is_up else "restarting",
-            devices=placement.devices_of(replace(role, device_slots=slots)),
-            episodes=0,
-        )
-        for number, slots in enumerate(groups)
-    ]
-    return PoolStatus(name="trainer", target=len(replicas), replicas=replicas, waiting=0)
+def _cannot_grow(target: int, cause: RunError) -> RunError:
+    return RunError(f"cannot grow to {target}: {cause}")
 
 
 def _read_load(pool: ReplicaPool) -> LoadReading:

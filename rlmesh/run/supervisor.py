@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -19,8 +19,9 @@ from rlmesh.run.capacity import Capacity
 from rlmesh.run.control import listening
 from rlmesh.run.loop import Loop, Recipe
 from rlmesh.run.plan import Plan
+from rlmesh.run.resizer import Resizer
 from rlmesh.run.saver import Saver
-from rlmesh.run.scaler import Scaler, trainer_status
+from rlmesh.run.scaler import Scaler
 from rlmesh.serving.meshes import Meshes
 from rlmesh.store.checkpoints import Checkpoint, DamagedCheckpointError
 from rlmesh.types import Evaluation, PoolStatus, Progress
@@ -29,7 +30,6 @@ from rlmesh.workers.pool import Pool
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-_BACKGROUND_STOP_TIMEOUT_S = 10
 
 
 class Supervisor:
@@ -69,7 +69,7 @@ class Supervisor:
         self._meshes: Meshes | None = None
         self._standby = Standby()
         self._layout_reason = "resumed with the config's"  # why the next meshes' may be a new one
-        self._background: set[asyncio.Task[None]] = set()  # tasks that may move the run
+        self._resizer: Resizer | None = None
         self._needs_restart = False  # the meshes have failed, and that has been reported
         self._has_started = False
         self._furthest_step = 0  # that the run has reached, before any restart
@@ -94,6 +94,7 @@ class Supervisor:
             open_cluster(self.config, run_folder / "logs")
         )
         self._capacity = Capacity(self.plan, cluster)
+        self._resizer = Resizer(self._capacity, self.recorder, self._move)
         await resources.enter_async_context(listening(run_folder, self._handle_control_request))
         autoscaling = asyncio.create_task(self.scaler.autoscale())
         resources.callback(autoscaling.cancel)
@@ -106,7 +107,7 @@ class Supervisor:
             except DamagedCheckpointError:
                 await self._stop_meshes()
                 await asyncio.to_thread(self._folder.resume_again)
-        self._in_background(self._grow_when_hosts_return())
+        self._resizer.start()
 
     async def run(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """Return the result of `work`, which is begun again after each fault.
@@ -124,17 +125,9 @@ class Supervisor:
         self.scaler.check_request(name, target)
         if name != "trainer":
             return await self.scaler.scale(name, target, wait)
-        try:
-            await self._capacity.check_dp(target)
-        except RunError as error:
-            raise RunError(f"trainer stays at {self._capacity.dp}: {error}") from None
-        moving = self._in_background(self._move(target, "by hand"))
-        if wait:
-            await asyncio.wait([moving])
-            if moving.cancelled():
-                raise RunError("the run has ended before its trainer was resized")
-            moving.result()
-        return self._trainer_status()
+        assert self._resizer is not None
+        await self._resizer.scale(target, wait)
+        return self._resizer.status(self._is_up)
 
     async def train_up_to(self, step: int) -> None:
         """Train until that step is done. One that a fault came just after is not trained twice."""
@@ -200,9 +193,10 @@ class Supervisor:
 
         A step that has begun its update holds the guard's lock, so this waits for it to finish.
         """
-        for task in self._background:
-            task.cancel()
+        if self._resizer is not None:
+            self._resizer.cancel()
         if self._meshes is None or not self._meshes.is_up:
+            await self._cancel_callers()  # or the next one would start these meshes a second time
             if self._has_started and self.saves_at_exit:
                 self.saver.report_missing_export()
             return
@@ -215,12 +209,10 @@ class Supervisor:
 
     async def stop(self) -> None:
         """Cancel the work in progress, and stop every process. This begins no checkpoint."""
-        for task in self._background:
-            if not task.cancelling():  # or it is stopping processes of its own
-                task.cancel()
-        await self._cancel_callers()
-        if self._background:
-            await asyncio.wait(self._background, timeout=_BACKGROUND_STOP_TIMEOUT_S)
+        if self._resizer is not None:
+            self._resizer.cancel()
+            await self._cancel_callers()
+            await self._resizer.wait_until_ended()
         self._worker_pool.close()
         await self._standby.stop()
         await self._stop_meshes()
@@ -235,22 +227,6 @@ class Supervisor:
                 yield
         finally:
             self._callers.discard(caller)
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def end(task: asyncio.Task[None]) -> None:
-            self._background.discard(task)
-            if not task.cancelled() and (error := task.exception()):
-                logger.warning(error)
-
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(end)
-        return task
-
-    async def _grow_when_hosts_return(self) -> None:
-        while True:
-            await self._capacity.wait_for_more_hosts()
-            await asyncio.wait([self._in_background(self._move(None, "a host has returned"))])
 
     async def _move(self, dp: int | None, reason: str) -> None:
         """Go on from the present step on all hosts that answer, with that `trainer.dp` if given.
@@ -273,14 +249,17 @@ class Supervisor:
             self.saver.writes_checkpoints = True  # or this one would be left to resume from
             await self._run_with_restarts(lambda: self.saver.checkpoint(), step)
             if not self.saver.has_checkpoint:
-                raise RunError(f"the layout stays, as step {step} could not be saved")
+                raise RunError(f"step {step} could not be saved")
             self._layout_reason = reason
             try:
                 await restart_with(dp or former_dp)
             except RunError as error:
                 capacity.leave_out_hosts_besides(former_workers)
-                await restart_with(former_dp)
-                raise RunError(f"trainer stays at {former_dp}: {error}") from None
+                try:
+                    await restart_with(former_dp)
+                except RunError as second:
+                    raise RunError(f"{error}; and on the former layout, {second}") from None
+                raise
 
     async def _run_with_restarts(
         self, work: Callable[[], Awaitable[_Result]], step: int
@@ -350,14 +329,12 @@ class Supervisor:
         if request:
             await self.scale(**request)
         pools = self.scaler.status() if self._is_up else []
-        return [asdict(pool) for pool in (*pools, self._trainer_status())]
+        assert self._resizer is not None
+        return [asdict(pool) for pool in (*pools, self._resizer.status(self._is_up))]
 
     @property
     def _is_up(self) -> bool:
         return self._meshes is not None and self._meshes.is_up and not self._meshes.failure.done()
-
-    def _trainer_status(self) -> PoolStatus:
-        return trainer_status(self._capacity.placement, self._is_up)
 
     async def _restart(self) -> None:
         """Replace the meshes, and go back to the newest saved step, or to step 0 if there is none.
@@ -389,6 +366,8 @@ class Supervisor:
                 f"the run cannot restart: it was changed after step {self._last_change_step}, and "
                 "has no checkpoint since"
             )
+        if step < self.step:
+            logger.info(f"Going back from step {self.step} to step {step}, the last saved one.")
         self._rebuild(checkpoint)
 
     def _rebuild(self, checkpoint: Checkpoint | None) -> None:

@@ -204,6 +204,30 @@ def test_the_towers_gradient_has_the_same_bits_on_any_share_of_the_cores(folder)
     assert len(set(tiny.gradients_by_threads(tiny.trainer(folder, vision="all"), batch))) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [SMALL_QWEN3_VL, SMALL_SMOLVLM], ids=["qwen3-vl", "smolvlm"])
+def test_the_towers_gradient_repeats_on_a_gpu(tmp_path, shape):
+    """With about 4,000 patches, over which torch's attention would add with atomics."""
+    sizes = {"hidden_size": 128} | ({"image_size": 256} if shape is SMALL_SMOLVLM else {})
+    folder = save_model(tmp_path, shape | {"vision_config": shape["vision_config"] | sizes})
+    encoder = tiny.decoder(folder, torch.device("cuda"), trainable=True, vision="all").vision
+    if shape is SMALL_QWEN3_VL:
+        size = {"shortest_edge": 256**2, "longest_edge": 512**2}
+        encoder.spec = replace(encoder.spec, processor_args={"size": size})
+    [image] = rendered(folder, ROWS[3:])[0].images
+
+    def gradient():
+        encoder.zero_grad()
+        features = encoder._features(image)
+        assert len(features[0]) >= 1000
+        sum(level.square().sum() for level in features).backward()
+        return torch.cat([w.grad.flatten() for w in encoder.tower if w.grad is not None])
+
+    first = gradient()
+    assert first.any()
+    assert all(torch.equal(gradient(), first) for _ in range(4))
+
+
 def test_a_batch_without_images_leaves_every_weight_a_gradient(folder):
     trainer = tiny.trainer(folder, vision="all")
     tiny.backward(trainer, [answered(*rendered(folder, ROWS[1:2]), [7])], None, Sampling())

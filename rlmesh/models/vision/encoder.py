@@ -124,7 +124,7 @@ class VisionEncoder(nn.Module):
             outputs = functional_call(module, tensors, args, kwargs)
             return tuple(x.to(self.dtype) for x in outputs)
 
-        return list(_OnAllThreads.apply(run, *weights, *states))
+        return list(_Repeatable.apply(run, *weights, *states))
 
     def _add_to_cache(self, digest: str, states: list[Tensor]) -> None:
         """Cache an image's tower outputs, after evicting the oldest entries to make room."""
@@ -140,8 +140,8 @@ class VisionEncoder(nn.Module):
         return load_processor(self.folder, self.spec.processor_args).image_processor
 
 
-class _OnAllThreads(torch.autograd.Function):
-    """Runs both passes of a function on `_NUM_THREADS`.
+class _Repeatable(torch.autograd.Function):
+    """Runs both passes of a function on `_NUM_THREADS`, and the backward one without atomics.
 
     The backward pass runs it again, so that only one image's activations exist at a time.
     """
@@ -159,7 +159,7 @@ class _OnAllThreads(torch.autograd.Function):
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
         inputs = [x.detach().requires_grad_(is_needed) for x, is_needed in pairs]
-        with _all_threads(), torch.enable_grad():
+        with _all_threads(), _deterministic(), torch.enable_grad():
             torch.autograd.backward(ctx.function(*inputs), d_outputs)
         return None, *(x.grad for x in inputs)
 
@@ -176,3 +176,14 @@ def _all_threads() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """On a GPU, the gradients of torch's attention and convolutions otherwise vary by timing."""
+    previous = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")  # with "warn", attention would stay as it is
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(previous)

@@ -163,8 +163,9 @@ def launch_fp8():
         kernels.fp8_grouped_matmul(x[:M], replace(weights, rows_per_scale=rows_per_scale), ends)
     quantize_blocks(x[:1024], weights)
     kernels.dequantize(Quantized.empty((64, 512), x.device), x.dtype)
-    fp8_backward._right_operand(x)
-    fp8_backward._left_operands(x)
+    gradient = fp8_backward.OutputGradient(x)
+    gradient.of_input(x[:256].float())
+    gradient.of_weight(x)
     kernels.add_rms_norm(x, x.float(), x[0], 1e-6, kernels.fp8_buffer(*x.shape, x.device))
     kernels.swiglu(x, kernels.fp8_buffer(4096, 128, x.device))
 

@@ -189,8 +189,10 @@ class TestBitwiseParityVarlen(Parity):
         self.check_trainers(model_folder(name))
 
     @pytest.mark.parametrize(("name", "rank"), [("qwen3-moe-mixed", 0), ("llama-biases", 3)])
-    def test_fp8(self, model_folder, name, rank):
+    def test_fp8(self, model_folder, monkeypatch, name, rank):
         """Their shards split blocks, and none of their sizes is a multiple of 128."""
+        # On Hopper, the backward pass is then in FP8 too.
+        monkeypatch.setattr("rlmesh.kernels.fp8_backward.is_faster", lambda *_: True)
         self.fp8 = True
         self.check_generators(model_folder(name))
         self.check_trainers(model_folder(name), rank)

@@ -15,7 +15,7 @@ from transformers.integrations import finegrained_fp8
 
 import rlmesh
 from rlmesh.errors import ConfigError
-from rlmesh.kernels import fp8, fp8_backward
+from rlmesh.kernels import fp8
 from rlmesh.kernels.quantize import (
     Quantized,
     dequantize,
@@ -172,23 +172,6 @@ def test_a_row_has_the_same_bits_in_any_batch_and_shard():
         assert torch.equal(
             fp8.matmul(x[5 : 5 + rows], shard, None), together[5 : 5 + rows, :columns]
         )
-
-
-@pytest.mark.gpu
-@needs_tensor_cores
-@pytest.mark.parametrize(("T", "N", "K"), [(1024, 512, 1536), (700, 960, 576)])
-def test_gradients_in_fp8_repeat_and_are_within_its_rounding(T, N, K):
-    grad = randn(T, N) * 2.0 ** torch.randint(-30, -20, (T, 1), device=DEVICE).to(DTYPE)
-    x = randn(T, K)
-    weight = randn(N, K, dtype=torch.float32)
-    operands = [fp8_backward.OutputGradient(grad) for _ in range(2)]
-    found, again = ((each.of_input(weight), each.of_weight(x)) for each in operands)
-    assert all(map(torch.equal, found, again))
-    assert [gradient.dtype for gradient in found] == [DTYPE, torch.float32]
-    for gradient, expected in zip(
-        found, (grad.float() @ weight, grad.float().T @ x.float()), strict=True
-    ):
-        assert ((gradient - expected).norm(dim=1) / expected.norm(dim=1)).max() < 2**-4
 
 
 @pytest.mark.parametrize("name", ["qwen3", "granite-moe"])

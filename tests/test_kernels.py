@@ -533,7 +533,7 @@ def test_a_matmul_whose_order_depends_on_the_batch_is_never_chosen(monkeypatch):
     assert is_batch_invariant(ORACLE, (64, 96), CPU)
 
 
-@pytest.mark.parametrize(("capability", "count"), [(86, 47), (90, 53)])
+@pytest.mark.parametrize(("capability", "count"), [(86, 47), (90, 54)])
 def test_the_kernels_compile_for_a_card_within_its_shared_memory(capability, count):
     result = subprocess.run(
         [sys.executable, "-m", "tests.compile_kernels", str(capability)],

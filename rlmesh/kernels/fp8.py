@@ -113,21 +113,29 @@ def matmul(
 
     `fp8_x` is `quantize(x)`, if the caller has it already.
     """
-    M, K = x.shape
+    return quantized_matmul(quantize(x) if fp8_x is None else fp8_x, weight, bias, x.dtype)
+
+
+def quantized_matmul(
+    x: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Return x [M, K] @ weight [N, K].T + bias [N], rounded once to `dtype`."""
+    M, K = x.values.shape
     N = len(weight.values)
-    if fp8_x is None:
-        fp8_x = quantize(x)
-    out = x.new_empty(M, N)
+    out = x.values.new_empty(M, N, dtype=dtype)
     suits_cublas = (
-        x.is_cuda and bias is None and weight.rows_per_scale == BLOCK and K % CUBLAS_K_MULTIPLE == 0
+        out.is_cuda
+        and bias is None
+        and weight.rows_per_scale == BLOCK
+        and K % CUBLAS_K_MULTIPLE == 0
     )
     rows = M - M % 256  # so that there are few shapes to check
     cublas_rows = 0
-    if suits_cublas and rows >= _CUBLAS_MIN_ROWS and _cublas_agrees(rows, N, K, x.dtype, x.device):
-        _cublas_matmul(Quantized(fp8_x.values[:rows], fp8_x.scales[:rows]), weight, out[:rows])
+    if suits_cublas and rows >= _CUBLAS_MIN_ROWS and _cublas_agrees(rows, N, K, dtype, out.device):
+        _cublas_matmul(Quantized(x.values[:rows], x.scales[:rows]), weight, out[:rows])
         cublas_rows = rows
     if cublas_rows < M:
-        rest = Quantized(fp8_x.values[cublas_rows:], fp8_x.scales[cublas_rows:])
+        rest = Quantized(x.values[cublas_rows:], x.scales[cublas_rows:].contiguous())
         _triton_matmul(rest, weight, bias, out[cublas_rows:])
     return out
 
@@ -157,13 +165,13 @@ def _cublas_agrees(M: int, N: int, K: int, dtype: torch.dtype, device: torch.dev
     K's second half cancels its first, which leaves only rounding error, in which any change shows.
     """
     rng = torch.Generator(device).manual_seed(0)
-    x = torch.randn(M, K // 2, generator=rng, dtype=dtype, device=device)
-    weight = torch.randn(N, K // 2, generator=rng, dtype=dtype, device=device)
+    x = torch.randn(M, K // 2, generator=rng, dtype=torch.bfloat16, device=device)
+    weight = torch.randn(N, K // 2, generator=rng, dtype=torch.bfloat16, device=device)
     fp8_x = quantize(x.repeat(1, 2))
     values, scales = quantize(torch.cat([weight, -weight], 1))
     fp8_weight = Quantized(values, scales[::BLOCK].repeat_interleave(BLOCK, 0), BLOCK)
-    expected = _triton_matmul(fp8_x, fp8_weight, None, x.new_empty(M, N))
-    return torch.equal(_cublas_matmul(fp8_x, fp8_weight, x.new_empty(M, N)), expected)
+    expected = _triton_matmul(fp8_x, fp8_weight, None, x.new_empty(M, N, dtype=dtype))
+    return torch.equal(_cublas_matmul(fp8_x, fp8_weight, torch.empty_like(expected)), expected)
 
 
 def grouped_matmul(

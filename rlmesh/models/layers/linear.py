@@ -130,18 +130,26 @@ class _Matmul(torch.autograd.Function):
             fp8_d_all = fp8_d_own if d_all is d_own else fp8_backward.OutputGradient(d_all)
             return fp8_d_all.of_input(all_rows)
 
+        def of_own_inputs(d_all: Tensor) -> Tensor:
+            """Return this rank's columns of d_x."""
+            width = x.shape[1] // outputs.tp.size
+            if in_fp8 and width % BLOCK:  # so the ranks' columns share blocks of the weight
+                columns = slice(outputs.tp.rank * width, (outputs.tp.rank + 1) * width)
+                all_rows = outputs.all_rows(weight.to(x.dtype))
+                return fp8_backward.OutputGradient(d_all).of_input(all_rows, columns)
+            return input_gradient(d_all, outputs.own_inputs(weight.to(x.dtype)))
+
         # Each element of d_x is summed on one rank, over all ranks' outputs.
         if not needs_d_x:
             d_x = None
         elif outputs.is_replicated:
             d_x = input_gradient(d_out, weight)
         elif gathers:
-            d_x = input_gradient(d_out, outputs.own_inputs(weight.to(x.dtype)))
+            d_x = of_own_inputs(d_out)
         elif x.shape[1] % outputs.tp.size:
             d_x = input_gradient(outputs.gather(d_out), outputs.all_rows(weight.to(x.dtype)))
         else:
-            d_x = input_gradient(outputs.gather(d_out), outputs.own_inputs(weight.to(x.dtype)))
-            d_x = outputs.tp.all_gather_columns(d_x)
+            d_x = outputs.tp.all_gather_columns(of_own_inputs(outputs.gather(d_out)))
         return d_x, d_weight, d_bias, None, None, None, None
 
 

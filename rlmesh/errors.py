@@ -35,12 +35,17 @@ def name_of(function: Any) -> str:
     return getattr(named, "__name__", type(named).__name__).strip("<>")
 
 
+def describe_error(error: BaseException) -> str:
+    """Return an exception's type, and its message if it has one."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
 def describe_user_error(error: BaseException) -> str:
     """Describe an exception from a user's code in one line, with the file and line that raised.
 
     Where that is in rlmesh itself, as for a row's missing column, it gives the line that called.
     """
-    text = f"{type(error).__name__}: {error}"
+    text = describe_error(error)
     frames = traceback.extract_tb(error.__traceback__)[1:]  # the first has caught it
     frames = [one for one in frames if not Path(one.filename).is_relative_to(_PACKAGE)] or frames
     if isinstance(error, SyntaxError) or not frames:  # raised by the call itself

@@ -17,7 +17,7 @@ from monarch._rust_bindings.monarch_hyperactor.supervision import SupervisionErr
 from monarch.actor import Actor, ActorError, HostMesh, ProcMesh
 
 from rlmesh.config.schema import FaultsConfig
-from rlmesh.errors import Fault, RunError
+from rlmesh.errors import Fault, RunError, describe_error
 from rlmesh.mesh.bootstrap import HeartbeatActor, pid_namespace, prepare_process
 from rlmesh.mesh.forking.handle import ForkServer
 from rlmesh.mesh.progress import ProgressReport
@@ -243,7 +243,7 @@ class Processes:
         if cause is None:
             first_line = str(error).strip().partition("\n")[0]
             return self._fault(f"met an error of Monarch's: {first_line:.200}")
-        description = f"{type(cause).__name__}: {cause}"
+        description = describe_error(cause)
         if any(text in description.lower() for text in _OUT_OF_MEMORY_TEXTS):
             return RunError(f"the {self.name} ran out of memory; {self._memory_advice}")
         return self._fault(f"failed with {description.strip().splitlines()[0]}")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlmesh.errors import ConfigError
+from rlmesh.errors import ConfigError, describe_error
 from rlmesh.kernels.attention import SMALL_TILE_ROWS
 from rlmesh.kernels.matmul import cancelling_operands
 from rlmesh.kernels.metadata import AttentionMetadata, Span
@@ -66,7 +66,7 @@ def check_batch_invariance(
         try:
             problems[name] = None if is_invariant() else "its bits depend on the batch"
         except Exception as error:  # such as an operation that the device lacks
-            problems[name] = f"it fails with {type(error).__name__}: {error}".splitlines()[0]
+            problems[name] = f"it fails with {describe_error(error)}".splitlines()[0]
     return problems
 
 

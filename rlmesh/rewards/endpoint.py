@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from rlmesh.chat.escaping import without_surrogates
 from rlmesh.config.judge import Judge
-from rlmesh.errors import ConfigError, RunError
+from rlmesh.errors import ConfigError, RunError, describe_error
 from rlmesh.rewards.judge import CutOffVerdict, NoVerdictError
 from rlmesh.rewards.replies import Reply, ServerError
 
@@ -191,7 +191,7 @@ class Endpoint:
 
     def _cause(self, error: Exception) -> str:
         is_own = isinstance(error, ServerError)
-        text = str(error) if is_own else f"{type(error).__name__}: {error}"
+        text = str(error) if is_own else describe_error(error)
         return " ".join(self._printable(text).split())[:400]
 
     def _printable(self, text: str) -> str:

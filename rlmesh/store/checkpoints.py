@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from rlmesh.durable import replace_text, set_aside, sync
-from rlmesh.errors import ConfigError
+from rlmesh.errors import ConfigError, describe_error
 from rlmesh.types import DrawnGroup, Metrics, Progress, Streaks
 
 logger = logging.getLogger(__name__)
@@ -261,4 +261,4 @@ def _read(path: Path, is_partial: bool) -> Checkpoint:
     except ConfigError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _DamagedError(f"{type(error).__name__}: {error}") from None
+        raise _DamagedError(describe_error(error)) from None

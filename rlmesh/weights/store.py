@@ -12,7 +12,7 @@ from typing import Any
 
 from monarch.actor import ProcMesh, endpoint
 
-from rlmesh.errors import Fault
+from rlmesh.errors import Fault, describe_error
 
 
 class StoreFault(Fault):
@@ -56,7 +56,7 @@ def errors_as_faults() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise StoreFault(f"the store failed with {type(error).__name__}: {error}") from None
+        raise StoreFault(f"the store failed with {describe_error(error)}") from None
 
 
 def is_installed() -> bool:

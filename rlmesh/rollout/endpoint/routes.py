@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from rlmesh.errors import describe_error
 from rlmesh.rollout.endpoint import deadlock
 from rlmesh.rollout.endpoint.bodies import Body
 from rlmesh.rollout.endpoint.calls import Call
@@ -178,7 +179,7 @@ async def _refusal(request: Request, error: Exception) -> Response:
             error.status_code,
         )
     elif not isinstance(error, ApiError):
-        error = ApiError(f"{type(error).__name__}: {error}", 500)
+        error = ApiError(describe_error(error), 500)
     return _json(error.body(), error.status, {"x-should-retry": "false"})
 
 

@@ -60,6 +60,18 @@ def test_a_product_on_amx_has_the_same_bits_in_any_batch_and_shard_and_on_any_th
             assert torch.equal(FAST.matmul(x[-M:], weight[-N:], None), expected[-M:, -N:])
 
 
+@pytest.mark.parametrize("rank", [4, 8, 12, 16])
+def test_an_adapters_short_sums_have_the_same_bits_in_any_batch_and_shard(rank):
+    if choose_cpu_kernels([(64, 96)]) != "torch-bf16":
+        pytest.skip("the processor does not multiply in bf16")
+    x, weight = cancelling_operands(256, 256, rank, torch.bfloat16, CPU)
+    expected = FAST.matmul(x, weight, None)
+    shards = [FAST.matmul(rows, part, None) for rows in x.split(16) for part in weight.split(16)]
+    tiles = [tile for rows in expected.split(16) for tile in rows.split(16, 1)]
+    assert torch.equal(torch.stack(shards), torch.stack(tiles))
+    assert {choose_cpu_kernels([(N, rank)]) for N in (16, 32, 48, 64)} == {"torch-bf16"}
+
+
 @needs_amx
 def test_torchs_own_product_is_not_used_where_it_has_other_bits(monkeypatch):
     x, weight = cancelling_operands(128, 88, 96, torch.bfloat16, CPU)

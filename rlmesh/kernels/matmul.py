@@ -20,6 +20,9 @@ from rlmesh.kernels.sizes import cdiv
 PORTABLE_ROWS = (16, 32, 64, 128, 256)
 # The portable form takes N in chunks of this size, which keeps the weight's upcast copy small.
 PORTABLE_COLUMNS = 4096
+# On a CPU, torch leaves bf16 products to oneDNN only above 16 x 16 x 16 terms, and sums smaller
+# ones in another order. So a short K, such as an adapter's rank, is padded to this.
+_MIN_CPU_BF16_K = 32
 
 # On Intel's processors, only MKL's strict mode keeps the order of a long K whatever the rows and
 # threads. MKL reads this at its first call. Other makers' processors have no such mode.
@@ -206,6 +209,8 @@ def matmul_torch(
     x: Tensor, weight: Tensor, bias: Tensor | None, operand_dtype: torch.dtype
 ) -> Tensor:
     """Compute `matmul` with the device's own library, on chunks padded to a few fixed shapes."""
+    if x.is_cpu and operand_dtype == torch.bfloat16 and x.shape[1] < _MIN_CPU_BF16_K:
+        x, weight = (F.pad(each, (0, _MIN_CPU_BF16_K - x.shape[1])) for each in (x, weight))
     M, K = x.shape
     N = weight.shape[0]
     # An accelerator's library has a kernel for every shape, so it is given one shape for each K.

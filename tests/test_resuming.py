@@ -277,6 +277,11 @@ def test_a_resumed_run_keeps_its_microbatch_tokens_unless_it_is_given_others(cap
     assert resumed_with(None) == (64, "")
 
 
+def test_a_run_that_resumes_with_other_kernels_warns_of_other_bits(capsys):
+    open_folder(replace(runs.format_1(), kernels="torch-fp32"))
+    assert "kernels=torch-fp32 is not the run's torch-fp64, so from" in capsys.readouterr().err
+
+
 def test_a_run_without_a_checkpoint_leaves_no_microbatch_tokens_to_the_next():
     config = replace(runs.format_1(), out="new")
     config.trainer.microbatch_tokens = 64

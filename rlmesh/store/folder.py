@@ -332,12 +332,13 @@ class RunFolder:
 
         listed = ", ".join(f"{name}={new} (was {old})" for name, (old, new) in changed.items())
         logger.info(f"Resuming after step {step}" + (f", with {listed}" if listed else ""))
-        if checkpoint and "trainer.microbatch_tokens" in changed:
-            old, new = changed["trainer.microbatch_tokens"]
-            logger.warning(
-                f"trainer.microbatch_tokens={new} is not the run's {old}, so from step {step + 1} "
-                "on its bits may differ from those of an unbroken run"
-            )
+        for name in ("kernels", "trainer.microbatch_tokens"):
+            if checkpoint and name in changed:
+                old, new = changed[name]
+                logger.warning(
+                    f"{name}={new} is not the run's {old}, so from step {step + 1} on its bits may "
+                    "differ from those of an unbroken run"
+                )
         if comparison.task_changes:
             logger.warning(f"going on with a changed task: {'; '.join(comparison.task_changes)}")
         position = checkpoint.progress.position if checkpoint else ()

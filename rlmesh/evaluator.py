@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlmesh.config.schema import Config
+from rlmesh.interrupts import interruptible_result
 from rlmesh.mesh.faults import RetryBudget, run_until_failure
 from rlmesh.mesh.hosts import open_cluster
 from rlmesh.models.hf.export import exported_step
@@ -48,7 +49,7 @@ def evaluate_model(config: Config) -> Path:
         cleanup.callback(lambda: events.run(opened.aclose()))
         work = events.submit(_start_and_evaluate(plan, folder.logs, opened))
         cleanup.callback(work.cancel)
-        _record(plan, folder, work.result())
+        _record(plan, folder, interruptible_result(work))
     return folder.path
 
 

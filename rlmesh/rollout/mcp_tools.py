@@ -12,6 +12,7 @@ from typing import Any
 import mcp
 
 from rlmesh.errors import ConfigError, suggest
+from rlmesh.interrupts import interruptible_result
 from rlmesh.rollout.tool_schemas import Tool, Toolset
 from rlmesh.workers.pool import Pool
 from rlmesh.workers.remote import Remote
@@ -134,7 +135,8 @@ def _list_in_a_worker(server: _Server) -> list[dict[str, Any]]:
     listing = Remote(_list_tools, "tool", "of an MCP server")
     # On a thread, as a notebook's own has an event loop already.
     with ThreadPoolExecutor(1) as thread, closing(Pool(_LISTING_TIMEOUT_S, 1)) as pool:
-        status, text = thread.submit(asyncio.run, pool.call(listing, {"server": server})).result()
+        outcome = thread.submit(asyncio.run, pool.call(listing, {"server": server}))
+        status, text = interruptible_result(outcome)
     if status != "returned":
         cause = text if status == "raised" else f"it died, or took over {_LISTING_TIMEOUT_S} s"
         where = "at that URL" if isinstance(server, str) else repr(server.command)

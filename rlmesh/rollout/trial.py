@@ -12,6 +12,7 @@ from rlmesh.chat.prefix import split_prefix
 from rlmesh.chat.tool_text import HERMES
 from rlmesh.config.judge import Judge
 from rlmesh.errors import ConfigError
+from rlmesh.interrupts import interruptible_result
 from rlmesh.rewards.failures import Failures
 from rlmesh.rewards.function import GroupContext, RewardFunction
 from rlmesh.rewards.scoring import Scorer
@@ -76,7 +77,7 @@ class Trial:
         thread = ThreadPoolExecutor(1)
         scoring = thread.submit(asyncio.run, self._score(pool, functions, texts, failures))
         thread.shutdown(wait=False)
-        return scoring.result(), list(failures.descriptions())
+        return interruptible_result(scoring), list(failures.descriptions())
 
     async def _score(
         self,

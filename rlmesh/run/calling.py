@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+from rlmesh.interrupts import interruptible_result
 from rlmesh.run.event_loop import EventLoopThread
 
 _Arguments = ParamSpec("_Arguments")
@@ -50,7 +51,7 @@ def blocking(
         self._check_open()
         future = self._events.submit(method(self, *args, **kwargs))
         try:
-            return future.result()
+            return interruptible_result(future)
         finally:
             future.cancel()
 

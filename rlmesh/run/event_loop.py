@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from rlmesh.interrupts import interruptible_result
 from rlmesh.workers.leftovers import CLEAN_UP_S, DaemonThreads, end_other_work
 
 _Result = TypeVar("_Result")
@@ -31,7 +32,7 @@ class EventLoopThread:
 
     def run(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         """Block until the work is done. If the caller is interrupted, the work goes on."""
-        return self.submit(work).result()
+        return interruptible_result(self.submit(work))
 
     def stop(self) -> None:
         """Cancel whatever is still running on the loop, and then stop the loop."""
